@@ -1,0 +1,39 @@
+PYTHON ?= python3
+BIN := .venv/bin
+READY := .venv/.ready
+# The tests mostly wait on agents, so more workers than cores pays.
+PYTEST := $(BIN)/pytest -n 4 --dist loadfile
+
+# Tests start the command hundreds of times; each start would compile it again.
+unexport PYTHONDONTWRITEBYTECODE
+
+.PHONY: demo test test-full lint bench chaos lock
+
+$(READY): pyproject.toml requirements.lock
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --constraint requirements.lock --editable '.[demo,dev]'
+	touch $@
+
+demo: $(READY)
+	$(BIN)/consul-reconciler demo
+
+lint: $(READY)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+test: lint
+	$(PYTEST) -m 'not full'
+
+test-full: lint
+	$(PYTEST)
+
+bench: $(READY)
+	$(BIN)/python -m benchmarks $(ARGS)
+
+chaos: $(READY)
+	$(BIN)/python -m tests.chaos $(ARGS)
+
+lock: $(READY)
+	$(BIN)/pip freeze --exclude-editable > requirements.lock

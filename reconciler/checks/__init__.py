@@ -1,0 +1,1 @@
+"""Script checks and check_restart of declared jobs."""

@@ -1,0 +1,1 @@
+"""The HTTP transport, and Consul's and Nomad's APIs on it."""

@@ -1,0 +1,1 @@
+"""Pure types and decisions: no clock, network or logging."""

@@ -1,0 +1,55 @@
+"""The result of asking anything. A failed or filtered read is a value of its own, never an empty one."""
+
+from dataclasses import dataclass
+from enum import StrEnum
+from typing import Generic, TypeAlias, TypeVar
+
+from reconciler.core.errors import ReconcilerError
+
+T = TypeVar("T")
+T_co = TypeVar("T_co", covariant=True)
+
+
+class Fault(StrEnum):
+    UNREACHABLE = "unreachable"  # No connection, no answer in time, no leader, or overloaded.
+    TLS = "tls"
+    TOKEN = "token"  # Unknown, expired or unreadable.
+    DENIED = "denied"  # The token is valid and lacks a right.
+    BAD_ANSWER = "bad_answer"
+    LOCAL = "local"  # A file, process or socket of this host.
+
+
+@dataclass(frozen=True, slots=True)
+class Found(Generic[T_co]):
+    value: T_co
+    index: int = 0
+    filtered: bool = False  # Consul 1.11 and later say so when ACLs shortened a list.
+
+
+@dataclass(frozen=True, slots=True)
+class Absent:
+    """The authority itself said that there is no such thing."""
+
+    index: int = 0
+
+
+@dataclass(frozen=True, slots=True)
+class Unknown:
+    fault: Fault
+    cause: str
+    fix: str = ""
+    source: str = ""  # "consul" or "nomad" when an agent was asked.
+
+    def __str__(self) -> str:
+        return f"{self.cause}; {self.fix}" if self.fix else self.cause
+
+
+Read: TypeAlias = Found[T] | Absent | Unknown
+Listing: TypeAlias = Found[T] | Unknown  # For what cannot be absent.
+
+
+def require(read: Listing[T]) -> T:
+    """The value, for a command that cannot go on without it."""
+    if isinstance(read, Unknown):
+        raise ReconcilerError(str(read))
+    return read.value

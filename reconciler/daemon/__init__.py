@@ -1,0 +1,1 @@
+"""The long-running process: its loop, leader lock and endpoints."""

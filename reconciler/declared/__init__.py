@@ -1,0 +1,1 @@
+"""Job files for hosts outside Nomad, and their service identity tokens."""

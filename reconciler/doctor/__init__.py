@@ -1,0 +1,1 @@
+"""Diagnosis of connections, tokens and set-up. It changes nothing."""

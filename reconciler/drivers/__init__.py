@@ -1,0 +1,1 @@
+"""How a declared task is seen, entered, signalled and restarted."""

@@ -1,0 +1,1 @@
+"""What this machine says of itself: boot ID, ports, processes."""

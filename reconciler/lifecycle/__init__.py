@@ -1,0 +1,1 @@
+"""Boot and shutdown hooks, drains and eligibility."""

@@ -1,0 +1,1 @@
+"""The one pass: observe, plan, apply, verify."""

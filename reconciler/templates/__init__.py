@@ -1,0 +1,1 @@
+"""Templates of declared jobs, in consul-template's language."""
