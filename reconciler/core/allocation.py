@@ -1,0 +1,110 @@
+"""Nomad's allocations and nodes, and what the leader's word on an allocation amounts to."""
+
+from collections.abc import Mapping
+from enum import StrEnum
+
+from pydantic import Field
+
+from reconciler.core.job import Job, TaskGroup
+from reconciler.core.payload import Map, Payload, Slice
+from reconciler.core.read import Absent, Read, Unknown
+
+
+class Port(Payload):
+    label: str
+    value: int
+    to: int = 0
+    host_ip: str = ""
+
+
+class SharedResources(Payload):
+    ports: Slice[Port] = ()
+
+
+class AllocatedResources(Payload):
+    shared: SharedResources
+
+
+class TaskState(Payload):
+    state: str
+    finished_at: str | None = None
+
+
+class DeploymentStatus(Payload):
+    canary: bool = False
+
+
+class Allocation(Payload):
+    """A whole allocation, or a list's stub, which has no job and no resources."""
+
+    id: str
+    name: str = ""
+    namespace: str = "default"
+    node_id: str = ""
+    job_id: str = ""
+    task_group: str = ""
+    # No defaults: an answer that lacks one of these three must not pass for a finished allocation.
+    desired_status: str
+    client_status: str
+    task_states: Map[TaskState]
+    create_index: int = 0
+    deployment_status: DeploymentStatus | None = None
+    allocated_resources: AllocatedResources | None = None
+    job: Job | None = None
+
+    @property
+    def group(self) -> TaskGroup | None:
+        return next((g for g in self.job.task_groups if g.name == self.task_group), None) if self.job else None
+
+    @property
+    def ports(self) -> tuple[Port, ...]:
+        return self.allocated_resources.shared.ports if self.allocated_resources else ()
+
+    @property
+    def ended(self) -> bool:
+        return self.client_status in {"complete", "failed"}
+
+
+class Node(Payload):
+    id: str
+    name: str = ""
+    status: str = ""
+    datacenter: str = ""
+    node_class: str = ""
+    node_pool: str = ""
+    http_addr: str = ""
+    attributes: Map[str] = Field(default_factory=dict)
+    meta: Map[str] = Field(default_factory=dict)
+    modify_index: int = 0
+
+    @property
+    def consul_node(self) -> tuple[str, str] | None:
+        """Datacenter and name. Both vanish when Nomad's own Consul token is revoked."""
+        name = self.attributes.get("unique.consul.name")
+        return (self.attributes.get("consul.datacenter", ""), name) if name else None
+
+
+class Standing(StrEnum):
+    FINISHED = "finished"
+    LOST = "lost"
+    NOT_FOUND = "not found"
+    LIVE = "live"
+    UNKNOWN = "unknown"
+
+
+def standing(read: Read[Allocation], nodes: Mapping[str, Node]) -> Standing:
+    if isinstance(read, Unknown):
+        return Standing.UNKNOWN
+    if isinstance(read, Absent):
+        return Standing.NOT_FOUND
+    allocation = read.value
+    # `failed` comes with the first failed task, while others may still run.
+    if allocation.ended and all(task.state == "dead" for task in allocation.task_states.values()):
+        return Standing.FINISHED
+    if allocation.client_status == "lost":
+        return Standing.LOST
+    node = nodes.get(allocation.node_id)
+    cut_off = node is not None and node.status in {"down", "disconnected"}
+    if cut_off and (allocation.ended or allocation.desired_status in {"stop", "evict"}):
+        return Standing.LOST
+    return Standing.LIVE

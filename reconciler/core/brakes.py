@@ -1,0 +1,86 @@
+"""What stops a removal that the verdict rows allow: the pause key, the breaker, and an entry that keeps returning."""
+
+from collections.abc import Sequence
+
+from reconciler.core.allocation import Standing
+from reconciler.core.finding import Finding, Outcome, Reason, Verdict
+from reconciler.core.observation import PAUSE_KEY, Observation
+from reconciler.core.policy import Policy, Scope
+from reconciler.core.read import Absent, Fault, Found, Unknown
+from reconciler.core.verdicts.evidence import Evidence
+
+WINDOW = 600.0  # How long a removal counts towards `returned` and the breaker.
+TRIES = 3
+# Rows 8 to 12, which rest on Nomad's not knowing.
+CIRCUMSTANTIAL = {Reason.CATALOG_GHOST, Reason.ALLOCATION_FORGOTTEN, Reason.ALLOCATION_QUIET, Reason.HOST_DEAD}
+
+
+def brake(finding: Finding, observation: Observation, policy: Policy, breaker: str) -> Finding:
+    if finding.verdict is not Verdict.REMOVE or finding.entry is None:
+        return finding
+    pause = observation.pause
+    if isinstance(pause, Found):
+        return finding.held(Reason.PAUSED, f"delete the key {PAUSE_KEY} to resume")
+    # At boot and at shutdown Consul's servers are often out of reach, and the host's own evidence is enough.
+    hook = finding.reason in {Reason.HOST_STOPPING, Reason.HOST_REBOOTED}
+    if isinstance(pause, Unknown) and pause.fault is not Fault.DENIED and not hook:
+        return finding.held(Reason.PAUSED, f"the key {PAUSE_KEY} could not be read")
+    if breaker and finding.reason in CIRCUMSTANTIAL:
+        return finding.held(Reason.BREAKER, breaker)
+    tries = sum(observation.now - at < WINDOW for at in observation.memory.removals.get(finding.entry.key, ()))
+    if tries >= TRIES and finding.reason is not Reason.HOST_STOPPING:
+        return finding.ended(Outcome.RETURNED, f"it came back {tries} times; {_likely_cause(finding, policy)}")
+    return finding
+
+
+def _likely_cause(finding: Finding, policy: Policy) -> str:
+    if policy.scope is Scope.CLUSTER:
+        return f"the Consul agent on {finding.node} still holds it: run node scope there"
+    if finding.allocation:
+        return f"the Nomad client on {finding.node} probably registers it again: restart that Nomad client"
+    return f"something on {finding.node} registers it again: find and stop it"
+
+
+def index_behind(observation: Observation) -> int | None:
+    """Nomad's index, if it is below the highest seen."""
+    nomad = observation.nomad
+    if not isinstance(nomad.index, Found):
+        return None
+    lowest = min([nomad.index.value, *(read.index for read in nomad.allocations.values() if isinstance(read, Absent))])
+    return lowest if lowest < observation.memory.highest_index else None
+
+
+def breaker_cause(observation: Observation, policy: Policy, nodes: Sequence[Evidence]) -> str:
+    """Why rows 8 to 12 are held, or nothing."""
+    if policy.force:
+        return ""
+    fix = "if those tasks have really stopped, run `sync --force`"
+    if (index := index_behind(observation)) is not None:
+        return f"Nomad's index went back from {observation.memory.highest_index} to {index}, as after a restore; {fix}"
+    if policy.scope is Scope.NODE:
+        return ""
+    # Hosts that fail together are noticed one by one, so those still in grace and those just cleaned count too.
+    concerned = {evidence.node.name for evidence in nodes if _concerned(evidence)}
+    concerned |= {node for node, at in observation.memory.cleaned.items() if observation.now - at < WINDOW}
+    linked = sum(evidence.linked and evidence.node.whole for evidence in nodes)
+    if len(concerned) > policy.breaker_nodes and len(concerned) * 100 > policy.breaker_percent * linked:
+        return f"{len(concerned)} of {linked} nodes look stale at once, as in a partition; {fix}"
+    return ""
+
+
+def _concerned(evidence: Evidence) -> bool:
+    """What could not be read counts, or a failed read could release the breaker."""
+    node, nomad = evidence.node, evidence.observation.nomad
+    if not node.whole:
+        return True
+    for entry in node.entries:
+        if not evidence.policy.covers(node.name, entry.service):
+            continue
+        if evidence.dead_in is not None and entry.id.startswith("_nomad-"):
+            return True
+        if entry.allocation and evidence.linked and evidence.ready_clients:
+            read = nomad.allocation(entry.allocation)
+            unread = isinstance(read, Unknown) and read.fault is not Fault.DENIED
+            if unread or nomad.standing(entry.allocation) in {Standing.LOST, Standing.NOT_FOUND}:
+                return True
+    return False

@@ -1,0 +1,93 @@
+"""Everything that one pass read. Node scope is the case of one Consul node, with the host's own evidence."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from enum import Enum, auto
+from functools import cached_property
+
+from reconciler.core.address import Address
+from reconciler.core.allocation import Allocation, Node, Standing, standing
+from reconciler.core.entry import Entry
+from reconciler.core.memory import Memory
+from reconciler.core.read import Absent, Fault, Found, Listing, Read, Unknown
+
+PAUSE_KEY = "consul-reconciler/paused"
+NOT_ASKED = Unknown(Fault.UNREACHABLE, "Nomad was not asked")
+
+
+@dataclass(frozen=True, slots=True)
+class ConsulNode:
+    name: str
+    entries: tuple[Entry, ...] = ()
+    whole: bool = True  # False when a list of its entries failed.
+    # The agent's answer by ID, for what its list lacks. Only that can prove absence: lists are filtered.
+    on_agent: Mapping[str, Read[None]] = field(default_factory=dict)
+    dead_since: int | None = None  # The index at which `serfHealth` turned critical.
+    failing: frozenset[str] = frozenset()  # Entries with a critical check.
+
+    def agent_lacks(self, entry_id: str) -> bool:
+        return isinstance(self.on_agent.get(entry_id), Absent)
+
+
+@dataclass(frozen=True)
+class NomadView:
+    index: Listing[int] = NOT_ASKED  # Of the allocations table: garbage collection cannot lower it.
+    nodes: Listing[Mapping[str, Node]] = NOT_ASKED
+    allocations: Mapping[str, Read[Allocation]] = field(default_factory=dict)
+    server_hosts: Listing[frozenset[str]] = NOT_ASKED
+
+    @property
+    def known_nodes(self) -> Mapping[str, Node]:
+        return self.nodes.value if isinstance(self.nodes, Found) else {}
+
+    def allocation(self, allocation_id: str) -> Read[Allocation]:
+        return self.allocations.get(allocation_id) or (self.index if isinstance(self.index, Unknown) else NOT_ASKED)
+
+    def standing(self, allocation_id: str) -> Standing:
+        return self._standings.get(allocation_id, Standing.UNKNOWN)
+
+    @cached_property
+    def _standings(self) -> dict[str, Standing]:
+        nodes = self.known_nodes
+        return {allocation_id: standing(read, nodes) for allocation_id, read in self.allocations.items()}
+
+
+class Dial(Enum):
+    ACCEPTED = auto()
+    REFUSED = auto()
+    FAILED = auto()
+
+
+@dataclass(frozen=True, slots=True)
+class HostView:
+    """What only this host can tell."""
+
+    ports: Listing[frozenset[int]] = Unknown(Fault.LOCAL, "this host's sockets were not read")
+    addresses: frozenset[str] = frozenset()  # Those in the entries that are this host's own.
+    dialled: Mapping[Address, Dial] = field(default_factory=dict)
+    client_runs: Mapping[str, Listing[bool]] = field(default_factory=dict)  # The Nomad client's word, by allocation.
+
+
+@dataclass(frozen=True, slots=True)
+class DeclaredService:
+    name: str
+    running: Listing[bool]  # Its task, or any task of its group.
+    change: str = ""  # How the agent's registration differs from the job file, if it does.
+
+
+@dataclass(frozen=True, slots=True)
+class Declared:
+    services: Mapping[str, DeclaredService]  # By entry ID, sidecars included.
+    whole: bool  # The folder and all its files were read, so what they lack is undeclared.
+
+
+@dataclass(frozen=True)
+class Observation:
+    now: float
+    datacenter: str
+    nodes: tuple[ConsulNode, ...]
+    memory: Memory  # Already narrowed to this boot.
+    pause: Read[None] = Absent()
+    nomad: NomadView = NomadView()
+    host: HostView = HostView()
+    declared: Declared | None = None

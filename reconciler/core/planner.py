@@ -1,0 +1,63 @@
+"""From an observation to one finding per entry, and to what the next pass should remember."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from reconciler.core.brakes import brake, breaker_cause
+from reconciler.core.entry import Entry, Owner
+from reconciler.core.finding import Finding, Reason, Verdict
+from reconciler.core.links import find_links
+from reconciler.core.memory import Memory, Timers
+from reconciler.core.observation import Observation
+from reconciler.core.policy import Policy
+from reconciler.core.remembering import remember, vanished_allocations
+from reconciler.core.verdicts import agents, allocations, declared
+from reconciler.core.verdicts.evidence import Evidence
+
+
+@dataclass(frozen=True, slots=True)
+class Plan:
+    findings: tuple[Finding, ...]
+    memory: Memory
+    breaker: str  # Why it is open, if it is.
+    grace_ends_in: float | None
+
+
+def gather_evidence(observation: Observation, policy: Policy, timers: Timers | None = None) -> list[Evidence]:
+    links, vanished = find_links(observation), vanished_allocations(observation, policy)
+    timers = timers or Timers(observation.memory.timers, observation.now, policy.grace)
+    return [Evidence(observation, policy, node, links.get(node.name), timers, vanished) for node in observation.nodes]
+
+
+def plan(observation: Observation, policy: Policy) -> Plan:
+    timers = Timers(observation.memory.timers, observation.now, policy.grace)
+    nodes = gather_evidence(observation, policy, timers)
+    breaker = breaker_cause(observation, policy, nodes)
+    findings = tuple(brake(finding, observation, policy, breaker) for node in nodes for finding in _findings(node))
+    return Plan(findings, remember(observation, policy, nodes, timers), breaker, timers.next_end)
+
+
+def _findings(evidence: Evidence) -> Iterator[Finding]:
+    for entry in evidence.node.entries:
+        yield _judge(entry, evidence)
+    if evidence.local and not evidence.policy.host_stopping:
+        for finding in (*allocations.missing(evidence), *declared.unregistered(evidence)):
+            if evidence.policy.covers(finding.node, finding.service):
+                yield finding
+
+
+def _judge(entry: Entry, evidence: Evidence) -> Finding:
+    if entry.owner is Owner.OTHER:
+        # Consul's servers put their own `consul` entry straight into the catalog.
+        ghost = evidence.node.agent_lacks(entry.id) and entry.id != "consul"
+        detail = "only in the catalog; if it is stale, `remove` clears it" if ghost else "not registered by Nomad"
+        return Finding.on(entry, Verdict.KEEP, Reason.NOT_OURS, detail)
+    if not evidence.policy.covers(entry.node, entry.service, entry.parent_service or entry.service):
+        return Finding.on(entry, Verdict.KEEP, Reason.EXCLUDED, "left out by the `include` or `exclude` setting")
+    if entry.owner is Owner.NOMAD_AGENT:
+        return agents.judge(entry, evidence)
+    if evidence.local and evidence.policy.host_stopping:
+        return Finding.on(entry, Verdict.REMOVE, Reason.HOST_STOPPING, "the host is going down")
+    if entry.allocation:
+        return allocations.judge(entry, entry.allocation, evidence)
+    return declared.judge(entry, evidence)

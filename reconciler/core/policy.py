@@ -1,0 +1,42 @@
+"""What the operator chose, as far as the planner needs it."""
+
+from dataclasses import dataclass
+from enum import StrEnum
+from fnmatch import fnmatchcase
+
+
+class Scope(StrEnum):
+    NODE = "node"
+    CLUSTER = "cluster"
+
+
+@dataclass(frozen=True, slots=True)
+class Patterns:
+    services: tuple[str, ...] = ()
+    nodes: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True, slots=True)
+class Policy:
+    scope: Scope = Scope.NODE
+    grace: float = 120.0
+    include: Patterns = Patterns()
+    exclude: Patterns = Patterns()
+    own_all_nodes: bool = False
+    breaker_nodes: int = 3
+    breaker_percent: float = 20.0
+    force: bool = False
+    host_stopping: bool = False
+    continuous: bool = False  # A daemon: it sees allocations end before Nomad forgets them.
+
+    def covers(self, node: str, *services: str) -> bool:
+        """A sidecar is given under its own name and its parent's, so that the two go or stay together."""
+        if _match(self.exclude.nodes, node) or _match(self.exclude.services, *services):
+            return False
+        return (not self.include.nodes or _match(self.include.nodes, node)) and (
+            not self.include.services or _match(self.include.services, *services)
+        )
+
+
+def _match(patterns: tuple[str, ...], *names: str) -> bool:
+    return bool(patterns) and any(fnmatchcase(name, pattern) for pattern in patterns for name in names)

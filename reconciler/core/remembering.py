@@ -1,0 +1,102 @@
+"""What to remember of a pass. A failed read leaves the memory that depends on it as it was."""
+
+import heapq
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+
+from reconciler.core.allocation import Standing
+from reconciler.core.brakes import CIRCUMSTANTIAL, WINDOW, index_behind
+from reconciler.core.finding import Finding, Outcome
+from reconciler.core.memory import Memory, Timers
+from reconciler.core.observation import Observation
+from reconciler.core.policy import Policy, Scope
+from reconciler.core.read import Found
+from reconciler.core.verdicts.evidence import Evidence
+
+_NEWEST = 1000  # A restore that loses more allocations than this trips the breaker by its count of nodes.
+
+
+def vanished_allocations(observation: Observation, policy: Policy) -> frozenset[str]:
+    """Those that a restore may have taken. The index alone shows one only until Nomad's next write."""
+    if policy.force or policy.scope is Scope.NODE:
+        return frozenset()
+    memory, nomad = observation.memory, observation.nomad
+    behind = index_behind(observation) is not None
+    lately_live = memory.newest_live if observation.now - memory.newest_live_at < WINDOW else frozenset()
+    vanished = {
+        key
+        for key in nomad.allocations
+        if nomad.standing(key) is Standing.NOT_FOUND and (behind or key in lately_live or key in memory.vanished)
+    }
+    if not all(node.whole for node in observation.nodes):
+        return memory.vanished | vanished
+    present = {entry.allocation for node in observation.nodes for entry in node.entries} if memory.vanished else set()
+    return frozenset(vanished | {k for k in memory.vanished if k in present and nomad.standing(k) is Standing.UNKNOWN})
+
+
+def remember(observation: Observation, policy: Policy, nodes: Sequence[Evidence], timers: Timers) -> Memory:
+    memory, nomad, now = observation.memory, observation.nomad, observation.now
+    live = {entry.key for e in nodes if memory.removals for entry in e.node.entries if _is_live(entry.allocation, e)}
+    memory = replace(
+        memory,
+        timers=timers.running,
+        vanished=nodes[0].vanished if nodes else memory.vanished,
+        cleaned={node: at for node, at in memory.cleaned.items() if now - at < WINDOW and not policy.force},
+        removals={
+            key: recent
+            for key, times in memory.removals.items()
+            if key not in live and (recent := tuple(at for at in times if now - at < WINDOW))
+        },
+    )
+    if isinstance(nomad.index, Found):
+        highest = nomad.index.value if policy.force else max(nomad.index.value, memory.highest_index)
+        memory = replace(memory, highest_index=highest)
+    if isinstance(nomad.nodes, Found) and nodes:
+        links = {e.node.name: e.link.addresses for e in nodes if e.link}
+        # A node without entries contradicts nothing: it may have just left, or the token may be blind to them.
+        kept = {e.node.name for e in nodes if not e.node.whole or not e.node.entries}
+        memory = replace(memory, links={name: a for name, a in memory.links.items() if name in kept} | links)
+    if policy.scope is Scope.NODE:
+        return _of_the_host(memory, nodes[0]) if nodes else memory
+    return _newest_live(memory, observation) if policy.continuous and isinstance(nomad.index, Found) else memory
+
+
+def _is_live(allocation: str | None, evidence: Evidence) -> bool:
+    return allocation is not None and evidence.observation.nomad.standing(allocation) is Standing.LIVE
+
+
+def _of_the_host(memory: Memory, evidence: Evidence) -> Memory:
+    node, serving = evidence.node, evidence.serving
+    if memory.client_boot and serving.any_client_up:
+        memory = replace(memory, client_boot=memory.boot)
+    if not node.whole:
+        return memory
+    allocations = frozenset(entry.allocation for entry in node.entries if entry.allocation)
+    had_sockets = frozenset(a for a in allocations if a in memory.had_sockets or serving.has_socket(a))
+    memory = replace(memory, had_sockets=had_sockets)
+    if address := serving.client_address:
+        return replace(memory, client_boot=memory.boot, client_address=str(address), recorded=allocations)
+    return memory
+
+
+def _newest_live(memory: Memory, observation: Observation) -> Memory:
+    nomad = observation.nomad
+    wanted = (
+        (read.value.create_index, key)
+        for key, read in nomad.allocations.items()
+        if isinstance(read, Found) and read.value.desired_status == "run" and nomad.standing(key) is Standing.LIVE
+    )
+    unread = {key for key in memory.newest_live if key in nomad.allocations and nomad.standing(key) is Standing.UNKNOWN}
+    newest = frozenset(key for _, key in heapq.nlargest(_NEWEST, wanted)) | unread
+    return replace(memory, newest_live=newest, newest_live_at=observation.now)
+
+
+def remember_removals(memory: Memory, findings: Iterable[Finding], policy: Policy, now: float) -> Memory:
+    removals, cleaned = dict(memory.removals), dict(memory.cleaned)
+    for finding in findings:
+        if finding.outcome is Outcome.REMOVED and finding.entry:
+            if finding.allocation or finding.id.startswith("_nomad-"):  # A declared task stops and starts at will.
+                removals[finding.entry.key] = (*removals.get(finding.entry.key, ()), now)
+            if finding.reason in CIRCUMSTANTIAL and not policy.force:
+                cleaned[finding.node] = now
+    return replace(memory, removals=removals, cleaned=cleaned)
