@@ -1,0 +1,38 @@
+"""A task that the job file's own commands reach: Docker, Compose, Podman or anything else."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from reconciler.core.declared_task import CommandConfig
+from reconciler.core.read import Fault, Found, Listing, Unknown
+from reconciler.drivers.driver import QUERY_TIMEOUT, RESTART_TIMEOUT, succeeded
+from reconciler.host.processes import Exit, run
+
+
+@dataclass(frozen=True, slots=True)
+class CommandDriver:
+    config: CommandConfig
+    env: Mapping[str, str]
+
+    async def running(self) -> Listing[bool]:
+        result = await run(self.config.running, QUERY_TIMEOUT, self.env)
+        if isinstance(result, Unknown):
+            return result
+        if result.value.code in {0, 1} and result.value.timed_out_after is None:
+            return Found(result.value.ok)
+        fix = "make it exit with 0 while the task runs and with 1 when it is stopped"
+        return Unknown(Fault.LOCAL, f"the `running` command {result.value}", fix)
+
+    async def exec(self, argv: Sequence[str], timeout: float) -> Listing[Exit]:
+        return await self._run("exec", self.config.exec, argv, timeout)
+
+    async def signal(self, name: str) -> Listing[None]:
+        return succeeded("the `signal` command", await self._run("signal", self.config.signal, [name], QUERY_TIMEOUT))
+
+    async def restart(self) -> Listing[None]:
+        return succeeded("the `restart` command", await self._run("restart", self.config.restart, [], RESTART_TIMEOUT))
+
+    async def _run(self, name: str, command: Sequence[str], more: Sequence[str], timeout: float) -> Listing[Exit]:
+        if not command:
+            return Unknown(Fault.LOCAL, f"the task has no `{name}` command", "add one to its `config` block")
+        return await run([*command, *more], timeout, self.env)

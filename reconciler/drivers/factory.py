@@ -1,0 +1,15 @@
+"""The driver of a declared task."""
+
+from reconciler.core.declared_task import CommandConfig, DeclaredTask, SystemdConfig
+from reconciler.drivers.command import CommandDriver
+from reconciler.drivers.driver import Driver
+from reconciler.drivers.systemd import SystemdDriver
+
+
+def driver_for(task: DeclaredTask) -> Driver:
+    """For a task of this host. One that Nomad runs has a driver for each of its allocations instead."""
+    if isinstance(task.config, SystemdConfig):
+        return SystemdDriver(task.config, task.env)
+    if isinstance(task.config, CommandConfig):
+        return CommandDriver(task.config, task.env)
+    raise TypeError(f"{task.key} is run by Nomad")

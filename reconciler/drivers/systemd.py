@@ -1,0 +1,96 @@
+"""A task that is a systemd unit."""
+
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from reconciler.core.declared_task import SystemdConfig
+from reconciler.core.read import Fault, Found, Listing, Unknown
+from reconciler.drivers.driver import QUERY_TIMEOUT, RESTART_TIMEOUT, succeeded
+from reconciler.host.processes import Exit, run
+
+_SYSTEMCTL = ("systemctl", "--no-ask-password")
+_RUNNING = {"active", "reloading", "refreshing"}
+_STOPPED = {"inactive", "failed", "activating", "deactivating"}
+# Not the user namespace: from outside it, the IDs that /proc shows are the right ones to take.
+_NAMESPACES = {"mnt": "--mount", "net": "--net", "pid": "--pid", "ipc": "--ipc", "uts": "--uts", "cgroup": "--cgroup"}
+
+
+@dataclass(frozen=True, slots=True)
+class SystemdDriver:
+    config: SystemdConfig
+    env: Mapping[str, str]
+
+    async def running(self) -> Listing[bool]:
+        shown = await self._show()
+        if isinstance(shown, Unknown):
+            return shown
+        state, loaded = shown.value.get("ActiveState"), shown.value.get("LoadState")
+        if state in _RUNNING:
+            return Found(True)
+        if loaded == "not-found":
+            return Unknown(Fault.LOCAL, f"systemd has no unit {self.config.unit}", "install it, or correct `unit`")
+        if state in _STOPPED:
+            return Found(False)
+        return Unknown(Fault.LOCAL, f"systemd gives {self.config.unit} the state {state}")
+
+    async def exec(self, argv: Sequence[str], timeout: float) -> Listing[Exit]:
+        shown = await self._show()
+        if isinstance(shown, Unknown):
+            return shown
+        pid = shown.value.get("MainPID", "0")
+        if pid == "0":
+            return Unknown(Fault.LOCAL, f"{self.config.unit} has no main process to run the script beside")
+        try:
+            entering = _entering(pid)
+        except OSError as error:
+            fix = "run as root, as `install-units --jobs` sets up" if isinstance(error, PermissionError) else ""
+            return Unknown(Fault.LOCAL, f"cannot enter {self.config.unit}: {error.strerror}", fix)
+        return await run([*entering, *argv], timeout, self.env)
+
+    async def signal(self, name: str) -> Listing[None]:
+        # systemd 252 renamed the option to --kill-whom, of which this is still a prefix.
+        result = await self._systemctl(QUERY_TIMEOUT, "kill", "--kill-who=main", f"--signal={name}")
+        return succeeded(f"systemctl kill {self.config.unit}", result)
+
+    async def restart(self) -> Listing[None]:
+        # `restart` would also start a unit that an operator has just stopped.
+        result = await self._systemctl(RESTART_TIMEOUT, "try-restart")
+        return succeeded(f"systemctl try-restart {self.config.unit}", result)
+
+    async def _show(self) -> Listing[dict[str, str]]:
+        result = await self._systemctl(QUERY_TIMEOUT, "show", "--property=LoadState,ActiveState,MainPID")
+        if isinstance(result, Unknown):
+            return result
+        if not result.value.ok:
+            return Unknown(Fault.LOCAL, f"systemctl show {self.config.unit} {result.value}")
+        return Found(dict(line.partition("=")[::2] for line in result.value.output.splitlines()))
+
+    async def _systemctl(self, timeout: float, *arguments: str) -> Listing[Exit]:
+        return await run([*_SYSTEMCTL, *arguments, "--", self.config.unit], timeout)
+
+
+def _entering(pid: str) -> list[str]:
+    """The command that takes on a process's namespaces, root, folder, user and groups, and then runs its arguments."""
+    process, own = Path("/proc", pid), Path("/proc/self")
+    status = dict(line.partition(":")[::2] for line in (process / "status").read_text(errors="replace").splitlines())
+    uid, gid, groups = status["Uid"].split()[1], status["Gid"].split()[1], status["Groups"].split()
+    # Only what differs, since even entering one's own namespace takes privileges.
+    nsenter = [
+        flag
+        for name, flag in _NAMESPACES.items()
+        if (own / "ns" / name).exists() and not (process / "ns" / name).samefile(own / "ns" / name)
+    ]
+    if "--mount" in nsenter or not (process / "root").samefile("/"):
+        nsenter.append("--root")
+    if int(uid) != os.geteuid():
+        nsenter.append(f"--setuid={uid}")
+    setpriv = []
+    # Before nsenter, which would drop the supplementary groups; after it, setpriv would be the task's own file.
+    if int(gid) != os.getegid():
+        setpriv += [f"--regid={gid}", "--keep-groups"]
+    if set(map(int, groups)) != set(os.getgroups()):
+        setpriv[1 if setpriv else 0 :] = [f"--groups={','.join(groups)}" if groups else "--clear-groups"]
+    entering = ["nsenter", f"--target={pid}", "--wd", *nsenter, "--"]
+    return ["setpriv", *setpriv, "--", *entering] if setpriv else entering
