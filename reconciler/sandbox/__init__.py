@@ -1,1 +1,1 @@
-"""Real Consul and Nomad agents on loopback, for the demo, the tests and the benchmarks."""
+"""Real Consul and Nomad agents on loopback, and the faults that happen to them: for `demo` and for the tests."""

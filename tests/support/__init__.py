@@ -1,0 +1,1 @@
+"""What the tests share: runners for the real command, an observer, a proxy."""

@@ -1,0 +1,19 @@
+"""Tests that need more than Python."""
+
+import os
+import shutil
+
+import pytest
+
+
+def needs(*requirements):
+    """Call inside a test or fixture with "root" or programs' names. Skips where one is lacking, but fails in CI."""
+    lacking = [name for name in requirements if not (os.geteuid() == 0 if name == "root" else shutil.which(name))]
+    if lacking:
+        unavailable(f"needs {' and '.join(lacking)}")
+
+
+def unavailable(reason):
+    if os.environ.get("CI", "").lower() in ("true", "1"):
+        pytest.fail(f"{reason}, which CI must provide")
+    pytest.skip(reason)
