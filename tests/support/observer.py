@@ -1,5 +1,6 @@
 """Consul as python-consul2 sees it: a witness that shares no code with the product or the sandbox."""
 
+import warnings
 from unittest import mock
 
 import consul
@@ -11,7 +12,8 @@ class Observer:
     def __init__(self, agent):
         tls = agent.site.tls
         # The library lets CONSUL_* variables override its arguments.
-        with mock.patch.dict("os.environ", clean_environment(), clear=True):
+        with mock.patch.dict("os.environ", clean_environment(), clear=True), warnings.catch_warnings():
+            warnings.simplefilter("ignore", DeprecationWarning)
             self.client = consul.Consul(
                 port=agent.port,
                 token=agent.api.token,
