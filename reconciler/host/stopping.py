@@ -1,0 +1,37 @@
+"""Whether this host is going down. Only systemd's own word counts."""
+
+import os
+from pathlib import Path
+
+from reconciler.core.read import Fault, Found, Listing, Unknown
+from reconciler.host.processes import run
+
+# Without D-Bus only root can ask, so the units do that just before the command, and leave the answer here.
+_ANSWERS = Path("/run")
+_STATES = {"initializing", "starting", "running", "degraded", "maintenance", "stopping", "offline"}
+_TIMEOUT = 2.0
+
+
+async def host_stopping() -> Listing[bool]:
+    state = _left_by_the_unit()
+    if state not in _STATES:
+        asked = await run(["systemctl", "is-system-running"], _TIMEOUT)
+        if isinstance(asked, Unknown):
+            return _unknown(asked.cause)
+        # It exits 1 in every state but `running`, and may warn before it answers.
+        state = asked.value.output.strip().rpartition("\n")[2]
+    return Found(state == "stopping") if state in _STATES else _unknown(f"systemctl said {state[:200]!r}")
+
+
+def _left_by_the_unit() -> str:
+    """Named for the invocation, so that no answer from an earlier stop can be taken for this one's."""
+    invocation = os.environ.get("INVOCATION_ID", "")
+    try:
+        return (_ANSWERS / f"consul-reconciler.{invocation}").read_text().strip() if invocation.isalnum() else ""
+    except (OSError, UnicodeError):
+        return ""
+
+
+def _unknown(cause: str) -> Unknown:
+    fix = "use the units that `install-units` writes, or run as root"
+    return Unknown(Fault.LOCAL, f"could not learn from systemd whether the host is going down: {cause}", fix)
