@@ -15,6 +15,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from reconciler.sandbox import processes
 from reconciler.sandbox.api import Api
+from tests.support.needs import unavailable
 from tests.support.wait import eventually
 
 ROOT = Path(__file__).parents[2]
@@ -53,6 +54,19 @@ def _takes_state_dir(command):
     return bool(found) and any("--state-dir" in parameter.opts for parameter in found.params)
 
 
+def _with_boot_id(boot_file, argv):
+    unshare = ["unshare", "--mount", *([] if os.geteuid() == 0 else ["--map-root-user"])]
+    return [*unshare, "sh", "-c", f'mount --bind "$0" {BOOT_ID} && exec "$@"', str(boot_file), *argv]
+
+
+@cache
+def can_change_boot_id():
+    try:
+        return subprocess.run(_with_boot_id(BOOT_ID, ["true"]), capture_output=True, check=False).returncode == 0
+    except OSError:
+        return False
+
+
 class Cli:
     """`cli("sync", "--json")`. It has a state folder of its own, and sees only the agents of one sandbox host.
 
@@ -72,6 +86,8 @@ class Cli:
         self.env = {"CONSUL_HTTP_ADDR": nowhere, "NOMAD_ADDR": nowhere} | sandbox.environment(host) | (env or {})
 
     def reboot(self):
+        if not can_change_boot_id():
+            unavailable("needs root or user namespaces, to give a command another boot ID")
         self.boot_id = str(uuid4())
 
     def argv(self, *args):
@@ -83,8 +99,7 @@ class Cli:
             return argv
         boot_file = self.folder / f"boot-{self.boot_id}"
         boot_file.write_text(f"{self.boot_id}\n")
-        unshare = ["unshare", "--mount", *([] if os.geteuid() == 0 else ["--map-root-user"])]
-        return [*unshare, "sh", "-c", f'mount --bind "$0" {BOOT_ID} && exec "$@"', str(boot_file), *argv]
+        return _with_boot_id(boot_file, argv)
 
     def environment(self, env=None):
         own = {processes.MARK: str(self.folder), "PYTHONPATH": str(self.source), "HOME": str(self.folder)}

@@ -95,6 +95,8 @@ class Proxy(ThreadingHTTPServer):
         self.agent = agent
         self.url = f"http://127.0.0.1:{self.server_address[1]}"
         self.rules = []
+        # A rule that sees whatever reaches the agent, whichever other rule acts.
+        self.witness = lambda request, forward: forward()
         self.record = record
         self.requests = []
         self.connections = self.peak_connections = 0
@@ -148,7 +150,11 @@ class _Handler(BaseHTTPRequestHandler):
         if self.server.record:
             self.server.requests.append(request)
         rule = next((rule for pattern, rule in self.server.rules if pattern.search(str(request))), None)
-        response = rule(request, lambda: self.forward(request)) if rule else self.forward(request)
+
+        def forward():
+            return self.server.witness(request, lambda: self.forward(request))
+
+        response = rule(request, forward) if rule else forward()
         self.send_head(response.status, response.headers | {"Content-Length": len(response.body)})
         self.wfile.write(response.body[: response.cut_at])
         self.close_connection |= response.cut_at is not None
