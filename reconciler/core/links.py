@@ -1,4 +1,4 @@
-"""Which Consul nodes belong to this Nomad region. Another cluster's live allocation gives the same 404 as a dead one."""
+"""Which Consul nodes belong to this Nomad region: another cluster's live allocation gives a 404 too."""
 
 from collections import defaultdict
 from dataclasses import dataclass

@@ -1,0 +1,104 @@
+"""Typed calls on the transport. Whatever is not the expected answer is Unknown, with its cause and fix."""
+
+from collections.abc import Callable
+from functools import cache
+from typing import Any, TypeVar
+from urllib.parse import quote
+
+from pydantic import TypeAdapter, ValidationError
+
+from reconciler.clients.transport import TIMEOUT, Answer, Query, Transport
+from reconciler.core.read import Absent, Fault, Found, Listing, Read, Unknown
+
+T = TypeVar("T")
+_TOKEN = {"consul": "CONSUL_HTTP_TOKEN or consul.token_file", "nomad": "NOMAD_TOKEN or nomad.token_file"}
+
+
+def segment(text: str) -> str:
+    """Users' text as one part of a path."""
+    return quote(text, safe="", errors="replace")
+
+
+def quoted(text: str) -> str:
+    """Users' text as a string in an ACL rule or a `filter` expression."""
+    return '"' + "".join(c if c.isprintable() and c not in '"\\' else f"\\U{ord(c):08x}" for c in text) + '"'
+
+
+@cache
+def _adapter(shape: Any) -> TypeAdapter[Any]:
+    return TypeAdapter(shape)
+
+
+class Api:
+    """`needs` is the ACL rule that a call takes, as the operator would paste it."""
+
+    def __init__(self, transport: Transport) -> None:
+        self.transport = transport
+        self.source = transport.source
+        self.name = transport.source.capitalize()
+        self.always: dict[str, str] = {}  # Sent in every query.
+
+    async def send(
+        self, method: str, path: str, query: Query | None = None, body: object = None, timeout: float = TIMEOUT
+    ) -> Answer | Unknown:
+        return await self.transport.request(method, path, {**self.always, **(query or {})}, body, timeout)
+
+    async def get(self, path: str, shape: type[T], *, needs: str, query: Query | None = None) -> Listing[T]:
+        return self.decode(await self.send("GET", path, query), path, shape, needs)
+
+    async def find(
+        self, path: str, shape: type[T], *, needs: str, absent: Callable[[Answer], bool], query: Query | None = None
+    ) -> Read[T]:
+        """`absent` tells the agent's own 404 from that of a proxy or a wrong path."""
+        answer = await self.send("GET", path, query)
+        if isinstance(answer, Answer) and answer.status == 404 and absent(answer):
+            return Absent(self.index(answer))
+        return self.decode(answer, path, shape, needs)
+
+    async def write(
+        self, method: str, path: str, body: object = None, *, needs: str, query: Query | None = None
+    ) -> Listing[None]:
+        answer = await self.send(method, path, query, body)
+        return Found(None) if isinstance(answer, Answer) and answer.status == 200 else self.failure(answer, path, needs)
+
+    def decode(self, answer: Answer | Unknown, path: str, shape: type[T], needs: str) -> Listing[T]:
+        if isinstance(answer, Unknown) or answer.status != 200:
+            return self.failure(answer, path, needs)
+        try:
+            value: T = _adapter(shape).validate_json(answer.body)  # type: ignore[arg-type]
+        except ValidationError:  # Its text quotes the body, which may hold a token.
+            return self.strange(path, "a body that is not what its API sends")
+        return Found(value, self.index(answer), answer.headers.get("X-Consul-Results-Filtered-By-ACLs") == "true")
+
+    def index(self, answer: Answer) -> int:
+        text = answer.headers.get(f"X-{self.name}-Index", "")
+        return int(text) if text.isascii() and text.isdigit() else 0
+
+    def failure(self, answer: Answer | Unknown, path: str, needs: str) -> Unknown:
+        if isinstance(answer, Unknown):
+            return answer
+        text = answer.text
+        if any(words in text for words in ("ACL not found", "ACL token not found", "ACL token expired")):
+            cause = f"{self.name} does not know the token: it is wrong, revoked or expired"
+            return Unknown(Fault.TOKEN, cause, f"put a valid one in {_TOKEN[self.source]}", self.source)
+        if answer.status in {403, 500} and "Permission denied" in text:
+            return self.denied(needs)
+        if answer.outage:
+            cause = f"{self.name} cannot answer now ({answer.status} {text})"
+            return Unknown(Fault.UNREACHABLE, cause, "check that its servers are up and have a leader", self.source)
+        if "HTTP request to an HTTPS server" in text:
+            return Unknown(Fault.TLS, f"{self.name} speaks TLS", "use https:// in its address", self.source)
+        return self.strange(path, f"{answer.status} {text}".strip())
+
+    def denied(self, needs: str, what: str = "") -> Unknown:
+        if self.transport.credentials.token() == Found(""):
+            fix = f"set {_TOKEN[self.source]} to one with: {needs}"
+            return Unknown(Fault.DENIED, f"{self.name} needs a token, and none is set", fix, self.source)
+        cause = f"the {self.name} token {what or 'is denied'}"
+        if self.source == "nomad" and not what:
+            cause += ", or is revoked or expired"  # Nomad says the same to both.
+        return Unknown(Fault.DENIED, cause, f"add to its policy: {needs}", self.source)
+
+    def strange(self, path: str, what: str) -> Unknown:
+        fix = f"check that {' or '.join(self.transport.urls)} is {self.name}'s HTTP API, and any proxy before it"
+        return Unknown(Fault.BAD_ANSWER, f"{self.name} answered {path} with {what}", fix, self.source)

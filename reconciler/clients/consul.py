@@ -1,0 +1,205 @@
+"""The part of Consul's API that a pass uses."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from pydantic import RootModel
+
+from reconciler.clients.api import Api, quoted, segment
+from reconciler.clients.transport import Answer
+from reconciler.core.entry import ConsulService, Entry, addressable
+from reconciler.core.payload import Payload, Slice
+from reconciler.core.read import Absent, Fault, Found, Listing, Read, Unknown
+
+AGENT_READ = 'agent_prefix "" { policy = "read" }'
+NODE_READ = 'node_prefix "" { policy = "read" }'
+SERVICE_READ = 'service_prefix "" { policy = "read" }'
+TRANSACTION_SIZE = 64  # Consul's limit before 1.14.
+# `discovery_max_stale` on the agent would otherwise let any server answer, however far behind.
+_FROM_THE_LEADER = {"consistent": ""}
+
+
+def rule(resource: str, name: str, policy: str) -> str:
+    return f'{resource} {quoted(name)} {{ policy = "{policy}" }}'
+
+
+def node_services_path(node: str) -> str:
+    # /v1/catalog/node/:node tests ACLs against the service's ID, and so hides what a rule by name allows.
+    return f"/v1/catalog/node-services/{segment(node)}"
+
+
+class AgentConfig(Payload):
+    node_name: str
+    datacenter: str
+    version: str = ""
+    partition: str = ""
+
+
+class Member(Payload):
+    addr: str
+    port: int
+
+
+class Agent(Payload):
+    config: AgentConfig
+    member: Member
+
+
+class CatalogNode(Payload):
+    node: str
+    address: str = ""
+
+
+class NodeServices(Payload):
+    node: CatalogNode | None = None
+    services: Slice[ConsulService] = ()
+
+
+class _NodeServicesOrNull(RootModel[NodeServices | None]):
+    model_config = {"defer_build": True}
+
+
+class HealthCheck(Payload):
+    node: str
+    check_id: str
+    status: str
+    service_id: str = ""
+    modify_index: int = 0
+
+
+class _Allowed(Payload):
+    allow: bool
+
+
+class _TransactionError(Payload):
+    op_index: int
+    what: str
+
+
+class _Rollback(Payload):
+    errors: list[_TransactionError]
+
+
+@dataclass(frozen=True, slots=True)
+class Fence:
+    """A lock that must still be held for a transaction to count."""
+
+    key: str
+    session: str
+
+
+class Consul(Api):
+    async def agent(self) -> Listing[Agent]:
+        read = await self.get("/v1/agent/self", Agent, needs=AGENT_READ)
+        if isinstance(read, Found) and (partition := read.value.config.partition) not in {"", "default"}:
+            cause = f"the Consul agent is in partition {partition!r}"
+            return Unknown(Fault.BAD_ANSWER, cause, "only the default partition is supported", self.source)
+        return read
+
+    async def agent_services(self) -> Listing[dict[str, ConsulService]]:
+        return await self.get("/v1/agent/services", dict[str, ConsulService], needs=SERVICE_READ)
+
+    async def agent_service(self, entry_id: str) -> Read[ConsulService]:
+        if not addressable(entry_id):
+            return self._unaddressable(entry_id)
+        path = f"/v1/agent/service/{segment(entry_id)}"
+        return await self.find(path, ConsulService, needs=SERVICE_READ, absent=_names_no_service)
+
+    async def nodes(self) -> Listing[list[CatalogNode]]:
+        return await self.get("/v1/catalog/nodes", list[CatalogNode], needs=NODE_READ, query=_FROM_THE_LEADER)
+
+    async def node_services(self, node: str) -> Read[NodeServices]:
+        """Absent also when the token may not read the node: Consul gives the same answer."""
+        read = await self.get(node_services_path(node), _NodeServicesOrNull, needs=NODE_READ, query=_FROM_THE_LEADER)
+        if isinstance(read, Unknown):
+            return read
+        found = read.value.root
+        if found is None or found.node is None or not found.node.node:
+            return Absent(read.index)
+        return Found(found, read.index, read.filtered)
+
+    async def critical_checks(self, node: str | None = None) -> Listing[list[HealthCheck]]:
+        path = f"/v1/health/node/{segment(node)}" if node else "/v1/health/state/critical"
+        query = {**_FROM_THE_LEADER, "filter": 'Status == "critical"'}
+        return await self.get(path, list[HealthCheck], needs=NODE_READ, query=query)
+
+    async def key_exists(self, key: str) -> Read[None]:
+        read = await self.find(
+            f"/v1/kv/{key}",
+            list[dict[str, Any]],
+            needs=rule("key", key, "read"),
+            absent=lambda answer: self.index(answer) > 0,
+            query=_FROM_THE_LEADER,
+        )
+        return Found(None, read.index) if isinstance(read, Found) else read
+
+    async def allowed(self, rights: Sequence[tuple[str, str, str]]) -> Listing[list[bool]]:
+        """Whether the token has each (resource, name, access). The endpoint is internal: for diagnosis only."""
+        path = "/v1/internal/acl/authorize"
+        body = [{"Resource": resource, "Segment": name, "Access": access} for resource, name, access in rights]
+        answer = await self.send("POST", path, body=body)
+        if isinstance(answer, Answer) and answer.status == 401 and "ACL support disabled" in answer.text:
+            return Found([True] * len(rights))
+        read = self.decode(answer, path, list[_Allowed], "")
+        return Found([right.allow for right in read.value]) if isinstance(read, Found) else read
+
+    async def deregister(self, entry: Entry) -> Listing[None]:
+        """From the agent. Its 200 does not mean that the catalog has changed."""
+        if not addressable(entry.id):
+            return self._unaddressable(entry.id)
+        path = f"/v1/agent/service/deregister/{segment(entry.id)}"
+        answer = await self.send("PUT", path)
+        if isinstance(answer, Answer) and (answer.status == 200 or _names_no_service(answer)):
+            return Found(None)
+        return self.failure(answer, path, rule("service", entry.service, "write"))
+
+    async def delete(self, entries: Sequence[Entry], fence: Fence | None = None) -> dict[str, Unknown]:
+        """From the catalog, each only if unchanged since it was read. Gives the failures by entry key.
+
+        /v1/catalog/deregister is never called: with an empty ID it deletes the whole node.
+        """
+        guards = [{"KV": {"Verb": "check-session", "Key": fence.key, "Session": fence.session}}] if fence else []
+        failures: dict[str, Unknown] = {}
+        while left := [entry for entry in entries if entry.key not in failures]:
+            answer = await self.send("PUT", "/v1/txn", body=[*guards, *map(_delete_cas, left)])
+            if isinstance(answer, Answer) and answer.status == 200:
+                break
+            # One refused operation rolls all back, so the others go again without it.
+            refused = self._refusals(answer)
+            if fence and 0 in refused:
+                cause = f"the lock {fence.key} is no longer held ({refused[0]})"
+                whole = Unknown(Fault.DENIED, cause, "its new holder takes over", self.source)
+                return failures | {entry.key: whole for entry in left}
+            named = {e.key: self._refusal(e, refused[n]) for n, e in enumerate(left, len(guards)) if n in refused}
+            needs = 'service_prefix "" { policy = "write" }'
+            failures |= named or {entry.key: self.failure(answer, "/v1/txn", needs) for entry in left}
+        return failures
+
+    def _refusals(self, answer: Answer | Unknown) -> dict[int, str]:
+        if isinstance(answer, Unknown) or answer.status != 409:
+            return {}
+        read = self.decode(Answer(200, answer.headers, answer.body), "/v1/txn", _Rollback, "")
+        return {error.op_index: error.what for error in read.value.errors} if isinstance(read, Found) else {}
+
+    def _refusal(self, entry: Entry, what: str) -> Unknown:
+        if "Permission denied" in what:
+            return self.denied(rule("service", entry.service, "write"))
+        cause = "it changed after it was read" if "index is stale" in what else f"Consul refused: {what}"
+        return Unknown(Fault.BAD_ANSWER, cause, "the next pass looks again", self.source)
+
+    def _unaddressable(self, entry_id: str) -> Unknown:
+        cause = f"the agent's API cannot name the ID {entry_id!r}, which reads as another path"
+        fix = "stop the agent and delete the service's file from services/ in its data folder"
+        return Unknown(Fault.BAD_ANSWER, cause, fix, self.source)
+
+
+def _names_no_service(answer: Answer) -> bool:
+    """404 from Consul 1.11 on; before, a deregistration gives 500."""
+    text = answer.text.lower()
+    return answer.status in {404, 500} and ("unknown service" in text or "unknown proxy service" in text)
+
+
+def _delete_cas(entry: Entry) -> dict[str, Any]:
+    service = {"ID": entry.id, "Service": entry.service, "ModifyIndex": entry.catalog_index}
+    return {"Service": {"Verb": "delete-cas", "Node": entry.node, "Service": service}}

@@ -1,0 +1,115 @@
+"""The part of Nomad's API that a pass uses. No read is `stale`: a follower gives 404 for a new allocation."""
+
+from typing import Any, TypeVar
+
+from pydantic import Field
+
+from reconciler.clients.api import Api, segment
+from reconciler.clients.transport import Answer, Query
+from reconciler.core.allocation import Allocation, Node
+from reconciler.core.payload import Map, Payload, Slice
+from reconciler.core.read import Absent, Found, Listing, Read, Unknown
+
+T = TypeVar("T")
+NODE_READ = 'node { policy = "read" }'
+READ_JOB = 'namespace "*" { capabilities = ["read-job"] }'
+_NO_ALLOCATION = "00000000-0000-0000-0000-000000000000"
+_PAGE = 1000
+
+
+class NodeStub(Payload):
+    id: str
+    modify_index: int
+
+
+class _Usage(Payload):
+    tasks: Map[Any]
+
+
+class _Member(Payload):
+    addr: str
+    status: str
+    tags: Map[str] = Field(default_factory=dict)
+
+
+class _Members(Payload):
+    members: Slice[_Member]
+
+
+class Nomad(Api):
+    async def allocation(self, allocation_id: str) -> Read[Allocation]:
+        """The only read that tells an absent allocation from a hidden one."""
+        path = f"/v1/allocation/{segment(allocation_id)}"
+        answer = await self.send("GET", path)
+        if isinstance(answer, Answer):
+            # A proxy's 404, or a wrong path's, has neither these words nor the index.
+            if answer.status == 404 and answer.text == "alloc not found" and "X-Nomad-Index" in answer.headers:
+                return Absent(self.index(answer))
+            if answer.status == 500 and "Unknown allocation" in answer.text:
+                return self.denied(READ_JOB, "may not read some allocations' namespace")
+        read = self.decode(answer, path, Allocation, READ_JOB)
+        if isinstance(read, Found) and read.value.id != allocation_id:
+            return self.strange(path, "another allocation")
+        return read
+
+    async def allocations_index(self) -> Listing[int]:
+        """The index of the whole table, which comes with any 404 and takes no right."""
+        read = await self.allocation(_NO_ALLOCATION)
+        if isinstance(read, Found):
+            return self.strange("/v1/allocation", "an allocation that cannot exist")
+        return Found(read.index) if isinstance(read, Absent) else read
+
+    async def allocations(self) -> Listing[list[Allocation]]:
+        """Stubs, silently without those that the token may not read."""
+        return await self.pages("/v1/allocations", list[Allocation], needs=READ_JOB, query={"namespace": "*"})
+
+    async def reads_some_namespace(self) -> Listing[list[Allocation]]:
+        query: Query = {"namespace": "*", "per_page": 1}
+        return await self.get("/v1/allocations", list[Allocation], needs=READ_JOB, query=query)
+
+    async def node_allocations(self, node_id: str) -> Listing[list[Allocation]]:
+        """With their jobs, silently without those that the token may not read."""
+        return await self.get(f"/v1/node/{segment(node_id)}/allocations", list[Allocation], needs=NODE_READ)
+
+    async def nodes(self, expression: str = "") -> Listing[list[NodeStub]]:
+        query = {"filter": expression} if expression else {}
+        return await self.pages("/v1/nodes", list[NodeStub], needs=NODE_READ, query=query)
+
+    async def node(self, node_id: str) -> Read[Node]:
+        path = f"/v1/node/{segment(node_id)}"
+        return await self.find(path, Node, needs=NODE_READ, absent=lambda answer: answer.text == "node not found")
+
+    async def client_runs(self, allocation_id: str) -> Listing[bool]:
+        """True only if the client that is asked has tasks of it. False proves nothing."""
+        read = await self.find(
+            f"/v1/client/allocation/{segment(allocation_id)}/stats",
+            _Usage,
+            needs=READ_JOB,
+            absent=lambda answer: any(w in answer.text.lower() for w in ("unknown", "no path to node")),
+        )
+        return read if isinstance(read, Unknown) else Found(isinstance(read, Found) and bool(read.value.tasks))
+
+    async def server_hosts(self) -> Listing[frozenset[str]]:
+        read = await self.get("/v1/agent/members", _Members, needs=NODE_READ)
+        if isinstance(read, Unknown):
+            return read
+        alive = [member for member in read.value.members if member.status == "alive"]
+        return Found(frozenset(host for m in alive for host in (m.addr, m.tags.get("rpc_addr", m.addr))))
+
+    async def pages(self, path: str, shape: type[list[T]], *, needs: str, query: Query) -> Listing[list[T]]:
+        """Has the first page's index: pages are separate snapshots."""
+        items: list[T] = []
+        indexes, token = [], ""
+        while True:
+            answer = await self.send("GET", path, {**query, "per_page": _PAGE, "next_token": token}, timeout=30)
+            page = self.decode(answer, path, shape, needs)
+            if isinstance(page, Unknown):
+                return page
+            items += page.value
+            indexes.append(page.index)
+            following = answer.headers.get("X-Nomad-NextToken", "") if isinstance(answer, Answer) else ""
+            if not following:
+                return Found(items, indexes[0])
+            if following == token:
+                return self.strange(path, "the same page again")
+            token = following

@@ -1,0 +1,85 @@
+"""The hub of blocking queries that passes, templates and check_restart share. Watches only wake; short reads fetch."""
+
+import asyncio
+import random
+from collections import Counter
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+
+from reconciler.clients.api import Api
+from reconciler.clients.pacing import BLOCKING
+from reconciler.clients.transport import Answer
+from reconciler.core.read import Fault
+
+Wake = Callable[[], None]
+
+_WAIT = 120
+_GAP = 0.05  # Between two queries of one topic, so that a busy one cannot spin.
+_POLL = 0.5  # For topics beyond the budget of blocking queries.
+_REDIAL = 0.15  # A local agent's return should be seen at once, and asking costs nothing.
+_LONGEST_BACK_OFF = 10.0
+
+
+@dataclass(frozen=True, slots=True)
+class Topic:
+    api: Api
+    path: str
+    query: tuple[tuple[str, str], ...] = ()
+
+
+class Watches:
+    """Wakes a topic's followers when it is first reached, when its index moves, and when it fails or recovers."""
+
+    def __init__(self, tasks: asyncio.TaskGroup) -> None:
+        self._tasks = tasks
+        self._topics: dict[Wake, frozenset[Topic]] = {}
+        self._running: dict[Topic, asyncio.Task[None]] = {}
+        self._blocking: Counter[str] = Counter()
+        self._closed = False
+
+    def follow(self, wake: Wake, topics: Iterable[Topic]) -> None:
+        """Replaces what `wake` followed before. Equal topics share one query."""
+        self._topics[wake] = frozenset(() if self._closed else topics)
+        if not self._topics[wake]:
+            del self._topics[wake]
+        wanted = {topic for followed in self._topics.values() for topic in followed}
+        for topic in self._running.keys() - wanted:
+            self._running.pop(topic).cancel()
+        for topic in wanted - self._running.keys():
+            self._running[topic] = self._tasks.create_task(self._watch(topic), name=f"watch {topic.path}")
+
+    def close(self) -> None:
+        self._closed = True
+        for wake in list(self._topics):
+            self.follow(wake, ())
+
+    async def _watch(self, topic: Topic) -> None:
+        api = topic.api
+        index: int | None = None  # 0 while it fails.
+        back_off = _REDIAL
+        while True:
+            blocks = bool(index) and self._blocking[api.source] < BLOCKING
+            polls = bool(index) and not blocks
+            self._blocking[api.source] += blocks
+            try:
+                query = {**dict(topic.query), **({"index": str(index), "wait": f"{_WAIT}s"} if blocks else {})}
+                # The agent may hold its reply a sixteenth longer than asked.
+                answer = await api.send("GET", topic.path, query, timeout=10 + blocks * _WAIT * 17 / 16)
+            finally:
+                self._blocking[api.source] -= blocks
+            answered = isinstance(answer, Answer) and answer.status in {200, 404}
+            latest = api.index(answer) if isinstance(answer, Answer) and answered else 0
+            if latest != index:
+                index = latest  # Also when it is lower, as after a restore.
+                for wake in [wake for wake, topics in self._topics.items() if topic in topics]:
+                    wake()
+            if latest:
+                back_off = _REDIAL
+                await asyncio.sleep(_POLL if polls else _GAP)
+            elif api.transport.local and (
+                answer.outage if isinstance(answer, Answer) else answer.fault is Fault.UNREACHABLE
+            ):
+                await asyncio.sleep(_REDIAL)
+            else:
+                back_off = min(back_off * 2, _LONGEST_BACK_OFF)
+                await asyncio.sleep(back_off * random.uniform(0.5, 1))

@@ -1,0 +1,43 @@
+"""Logs on standard error: a constant message with its values in fields, as text or JSON."""
+
+import json
+import logging
+import re
+import sys
+from datetime import UTC, datetime
+
+from reconciler.config.secrets import redact
+
+_STANDARD = {*vars(logging.makeLogRecord({})), "message", "asctime", "taskName"}
+_BARE = re.compile(r"[\w./:@+,-]+")
+
+
+class _Formatter(logging.Formatter):
+    def __init__(self, as_json: bool) -> None:
+        super().__init__()
+        self._as_json = as_json
+
+    def format(self, record: logging.LogRecord) -> str:
+        time = datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds").replace("+00:00", "Z")
+        fields = {name: value for name, value in vars(record).items() if name not in _STANDARD}
+        if record.exc_info:
+            fields["traceback"] = self.formatException(record.exc_info)
+        level, message = record.levelname.lower(), record.getMessage()
+        if self._as_json:
+            return redact(json.dumps({"time": time, "level": level, "message": message, **fields}, default=str))
+        return redact(" ".join([time, level, message, *(f"{name}={_text(value)}" for name, value in fields.items())]))
+
+
+def _text(value: object) -> str:
+    """Quoted unless plain, so that a service's name cannot forge a line."""
+    if isinstance(value, str) and _BARE.fullmatch(value):
+        return value
+    return json.dumps(value, default=str, separators=(",", ":"))
+
+
+def configure_logging(level: str, log_format: str) -> None:
+    handler = logging.StreamHandler(sys.stderr)
+    handler.setFormatter(_Formatter(log_format == "json"))
+    # The libraries' debug logs may hold headers.
+    logging.basicConfig(level=logging.WARNING, handlers=[handler], force=True)
+    logging.getLogger("reconciler").setLevel(level.upper())

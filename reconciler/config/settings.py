@@ -1,0 +1,189 @@
+"""Every setting, in the shape of the configuration file. docs/configuration.md describes them."""
+
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+from urllib.parse import urlsplit
+
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    PlainValidator,
+    SecretStr,
+    model_validator,
+)
+
+from reconciler.core.address import Address, parse_address
+from reconciler.core.duration import parse_duration
+from reconciler.core.policy import Patterns, Policy, Scope
+
+
+def _duration(value: object) -> float:
+    return parse_duration(str(value))
+
+
+def _listen(value: object) -> Address:
+    if address := parse_address(str(value)):
+        return address
+    raise ValueError(f"{value!r} is not an address; write HOST:PORT, as in 127.0.0.1:9746 or [::1]:9746")
+
+
+def _url(value: str) -> str:
+    if value.startswith("unix://") and value != "unix://":
+        return value
+    # The value is not echoed: it may hold a password.
+    hint = "write http://HOST:PORT, https://HOST:PORT or unix:///PATH"
+    try:
+        parts = urlsplit(value if "://" in value else f"http://{value}")
+        good = parts.scheme in {"http", "https"} and parts.hostname and parts.port != 0
+        (parts.hostname or "").encode("idna")
+    except ValueError:
+        raise ValueError(f"not an address; {hint}") from None
+    if "@" in parts.netloc:
+        raise ValueError("an address may not hold a user or password; use CONSUL_HTTP_AUTH or NOMAD_HTTP_AUTH")
+    if not good or parts.query or parts.fragment or not value.isprintable() or " " in value:
+        raise ValueError(f"not an address; {hint}")
+    return value.rstrip("/")
+
+
+def _path(value: Path) -> Path:
+    if "\0" in str(value) or not value.parts:
+        raise ValueError("not a path; name a file or folder, or leave the setting out")
+    return value
+
+
+def _default_only(value: str) -> str:
+    if value not in {"", "default"}:
+        raise ValueError(f"{value!r} is not supported, only Consul's default namespace and partition are; unset it")
+    return value
+
+
+Duration = Annotated[float, BeforeValidator(_duration)]
+Url = Annotated[str, AfterValidator(_url)]
+FilePath = Annotated[Path, AfterValidator(_path)]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, defer_build=True)
+
+
+class Selection(Section):
+    services: tuple[str, ...] = ()
+    nodes: tuple[str, ...] = ()
+
+
+class Endpoint(Section):
+    url: Url
+    tls_server_name: str = ""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _plain_string(cls, value: Any) -> Any:
+        return {"url": value} if isinstance(value, str) else value
+
+
+class Agent(Section):
+    token: SecretStr | None = None
+    token_file: FilePath | None = None
+    http_auth: SecretStr | None = None
+    ca_file: FilePath | None = None
+    ca_path: FilePath | None = None
+    cert_file: FilePath | None = None
+    key_file: FilePath | None = None
+    tls_server_name: str = ""
+    tls_skip_verify: bool = False
+
+    @model_validator(mode="after")
+    def _key_has_certificate(self) -> Self:
+        if self.key_file and not self.cert_file:
+            raise ValueError("a client key is given without its certificate; set cert_file too")
+        return self
+
+
+class ConsulSettings(Agent):
+    address: Url = "127.0.0.1:8500"
+    ssl: bool = False
+    namespace: Annotated[str, AfterValidator(_default_only)] = ""
+    partition: Annotated[str, AfterValidator(_default_only)] = ""
+
+    @property
+    def endpoints(self) -> tuple[Endpoint, ...]:
+        # As in Consul's own CLI, `http://` does not turn CONSUL_HTTP_SSL off.
+        url = self.address.removeprefix("http://")
+        if "://" not in url:
+            url = f"{'https' if self.ssl else 'http'}://{url}"
+        return (Endpoint(url=url, tls_server_name=self.tls_server_name),)
+
+
+class NomadSettings(Agent):
+    addresses: Annotated[
+        tuple[Endpoint, ...],
+        BeforeValidator(lambda value: [value] if isinstance(value, str) else value),
+        Field(min_length=1),
+    ] = Field(default_factory=lambda: (Endpoint(url="http://127.0.0.1:4646"),))
+    region: str = ""
+
+    @property
+    def endpoints(self) -> tuple[Endpoint, ...]:
+        return tuple(
+            Endpoint(
+                url=endpoint.url if "://" in endpoint.url else f"http://{endpoint.url}",
+                tls_server_name=endpoint.tls_server_name or self.tls_server_name,
+            )
+            for endpoint in self.addresses
+        )
+
+
+class ClusterSettings(Section):
+    min_gap: Duration = 1.0
+    schedule: str = ""
+    lock_key: str = ""
+    breaker_nodes: Annotated[int, Field(ge=0)] = 3
+    breaker_percent: Annotated[float, Field(ge=0, le=100)] = 20.0
+    nomad_cluster_id: str = ""
+
+
+class Settings(Section):
+    scope: Scope = Scope.NODE
+    dry_run: bool = False
+    grace: Duration = 120.0
+    interval: Annotated[Duration, Field(gt=0)] = 30.0
+    listen: Annotated[Address, PlainValidator(_listen)] = Address("127.0.0.1", 9746)
+    status_page: bool | None = None  # Unset: on loopback only.
+    state_dir: FilePath | None = None
+    jobs: FilePath | None = None
+    no_consul: bool = False
+    no_nomad: bool = False
+    restore_eligibility: bool = False
+    own_all_nodes: bool = False
+    revoke_tokens: bool = False
+    rate_limit: Annotated[float, Field(ge=0)] = 0.0
+    log_level: Literal["debug", "info", "warning", "error"] = "info"
+    log_format: Literal["text", "json"] = "text"
+    include: Selection = Field(default_factory=Selection)
+    exclude: Selection = Field(default_factory=Selection)
+    consul: ConsulSettings = Field(default_factory=ConsulSettings)
+    nomad: NomadSettings = Field(default_factory=NomadSettings)
+    cluster: ClusterSettings = Field(default_factory=ClusterSettings)
+
+    @model_validator(mode="after")
+    def _fit_together(self) -> Self:
+        if self.scope is Scope.CLUSTER and (self.no_consul or self.no_nomad):
+            raise ValueError("cluster scope needs both Consul and Nomad; drop --no-consul and --no-nomad")
+        if self.scope is Scope.CLUSTER and (self.jobs or self.restore_eligibility):
+            raise ValueError("jobs and restore_eligibility concern one host; drop them, or use --scope node")
+        return self
+
+    @property
+    def policy(self) -> Policy:
+        return Policy(
+            scope=self.scope,
+            grace=self.grace,
+            include=Patterns(self.include.services, self.include.nodes),
+            exclude=Patterns(self.exclude.services, self.exclude.nodes),
+            own_all_nodes=self.own_all_nodes,
+            breaker_nodes=self.cluster.breaker_nodes,
+            breaker_percent=self.cluster.breaker_percent,
+        )

@@ -1,0 +1,77 @@
+"""This host's sockets and addresses. No other host is ever dialled."""
+
+import asyncio
+import ipaddress
+import re
+import socket
+from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
+
+from reconciler.core.address import Address
+from reconciler.core.observation import Dial
+from reconciler.core.read import Fault, Found, Listing, Unknown
+
+_LISTEN = "0A"
+_DIAL_TIMEOUT = 1.0
+_DIALS_AT_ONCE = 64
+
+
+def open_ports() -> Listing[frozenset[int]]:
+    """The ports of listening TCP sockets and of all UDP sockets."""
+    ports = set()
+    for table in ("tcp", "udp", "tcp6", "udp6"):
+        try:
+            with Path("/proc/self/net", table).open() as rows:
+                next(rows, None)
+                for row in rows:
+                    _, local, _, state, _ = row.split(maxsplit=4)
+                    if state == _LISTEN or table.startswith("udp"):
+                        ports.add(int(local.rpartition(":")[2], 16))
+        except OSError as error:
+            if not (table.endswith("6") and isinstance(error, FileNotFoundError)):  # A kernel without IPv6.
+                return Unknown(Fault.LOCAL, f"this host's sockets cannot be listed: {error.strerror}")
+    return Found(frozenset(ports))
+
+
+def own_addresses(hosts: Iterable[str]) -> frozenset[str]:
+    """Those that are addresses of this host. A name is not resolved, and so is not one."""
+    configured = _configured_addresses()
+    own = set()
+    for host in set(hosts):
+        with suppress(ValueError):
+            address = ipaddress.ip_address("127.0.0.1" if host == "localhost" else host)
+            if address.is_loopback or address.is_unspecified or address in configured:
+                own.add(host)
+    return frozenset(own)
+
+
+def _configured_addresses() -> set[ipaddress.IPv4Address | ipaddress.IPv6Address]:
+    """Trying to bind would not do: load balancers run with ip_nonlocal_bind."""
+    addresses: set[ipaddress.IPv4Address | ipaddress.IPv6Address] = set()
+    with suppress(OSError):
+        routes = Path("/proc/self/net/fib_trie").read_text()
+        addresses.update(map(ipaddress.IPv4Address, re.findall(r"-- (\S+)\n(?: +/.*\n)*? +/32 host LOCAL", routes)))
+    with suppress(OSError):
+        rows = Path("/proc/self/net/if_inet6").read_text().splitlines()
+        addresses.update(ipaddress.IPv6Address(bytes.fromhex(row[:32])) for row in rows)
+    return addresses
+
+
+async def dial(addresses: Iterable[Address]) -> dict[Address, Dial]:
+    slots = asyncio.Semaphore(_DIALS_AT_ONCE)
+
+    async def one(address: Address) -> tuple[Address, Dial]:
+        async with slots:
+            try:
+                with socket.socket(socket.AF_INET6 if ":" in address.host else socket.AF_INET) as connection:
+                    connection.setblocking(False)
+                    async with asyncio.timeout(_DIAL_TIMEOUT):
+                        await asyncio.get_running_loop().sock_connect(connection, address)
+            except ConnectionRefusedError:
+                return address, Dial.REFUSED
+            except (OSError, OverflowError):
+                return address, Dial.FAILED
+            return address, Dial.ACCEPTED
+
+    return dict(await asyncio.gather(*map(one, addresses)))

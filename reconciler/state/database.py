@@ -1,0 +1,110 @@
+"""The SQLite file: where it is, its format, and what happens when it cannot be used."""
+
+import os
+import sqlite3
+from collections.abc import Callable
+from contextlib import closing, suppress
+from pathlib import Path
+from typing import TypeVar
+
+from reconciler.core.read import Absent, Fault, Found, Listing, Read, Unknown
+
+T = TypeVar("T")
+SHARED_FOLDER = Path("/var/lib/consul-reconciler")
+_BUSY_TIMEOUT = 1.0  # A hook must not wait long for a daemon that is frozen in a write.
+_CORRUPT = {sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB}
+
+# `PRAGMA user_version` counts the steps that a file has had. A released step never changes; append another.
+_MIGRATIONS = (
+    (
+        "CREATE TABLE documents (name TEXT PRIMARY KEY, content TEXT NOT NULL)",
+        """CREATE TABLE journal (
+            number INTEGER PRIMARY KEY, time REAL NOT NULL, node TEXT NOT NULL, id TEXT NOT NULL,
+            service TEXT NOT NULL, allocation TEXT, reason TEXT NOT NULL, detail TEXT NOT NULL,
+            outcome TEXT, registration TEXT NOT NULL)""",
+        "CREATE INDEX journal_by_entry ON journal (id, node)",
+    ),
+)
+FORMAT = len(_MIGRATIONS)
+
+
+def default_folder() -> Path:
+    """The one that the daemon and the hooks share; a user who may not read it gets their own."""
+    if os.geteuid() == 0 or os.access(SHARED_FOLDER, os.R_OK | os.X_OK):
+        return SHARED_FOLDER
+    return Path(os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state"), SHARED_FOLDER.name)  # noqa: PTH111
+
+
+class _NewerFormatError(Exception):
+    pass
+
+
+class Database:
+    """Opened for each use, so that a file that is deleted, repaired or remounted meanwhile just works. Never raises."""
+
+    def __init__(self, folder: Path | None) -> None:
+        self.path = (folder or default_folder()).absolute() / "state.db"
+        self.warnings: set[str] = set()  # For the next report.
+
+    def read(self, query: Callable[[sqlite3.Connection], T]) -> Read[T]:
+        """Creates nothing."""
+        try:
+            if not self.path.exists():
+                return Absent()
+            # `rw` lets SQLite roll back a write that a power cut interrupted, and falls back to reading only.
+            with closing(sqlite3.connect(f"{self.path.as_uri()}?mode=rw", _BUSY_TIMEOUT, uri=True)) as connection:
+                version = _version(connection)
+                if 0 < version < FORMAT:
+                    return self.write(query)
+                return Found(query(connection)) if version else Absent()
+        except (sqlite3.Error, OSError, _NewerFormatError) as error:
+            return self._failure("read", error)
+
+    def write(self, change: Callable[[sqlite3.Connection], T]) -> Listing[T]:
+        try:
+            try:
+                return Found(self._transaction(change))
+            except sqlite3.DatabaseError as error:
+                if getattr(error, "sqlite_errorcode", 0) & 0xFF not in _CORRUPT:
+                    raise
+                aside = self.path.replace(self.path.with_suffix(".corrupt"))
+                self.warnings.add(f"the state file was corrupt and is kept as {aside}; a new one was started")
+                return Found(self._transaction(change))
+        except (sqlite3.Error, OSError, _NewerFormatError) as error:
+            return self._failure("written", error)
+
+    def _transaction(self, change: Callable[[sqlite3.Connection], T]) -> T:
+        self._create()
+        with closing(sqlite3.connect(self.path, _BUSY_TIMEOUT, isolation_level=None)) as connection:
+            connection.execute("BEGIN IMMEDIATE")
+            for statements in _MIGRATIONS[_version(connection) :]:
+                for statement in statements:
+                    connection.execute(statement)
+            connection.execute(f"PRAGMA user_version = {FORMAT}")
+            result = change(connection)
+            connection.execute("COMMIT")
+            return result
+
+    def _create(self) -> None:
+        folder = self.path.parent
+        folder.mkdir(mode=0o750, parents=True, exist_ok=True)
+        with suppress(FileExistsError):
+            self.path.touch(mode=0o640, exist_ok=False)
+            if os.geteuid() == 0:  # A run by root must not lock the daemon's user out.
+                os.chown(self.path, folder.stat().st_uid, folder.stat().st_gid, follow_symlinks=False)
+
+    def _failure(self, verb: str, error: Exception) -> Unknown:
+        cause = error.strerror if isinstance(error, OSError) else error
+        fix = "free or repair its folder, or name another with --state-dir"
+        if isinstance(error, _NewerFormatError):
+            fix = "upgrade, or name another folder with --state-dir"
+        failure = Unknown(Fault.LOCAL, f"the state file {self.path} cannot be {verb}: {cause}", fix)
+        self.warnings.add(str(failure))
+        return failure
+
+
+def _version(connection: sqlite3.Connection) -> int:
+    version: int = connection.execute("PRAGMA user_version").fetchone()[0]
+    if version > FORMAT:
+        raise _NewerFormatError(f"it has format {version}, and this release knows {FORMAT}")
+    return version

@@ -1,0 +1,91 @@
+"""What both scopes need in order to observe: entries from Consul's lists, Nomad's nodes, and what stayed unseen."""
+
+import re
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import TypeVar
+
+from reconciler.clients.consul import SERVICE_READ, Consul, HealthCheck
+from reconciler.clients.nomad import Nomad
+from reconciler.clients.pacing import for_each
+from reconciler.core.allocation import Allocation, Node
+from reconciler.core.entry import SERVER_PREFIX
+from reconciler.core.observation import NOT_ASKED, PAUSE_KEY, ConsulNode
+from reconciler.core.policy import Policy
+from reconciler.core.read import Fault, Found, Listing, Read, Unknown
+
+R = TypeVar("R")
+
+
+@dataclass(slots=True)
+class Gaps:
+    """What a pass could not see. A problem makes it incomplete; a warning does not."""
+
+    problems: dict[Unknown, None] = field(default_factory=dict)
+    warnings: list[str] = field(default_factory=list)
+
+    def note(self, read: R) -> R:
+        if isinstance(read, Unknown):
+            self.problems[read] = None
+        return read
+
+
+async def read_pause(consul: Consul, gaps: Gaps) -> Read[None]:
+    pause = await consul.key_exists(PAUSE_KEY)
+    if isinstance(pause, Unknown) and pause.fault is Fault.DENIED:
+        gaps.warnings.append(f"pausing is not available: the Consul token may not read {PAUSE_KEY}; {pause.fix}")
+        return pause
+    return gaps.note(pause)
+
+
+async def check_sight(consul: Consul, policy: Policy, gaps: Gaps, *, filtered: bool) -> None:
+    """Consul shortens lists without a word, so ask whether the token reads every service that is to be covered."""
+    # No rule for one name matches these, only a rule for a prefix.
+    names = [re.sub(r"[*?\[].*", "?", pattern) for pattern in policy.include.services[:64]] or ["?"]
+    allowed = await consul.allowed([("service", name, "read") for name in names])
+    if (filtered and not policy.include.services) or (isinstance(allowed, Found) and not all(allowed.value)):
+        gaps.note(consul.denied(SERVICE_READ, "cannot see every service"))
+
+
+def health(checks: Iterable[HealthCheck]) -> tuple[int | None, frozenset[str]]:
+    """From one node's critical checks: since when it is dead, and which entries fail."""
+    critical = [check for check in checks if check.status == "critical"]
+    dead_since = next((check.modify_index for check in critical if check.check_id == "serfHealth"), None)
+    return dead_since, frozenset(check.service_id for check in critical)
+
+
+class NomadNodes:
+    """The list has no attributes, so each node is read, and read again only when it has changed."""
+
+    def __init__(self, nomad: Nomad) -> None:
+        self._nomad = nomad
+        self._known: dict[str, Node] = {}
+
+    async def read(self, expression: str = "") -> Listing[Mapping[str, Node]]:
+        stubs = await self._nomad.nodes(expression)
+        if isinstance(stubs, Unknown):
+            return stubs
+        known = self._known
+        same = {s.id: known[s.id] for s in stubs.value if s.id in known and known[s.id].modify_index == s.modify_index}
+        reads = await for_each([stub.id for stub in stubs.value if stub.id not in same], self._nomad.node)
+        self._known = same | {key: read.value for key, read in reads.items() if isinstance(read, Found)}
+        failure = next((read for read in reads.values() if isinstance(read, Unknown)), None)
+        return failure or Found(self._known, stubs.index)
+
+
+async def look_up_the_rest(
+    nomad: Nomad, listed: Mapping[str, Read[Allocation]], nodes: Iterable[ConsulNode], gaps: Gaps
+) -> dict[str, Read[Allocation]]:
+    """Lists only save requests: they are filtered, so an allocation that they lack is looked up by ID."""
+    wanted = {entry.allocation for node in nodes for entry in node.entries if entry.allocation}
+    reads = await for_each(wanted - listed.keys(), nomad.allocation)
+    return {**listed, **{key: gaps.note(read) for key, read in reads.items()}}
+
+
+async def read_server_hosts(nomad: Nomad, nodes: Iterable[ConsulNode]) -> Listing[frozenset[str]]:
+    """Asked only where a server's entry could be stale. Without an answer those entries are kept."""
+    for node in nodes:
+        hosts = {entry.address.host for entry in node.entries if entry.id.startswith(SERVER_PREFIX)}
+        if len(hosts) > 1 or (hosts and node.dead_since is not None):
+            return await nomad.server_hosts()
+    return NOT_ASKED

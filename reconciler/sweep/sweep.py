@@ -1,0 +1,115 @@
+"""The one pass. Every command that removes anything runs it; events, timers and signals only wake it."""
+
+import time
+from dataclasses import dataclass, replace
+
+from reconciler.clients.agents import Agents
+from reconciler.clients.consul import Agent, Consul, Fence
+from reconciler.config.settings import Settings
+from reconciler.core.finding import Finding, Verdict
+from reconciler.core.memory import Memory
+from reconciler.core.planner import plan
+from reconciler.core.policy import Scope
+from reconciler.core.read import Unknown
+from reconciler.core.remembering import remember_removals
+from reconciler.core.report import Report
+from reconciler.host.boot import boot_id
+from reconciler.state.database import Database
+from reconciler.state.documents import Document
+from reconciler.state.journal import Journal
+from reconciler.sweep.cluster import ClusterObserver
+from reconciler.sweep.node import DeclaredJobs, NodeObserver
+from reconciler.sweep.removal import remove
+from reconciler.sweep.sight import Gaps
+
+
+@dataclass(frozen=True, slots=True)
+class Intent:
+    look_only: bool = False  # `plan` and `explain`: not even the state is written.
+    force: bool = False
+    host_stopping: bool = False
+    continuous: bool = False
+    standby: bool = False  # Another replica holds the lock.
+    fence: Fence | None = None
+
+
+class Sweep:
+    def __init__(
+        self, settings: Settings, agents: Agents, database: Database, declared: DeclaredJobs | None = None
+    ) -> None:
+        self._settings, self._consul, self._database, self._declared = settings, agents.consul, database, declared
+        self._observer: NodeObserver | ClusterObserver | None = None
+        if agents.consul and agents.nomad and settings.scope is Scope.CLUSTER:
+            self._observer = ClusterObserver(agents.consul, agents.nomad)
+        elif agents.consul:
+            self._observer = NodeObserver(agents.consul, agents.nomad, declared)
+        self._memories: dict[str, Document[Memory]] = {}
+        self._fence: Fence | None = None
+
+    async def run(self, intent: Intent = Intent()) -> Report:
+        started, scope, gaps = time.monotonic(), self._settings.scope, Gaps()
+        if self._consul is None or self._observer is None:
+            return Report(scope)
+        agent = await self._consul.agent()
+        if isinstance(agent, Unknown):
+            return Report(scope, problems=(agent,), duration=time.monotonic() - started)
+
+        acts = not (intent.look_only or intent.standby or self._settings.dry_run)
+        policy = replace(
+            self._settings.policy, force=intent.force, host_stopping=intent.host_stopping, continuous=intent.continuous
+        )
+        # A dry run with --force shows what would go, and must not reset the breaker.
+        remembers = not (intent.look_only or intent.host_stopping or (intent.force and not acts))
+        document = self._memory_of(agent.value)
+        memory = self._recall(document, remembers)
+        if intent.standby or intent.fence != self._fence:
+            # A new leader starts the grace periods afresh.
+            memory, self._fence = replace(memory, timers={}), intent.fence
+
+        observation = await self._observer.observe(agent.value, memory, policy, gaps)
+        planned = plan(observation, policy)
+        findings = planned.findings
+        if acts:
+            findings = await self._apply(self._consul, findings, intent.fence)
+        if remembers:
+            document.save(remember_removals(planned.memory, findings, policy, observation.now))
+
+        warnings = (*gaps.warnings, *sorted(self._database.warnings))
+        self._database.warnings.clear()
+        duration = time.monotonic() - started
+        return Report(
+            scope,
+            findings,
+            tuple(gaps.problems),
+            warnings,
+            planned.breaker,
+            observation,
+            planned.grace_ends_in,
+            duration,
+        )
+
+    def _memory_of(self, agent: Agent) -> Document[Memory]:
+        node = agent.config.node_name if self._settings.scope is Scope.NODE else ""
+        name = f"memory/{self._settings.scope}/{agent.config.datacenter}/{node}"
+        if name not in self._memories:
+            self._memories[name] = Document(self._database, name, Memory)
+        return self._memories[name]
+
+    def _recall(self, document: Document[Memory], remembers: bool) -> Memory:
+        own_copy = document.unsaved
+        stored = document.load() or Memory()
+        memory = stored.in_boot(boot_id())
+        # A file that cannot be written may have missed what ended a grace period, or that Nomad has been up.
+        emboldens = memory.timers or (memory.recorded and memory.client_boot != memory.boot)
+        if emboldens and remembers and not own_copy and not document.save(stored, always=True):
+            return replace(memory, timers={}, recorded=frozenset())
+        return memory
+
+    async def _apply(self, consul: Consul, findings: tuple[Finding, ...], fence: Fence | None) -> tuple[Finding, ...]:
+        results: list[Finding] = []
+        if stale := [f for f in findings if f.verdict is Verdict.REMOVE and f.outcome is None]:
+            results += await remove(consul, Journal(self._database), stale, fence)
+        if self._declared and (wanted := [f for f in findings if f.verdict is Verdict.REGISTER]):
+            results += await self._declared.register(wanted)
+        done = {(finding.node, finding.id): finding for finding in results}
+        return tuple(done.get((finding.node, finding.id), finding) for finding in findings) if done else findings
