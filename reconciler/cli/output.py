@@ -1,0 +1,92 @@
+"""A report for people, leading with what is wrong and why, or for programs. The hooks use it, so it needs no rich."""
+
+import json
+import os
+from collections import Counter
+from collections.abc import Iterable, Sequence
+
+import click
+
+from reconciler.config.secrets import redact
+from reconciler.core.finding import Finding, Outcome, Verdict
+from reconciler.core.policy import Scope
+from reconciler.core.report import Report
+
+_MOST = 200  # Rows; `--json` has them all.
+_COLOURS = {"remove": "red", "failed": "red", "returned": "red", "removed": "green", "registered": "green"}
+
+
+def say(text: str = "", *, err: bool = False) -> None:
+    """Styles are dropped in a pipe, and with NO_COLOR."""
+    click.echo(redact(text), err=err, color=False if os.environ.get("NO_COLOR") else None)
+
+
+def printable(text: str) -> str:
+    """A service's name must not be able to move the cursor or forge a line."""
+    return text if text.isprintable() else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+
+
+def say_json(document: object) -> None:
+    click.echo(redact(json.dumps(document)))
+
+
+def columns(rows: Iterable[Sequence[str]]) -> list[str]:
+    cells = [[printable(cell) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in cells]
+
+
+def show(report: Report, as_json: bool) -> None:
+    for warning in report.warnings:
+        say(f"warning: {printable(warning)}", err=True)
+    for problem in report.problems:
+        say(f"error: {printable(str(problem))}", err=True)
+    if as_json:
+        say_json(report.as_json())
+    elif report.findings or report.complete:
+        _table(report)
+        say(_summary(report))
+
+
+def _table(report: Report) -> None:
+    findings = report.notable[:_MOST]
+    if not findings:
+        return
+    nodes = report.scope is Scope.CLUSTER
+    rows = [[_word(f), f.service, *[f.node] * nodes, f.reason, f.id] for f in findings]
+    header, *lines = columns([["VERDICT", "SERVICE", *["NODE"] * nodes, "REASON", "ID"], *rows])
+    say(click.style(header, bold=True))
+    indent = " " * header.index("SERVICE")
+    for finding, line in zip(findings, lines, strict=True):
+        word = _word(finding)
+        say(click.style(word, fg=_COLOURS.get(word, "yellow"), bold=True) + line.removeprefix(word))
+        routed = "; it still takes traffic" if finding.stale and report.passing(finding) else ""
+        say(indent + click.style(printable(finding.detail) + routed, dim=True))
+    if len(report.notable) > _MOST:
+        say(f"... and {len(report.notable) - _MOST} more; --json lists them all")
+    say()
+
+
+def _word(finding: Finding) -> str:
+    return finding.outcome or finding.verdict
+
+
+def _summary(report: Report) -> str:
+    words: dict[str, str] = {
+        Outcome.REMOVED: "removed",
+        Outcome.REGISTERED: "registered",
+        Outcome.FAILED: "failed",
+        Outcome.RETURNED: "returned",
+        Verdict.REMOVE: "to remove",
+        Verdict.REGISTER: "to register",
+        Verdict.MISSING: "missing",
+        Verdict.HOLD: "held",
+        Verdict.KEEP: "kept",
+    }
+    counts = Counter(map(_word, report.findings))
+    summary = ", ".join(f"{counts[key]} {word}" for key, word in words.items() if counts[key]) or "No entries"
+    if not report.complete:
+        return f"{summary}. Incomplete: not everything could be seen."
+    if counts[Verdict.REMOVE]:
+        return f"{summary}. Nothing was changed; `sync` removes them, unless dry_run is set."
+    return f"{summary}." + (" Nothing is stale." if set(counts) <= {Verdict.KEEP} else "")

@@ -1,0 +1,26 @@
+import sys
+from typing import Any
+
+import click
+
+from reconciler.cli.options import OF_A_PASS, options
+
+
+@click.command()
+@options("scope", "json", "deadline", *OF_A_PASS)
+def command(as_json: bool, deadline: float | None, **flags: Any) -> None:
+    """Show what is stale, held or missing. Changes nothing.
+
+    Works with read-only tokens. Exits 0 if nothing is stale, 3 if something is, and 1 if it could not see everything.
+
+    \b
+    Example:
+      consul-reconciler plan --json | jq '.findings[] | select(.verdict == "remove")'
+    """
+    from reconciler.cli.output import show
+    from reconciler.cli.wiring import execute, settings_from
+    from reconciler.sweep.sweep import Intent
+
+    report = execute(settings_from(flags), lambda wiring: wiring.sweep().run(Intent(look_only=True)), deadline)
+    show(report, as_json)
+    sys.exit(report.exit_code())

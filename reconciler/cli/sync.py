@@ -1,0 +1,26 @@
+import sys
+from typing import Any
+
+import click
+
+from reconciler.cli.options import OF_A_PASS, options
+
+
+@click.command()
+@options("scope", "json", "dry_run", "force", "deadline", "revoke_tokens", *OF_A_PASS)
+def command(as_json: bool, force: bool, deadline: float | None, **flags: Any) -> None:
+    """Remove what is stale, once.
+
+    Exits 0 if nothing stale is left, 1 if it could not see or do everything, and 3 if a brake or --dry-run left some.
+
+    \b
+    Example:
+      consul-reconciler sync --deadline 30s
+    """
+    from reconciler.cli.output import show
+    from reconciler.cli.wiring import execute, settings_from
+    from reconciler.sweep.sweep import Intent
+
+    report = execute(settings_from(flags), lambda wiring: wiring.sweep().run(Intent(force=force)), deadline)
+    show(report, as_json)
+    sys.exit(report.exit_code())

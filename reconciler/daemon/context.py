@@ -1,0 +1,24 @@
+"""What the parts of the daemon share, for as long as one configuration holds."""
+
+import asyncio
+from dataclasses import dataclass, field
+
+from reconciler.clients.agents import Agents
+from reconciler.clients.watches import Watches
+from reconciler.config.settings import Settings
+from reconciler.daemon.metrics import Metrics
+from reconciler.daemon.status import Status
+from reconciler.state.database import Database
+from reconciler.sweep.node import DeclaredJobs
+
+
+@dataclass(frozen=True, slots=True)
+class Context:
+    settings: Settings
+    agents: Agents
+    database: Database
+    watches: Watches
+    status: Status
+    metrics: Metrics
+    declared: DeclaredJobs | None
+    wake: asyncio.Event = field(default_factory=asyncio.Event)  # Set it to get a pass.

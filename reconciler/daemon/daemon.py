@@ -1,0 +1,110 @@
+"""The process: its signals, its configuration, and the parts that run under it."""
+
+import asyncio
+import logging
+import signal
+from collections.abc import Callable, Coroutine, Iterator
+from contextlib import AsyncExitStack
+from typing import Any
+
+from reconciler import __version__
+from reconciler.clients.agents import Agents, connect
+from reconciler.clients.watches import Watches
+from reconciler.config.logs import configure_logging
+from reconciler.config.settings import Settings
+from reconciler.core.errors import ReconcilerError
+from reconciler.daemon import passes
+from reconciler.daemon.context import Context
+from reconciler.daemon.endpoints import endpoints
+from reconciler.daemon.metrics import Metrics
+from reconciler.daemon.notify import feed_watchdog, notify
+from reconciler.daemon.status import Status
+from reconciler.state.database import Database
+from reconciler.sweep.node import DeclaredJobs
+
+log = logging.getLogger(__name__)
+
+Part = Callable[[Context], Coroutine[Any, Any, None]]
+OpenJobs = Callable[[Settings, Agents, Database], DeclaredJobs | None]
+
+
+class Daemon:
+    def __init__(self, settings: Settings, reload: Callable[[], Settings], open_jobs: OpenJobs) -> None:
+        self._settings, self._reload, self._open_jobs = settings, reload, open_jobs
+        self._status = Status()
+        self._metrics = Metrics(self._status)
+        self._signals: asyncio.Queue[signal.Signals] = asyncio.Queue()
+
+    async def run(self) -> None:
+        for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+            asyncio.get_running_loop().add_signal_handler(number, self._signals.put_nowait, number)
+        settings: Settings | None = self._settings
+        while settings:
+            try:
+                settings = await self._run_with(settings)
+            except ReconcilerError as error:
+                if settings is self._settings:
+                    raise
+                self._keep_the_old(error)
+                settings = self._settings
+        log.info("stopped")
+
+    async def _run_with(self, settings: Settings) -> Settings | None:
+        """Until the daemon is stopped, or is given other settings."""
+        async with AsyncExitStack() as stack:
+            parts = list(_parts(settings))
+            await stack.enter_async_context(endpoints(settings, self._status, self._metrics))
+            agents = await stack.enter_async_context(connect(settings))
+            database = Database(settings.state_dir)
+            declared = self._open_jobs(settings, agents, database)
+
+            tasks = await stack.enter_async_context(asyncio.TaskGroup())
+            watches = Watches(tasks)
+            context = Context(settings, agents, database, watches, self._status, self._metrics, declared)
+            running = [tasks.create_task(part(context), name=part.__module__) for part in parts]
+            running.append(tasks.create_task(feed_watchdog(), name="watchdog"))
+            if settings is not self._settings:
+                self._settings = settings
+                self._status.troubles.clear()
+            configure_logging(settings.log_level, settings.log_format)
+            fields = {"version": __version__, "scope": settings.scope, "dry_run": settings.dry_run}
+            log.info("running", extra={**fields, "listen": str(settings.listen)})
+            notify("READY=1")
+
+            following = await self._next_settings(context)
+            watches.close()
+            for task in running:
+                task.cancel()
+        return following
+
+    async def _next_settings(self, context: Context) -> Settings | None:
+        while await self._signals.get() is signal.SIGHUP:
+            try:
+                settings = self._reload()
+            except ReconcilerError as error:
+                self._keep_the_old(error)
+                continue
+            log.info("configuration reloaded", extra={"changed": settings != context.settings})
+            if settings != context.settings:
+                return settings
+            self._status.troubles.pop("configuration", None)
+            context.wake.set()
+        notify("STOPPING=1")
+        return None
+
+    def _keep_the_old(self, error: ReconcilerError) -> None:
+        log.error("keeping the old configuration", extra={"cause": str(error)})
+        self._status.troubles["configuration"] = (f"the old configuration is still in force: {error}",)
+
+
+def _parts(settings: Settings) -> Iterator[Part]:
+    """Each is imported only if it is used: the job parser and the template engine are large."""
+    yield passes.serve
+    if settings.restore_eligibility:
+        from reconciler.daemon import eligibility
+
+        yield eligibility.serve
+    if settings.jobs:
+        from reconciler.daemon import declared
+
+        yield declared.serve
