@@ -11,8 +11,10 @@ from functools import cache
 from pathlib import Path
 from uuid import uuid4
 
+from click import Context
 from prometheus_client.parser import text_string_to_metric_families
 
+from reconciler.cli.main import cli as commands
 from reconciler.sandbox import processes
 from reconciler.sandbox.api import Api
 from tests.support.needs import unavailable
@@ -46,11 +48,7 @@ class Result:
 
 @cache
 def _takes_state_dir(command):
-    from click import Context
-    from reconciler.cli.main import main
-
-    group = main if hasattr(main, "get_command") else sys.modules["reconciler.cli.main"].cli
-    found = group.get_command(Context(group), command)
+    found = commands.get_command(Context(commands), command)
     return bool(found) and any("--state-dir" in parameter.opts for parameter in found.params)
 
 

@@ -1,0 +1,140 @@
+"""The story that `demo` tells. It runs the real commands, as processes, on tokens that are not management tokens."""
+
+import contextlib
+import shlex
+import signal
+import subprocess
+import sys
+import time
+from collections.abc import Callable
+
+from click import style
+
+from reconciler.sandbox import processes
+from reconciler.sandbox.agent import LOOPBACK, Json
+from reconciler.sandbox.api import Api, ApiError
+from reconciler.sandbox.cluster import Layout, Sandbox
+from reconciler.sandbox.jobs import group, job, service, task
+from reconciler.sandbox.wait import SandboxError, until
+
+Say = Callable[[str], None]
+_COUNT = 2
+_JOB = job("web", group(tasks=[task(services=[service("web", check="tcp")])], count=_COUNT))
+
+
+def run_demo(say: Say, *, keep: bool) -> None:
+    # A service manager's or a closing terminal's signal gets the same orderly end as Ctrl-C.
+    for signum in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        signal.signal(signum, signal.default_int_handler)
+    say(style("1. Start Consul and Nomad on loopback, with ACLs", bold=True) + " (the first run downloads them)")
+    with Sandbox(Layout(separate_consul_server=True, heartbeat="3s")) as sandbox:
+        demo = _Demo(sandbox, say)
+        demo.tell()
+        if keep:
+            demo.keep()
+    say("\nEverything has been stopped and deleted." + ("" if keep else " To look around, run `demo --keep`."))
+
+
+class _Demo:
+    def __init__(self, sandbox: Sandbox, say: Say) -> None:
+        self._sandbox = sandbox
+        self._say = say
+        # A file of its own, or the commands would read this machine's real one.
+        config = sandbox.folder / "config.toml"
+        config.write_text(f'state_dir = "{sandbox.folder / "state"}"\n')
+        self._variables = sandbox.environment() | {"CONSUL_RECONCILER_CONFIG": str(config)}
+
+    def tell(self) -> None:
+        sandbox, nomad = self._sandbox, self._sandbox.nomad
+        consul_version, nomad_version = (".".join(map(str, part.version)) for part in (sandbox.consul, nomad))
+        self._note(f"Consul {consul_version} is at {sandbox.host.consul.url}")
+        self._note(f"Nomad {nomad_version} is at {sandbox.host.nomad.url}")
+
+        self._step(f"2. Run a job with {_COUNT} web servers")
+        old = sandbox.run_job(_JOB)
+        self._show_catalog()
+
+        self._step("3. Cut the host's power, and boot it again")
+        sandbox.host.power_cut()
+        self._note("Its Consul agent, its Nomad client and both web servers are dead.")
+        nomad.wait_for(_JOB, "lost", _COUNT)
+        self._note("Nomad has marked the allocations lost.")
+        sandbox.host.start()
+        nomad.wait_for(_JOB, "complete", _COUNT)
+        new = sandbox.run_job(_JOB)
+        stale, live = sandbox.entries(*old), sandbox.entries(*new)
+        self._note("The host is back and runs new ones, but Consul still lists the dead ones:\n")
+        self._show_catalog()
+
+        self._step("4. Ask what is stale")
+        self._run("plan", expect=3)
+        self._note(style("(It keeps the new web servers' entries, and the Nomad client's own.)", dim=True))
+
+        self._step("5. Clean up")
+        seconds = self._run("sync", expect=0)
+        if sandbox.entries(*old, *new) != live:
+            raise SandboxError("after `sync`, Consul does not hold exactly the live entries; please report this")
+
+        self._step("6. Consul is true again")
+        self._show_catalog()
+        result = f"Removed {len(stale)} stale entries and kept {len(live)} live ones in {seconds:.1f} s."
+        self._say(f"\n{style(result, fg='green', bold=True)} That includes starting the command.")
+        self._say("Nomad alone waits a minute after it starts, and never cleans up if it stays down.")
+
+    def keep(self) -> None:
+        address = f"{LOOPBACK}:{self._sandbox.ports.one()}"
+        with contextlib.suppress(KeyboardInterrupt):
+            self._step("7. Run the daemon")
+            daemon = self._start("run", "--listen", address, output=None)
+            health = Api(f"http://{address}")
+            until(lambda: [health.request("GET", "/health")], "the daemon to be healthy", tolerate=(ApiError,))
+            self._say(f"\nStatus page: {style(f'http://{address}/', bold=True)}")
+            self._say("\nTo try `plan`, `doctor` or `history` in another terminal:\n")
+            for name, value in self._variables.items():
+                self._note(f"export {name}={shlex.quote(value)}")
+            self._say("\nThe daemon logs here. Ctrl-C stops everything.")
+            raise SandboxError(f"the daemon exited with {daemon.wait()}")
+
+    def _step(self, title: str) -> None:
+        self._say("\n" + style(title, bold=True))
+
+    def _note(self, text: str) -> None:
+        self._say(f"   {text}".rstrip(" "))
+
+    def _show_catalog(self) -> None:
+        sandbox = self._sandbox
+        catalog = sandbox.consul.catalog(sandbox.host.name)
+        self._note(style("SERVICE  ADDRESS          ALLOCATION  IN NOMAD", dim=True))
+        for allocation in sandbox.nomad.allocations(_JOB):
+            for entry in sandbox.entries(allocation) & catalog.keys():
+                self._note(_row(catalog[entry], allocation))
+
+    def _start(self, *arguments: str, output: int | None) -> subprocess.Popen[str]:
+        mark = {processes.MARK: str(self._sandbox.folder)}
+        return subprocess.Popen(
+            [sys.executable, "-P", "-m", "reconciler", *arguments],
+            env=processes.clean_environment() | self._variables | mark,
+            stdin=subprocess.DEVNULL,
+            stdout=output,
+            text=True,
+            start_new_session=True,
+        )
+
+    def _run(self, command: str, *, expect: int) -> float:
+        self._note(style(f"$ consul-reconciler {command}", fg="cyan"))
+        started = time.monotonic()
+        process = self._start(command, "--log-level", "warning", output=subprocess.PIPE)
+        output = process.communicate()[0]
+        seconds = time.monotonic() - started
+        for line in output.splitlines():
+            self._note(line)
+        if process.returncode != expect:
+            raise SandboxError(f"`{command}` exited with {process.returncode}, not {expect}; please report this")
+        return seconds
+
+
+def _row(entry: Json, allocation: Json) -> str:
+    status = allocation["ClientStatus"]
+    mark = style("live", fg="green") if status == "running" else style("STALE", fg="red", bold=True)
+    address = f"{entry['Address']}:{entry['Port']}"
+    return f"{entry['Service']:<9}{address:<17}{allocation['ID'][:8]:<12}{status:<10}{mark}"

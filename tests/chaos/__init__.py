@@ -1,0 +1,1 @@
+"""A seeded chaos run on real agents: `python -m tests.chaos --help`."""

@@ -1,0 +1,127 @@
+"""Injects faults into three real hosts, and checks that no live service is removed and no stale one stays."""
+
+import itertools
+import json
+import random
+import re
+import sys
+import tempfile
+import time
+from collections import Counter
+from pathlib import Path
+
+import click
+
+from reconciler.sandbox.binaries import NOMAD_VERSION
+from tests.chaos.faults import FAULTS
+from tests.chaos.schedule import waves
+from tests.chaos.world import World
+from tests.support.cli import ROOT
+
+WAVES_PER_ROUND = 6
+# How far one daemon process may rise above its first sample.
+GROWTH = {"memory_mb": 15, "tasks": 8, "open_files": 12}
+
+
+def say(text):
+    click.echo(f"{time.strftime('%H:%M:%S')} {text}", err=True)
+
+
+def play(world, schedule, minutes, patience, result):
+    end = time.monotonic() + minutes * 60
+    numbered = enumerate(schedule, 1)
+    while round_ := list(itertools.islice(numbered, WAVES_PER_ROUND)):
+        for number, wave in round_:
+            say(f"wave {number}: {wave}")
+            world.play(wave)
+            result["waves"] = number
+            if world.judge.wrong:
+                return
+            if time.monotonic() > end:
+                break
+        started = time.monotonic()
+        stale, missing = world.settle(patience)
+        result["settling_seconds"].append(round(time.monotonic() - started))
+        for kind, entries in (("stale", stale), ("missing", missing)):
+            result[kind] = [describe(world, *entry) for entry in sorted(entries)]
+        if stale or missing:
+            return
+        say(
+            f"Consul equals the truth after {result['settling_seconds'][-1]}s; {len(world.judge.removed)} removed so far"
+        )
+        world.wait_for_daemons()
+        for daemon in world.daemons.values():
+            daemon.sample()
+        if time.monotonic() > end:
+            return
+
+
+def describe(world, node, entry):
+    """The entry, with what the product says of it."""
+    daemon = world.daemons[node]
+    finding = daemon.cli("plan", "--json", "--config", daemon.config).findings.get(entry, {})
+    return f"{entry} on {node}: " + " ".join(str(finding.get(key)) for key in ("layers", "verdict", "reason", "detail"))
+
+
+def inspect_daemons(world, result):
+    result["resources"], reasons = {}, Counter()
+    for name, daemon in world.daemons.items():
+        log = daemon.log_file.read_text()
+        reasons.update(re.findall(r"service deregistered.*?reason=(\w+)", log))
+        if "Traceback" in log:
+            result["errors"].append(f"{daemon.log_file} has a traceback")
+        # Of the processes that this daemon has been, the one that lived longest.
+        lives = [list(life) for _, life in itertools.groupby(daemon.samples, key=lambda sample: sample[0])]
+        columns = list(zip(*max(lives, key=len, default=[]), strict=True))[1:]
+        result["resources"][name] = dict(zip(GROWTH, columns, strict=False))
+        for what, values in result["resources"][name].items():
+            if values[-1] - values[0] > GROWTH[what]:
+                result["errors"].append(f"{name}'s {what} grew from {values[0]} to {values[-1]}")
+    result["removals_by_reason"] = reasons
+
+
+@click.command(help=__doc__, context_settings={"show_default": True})
+@click.option("--seed", type=int, help="Decides every fault and change of a job.  [default: random]")
+@click.option("--minutes", default=10.0, help="Begin no wave after this time.")
+@click.option("--waves", "count", type=int, help="Stop after this many waves, however long they take.")
+@click.option("--only", multiple=True, type=click.Choice(list(FAULTS)), metavar="FAULT", help="Repeatable.")
+@click.option("--patience", default=150.0, help="Seconds that Consul gets to equal the truth.")
+@click.option("--nomad-version", default=NOMAD_VERSION)
+@click.option("--source", default=ROOT, type=click.Path(exists=True), help="The folder that holds reconciler/.")
+@click.option("--logs", type=click.Path(path_type=Path), help="Where to keep logs.  [default: a temporary folder]")
+def main(seed, minutes, count, only, patience, nomad_version, source, logs):
+    seed = random.randrange(1_000_000) if seed is None else seed
+    logs = logs or Path(tempfile.mkdtemp(prefix=f"chaos-{seed}-"))
+    logs.mkdir(parents=True, exist_ok=True)
+    say(f"seed {seed}; logs in {logs}")
+    result = {"seed": seed, "waves": 0, "stale": [], "missing": [], "errors": [], "settling_seconds": []}
+    schedule = itertools.islice(waves(seed, only or tuple(FAULTS)), count)
+    with World() as world:
+        world.start(nomad_version, Path(source).resolve(), logs)
+        started = time.monotonic()
+        try:
+            play(world, schedule, float("inf") if count else minutes, patience, result)
+        except (AssertionError, RuntimeError) as error:
+            result["errors"].append(str(error))
+        inspect_daemons(world, result)
+        result |= {
+            "minutes": round((time.monotonic() - started) / 60, 1),
+            "faults": world.faults,
+            "job_changes": world.changes,
+            "removed": len(world.judge.removed),
+            "wrong_removals": world.judge.wrong,
+            "excused_removals": world.judge.excused,
+            "allocations_replaced": len(world.replaced),
+        }
+    click.echo(json.dumps(result))
+    problems = [f"{kind}: {line}" for kind in ("wrong_removals", "stale", "missing", "errors") for line in result[kind]]
+    for problem in problems:
+        say(problem)
+    if problems:
+        again = [f"--seed {seed} --waves {result['waves'] or 1} --nomad-version {nomad_version}"]
+        say(f"FAILED; replay with: make chaos ARGS='{' --only '.join([*again, *only])}'")
+        sys.exit(1)
+    say(f"passed: {world.faults.total()} faults, {result['removed']} entries removed, none wrongly, none left")
+
+
+main()

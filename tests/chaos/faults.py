@@ -1,0 +1,250 @@
+"""The faults. Each is a context manager: it begins on entry, and ends on exit.
+
+Those of one wave begin in the order of this file and end in reverse, so that a fault which needs a working API to begin
+or to end has one.
+"""
+
+import contextlib
+import itertools
+import resource
+import signal
+import socket
+import threading
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from reconciler.sandbox.api import ApiError
+from reconciler.sandbox.consul import NOMAD_POLICY
+from tests.chaos.workload import HOSTS, JOBS
+from tests.support import proxy
+from tests.support.wait import eventually
+
+DAEMONS = (*HOSTS, "cluster1", "cluster2")
+# The daemons host3 and cluster2 are never killed, so that a leak has the whole run to show in them.
+MORTAL_HOSTS = ("host1", "host2")
+MORTAL_DAEMONS = (*MORTAL_HOSTS, "cluster1")
+FAULTS = {}
+
+
+@dataclass(frozen=True)
+class Fault:
+    inject: Callable
+    targets: tuple[str, ...]
+    # The shortest time for which it is worth holding.
+    seconds: float
+
+
+def fault(*targets, seconds=3):
+    def register(function):
+        FAULTS[function.__name__] = Fault(contextlib.contextmanager(function), targets, seconds)
+        return function
+
+    return register
+
+
+def insist(action):
+    """An agent that has just come back may need a moment."""
+    return eventually(lambda: [action()], "an agent to take a request", timeout=120)[0]
+
+
+@fault("nomad")
+def snapshot_restore(world, _, rng):
+    nomad = world.sandbox.nomad
+    snapshot = insist(nomad.snapshot)
+    name = rng.choice(JOBS)
+    insist(lambda: world.workload.deploy(name, rng))
+    time.sleep(3)
+    insist(lambda: nomad.restore(snapshot))
+    yield
+
+
+@fault(*DAEMONS)
+def token_rotation(world, name, rng):
+    daemon = world.daemons[name]
+    for agent, old in list(daemon.tokens.items()):
+        insist(lambda agent=agent: daemon.issue_token(agent))
+        insist(lambda agent=agent, old=old: getattr(world.sandbox, agent).revoke(old))
+    yield
+
+
+@fault(*DAEMONS)
+def token_revocation(world, name, rng):
+    daemon, agent = world.daemons[name], rng.choice(["consul", "nomad"])
+    insist(lambda: getattr(world.sandbox, agent).revoke(daemon.tokens[agent]))
+    yield
+    insist(lambda: daemon.issue_token(agent))
+
+
+@fault(*HOSTS)
+def nomad_token_revocation(world, name, rng):
+    """Nomad loses its Consul token: what it registered can then leave the agent, but never the catalog."""
+    client, consul = world.hosts[name].nomad, world.sandbox.consul
+    insist(lambda: consul.revoke(client.consul_token))
+    yield
+    client.use_consul_token(insist(lambda: consul.create_token(NOMAD_POLICY)))
+    client.restart(wait=False)
+
+
+@fault("nomad")
+def garbage_collection(world, _, rng):
+    over = threading.Event()
+
+    def collect():
+        while not over.wait(1):
+            with contextlib.suppress(ApiError):
+                world.workload.api.put("/v1/system/gc")
+
+    threading.Thread(target=collect, daemon=True).start()
+    yield
+    over.set()
+
+
+@fault(*(f"{agent}/{place}" for agent in ("consul", "nomad") for place in (*HOSTS, "server")))
+def connection_limit(world, name, rng):
+    address = ("127.0.0.1", world.agent(name).port)
+    with contextlib.ExitStack() as stack:
+        # Consul allows 200 from one address, and Nomad 100.
+        for _ in range(210):
+            with contextlib.suppress(OSError):
+                stack.enter_context(socket.create_connection(address, timeout=1))
+        yield
+
+
+@contextlib.contextmanager
+def _answers(world, name, rng, rule):
+    link = world.daemons[name].proxies[rng.choice(["consul", "nomad"])]
+    share = rng.choice([0.3, 1])
+    link.on("", lambda request, forward: rule(request, forward) if rng.random() < share else forward())
+    yield
+    link.clear()
+
+
+@fault(*DAEMONS, seconds=5)
+def slow_answers(world, name, rng):
+    with _answers(world, name, rng, proxy.delay(rng.choice([0.5, 3, 15]))):
+        yield
+
+
+@fault(*DAEMONS)
+def cut_answers(world, name, rng):
+    with _answers(world, name, rng, rng.choice([proxy.cut, proxy.hang_up])):
+        yield
+
+
+@fault(*DAEMONS)
+def garbled_answers(world, name, rng):
+    wrong_server = [proxy.respond(404, "404 page not found"), proxy.respond(200, "<html>"), proxy.respond(200, "")]
+    with _answers(world, name, rng, rng.choice([proxy.garble, proxy.garble, *wrong_server])):
+        yield
+
+
+@fault(*DAEMONS, seconds=5)
+def state_full(world, name, rng):
+    """Every write to a file fails."""
+    pid = world.daemons[name].process.pid
+    limits = resource.prlimit(pid, resource.RLIMIT_FSIZE)
+    resource.prlimit(pid, resource.RLIMIT_FSIZE, (0, limits[1]))
+    yield
+    with contextlib.suppress(ProcessLookupError):
+        resource.prlimit(pid, resource.RLIMIT_FSIZE, limits)
+
+
+@fault(*DAEMONS)
+def state_corrupt(world, name, rng):
+    daemon = world.daemons[name]
+    restart, offset = name in MORTAL_DAEMONS and rng.random() < 0.5, rng.choice([0, 4096])
+    if restart:
+        daemon.kill()
+    for path in daemon.cli.state_dir.glob("*"):
+        with contextlib.suppress(FileNotFoundError), path.open("r+b") as file:
+            file.seek(offset)
+            file.write(rng.randbytes(16384))
+    daemon.start()
+    yield
+
+
+@fault(*MORTAL_DAEMONS, seconds=6)
+def killed_in_mid_pass(world, name, rng):
+    """SIGKILL between a request and its answer: at the first removal, or else at one of the next reads."""
+    daemon, requests, last = world.daemons[name], itertools.count(), rng.randint(1, 12)
+
+    def rule(request, forward):
+        response = forward()
+        if "index=" not in request.target and (request.method == "PUT" or next(requests) >= last):
+            daemon.kill()
+        return response
+
+    daemon.proxies["consul"].on("/v1/(agent|catalog|txn|health)", rule)
+    yield
+    daemon.proxies["consul"].clear()
+    daemon.kill()
+    daemon.start()
+
+
+@fault(*DAEMONS, seconds=8)
+def daemon_paused(world, name, rng):
+    world.daemons[name].send(signal.SIGSTOP)
+    yield
+    world.daemons[name].send(signal.SIGCONT)
+
+
+@fault(*HOSTS, seconds=10)
+def client_cut_off(world, name, rng):
+    world.sandbox.nomad.cut_off(world.hosts[name].nomad)
+    yield
+    world.sandbox.nomad.reconnect(world.hosts[name].nomad)
+
+
+@fault(*(f"{agent}/{place}" for agent in ("consul", "nomad") for place in (*HOSTS, "server")), seconds=6)
+def agent_paused(world, name, rng):
+    world.agent(name).pause()
+    yield
+    world.agent(name).resume()
+
+
+@fault(*HOSTS, seconds=4)
+def consul_restart(world, name, rng):
+    agent = world.hosts[name].consul
+    agent.stop(timeout=3) if rng.random() < 0.5 else agent.kill()
+    yield
+    agent.start(wait=False)
+
+
+@fault(*HOSTS, seconds=4)
+def nomad_restart(world, name, rng):
+    agent = world.hosts[name].nomad
+    agent.stop(timeout=3) if rng.random() < 0.5 else agent.kill()
+    yield
+    agent.restart(new_port=rng.random() < 0.3, wait=False)
+
+
+def _power_cut(world, name, rng):
+    host, daemon = world.hosts[name], world.daemons[name]
+    daemon.kill()
+    host.power_cut()
+    yield
+    if world.can_reboot:
+        daemon.cli.reboot()
+    host.consul.start(wait=False)
+    daemon.start()
+    time.sleep(rng.choice([0, 5]))
+    host.nomad.start(wait=False)
+
+
+@fault(*MORTAL_HOSTS)
+def power_cut(world, name, rng):
+    yield from _power_cut(world, name, rng)
+
+
+@fault(*MORTAL_HOSTS, seconds=14)
+def long_power_cut(world, name, rng):
+    """Long enough for the cluster leader to find the host dead."""
+    yield from _power_cut(world, name, rng)
+
+
+@fault("consul/server", "nomad/server", seconds=4)
+def leader_lost(world, name, rng):
+    world.agent(name).kill()
+    yield
+    world.agent(name).start(wait=False)

@@ -1,0 +1,131 @@
+"""The judge. It sees each removal on the wire, before Consul does, and uses nothing of the product but the sandbox."""
+
+import json
+import time
+from collections import Counter
+from dataclasses import replace
+from urllib.parse import unquote, urlsplit
+
+from reconciler.sandbox.api import ApiError
+from tests.chaos.truth import allocation_of, declared_entries, has_ended, is_wanted, living_tasks
+
+BY_HAND = "billing-by-hand"
+_DEREGISTER = "/v1/agent/service/deregister/"
+
+
+class Judge:
+    def __init__(self, sandbox):
+        self.sandbox = sandbox
+        self.consul = replace(sandbox.consul.api, timeout=3)
+        self.nomad = replace(sandbox.nomad.api, timeout=3)
+        self.agents = {agent.name: agent for agent in sandbox.consul.agents}
+        self.removed = set()
+        self.wrong = []
+        # Removals of entries whose task still lived, but was not meant to go on serving.
+        self.excused = Counter()
+
+    def witness(self, daemon, node):
+        """A proxy rule for the daemon that talks to the Consul agent of `node`."""
+
+        def rule(request, forward):
+            rulings = {entry: self._rule_on(*entry, on_agent) for entry, on_agent in _removals(request, node)}
+            # A request whose answer is lost may have been carried out.
+            refused = False
+            try:
+                response = forward()
+                refused = response.status != 200
+                return response
+            except ConnectionRefusedError:
+                refused = True
+                raise
+            finally:
+                for entry, (objection, excuse) in () if refused else rulings.items():
+                    self.removed.add(entry)
+                    if excuse:
+                        self.excused[excuse] += 1
+                    elif objection:
+                        when = time.strftime("%H:%M:%S")
+                        self.wrong.append(f"{when} {daemon} removed {entry[1]} from {entry[0]}: {objection}")
+
+        return rule
+
+    def _rule_on(self, node, entry, on_agent):
+        """What speaks against the removal, and what excuses it."""
+        if entry.startswith("_nomad-client-"):
+            return ("it is the running Nomad client's entry" if self._is_current(node, entry) else None), None
+        if not (allocation_id := allocation_of(entry)):
+            return "it belongs to no allocation", None
+        if not (task := living_tasks(self.sandbox).get(allocation_id)):
+            return None, None
+        try:
+            allocation = self.allocation(allocation_id)
+            said = f"{allocation['DesiredStatus']}/{allocation['ClientStatus']}" if allocation else "not found"
+            return f"process {task.pid} serves; Nomad says {said}", self._excuse(node, entry, on_agent, allocation)
+        except ApiError as error:
+            return f"process {task.pid} serves; {error}", None
+
+    def _excuse(self, node, entry, on_agent, allocation):
+        if has_ended(allocation):
+            return "Nomad had ended the allocation and leaked its process"
+        if is_wanted(allocation) and entry in declared_entries(allocation):
+            return None
+        checks = self.consul.get(f"/v1/health/node/{node}")
+        if any(check["CheckID"] == "serfHealth" and check["Status"] == "critical" for check in checks):
+            return "Nomad had given the allocation up, and Consul its host"
+        if not on_agent and entry not in replace(self.agents[node].api, timeout=3).get("/v1/agent/services"):
+            return "Nomad had withdrawn the service from the agent"
+        return None
+
+    def _is_current(self, node, entry):
+        client = next(host.nomad for host in self.sandbox.hosts if host.name == node)
+        try:
+            port = replace(self.agents[node].api, timeout=3).get(f"/v1/agent/service/{entry}")["Port"]
+        except ApiError:
+            return False
+        return client.running and port == client.port
+
+    def allocation(self, allocation_id):
+        try:
+            return self.nomad.get(f"/v1/allocation/{allocation_id}")
+        except ApiError as error:
+            if error.status != 404:
+                raise
+            return None
+
+    def differences(self):
+        """The entries that Consul should not have, and those that it lacks, each as a set of (node, ID)."""
+        known = {key: self.allocation(key) for key in living_tasks(self.sandbox)}
+        stale, missing = set(), set()
+        for host in self.sandbox.hosts:
+            agent, catalog = host.consul.services(), self.sandbox.consul.catalog(host.name)
+            for entry, service in (agent | catalog).items():
+                if entry.startswith("_nomad-client-") and service["Port"] != host.nomad.port:
+                    stale.add((host.name, entry))
+                if (key := allocation_of(entry)) and not _may_be_registered(entry, key, known):
+                    stale.add((host.name, entry))
+            wanted = [a for a in known.values() if is_wanted(a) and a["NodeID"] == host.nomad.node_id]
+            expected = {BY_HAND}.union(*map(declared_entries, wanted))
+            missing |= {(host.name, entry) for entry in expected - (agent.keys() & catalog.keys())}
+        return stale, missing
+
+
+def _may_be_registered(entry, allocation_id, living):
+    if allocation_id not in living:
+        return False
+    # A task that a restored Nomad has forgotten still serves.
+    return living[allocation_id] is None or entry in declared_entries(living[allocation_id])
+
+
+def _removals(request, node):
+    """((node, entry ID), whether it is taken from the agent) for all that a request removes."""
+    path = urlsplit(request.target).path
+    if path.startswith(_DEREGISTER):
+        yield (node, unquote(path.removeprefix(_DEREGISTER))), True
+    elif path == "/v1/catalog/deregister":
+        yield (node, "whatever /v1/catalog/deregister names"), False
+    elif path == "/v1/txn":
+        for kind, operation in (item for step in json.loads(request.body) for item in step.items()):
+            if kind == "Service" and operation["Verb"].startswith("delete"):
+                yield (operation["Node"], operation["Service"]["ID"]), False
+            elif kind in ("Node", "Check") and operation["Verb"].startswith("delete"):
+                yield (node, f"a {kind}"), False
