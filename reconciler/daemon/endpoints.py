@@ -21,6 +21,7 @@ async def endpoints(settings: Settings, status: Status, metrics: Metrics) -> Asy
     async def scrape(_: web.Request) -> web.Response:
         return web.Response(body=generate_latest(metrics.registry), headers={"Content-Type": CONTENT_TYPE_LATEST})
 
+    metrics.configure(settings)
     app = web.Application()
     app.add_routes([web.get("/health", health), web.get("/metrics", scrape)])
     runner = web.AppRunner(app, access_log=None, shutdown_timeout=1)

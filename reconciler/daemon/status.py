@@ -5,7 +5,19 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from reconciler.core.duration import format_duration
+from reconciler.core.read import Unknown
 from reconciler.core.report import Report
+
+
+@dataclass(frozen=True, slots=True)
+class TemplateState:
+    """Never the rendered text: it may hold secrets."""
+
+    job: str
+    task: str
+    destination: str
+    error: str = ""  # Why the file is not what the template says, or its task was not told.
+    last_render: float | None = None  # When the file was last written or found right.
 
 
 @dataclass(slots=True)
@@ -15,6 +27,9 @@ class Status:
     last_success: float = 0.0
     overdue_at: float = float("inf")  # When, on the monotonic clock, the next pass is too late.
     standby: bool = False
+    leader: str = ""  # Who holds the cluster's lock, if that is known.
+    lock_problem: Unknown | None = None
+    templates: tuple[TemplateState, ...] = ()
     troubles: dict[str, tuple[str, ...]] = field(default_factory=dict)  # By the part of the daemon that has them.
 
     def record(self, report: Report) -> None:
@@ -22,19 +37,34 @@ class Status:
         if report.complete:
             self.last_success = self.last_attempt
 
+    def stand_by(self, leader: str = "", problem: Unknown | None = None) -> None:
+        """Its findings are dropped, or they would age beside the leader's."""
+        self.standby, self.leader, self.lock_problem = True, leader, problem
+        self.report, self.overdue_at = None, float("inf")
+
+    def lead(self, name: str) -> None:
+        self.standby, self.leader, self.lock_problem = False, name, None
+
+    @property
+    def problems(self) -> tuple[Unknown, ...]:
+        return (*(self.report.problems if self.report else ()), *([self.lock_problem] if self.lock_problem else ()))
+
     @property
     def failures(self) -> tuple[str, ...]:
-        """Why passes do not complete."""
-        if self.report is None:
+        """Why passes do not complete, or a standby could not take over."""
+        if self.report is None and not self.standby:
             return ("the first pass has not ended yet",)
         if time.monotonic() > self.overdue_at:
             return (f"no pass has ended for {format_duration(time.time() - self.last_attempt)}; see the log",)
-        return tuple(map(str, self.report.problems))
+        return tuple(map(str, self.problems))
 
     @property
     def degraded(self) -> tuple[str, ...]:
-        of_the_pass = self.report.degraded if self.report else ()
-        return (*of_the_pass, *(cause for causes in self.troubles.values() for cause in causes))
+        return (
+            *(self.report.degraded if self.report else ()),
+            *(f"template {state.destination}: {state.error}" for state in self.templates if state.error),
+            *(cause for causes in self.troubles.values() for cause in causes),
+        )
 
     def health(self) -> dict[str, Any]:
         failures, degraded = self.failures, self.degraded
