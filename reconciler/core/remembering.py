@@ -100,3 +100,12 @@ def remember_removals(memory: Memory, findings: Iterable[Finding], policy: Polic
             if finding.reason in CIRCUMSTANTIAL and not policy.force:
                 cleaned[finding.node] = now
     return replace(memory, removals=removals, cleaned=cleaned)
+
+
+def keep_a_reset(memory: Memory, before: Memory, latest: Memory) -> Memory:
+    """`sync --force` wakes the daemon, whose pass must not save the breaker as it was before."""
+    names = ("highest_index", "cleaned", "vanished")
+    emptied = (before.cleaned and not latest.cleaned) or (before.vanished and not latest.vanished)
+    if latest.highest_index and (emptied or latest.highest_index < before.highest_index):
+        return replace(memory, **{name: getattr(latest, name) for name in names})
+    return memory

@@ -2,8 +2,10 @@
 
 import asyncio
 import logging
+import math
 import time
 from contextlib import suppress
+from dataclasses import replace
 
 from reconciler.core.finding import Outcome
 from reconciler.core.policy import Scope
@@ -11,6 +13,7 @@ from reconciler.core.read import Fault, Unknown
 from reconciler.core.report import Report
 from reconciler.daemon.changes import log_changes
 from reconciler.daemon.context import Context
+from reconciler.daemon.lock import Lock
 from reconciler.daemon.topics import topics
 from reconciler.sweep.sweep import Intent, Sweep
 
@@ -22,32 +25,79 @@ _OVERDUE = 120.0  # Beyond the interval, and beyond what the last pass took.
 
 
 async def serve(context: Context) -> None:
-    settings, status, wake = context.settings, context.status, context.wake
-    sweep = Sweep(settings, context.agents, context.database, context.declared)
-    gap = settings.cluster.min_gap if settings.scope is Scope.CLUSTER else _NODE_GAP
-    retry = _FIRST_RETRY
-    while True:
-        wake.clear()  # Before the pass, so that a change during it causes one more.
-        report = await _one_pass(sweep, context)
-        log_changes(status.report, report)
-        status.record(report)
+    settings, agents = context.settings, context.agents
+    cluster = settings.scope is Scope.CLUSTER
+    async with asyncio.TaskGroup() as tasks:
+        lock = None
+        # A dry run takes no lock: it would keep a replica that acts from acting.
+        if cluster and agents.consul and agents.nomad and not settings.dry_run:
+            lock = Lock(context, agents.consul, agents.nomad)
+            tasks.create_task(lock.keep(), name="lock")
+            await lock.tried.wait()
+        passes = _Passes(context, lock)
+        if cluster and settings.cluster.schedule:
+            await passes.on_schedule(settings.cluster.schedule)
+        else:
+            await passes.on_changes(settings.cluster.min_gap if cluster else _NODE_GAP)
+
+
+class _Passes:
+    def __init__(self, context: Context, lock: Lock | None) -> None:
+        self._context, self._lock = context, lock
+        self._sweep = Sweep(context.settings, context.agents, context.database, context.declared)
+
+    async def on_changes(self, gap: float) -> None:
+        context, interval, wake = self._context, self._context.settings.interval, self._context.wake
+        retry = _FIRST_RETRY
+        while True:
+            wake.clear()  # Before the pass, so that a change during it causes one more.
+            report = await self._one_pass()
+            context.watches.follow(wake.set, topics(context.agents, report, standby=context.status.standby))
+
+            failed = not report.complete or any(finding.outcome is Outcome.FAILED for finding in report.faults)
+            retry = min(retry * 2, interval) if failed else _FIRST_RETRY
+            pause = min(retry if failed else interval, report.grace_ends_in or interval)
+            context.status.overdue_at = time.monotonic() + max(pause, gap) + 3 * report.duration + _OVERDUE
+            await asyncio.sleep(gap)
+            with suppress(TimeoutError):
+                async with asyncio.timeout(pause - gap):
+                    await wake.wait()
+
+    async def on_schedule(self, expression: str) -> None:
+        """Between its times a pass only looks, and only while /health has no good one to go by."""
+        from reconciler.config.schedule import Schedule
+
+        schedule, settings, status = Schedule(expression), self._context.settings, self._context.status
+        due, next_look = schedule.next_after(time.time()), -math.inf
+        while True:
+            # The wall clock may step, so it is read every second.
+            due = min(due, schedule.next_after(time.time()))
+            on_time, unseen = time.time() >= due, status.report is None or not status.report.complete
+            if not on_time and not (unseen and time.monotonic() >= next_look):
+                status.overdue_at = max(status.overdue_at, time.monotonic() + _OVERDUE)
+                await asyncio.sleep(min(1, due - time.time()))
+                continue
+            report = await self._one_pass(look_only=not on_time)
+            next_look = time.monotonic() + (0 if report.complete else settings.interval)
+            status.overdue_at = time.monotonic() + 3 * report.duration + _OVERDUE
+            await asyncio.sleep(settings.cluster.min_gap)
+            if on_time:
+                due = schedule.next_after(time.time())
+
+    async def _one_pass(self, *, look_only: bool = False) -> Report:
+        context, fence = self._context, self._lock.fence if self._lock else None
+        intent = Intent(look_only=look_only, continuous=True, standby=bool(self._lock and not fence), fence=fence)
+        try:
+            report = await self._sweep.run(intent)
+        except Exception as error:  # A fault in one pass must not end the checks and templates too.
+            log.exception("pass crashed")
+            cause = f"the pass crashed with {type(error).__name__}"
+            report = Report(
+                context.settings.scope, problems=(Unknown(Fault.LOCAL, cause, "report the log's traceback"),)
+            )
+        if intent.standby:  # The findings are the leader's to report, or each would count once per replica.
+            report = replace(report, findings=(), breaker="", grace_ends_in=None)
+        log_changes(context.status.report, report)
+        context.status.record(report)
         context.metrics.count(report)
-        context.watches.follow(wake.set, topics(context.agents, report))
-
-        failed = not report.complete or any(finding.outcome is Outcome.FAILED for finding in report.faults)
-        retry = min(retry * 2, settings.interval) if failed else _FIRST_RETRY
-        pause = min(retry if failed else settings.interval, report.grace_ends_in or settings.interval)
-        status.overdue_at = time.monotonic() + max(pause, gap) + 3 * report.duration + _OVERDUE
-        await asyncio.sleep(gap)
-        with suppress(TimeoutError):
-            async with asyncio.timeout(pause - gap):
-                await wake.wait()
-
-
-async def _one_pass(sweep: Sweep, context: Context) -> Report:
-    try:
-        return await sweep.run(Intent(continuous=True))
-    except Exception as error:  # A fault in one pass must not end the checks and templates too.
-        log.exception("pass crashed")
-        problem = Unknown(Fault.LOCAL, f"the pass crashed with {type(error).__name__}", "report the log's traceback")
-        return Report(context.settings.scope, problems=(problem,))
+        return report

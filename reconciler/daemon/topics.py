@@ -12,12 +12,15 @@ from reconciler.core.report import Report
 from reconciler.sweep.node import nodes_on
 
 
-def topics(agents: Agents, report: Report) -> Iterator[Topic]:
+def topics(agents: Agents, report: Report, *, standby: bool = False) -> Iterator[Topic]:
     consul, nomad, observation = agents.consul, agents.nomad, report.observation
     if consul is None:
         return
     if observation is None:
         yield Topic(consul, "/v1/catalog/nodes", (("filter", 'Node == ""'),))  # Only to see the agent return.
+        return
+    if standby and nomad:  # It only keeps its links.
+        yield Topic(nomad, "/v1/nodes", (("per_page", "1"),))
         return
     if report.paused:
         yield Topic(consul, f"/v1/kv/{PAUSE_KEY}")

@@ -5,13 +5,14 @@ from dataclasses import dataclass, replace
 
 from reconciler.clients.agents import Agents
 from reconciler.clients.consul import Agent, Consul, Fence
+from reconciler.clients.nomad_region import read_region
 from reconciler.config.settings import Settings
 from reconciler.core.finding import Finding, Verdict
 from reconciler.core.memory import Memory
 from reconciler.core.planner import plan
 from reconciler.core.policy import Scope
 from reconciler.core.read import Unknown
-from reconciler.core.remembering import remember_removals
+from reconciler.core.remembering import keep_a_reset, remember_removals
 from reconciler.core.report import Report
 from reconciler.host.boot import boot_id
 from reconciler.state.database import Database
@@ -45,6 +46,7 @@ class Sweep:
             self._observer = NodeObserver(agents.consul, agents.nomad, declared)
         self._memories: dict[str, Document[Memory]] = {}
         self._fence: Fence | None = None
+        self._nomad, self._region = agents.nomad, ""
 
     async def run(self, intent: Intent = Intent()) -> Report:
         started, scope, gaps = time.monotonic(), self._settings.scope, Gaps()
@@ -60,11 +62,13 @@ class Sweep:
         )
         # A dry run with --force shows what would go, and must not reset the breaker.
         remembers = not (intent.look_only or intent.host_stopping or (intent.force and not acts))
-        document = self._memory_of(agent.value)
-        memory = self._recall(document, remembers)
-        if intent.standby or intent.fence != self._fence:
-            # A new leader starts the grace periods afresh.
-            memory, self._fence = replace(memory, timers={}), intent.fence
+        subject = gaps.note(await self._subject(agent.value))
+        if isinstance(subject, Unknown):  # Without its memory the breaker is blind.
+            subject, acts, remembers = "", False, False
+        document = self._memory_of(f"memory/{scope}/{agent.value.config.datacenter}/{subject}")
+        memory = recalled = self._recall(document, remembers)
+        if intent.standby or (intent.fence and intent.fence != self._fence):
+            memory = replace(memory, timers={})  # A new leader starts the grace periods afresh.
 
         observation = await self._observer.observe(agent.value, memory, policy, gaps)
         planned = plan(observation, policy)
@@ -72,7 +76,12 @@ class Sweep:
         if acts:
             findings = await self._apply(self._consul, findings, intent.fence)
         if remembers:
-            document.save(remember_removals(planned.memory, findings, policy, observation.now))
+            memory = remember_removals(planned.memory, findings, policy, observation.now)
+            latest = (document.load() or Memory()).in_boot(memory.boot)  # Another process may share the file.
+            if intent.standby:
+                memory = replace(memory, timers=latest.timers)
+            document.save(keep_a_reset(memory, recalled, latest))
+            self._fence = intent.fence
 
         warnings = (*gaps.warnings, *sorted(self._database.warnings))
         self._database.warnings.clear()
@@ -88,9 +97,18 @@ class Sweep:
             duration,
         )
 
-    def _memory_of(self, agent: Agent) -> Document[Memory]:
-        node = agent.config.node_name if self._settings.scope is Scope.NODE else ""
-        name = f"memory/{self._settings.scope}/{agent.config.datacenter}/{node}"
+    async def _subject(self, agent: Agent) -> str | Unknown:
+        """What the memory is about. One region's links must never be read as another's."""
+        if self._settings.scope is Scope.NODE or self._nomad is None:
+            return agent.config.node_name
+        if not self._region:
+            region = await read_region(self._nomad)
+            if isinstance(region, Unknown):
+                return region
+            self._region = region.value.name
+        return f"{self._region}/{self._settings.cluster.lock_key}"
+
+    def _memory_of(self, name: str) -> Document[Memory]:
         if name not in self._memories:
             self._memories[name] = Document(self._database, name, Memory)
         return self._memories[name]

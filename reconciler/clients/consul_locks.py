@@ -1,0 +1,76 @@
+"""Consul's sessions, and the keys that they lock."""
+
+from urllib.parse import quote
+
+from pydantic import Base64Bytes
+
+from reconciler.clients.api import segment
+from reconciler.clients.consul import Consul, Fence, rule
+from reconciler.core.payload import Payload
+from reconciler.core.read import Absent, Fault, Found, Listing, Read, Unknown
+
+KEY_PREFIX = "consul-reconciler/leader/"
+SESSION_WRITE = 'session_prefix "" { policy = "write" }'
+SESSION_TTL = 10  # Consul's least, by default. It may wait twice as long.
+
+
+class LockedKey(Payload):
+    session: str = ""
+    value: Base64Bytes | None = None
+
+
+class _Session(Payload):
+    id: str
+
+
+def key_path(key: str) -> str:
+    return f"/v1/kv/{quote(key)}"
+
+
+def _needs(key: str) -> str:
+    return rule("key_prefix", KEY_PREFIX, "write") if key.startswith(KEY_PREFIX) else rule("key", key, "write")
+
+
+async def create_session(consul: Consul, name: str) -> Listing[str]:
+    # No lock delay: it lets an old holder's writes drain, and here those are fenced.
+    body = {"Name": name, "TTL": f"{SESSION_TTL}s", "LockDelay": "1ms", "Behavior": "delete"}
+    path = "/v1/session/create"
+    read = consul.decode(await consul.send("PUT", path, body=body), path, _Session, SESSION_WRITE)
+    return Found(read.value.id) if isinstance(read, Found) else read
+
+
+async def renew_session(consul: Consul, session: str) -> Read[None]:
+    answer = await consul.send("PUT", f"/v1/session/renew/{segment(session)}")
+    if not isinstance(answer, Unknown) and answer.status == 404:
+        return Absent()
+    read = consul.decode(answer, "/v1/session/renew", list[_Session], SESSION_WRITE)
+    return Found(None) if isinstance(read, Found) else read
+
+
+async def destroy_session(consul: Consul, session: str) -> None:
+    """If this fails, the session expires."""
+    await consul.send("PUT", f"/v1/session/destroy/{segment(session)}", timeout=2)
+
+
+async def read_lock(consul: Consul, key: str) -> Listing[LockedKey]:
+    read = await consul.find(
+        key_path(key),
+        tuple[LockedKey],
+        needs=_needs(key),
+        absent=lambda answer: consul.index(answer) > 0,
+        query={"consistent": ""},
+    )
+    return read if isinstance(read, Unknown) else Found(read.value[0] if isinstance(read, Found) else LockedKey())
+
+
+async def acquire(consul: Consul, fence: Fence, value: bytes) -> Listing[bool]:
+    answer = await consul.send("PUT", key_path(fence.key), {"acquire": fence.session}, value)
+    return consul.decode(answer, key_path(fence.key), bool, _needs(fence.key))
+
+
+async def check_fence(consul: Consul, fence: Fence) -> Listing[None]:
+    """For writes that cannot share a transaction with the check."""
+    read = await read_lock(consul, fence.key)
+    if isinstance(read, Found) and read.value.session != fence.session:
+        return Unknown(Fault.DENIED, f"the lock {fence.key} is no longer held", "its new holder takes over", "consul")
+    return Found(None) if isinstance(read, Found) else read

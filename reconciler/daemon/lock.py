@@ -1,0 +1,143 @@
+"""The lock that chooses which replica acts in cluster scope. Safety rests on the fence, not on this loop's timing."""
+
+import asyncio
+import logging
+import os
+import socket
+import time
+from contextlib import suppress
+
+from pydantic import BaseModel, ValidationError
+
+from reconciler.clients import consul_locks
+from reconciler.clients.consul import Consul, Fence
+from reconciler.clients.consul_locks import KEY_PREFIX, SESSION_TTL, LockedKey
+from reconciler.clients.nomad import Nomad
+from reconciler.clients.nomad_region import Region, read_region
+from reconciler.clients.watches import Topic
+from reconciler.core.read import Absent, Fault, Found, Unknown
+from reconciler.daemon.context import Context
+
+log = logging.getLogger(__name__)
+
+_TICK = SESSION_TTL / 3
+
+
+class _Holder(BaseModel):
+    """The key's value."""
+
+    replica: str = "another replica"
+    nomad_servers: list[str] = []
+
+
+class Lock:
+    def __init__(self, context: Context, consul: Consul, nomad: Nomad) -> None:
+        self._context, self._consul, self._nomad = context, consul, nomad
+        self._name = f"{socket.gethostname()}:{os.getpid()}"
+        self._region: Region | Unknown = Unknown(Fault.UNREACHABLE, "Nomad has not named its region yet")
+        self._session = ""
+        self._held: Fence | None = None
+        self._held_until = 0.0
+        self._leader = ""  # Another replica's name.
+        self._changed = asyncio.Event()
+        self.tried = asyncio.Event()
+
+    @property
+    def fence(self) -> Fence | None:
+        """None while this replica stands by."""
+        return self._held if time.monotonic() < self._held_until else None
+
+    async def keep(self) -> None:
+        try:
+            await self._learn_region()
+            async with asyncio.TaskGroup() as tasks:  # Apart, so that a Nomad that hangs cannot cost the session.
+                tasks.create_task(self._follow_region(), name="region")
+                tasks.create_task(self._contend(), name="lock")
+        finally:
+            self._context.status.lead("")  # The next configuration may need no lock.
+            if self._session:
+                await consul_locks.destroy_session(self._consul, self._session)
+
+    async def _learn_region(self) -> None:
+        read = await read_region(self._nomad)
+        if isinstance(read, Found) and read.value != self._region:
+            self._region = read.value
+            self._changed.set()
+        elif isinstance(read, Unknown) and isinstance(self._region, Unknown):
+            self._region = read
+
+    async def _follow_region(self) -> None:
+        while True:
+            await asyncio.sleep(1 if self._context.status.lock_problem else SESSION_TTL)
+            await self._learn_region()
+
+    async def _contend(self) -> None:
+        status, last = self._context.status, None
+        while True:
+            self._changed.clear()
+            problem = await self._try()
+            if last != (state := (self.fence, self._leader, problem)):
+                last = state
+                if self.fence:
+                    status.lead(self._name)
+                else:
+                    status.stand_by(self._leader, problem)
+                if problem:
+                    log.error("cannot keep the lock", extra={"cause": problem.cause, "fix": problem.fix})
+                self._context.wake.set()
+            self.tried.set()
+            with suppress(TimeoutError):
+                async with asyncio.timeout(_TICK):
+                    await self._changed.wait()
+
+    async def _try(self) -> Unknown | None:
+        consul, region, started = self._consul, self._region, time.monotonic()
+        if isinstance(region, Unknown):
+            return region
+        key = self._context.settings.cluster.lock_key or KEY_PREFIX + region.name
+        self._context.watches.follow(self._changed.set, [Topic(consul, consul_locks.key_path(key))])
+
+        if self._session:
+            renewed = await consul_locks.renew_session(consul, self._session)
+            if isinstance(renewed, Unknown):
+                return renewed
+            if isinstance(renewed, Absent):
+                self._session, self._held = "", None
+        lock = await consul_locks.read_lock(consul, key)
+        if isinstance(lock, Unknown):
+            return lock
+        if lock.value.session not in {"", self._session}:
+            return self._stand_by(key, lock.value, region)
+
+        value = _Holder(replica=self._name, nomad_servers=sorted(region.servers)).model_dump_json().encode()
+        if not lock.value.session:
+            self._held, self._leader = None, ""
+        if not lock.value.session or lock.value.value != value:
+            taken = await self._take(key, value)
+            if taken != Found(True):  # If another replica was faster, the watch says so.
+                return taken if isinstance(taken, Unknown) else None
+        if self._held is None:
+            log.info("took the lock", extra={"key": key})
+        self._held, self._held_until = Fence(key, self._session), started + SESSION_TTL
+        return None
+
+    async def _take(self, key: str, value: bytes) -> Found[bool] | Unknown:
+        if not self._session:
+            session = await consul_locks.create_session(self._consul, f"consul-reconciler {self._name}")
+            if isinstance(session, Unknown):
+                return session
+            self._session = session.value
+        return await consul_locks.acquire(self._consul, Fence(key, self._session), value)
+
+    def _stand_by(self, key: str, lock: LockedKey, region: Region) -> Unknown | None:
+        try:
+            holder = _Holder.model_validate_json(lock.value or b"")
+        except ValidationError:
+            holder = _Holder()
+        if holder.replica != self._leader:
+            log.info("standing by", extra={"key": key, "leader": holder.replica})
+        self._held, self._leader = None, holder.replica
+        if holder.nomad_servers and region.servers and region.servers.isdisjoint(holder.nomad_servers):
+            cause = f"the lock {key} is held by {holder.replica} for another Nomad cluster, so nobody sweeps this one"
+            return Unknown(Fault.LOCAL, cause, f"give each cluster its own cluster.lock_key, as in {KEY_PREFIX}NAME")
+        return None
