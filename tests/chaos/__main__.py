@@ -46,9 +46,7 @@ def play(world, schedule, minutes, patience, result):
             result[kind] = [describe(world, *entry) for entry in sorted(entries)]
         if stale or missing:
             return
-        say(
-            f"Consul equals the truth after {result['settling_seconds'][-1]}s; {len(world.judge.removed)} removed so far"
-        )
+        say(f"Consul equals the truth after {result['settling_seconds'][-1]}s; {len(world.judge.removed)} removed")
         world.wait_for_daemons()
         for daemon in world.daemons.values():
             daemon.sample()

@@ -14,8 +14,9 @@ _DEREGISTER = "/v1/agent/service/deregister/"
 
 
 class Judge:
-    def __init__(self, sandbox):
+    def __init__(self, sandbox, log):
         self.sandbox = sandbox
+        self.log = log
         self.consul = replace(sandbox.consul.api, timeout=3)
         self.nomad = replace(sandbox.nomad.api, timeout=3)
         self.agents = {agent.name: agent for agent in sandbox.consul.agents}
@@ -30,24 +31,30 @@ class Judge:
         def rule(request, forward):
             rulings = {entry: self._rule_on(*entry, on_agent) for entry, on_agent in _removals(request, node)}
             # A request whose answer is lost may have been carried out.
-            refused = False
+            status = None
             try:
                 response = forward()
-                refused = response.status != 200
+                status = response.status
                 return response
             except ConnectionRefusedError:
-                refused = True
+                rulings = {}
                 raise
             finally:
-                for entry, (objection, excuse) in () if refused else rulings.items():
-                    self.removed.add(entry)
-                    if excuse:
-                        self.excused[excuse] += 1
-                    elif objection:
-                        when = time.strftime("%H:%M:%S")
-                        self.wrong.append(f"{when} {daemon} removed {entry[1]} from {entry[0]}: {objection}")
+                for entry, ruling in rulings.items():
+                    self._record(daemon, entry, status, *ruling)
 
         return rule
+
+    def _record(self, daemon, entry, status, objection, excuse):
+        line = f"{time.strftime('%H:%M:%S')} {daemon} removed {entry[1]} from {entry[0]} ({status})"
+        print(line, *filter(None, (objection, excuse)), sep="; ", file=self.log, flush=True)
+        if status not in (200, None):
+            return
+        self.removed.add(entry)
+        if excuse:
+            self.excused[excuse] += 1
+        elif objection:
+            self.wrong.append(f"{line}: {objection}")
 
     def _rule_on(self, node, entry, on_agent):
         """What speaks against the removal, and what excuses it."""

@@ -24,7 +24,7 @@ class World(contextlib.ExitStack):
         self.callback(self._keep_logs, logs)
         self.can_reboot = can_change_boot_id()
         self.hosts = {host.name: host for host in self.sandbox.hosts}
-        self.judge = Judge(self.sandbox)
+        self.judge = Judge(self.sandbox, self.enter_context((logs / "judge.log").open("w")))
         self.workload = Workload(self.sandbox)
         self.faults, self.changes = Counter(), Counter()
         self.replaced = set()
@@ -60,6 +60,7 @@ class World(contextlib.ExitStack):
         # The hosts get no time to recover: the next wave begins as soon as the servers answer.
         self.sandbox.consul.server.wait_ready()
         insist(self.workload.end_drains)
+        insist(self.workload.submit_all)
 
     def _change(self, steps):
         for step in steps:
@@ -75,7 +76,6 @@ class World(contextlib.ExitStack):
         """Wait for Consul to equal the truth. Returns what is still stale and missing when patience runs out."""
         for agent in self.sandbox.agents:
             agent.wait_ready()
-        insist(self.workload.submit_all)
         started, agreed = time.monotonic(), 0
         while agreed < 3:
             time.sleep(1)

@@ -13,10 +13,11 @@ import pytest
 from reconciler.sandbox import binaries, processes
 from reconciler.sandbox.api import Api
 from tests.support.cli import ROOT
-from tests.support.needs import unavailable
 from tests.support.wait import eventually
 
-NOBODY = 65534
+# Root becomes nobody. It keeps only the right to read, since Python and the checkout may lie in root's home.
+AS_NOBODY = ["setpriv", "--reuid=65534", "--regid=65534", "--clear-groups"]
+AS_NOBODY += ["--inh-caps=+dac_read_search", "--ambient-caps=+dac_read_search"]
 
 
 class Demo:
@@ -24,33 +25,26 @@ class Demo:
 
     def __init__(self, folder):
         self.folder = folder
-        self.temporary = folder / "tmp"
-        self.temporary.mkdir()
-        self.temporary.chmod(0o777)
-        folder.chmod(0o755)
-        # Copies, since another user may not be able to reach the checkout or the cache.
-        shutil.copytree(ROOT / "reconciler", folder / "reconciler")
-        self.env = processes.clean_environment() | {"TMPDIR": str(self.temporary), "PYTHONPATH": str(folder)}
+        folder.chmod(0o777)
+        self.env = processes.clean_environment() | {"TMPDIR": str(folder), "HOME": str(folder), "PYTHONPATH": str(ROOT)}
         for program, version in (("consul", binaries.CONSUL_VERSION), ("nomad", binaries.NOMAD_VERSION)):
             self.env[f"SANDBOX_{program.upper()}"] = shutil.copy(binaries.fetch(program, version), folder)
-        self.env["HOME"] = str(self.temporary)
         self.process = None
 
     def start(self, *args, **env):
-        user = {"user": NOBODY, "group": NOBODY, "extra_groups": []} if os.geteuid() == 0 else {}
+        user = AS_NOBODY if os.geteuid() == 0 else []
+        if user and subprocess.run([*user, "true"], check=False).returncode:
+            # Containers lack that capability, and there Python is readable anyway.
+            user = user[:4]
         with (self.folder / "output").open("w") as output:
-            try:
-                self.process = subprocess.Popen(
-                    [sys.executable, "-m", "reconciler", "demo", *args],
-                    env=self.env | env,
-                    cwd=self.folder,
-                    stdout=output,
-                    stderr=output,
-                    start_new_session=True,
-                    **user,
-                )
-            except PermissionError:
-                unavailable("needs a Python that other users than root may run")
+            self.process = subprocess.Popen(
+                [*user, sys.executable, "-m", "reconciler", "demo", *args],
+                env=self.env | env,
+                cwd=self.folder,
+                stdout=output,
+                stderr=output,
+                start_new_session=True,
+            )
 
     @property
     def output(self):
@@ -61,12 +55,12 @@ class Demo:
         assert text in self.output
 
     def interrupt(self):
-        assert processes.marked(self.temporary)
+        assert processes.marked(self.folder)
         os.killpg(self.process.pid, signal.SIGINT)
         return self.process.wait(60)
 
     def left_behind(self):
-        return [*processes.marked(self.temporary), *self.temporary.glob("sandbox-*")]
+        return [*processes.marked(self.folder), *self.folder.glob("sandbox-*")]
 
 
 @pytest.fixture
