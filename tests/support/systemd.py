@@ -31,9 +31,10 @@ _LEGACY = Path("/sys/fs/cgroup/systemd")
 _CGROUPS = _LEGACY if _LEGACY.is_dir() else Path("/sys/fs/cgroup")
 _PYTHON = f"python3.{sys.version_info.minor}"
 _PATIENCE = 120
+_POSSIBLE = os.geteuid() == 0 and _USER_UNITS.is_dir() and os.access(_CGROUPS / "cgroup.procs", os.W_OK)
 
 needs_systemd = pytest.mark.skipif(
-    os.geteuid() != 0 or not _USER_UNITS.is_dir() or not os.access(_CGROUPS / "cgroup.procs", os.W_OK),
+    not _POSSIBLE and os.environ.get("CI", "").lower() not in ("true", "1"),  # CI must run them.
     reason="a real systemd needs root, the systemd package and a writable cgroup hierarchy",
 )
 

@@ -1,0 +1,99 @@
+"""`--restore-eligibility`: follows this node, and makes it eligible when its client is back from a shutdown drain."""
+
+import asyncio
+import logging
+from contextlib import suppress
+
+from reconciler.clients.nomad import Nomad
+from reconciler.clients.nomad_drain import DrainNode, make_eligible, node_path, read_node
+from reconciler.clients.watches import Topic
+from reconciler.core.read import Fault, Found, Listing, Read, Unknown
+from reconciler.daemon.context import Context
+from reconciler.lifecycle.eligibility import Cause, Eligibility, due
+from reconciler.lifecycle.this_node import client_sockets, this_node
+
+log = logging.getLogger(__name__)
+
+_SOON = 0.25
+_LONGEST_RETRY = 5.0
+_STAYS = {
+    Cause.DRAIN: "an operator drained it, or changed or cancelled its drain",
+    Cause.CORDON: "it was marked ineligible",
+    Cause.UNSEEN: "it was not seen to be eligible right before a shutdown drain",
+}
+
+
+async def serve(context: Context) -> None:
+    if context.agents.nomad:
+        await _Restorer(context, context.agents.nomad).run()
+
+
+class _Restorer:
+    def __init__(self, context: Context, nomad: Nomad) -> None:
+        self._context, self._nomad = context, nomad
+        self._eligibility = Eligibility(context.database)
+        self._wake = asyncio.Event()
+        self._said: tuple[str, str] | None = None
+
+    async def run(self) -> None:
+        retry = _SOON
+        while True:
+            self._wake.clear()
+            looked = await self._look()
+            # An outage is the pass's to report.
+            lasting = isinstance(looked, Unknown) and looked.fault is not Fault.UNREACHABLE
+            self._context.status.troubles["eligibility"] = (f"eligibility cannot be restored: {looked}",) * lasting
+            if lasting:
+                self._say(logging.WARNING, "eligibility cannot be restored", str(looked))
+            retry = min(retry * 2, _LONGEST_RETRY) if isinstance(looked, Unknown) else _SOON
+            with suppress(TimeoutError):
+                async with asyncio.timeout(looked.value if isinstance(looked, Found) else retry):
+                    await self._wake.wait()
+
+    async def _look(self) -> Listing[float]:
+        """How long the next look can wait, if the node does not change."""
+        read = await self._node()
+        if isinstance(read, Unknown):
+            return read
+        node, interval = read.value, self._context.settings.interval
+        marker, sockets = self._eligibility.note(node), client_sockets(node)
+        if marker.cause is Cause.NONE:
+            self._say(logging.INFO, "following this node", "it is eligible")
+        elif marker.cause is not Cause.SHUTDOWN:
+            self._say(logging.INFO, "node stays ineligible", _STAYS[marker.cause])
+        elif not due(marker, node, sockets):
+            self._say(logging.INFO, "node is ineligible until its client is back", "a shutdown drain")
+        elif self._context.settings.dry_run:
+            self._say(logging.INFO, "node would be made eligible", "a shutdown drain, but dry_run is set")
+        elif isinstance(written := await make_eligible(self._nomad, node), Unknown):
+            return written
+        else:
+            log.info("node made eligible", extra={"node": node.id, "cause": "back from a shutdown drain"})
+            return Found(0)
+        # A client registers a moment before it listens, and no watch tells of that.
+        return Found(_SOON if node.status == "ready" and not sockets else interval)
+
+    async def _node(self) -> Listing[DrainNode]:
+        """The marker's node needs no Consul. It is down for good if the client was installed anew."""
+        known = self._eligibility.node_id
+        read = await self._follow(known) if known else None
+        if isinstance(read, Unknown) or (isinstance(read, Found) and read.value.status != "down"):
+            return read
+        found = await this_node(self._context.agents.consul, self._nomad)
+        if isinstance(found, Found):
+            read = await self._follow(found.value)
+        elif isinstance(read, Found):
+            self._eligibility.note(read.value)
+            return Unknown(Fault.UNREACHABLE, "the node is down")
+        else:
+            return found
+        return read if isinstance(read, Found | Unknown) else Unknown(Fault.UNREACHABLE, "the node was just purged")
+
+    async def _follow(self, node_id: str) -> Read[DrainNode]:
+        self._context.watches.follow(self._wake.set, [Topic(self._nomad, node_path(node_id))])
+        return await read_node(self._nomad, node_id)
+
+    def _say(self, level: int, message: str, cause: str) -> None:
+        if (message, cause) != self._said:
+            self._said = (message, cause)
+            log.log(level, message, extra={"node": self._eligibility.node_id, "cause": cause})

@@ -1,0 +1,143 @@
+"""Draining this node. Nomad stops the allocations; ordinary passes remove only what it leaves of those that ended."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, replace
+
+from reconciler.clients.nomad import Nomad
+from reconciler.clients.nomad_drain import (
+    DrainAllocation,
+    DrainNode,
+    node_path,
+    read_allocations,
+    read_node,
+    start_drain,
+)
+from reconciler.clients.watches import Topic, Watches
+from reconciler.core.allocation import Standing, standing
+from reconciler.core.finding import Outcome, Reason
+from reconciler.core.read import Absent, Fault, Found, Listing, Unknown, require
+from reconciler.core.report import Report
+from reconciler.lifecycle.eligibility import SHUTDOWN_META, Eligibility
+from reconciler.lifecycle.hooks import combined, insist
+from reconciler.sweep.sweep import Intent, Sweep
+
+log = logging.getLogger(__name__)
+
+Progress = Callable[[int, int], None]  # Allocations that have ended, and all that the drain concerns.
+
+_META = {"message": "consul-reconciler drain"}
+_TO_REPORT = 1.0  # Kept back from the deadline, since a request gets only part of what is left.
+
+
+@dataclass(frozen=True, slots=True)
+class Request:
+    deadline: float  # Nomad's, in seconds; 0 for none.
+    ignore_system: bool
+    eligibility: Eligibility | None  # For a shutdown drain.
+
+
+class Drain:
+    def __init__(self, nomad: Nomad, node_id: str, sweep: Sweep, deadline: float) -> None:
+        self._nomad, self._node_id, self._sweep, self._deadline = nomad, node_id, sweep, deadline
+        self._concerned: set[str] = set()
+        self._running: set[str] = set()
+
+    async def begin(self, request: Request, *, dry_run: bool) -> bool:
+        """Whether there is a drain to follow."""
+        node = require(await self._node())
+        ignore_system = node.drain_strategy.ignore_system_jobs if node.drain_strategy else request.ignore_system
+        self._count(node, require(await read_allocations(self._nomad, node.id)), ignore_system)
+        fields = {"node": node.id, "node_name": node.name, "allocations": len(self._running)}
+        if dry_run:
+            log.info("node would be drained", extra=fields)
+            return False
+        if node.drain_strategy:
+            # A new request would replace its deadline, and the record of who began it.
+            log.info("following the drain that is already running", extra=fields)
+            return True
+        if request.eligibility:
+            request.eligibility.note(node)
+        meta = SHUTDOWN_META if request.eligibility else _META
+        require(await start_drain(self._nomad, node.id, request.deadline, request.ignore_system, meta))
+        log.info("drain started", extra=fields)
+        # Now, as Nomad's own drain_on_shutdown may come next and overwrite who began this one.
+        if request.eligibility and isinstance(drained := await self._node(), Found):
+            request.eligibility.note(drained.value)
+        return True
+
+    async def follow(self, progress: Progress) -> Report:
+        wake = asyncio.Event()
+        async with asyncio.TaskGroup() as tasks:
+            watches, path = Watches(tasks), node_path(self._node_id)
+            watches.follow(wake.set, [Topic(self._nomad, path), Topic(self._nomad, f"{path}/allocations")])
+            report, over = await self._until_over(wake, progress)
+            watches.close()
+        report = combined(report, await insist(self._sweep, Intent(), self._deadline))
+        fault = over if isinstance(over, Unknown) else self._leftovers(report)
+        return replace(report, problems=tuple(dict.fromkeys((fault, *report.problems)))) if fault else report
+
+    async def _until_over(self, wake: asyncio.Event, progress: Progress) -> tuple[Report, Listing[bool]]:
+        report, swept, waiting = await self._sweep.run(), set[str](), False
+        while time.monotonic() < self._deadline - _TO_REPORT:
+            wake.clear()
+            over = await self._over()
+            progress(len(self._concerned - self._running), len(self._concerned))
+            outage = isinstance(over, Unknown) and over.fault is Fault.UNREACHABLE
+            if over != Found(False) and not outage:
+                return report, over
+            if outage and not waiting:
+                log.warning("waiting for Nomad", extra={"cause": str(over)})
+            waiting = outage
+            if (ended := self._concerned - self._running) != swept:
+                report, swept = combined(report, await self._sweep.run()), ended
+            with suppress(TimeoutError):
+                async with asyncio.timeout(min(1 if outage else 10, self._deadline - _TO_REPORT - time.monotonic())):
+                    await wake.wait()
+        cause = f"the deadline passed with {len(self._running)} of {len(self._concerned)} allocations still running"
+        return report, Unknown(Fault.LOCAL, cause, "the drain goes on in Nomad; run `drain` again to follow it")
+
+    async def _over(self) -> Listing[bool]:
+        # The node first: Nomad tells the last allocations to leave before it calls the drain complete.
+        read = await self._node()
+        if isinstance(read, Unknown):
+            return read
+        if isinstance(allocations := await read_allocations(self._nomad, self._node_id), Unknown):
+            return allocations
+        node, strategy = read.value, read.value.drain_strategy
+        if not strategy and node.last_drain and node.last_drain.status == "canceled":
+            return Unknown(Fault.LOCAL, "the drain was cancelled", "run `drain` again if that was a mistake")
+        self._count(node, allocations.value, strategy.ignore_system_jobs if strategy else None)
+        # A complete drain has not waited for system jobs, nor for anything at its deadline.
+        return Found(not strategy and not self._running)
+
+    def _count(self, node: DrainNode, allocations: list[DrainAllocation], ignore_system: bool | None) -> None:
+        """With None the drain is complete, and moves nothing more."""
+
+        def leaves(allocation: DrainAllocation) -> bool:
+            system = allocation.job is not None and allocation.job.type == "system"
+            return allocation.told_to_leave or (ignore_system is not None and not (ignore_system and system))
+
+        live = (a for a in allocations if standing(Found(a), {node.id: node}) is Standing.LIVE)
+        self._running = {allocation.id for allocation in live if leaves(allocation)}
+        stays = {allocation.id for allocation in allocations if not allocation.ended and not leaves(allocation)}
+        self._concerned = (self._concerned | self._running) - stays
+
+    def _leftovers(self, report: Report) -> Unknown | None:
+        """Held entries fail a drain, though not a `sync`. What is stale already has an exit code."""
+        left = [
+            finding
+            for finding in report.findings
+            if finding.allocation in self._concerned
+            and finding.entry
+            and not (finding.outcome is Outcome.REMOVED or finding.stale or finding.reason is Reason.EXCLUDED)
+        ]
+        cause = f"Consul still holds {len(left)} entries of drained allocations"
+        return Unknown(Fault.LOCAL, cause, f"see `explain {left[0].id}`") if left else None
+
+    async def _node(self) -> Listing[DrainNode]:
+        read = await read_node(self._nomad, self._node_id)
+        return Unknown(Fault.LOCAL, f"the node {self._node_id} was purged") if isinstance(read, Absent) else read

@@ -1,0 +1,95 @@
+"""Why this node is ineligible. Nomad does not say, so a marker follows the node's events from a time when it knew.
+
+`LastDrain` alone would not do: a shutdown drain overwrites an operator's, and a cordon never touches it.
+"""
+
+from dataclasses import dataclass, replace
+from enum import StrEnum
+
+from reconciler.clients.nomad_drain import DrainNode
+from reconciler.lifecycle.this_node import client_sockets
+from reconciler.state.database import Database
+from reconciler.state.documents import Document
+
+SHUTDOWN_META = {"message": "the host is going down", "consul-reconciler": "shutdown"}
+_EVENTS_KEPT = 10  # By Nomad, for each node.
+
+
+class Cause(StrEnum):
+    NONE = "none"
+    SHUTDOWN = "shutdown_drain"
+    DRAIN = "operator_drain"
+    CORDON = "marked_ineligible"
+    UNSEEN = "unseen"
+
+
+@dataclass(frozen=True, slots=True)
+class Marker:
+    node_id: str
+    cause: Cause
+    index: int  # Of the newest event that `cause` accounts for.
+    sockets: frozenset[str]  # The client's, from before any shutdown drain.
+
+
+def advance(marker: Marker | None, node: DrainNode, sockets: frozenset[str]) -> Marker:
+    index = max((event.create_index for event in node.events), default=0)
+    if marker is None or marker.node_id != node.id or marker.index > index:  # The last, after a restore.
+        marker = Marker(node.id, Cause.UNSEEN, index, sockets)
+    cause = Cause.NONE if node.eligible else _why_ineligible(marker, node)
+    before_the_drain = marker.sockets if cause is Cause.SHUTDOWN else sockets or marker.sockets
+    return replace(marker, cause=cause, index=index, sockets=before_the_drain)
+
+
+def due(marker: Marker, node: DrainNode, sockets: frozenset[str]) -> bool:
+    """A node stays `ready` while its client drains and exits, and for a while after. Only a new client counts."""
+    restarted = bool(sockets) and sockets.isdisjoint(marker.sockets)
+    return marker.cause is Cause.SHUTDOWN and node.status == "ready" and restarted
+
+
+def _why_ineligible(marker: Marker, node: DrainNode) -> Cause:
+    unseen = [event.message for event in node.events if event.create_index > marker.index]
+    cause = Cause.UNSEEN if len(unseen) >= _EVENTS_KEPT else marker.cause
+    drains = 0
+    for message in unseen:
+        if message.startswith("Node marked as eligible"):
+            cause, drains = Cause.NONE, 0
+        elif message.startswith("Node marked as ineligible"):
+            cause = Cause.CORDON
+        elif message == "Node drain disabled":
+            cause = Cause.DRAIN
+        elif message.startswith("Node drain strategy"):
+            drains += 1
+    if not drains:
+        return Cause.UNSEEN if cause is Cause.NONE else cause
+    if not _by_a_shutdown(node):
+        return Cause.DRAIN
+    if cause not in {Cause.NONE, Cause.SHUTDOWN}:
+        return cause
+    # Nomad tells who began the last drain only.
+    return Cause.SHUTDOWN if drains == 1 else Cause.UNSEEN
+
+
+def _by_a_shutdown(node: DrainNode) -> bool:
+    drain = node.last_drain
+    if drain is None:
+        return False
+    # An operator can give the same message, but not the node's own credential, unless ACLs are off.
+    by_the_client = drain.accessor_id in {node.id, f"client:{node.id}", "token:acls-disabled"}
+    return drain.meta == SHUTDOWN_META or (by_the_client and drain.meta == {"message": "shutting down"})
+
+
+class Eligibility:
+    """The marker in the state, which the daemon and `drain --if-host-stopping` both advance."""
+
+    def __init__(self, database: Database) -> None:
+        self._document = Document(database, "eligibility", Marker)
+
+    @property
+    def node_id(self) -> str | None:
+        marker = self._document.load()
+        return marker.node_id if marker else None
+
+    def note(self, node: DrainNode) -> Marker:
+        marker = advance(self._document.load(), node, client_sockets(node))
+        self._document.save(marker)
+        return marker

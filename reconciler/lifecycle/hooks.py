@@ -1,0 +1,87 @@
+"""The boot and shutdown hooks: the one pass, at the right moment. Neither has a next pass to leave anything to."""
+
+import asyncio
+import logging
+import math
+import time
+from contextlib import suppress
+from dataclasses import replace
+
+from reconciler.clients.consul import Consul
+from reconciler.core.duration import format_duration
+from reconciler.core.finding import Outcome
+from reconciler.core.read import Fault, Found, Unknown
+from reconciler.core.report import Report
+from reconciler.host.stopping import host_stopping
+from reconciler.sweep.sweep import Intent, Sweep
+
+log = logging.getLogger(__name__)
+
+_REDIAL = 0.1
+_FOR_THE_PASS = 3.0
+_TRIES = 3
+_BETWEEN_TRIES = 0.5
+
+
+async def start_up(sweep: Sweep, consul: Consul | None, deadline: float) -> Report:
+    """Passes even if the catalog never shows the node: what leaves the agent now cannot reach the catalog later."""
+    left = deadline - time.monotonic()
+    with suppress(TimeoutError):
+        async with asyncio.timeout(None if left == math.inf else left - min(left / 5, _FOR_THE_PASS)):
+            while consul and not await _in_catalog(consul):
+                await asyncio.sleep(_REDIAL)
+    return await insist(sweep, Intent(), deadline)
+
+
+async def shut_down(sweep: Sweep, deadline: float, *, force: bool, delay: float) -> Report:
+    stopping = Found(True) if force else await host_stopping()
+    if isinstance(stopping, Unknown):
+        return _warned(await sweep.run(), f"this was an ordinary pass: {stopping}")
+    if not stopping.value:
+        log.info("the host is not going down, so this is an ordinary pass")
+        return await sweep.run()
+
+    report = await insist(sweep, Intent(host_stopping=True), deadline)
+    if not (delay and any(finding.outcome for finding in report.findings)):
+        return report
+    # Refusing a delay that does not fit would leave every entry behind.
+    wait = min(delay, max(0.0, deadline - time.monotonic()))
+    log.info("waiting for load balancers", extra={"delay": format_duration(wait)})
+    await asyncio.sleep(wait)
+    return _warned(report, "--delay was cut short; raise --deadline, which includes it") if wait < delay else report
+
+
+async def insist(sweep: Sweep, intent: Intent, deadline: float) -> Report:
+    """Tries again after an election, or a moment at Consul's connection limit."""
+    report = await sweep.run(intent)
+    for _ in range(_TRIES - 1):
+        outage = any((p.source, p.fault) == ("consul", Fault.UNREACHABLE) for p in report.problems)
+        failed = any(finding.outcome is Outcome.FAILED for finding in report.faults)
+        if not (outage or failed) or deadline - time.monotonic() < 2 * _BETWEEN_TRIES:
+            break
+        await asyncio.sleep(_BETWEEN_TRIES)
+        report = combined(report, await sweep.run(intent))
+    return report
+
+
+def combined(earlier: Report, later: Report) -> Report:
+    """The later report, with what the earlier pass did to entries that it no longer sees."""
+    seen = {finding.id for finding in later.findings}
+    # Absence shows that a failed removal has taken effect only if Consul was read whole.
+    whole = later.observation is not None and not any(problem.source == "consul" for problem in later.problems)
+    done = tuple(
+        replace(finding, outcome=Outcome.REMOVED) if whole else finding
+        for finding in earlier.findings
+        if finding.outcome and finding.id not in seen
+    )
+    warnings = tuple(dict.fromkeys((*earlier.warnings, *later.warnings)))
+    return replace(later, findings=(*done, *later.findings), warnings=warnings)
+
+
+async def _in_catalog(consul: Consul) -> bool:
+    agent = await consul.agent()
+    return isinstance(agent, Found) and isinstance(await consul.node_services(agent.value.config.node_name), Found)
+
+
+def _warned(report: Report, warning: str) -> Report:
+    return replace(report, warnings=(*report.warnings, warning))

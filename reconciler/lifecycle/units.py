@@ -1,0 +1,142 @@
+"""What `install-units` does to a host. It never touches a configuration that was edited, a token or the journal."""
+
+import hashlib
+import os
+import pwd
+import re
+import shlex
+import stat
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+
+from reconciler.config.shipped import shipped
+from reconciler.core.errors import ConfigError
+from reconciler.lifecycle.steps import Delete, Link, MakeFolder, Run, SetAside, Step, Write
+
+USER = "consul-reconciler"
+DAEMON, HOOKS, DRAIN = (f"consul-reconciler{part}.service" for part in ("", "-hooks", "-drain"))
+CONFIG = Path("/etc/consul-reconciler/config.toml")
+STATE = Path("/var/lib/consul-reconciler")
+
+_UNITS = Path("/etc/systemd/system")
+_WANTS = _UNITS / "multi-user.target.wants"
+_JOBS_DROP_IN = _UNITS / f"{DAEMON}.d/jobs.conf"
+_SYSUSERS = Path("/etc/sysusers.d/consul-reconciler.conf")
+# As the shipped files have them, so that they also work when copied by hand.
+_SHIPPED_PROGRAM = "/opt/consul-reconciler/bin/consul-reconciler"
+_SHIPPED_JOBS = "/etc/consul-reconciler/jobs"
+# By ProtectHome and PrivateTmp.
+_HIDDEN = tuple(map(Path, ("/root", "/home", "/run/user", "/tmp", "/var/tmp")))
+
+
+def installation(program: Path, jobs: Path | None) -> list[Step]:
+    """Only what differs, so a second run changes nothing and an upgrade keeps what the operator enabled."""
+    steps: list[Step] = [*_place(_SYSUSERS, _shipped("sysusers.conf"))]
+    if not _user_exists():
+        steps.append(Run(("systemd-sysusers", str(_SYSUSERS))))
+    if not STATE.exists():
+        steps.append(MakeFolder(STATE, 0o750, USER))
+    if not os.path.lexists(CONFIG):
+        steps += [*_folder(CONFIG.parent), Write(CONFIG, _shipped("config.toml"))]
+    units: list[Step] = []
+    for name in (HOOKS, DAEMON, DRAIN):
+        if name != DRAIN and not os.path.lexists(_UNITS / name) and not os.path.lexists(_WANTS / name):
+            units += [*_folder(_WANTS), Link(_WANTS / name, _UNITS / name)]
+        units += _place(_UNITS / name, _shipped(name).replace(_SHIPPED_PROGRAM, _word(program)))
+    if jobs is not None:
+        if jobs.exists() and not jobs.is_dir():
+            raise ConfigError(f"--jobs {jobs} is not a folder; name the folder that holds the job files")
+        units += [*_place(_JOBS_DROP_IN, _shipped("jobs.conf").replace(_SHIPPED_JOBS, _word(jobs))), *_folder(jobs)]
+    return list(dict.fromkeys([*steps, *units, *(_systemctl("daemon-reload") if units else ())]))
+
+
+def removal() -> tuple[list[Step], list[Path]]:
+    """The steps, and the folders that stay because they hold something of the operator's."""
+    units = [name for name in (DRAIN, DAEMON, HOOKS) if (_UNITS / name).is_file()]
+    steps: list[Step] = [*(_systemctl("stop", *units) if units else ())]
+    steps += [Delete(_WANTS / name) for name in (DRAIN, DAEMON, HOOKS) if os.path.lexists(_WANTS / name)]
+    for path in (*(_UNITS / name for name in units), _JOBS_DROP_IN, _SYSUSERS):
+        if path.is_file():
+            steps += [*_saved(path), Delete(path)]
+    if units:
+        steps += _systemctl("daemon-reload")
+    if CONFIG.is_file() and _read(CONFIG) == _shipped("config.toml"):
+        steps.append(Delete(CONFIG))
+
+    kept = []
+    for folder in filter(Path.is_dir, (_JOBS_DROP_IN.parent, CONFIG.parent, STATE)):
+        emptied = os.access(folder, os.R_OK) and all(Delete(path) in steps for path in folder.iterdir())
+        if emptied and not any(isinstance(step, SetAside) and step.path.parent == folder for step in steps):
+            steps.append(Delete(folder))
+        else:
+            kept.append(folder)
+    # Its ID could pass to a new user, along with the tokens that it may read.
+    if _user_exists() and not {CONFIG.parent, STATE}.intersection(kept):
+        steps.append(Run(("userdel", USER)))
+    return steps, kept
+
+
+def out_of_reach(program: Path) -> str:
+    """Why the units could not run this installation, or nothing."""
+    for path in (program, program.resolve(), Path(sys.executable).resolve(), Path(__file__).resolve()):
+        if not path.exists():
+            return f"{path} does not exist"
+        if hidden := next((folder for folder in _HIDDEN if path.is_relative_to(folder)), None):
+            return f"{path} is under {hidden}, which the units cannot see"
+        if closed := next((part for part in (path, *path.parents) if not _open_to_others(part)), None):
+            return f"{closed} is closed to the user {USER}"
+    return ""
+
+
+def _open_to_others(path: Path) -> bool:
+    return bool(path.stat().st_mode & (stat.S_IXOTH if path.is_dir() else stat.S_IROTH))
+
+
+def _place(path: Path, body: str) -> Iterator[Step]:
+    masked = path.resolve() == Path(os.devnull)
+    if not masked and not (path.exists() and _read(path) == _stamped(body)):
+        yield from (*_folder(path.parent), *_saved(path), Write(path, _stamped(body)))
+
+
+def _saved(path: Path) -> Iterator[Step]:
+    if path.exists() and (text := _read(path)) != _stamped(text.partition("\n")[2]):
+        yield SetAside(path)
+
+
+def _stamped(body: str) -> str:
+    """The checksum tells a file of another version from one that somebody edited."""
+    checksum = hashlib.sha256(body.encode()).hexdigest()[:8]
+    return f"# Written by `consul-reconciler install-units` ({checksum}). Put changes in a drop-in.\n{body}"
+
+
+def _folder(path: Path) -> list[Step]:
+    return [] if path.is_dir() else [MakeFolder(path)]
+
+
+def _systemctl(*arguments: str) -> list[Step]:
+    """Nothing while an image is being built."""
+    return [Run(("systemctl", *arguments))] if Path("/run/systemd/system").is_dir() else []
+
+
+def _word(path: Path) -> str:
+    """One word of a unit's command line."""
+    if not str(path).isprintable() or re.search(r"""["'\\$]""", str(path)):
+        raise ConfigError(f"a unit cannot name {str(path)!r}; use a path without quotes, `\\`, `$` or control codes")
+    return shlex.quote(str(path)).replace("%", "%%")
+
+
+def _shipped(name: str) -> str:
+    return _read(shipped("systemd") / name)
+
+
+def _read(path: Path) -> str:
+    return path.read_text(encoding="utf-8", errors="replace")
+
+
+def _user_exists() -> bool:
+    try:
+        pwd.getpwnam(USER)
+    except KeyError:
+        return False
+    return True
