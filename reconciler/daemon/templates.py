@@ -1,0 +1,32 @@
+"""The daemon's part for templates: it hands the declared tasks to the engine, and the engine's news to the status."""
+
+import asyncio
+
+from reconciler.daemon.context import Context
+from reconciler.daemon.status import TemplateState
+from reconciler.declared.jobs import Jobs
+from reconciler.templates.engine import Engine, State
+
+
+async def serve(context: Context) -> None:
+    jobs, status = context.declared, context.status
+    assert isinstance(jobs, Jobs)
+
+    def publish(states: list[State]) -> None:
+        status.templates = tuple(
+            TemplateState(s.task.job, s.task.name, s.destination, s.problem, s.rendered_at) for s in states
+        )
+
+    engine = Engine(context.agents, context.database, context.watches, publish, context.settings.dry_run)
+    changed = asyncio.Event()
+    jobs.subscribe(changed)
+    try:
+        async with asyncio.TaskGroup() as tasks:
+            tasks.create_task(engine.run(), name="templates")
+            while True:
+                changed.clear()
+                if jobs.snapshot:
+                    engine.update(jobs.snapshot)
+                await changed.wait()
+    finally:
+        status.templates = ()

@@ -1,0 +1,51 @@
+"""A task that Nomad runs, in one allocation. Signals and restarts go through Nomad's API and make no job version."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from reconciler.clients.api import quoted, segment
+from reconciler.clients.nomad import Nomad
+from reconciler.clients.transport import TIMEOUT, Answer
+from reconciler.core.declared_task import NomadConfig
+from reconciler.core.read import Absent, Fault, Found, Listing, Unknown
+from reconciler.drivers.driver import RESTART_TIMEOUT
+from reconciler.host.processes import Exit
+
+# Nomad's servers hear of a start after the client, so such a task may have read the old file a moment ago.
+STARTING = Unknown(Fault.UNREACHABLE, "the task has not started yet", source="nomad")
+
+
+@dataclass(frozen=True, slots=True)
+class NomadDriver:
+    nomad: Nomad = field(compare=False)
+    config: NomadConfig
+    allocation: str
+
+    async def running(self) -> Listing[bool]:
+        read = await self.nomad.allocation(self.allocation)
+        if isinstance(read, Unknown):
+            return read
+        if isinstance(read, Absent):
+            return Found(False)
+        task = read.value.task_states.get(self.config.task)
+        if task and task.state in {"running", "dead"}:
+            return Found(task.state == "running")
+        return Found(False) if read.value.ended else STARTING
+
+    async def exec(self, argv: Sequence[str], timeout: float) -> Listing[Exit]:
+        fix = 'use change_mode = "signal" or "restart"'
+        return Unknown(Fault.LOCAL, "a script cannot be run in a task that Nomad runs", fix)
+
+    async def signal(self, name: str) -> Listing[None]:
+        return await self._post("signal", {"Task": self.config.task, "Signal": name}, TIMEOUT)
+
+    async def restart(self) -> Listing[None]:
+        return await self._post("restart", {"TaskName": self.config.task}, RESTART_TIMEOUT)
+
+    async def _post(self, action: str, body: dict[str, str], timeout: float) -> Listing[None]:
+        path = f"/v1/client/allocation/{segment(self.allocation)}/{action}"
+        answer = await self.nomad.send("POST", path, {"namespace": self.config.namespace}, body, timeout)
+        if isinstance(answer, Answer) and answer.status == 200:
+            return Found(None)
+        needs = f'namespace {quoted(self.config.namespace)} {{ capabilities = ["read-job", "alloc-lifecycle"] }}'
+        return self.nomad.failure(answer, path, needs)

@@ -1,0 +1,178 @@
+"""The one copy of everything that templates read, kept fresh for whoever reads it."""
+
+import asyncio
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Collection
+from contextlib import suppress
+from typing import Any
+
+from reconciler.clients.agents import Agents
+from reconciler.clients.api import Api
+from reconciler.clients.watches import Wake, Watches
+from reconciler.core.read import Fault, Unknown
+from reconciler.templates import reads
+from reconciler.templates.files import WatchedFile
+from reconciler.templates.query import Kind, Query
+
+_FILE_POLL = 0.2
+_RETRY = 2.0
+_RECHECK = 30.0  # A change of the token's rights moves no index.
+# On a cluster that never rests, reading one table takes at most this share of the time, after a burst of this long.
+_SHARE, _BURST = 0.25, 3.0
+
+
+async def woken(event: asyncio.Event, within: float | None) -> bool:
+    """Waits for the event, and clears it."""
+    with suppress(TimeoutError):
+        async with asyncio.timeout(within):
+            await event.wait()
+    was_set = event.is_set()
+    event.clear()
+    return was_set
+
+
+class _Feed(ABC):
+    """Queries that are read together."""
+
+    def __init__(self) -> None:
+        self.readers: dict[Query, set[Wake]] = {}
+        self.answers: reads.Answers = {}
+        self._reading = asyncio.Lock()
+
+    @abstractmethod
+    async def fill(self, queries: Collection[Query]) -> None:
+        """Returns once each has an answer."""
+
+    @abstractmethod
+    async def follow(self) -> None: ...
+
+    @abstractmethod
+    def changed(self) -> None:
+        """Called when queries have come or gone."""
+
+    def _note(self, fresh: reads.Answers) -> None:
+        for query in fresh.keys() & self.readers.keys():
+            if query in self.answers and self.answers[query] != fresh[query]:
+                for wake in self.readers[query]:
+                    wake()
+            self.answers[query] = fresh[query]
+
+
+class _Files(_Feed):
+    def __init__(self) -> None:
+        super().__init__()
+        self._files: dict[Query, WatchedFile] = {}
+
+    async def fill(self, queries: Collection[Query]) -> None:
+        while True:
+            async with self._reading:
+                await self._poll([query for query in self.readers if query not in self.answers])
+            if all(query in self.answers for query in queries):
+                return
+            await asyncio.sleep(_FILE_POLL)
+
+    async def follow(self) -> None:
+        while True:
+            await asyncio.sleep(_FILE_POLL)
+            async with self._reading:
+                await self._poll(list(self.readers))
+
+    def changed(self) -> None:
+        self._files = {query: self._files.get(query) or WatchedFile(query.name) for query in self.readers}
+
+    async def _poll(self, queries: list[Query]) -> None:
+        if files := {query: self._files[query] for query in queries}:
+            # In a thread, since a network file system can hang.
+            news = await asyncio.to_thread(lambda: {query: file.poll() for query, file in files.items()})
+            self._note({q: text for q, text in news.items() if text is not None and self._files.get(q) is files[q]})
+
+
+class _Table(_Feed):
+    def __init__(self, api: Api, table: reads.Table, watches: Watches | None) -> None:
+        super().__init__()
+        self._api, self._table, self._watches = api, table, watches
+        self._moved = asyncio.Event()
+
+    async def fill(self, queries: Collection[Query]) -> None:
+        if any(query not in self.answers for query in queries):
+            async with self._reading:  # Whoever gets here first reads for all who wait.
+                self._note(await reads.read_all(self._api, self.readers.keys() - self.answers.keys(), {}))
+
+    async def follow(self) -> None:
+        credit, checked_at = _BURST, time.monotonic()
+        while True:
+            resting_since = time.monotonic()
+            await asyncio.sleep(max(0.0, -credit / _SHARE))
+            moved = await woken(self._moved, _RETRY)
+            started = time.monotonic()
+            credit = min(_BURST, credit + (started - resting_since) * _SHARE)
+            recheck = started - checked_at >= _RECHECK
+            checked_at = started if recheck else checked_at
+            async with self._reading:
+                good = {query: answer for query, answer in self.answers.items() if not isinstance(answer, Unknown)}
+                queries = [query for query in self.answers if moved or recheck or query not in good]
+                self._note(await reads.read_all(self._api, queries, {} if recheck else good))
+            if moved:
+                credit = max(-1.0, credit - (time.monotonic() - started))
+
+    def changed(self) -> None:
+        if self._watches:
+            self._watches.follow(self._moved.set, reads.topics(self._api, self._table, self.readers))
+
+
+class Answers:
+    """Without `following` it reads each thing once, as `render` needs."""
+
+    def __init__(self, agents: Agents, following: tuple[asyncio.TaskGroup, Watches] | None = None) -> None:
+        self._agents, self._following = agents, following
+        self._feeds: dict[reads.Table | None, _Feed] = {}
+        self._interests: dict[Wake, frozenset[Query]] = {}
+
+    async def get(self, reader: Wake, queries: Collection[Query]) -> dict[Query, Any]:
+        """From now on `reader` is woken when one of these changes, until `keep_only` leaves it out."""
+        self.keep_only(reader, self._interests.get(reader, frozenset()).union(queries))
+        by_feed: dict[_Feed | None, list[Query]] = {}
+        for query in queries:
+            by_feed.setdefault(self._feed(query), []).append(query)
+        found: dict[Query, Any] = {query: _switched_off(query) for query in by_feed.pop(None, [])}
+        for feed, wanted in by_feed.items():
+            assert feed
+            await feed.fill(wanted)
+        return found | {query: feed.answers[query] for feed, wanted in by_feed.items() if feed for query in wanted}
+
+    def keep_only(self, reader: Wake, queries: Collection[Query]) -> None:
+        before, after = self._interests.pop(reader, frozenset()), frozenset(queries)
+        if after:
+            self._interests[reader] = after
+        touched = set()
+        for query in before ^ after:
+            if feed := self._feed(query):
+                touched.add(feed)
+                readers = feed.readers.setdefault(query, set())
+                readers ^= {reader}
+                if not readers:
+                    del feed.readers[query]
+                    feed.answers.pop(query, None)
+        for feed in touched:
+            feed.changed()
+
+    def _feed(self, query: Query) -> _Feed | None:
+        table = None if query.kind is Kind.FILE else reads.table_of(query)
+        if table not in self._feeds:
+            api = self._agents.nomad if query.kind.asks_nomad else self._agents.consul
+            tasks, watches = self._following or (None, None)
+            if table is None:
+                self._feeds[table] = _Files()
+            elif api:
+                self._feeds[table] = _Table(api, table, watches)
+            else:
+                return None
+            if tasks:
+                tasks.create_task(self._feeds[table].follow(), name="template-data")
+        return self._feeds[table]
+
+
+def _switched_off(query: Query) -> Unknown:
+    agent = "nomad" if query.kind.asks_nomad else "consul"
+    return Unknown(Fault.LOCAL, f"it needs {agent.capitalize()}", f"run without --no-{agent}, or change the template")

@@ -1,0 +1,14 @@
+"""What one template may cost. docs/templates.md states these."""
+
+_MIB = 1024 * 1024
+SOURCE_BYTES = 1 * _MIB
+OUTPUT_BYTES = 16 * _MIB  # Also bounds what `file` reads.
+MEMORY_BYTES = 512 * _MIB
+CPU_SECONDS = 5  # Processor time, so that a busy host does not fail a good template.
+WALL_SECONDS = 60
+ROUNDS = 32  # Queries whose names come from the answers to other queries.
+VALIDATE_SECONDS = 30
+
+
+def mebibytes(size: int) -> str:
+    return f"{size // _MIB} MiB"

@@ -1,0 +1,154 @@
+"""The allocations on this node that declared tasks are attached to, and the files that outlive theirs."""
+
+import logging
+import platform
+from collections.abc import Collection
+from pathlib import Path
+from typing import Any
+
+from reconciler.clients.agents import Agents
+from reconciler.clients.api import quoted, segment
+from reconciler.clients.nomad import Nomad
+from reconciler.clients.watches import Topic
+from reconciler.core.allocation import Allocation, Node, Standing, standing
+from reconciler.core.declared_task import DeclaredTask, NomadConfig
+from reconciler.core.job import Job
+from reconciler.core.read import Fault, Found, Listing, Unknown
+from reconciler.templates import destination
+from reconciler.templates.ledger import Ledger
+from reconciler.templates.outputs import Output, in_nomad, on_host, task_and_allocation, unplaced
+
+log = logging.getLogger(__name__)
+
+
+class Placements:
+    """While Nomad cannot be read, the allocations last seen stand."""
+
+    def __init__(self, agents: Agents, ledger: Ledger) -> None:
+        self._agents, self._ledger = agents, ledger
+        self._node: Node | None = None
+        self._allocations: list[Allocation] = []
+        self.problems: dict[NomadConfig, str] = {}
+
+    def outputs(self, task: DeclaredTask) -> list[Output]:
+        config, nomad = task.config, self._agents.nomad
+        if not isinstance(config, NomadConfig):
+            return on_host(task)
+        if nomad is None:
+            return unplaced(task, "the nomad driver needs Nomad; run without --no-nomad")
+        placed = in_nomad(task, nomad, self._node, self._of(config)) if self._node else []
+        return placed or unplaced(task)
+
+    def problem(self, task: DeclaredTask) -> str:
+        return self.problems.get(task.config, "") if isinstance(task.config, NomadConfig) else ""
+
+    def topics(self) -> list[Topic]:
+        """The same as the sweep's, so they cost no connection."""
+        if not (self._agents.nomad and self._node):
+            return []
+        path = f"/v1/node/{segment(self._node.id)}"
+        return [Topic(self._agents.nomad, path), Topic(self._agents.nomad, f"{path}/allocations")]
+
+    async def read(self, tasks: Collection[DeclaredTask]) -> None:
+        nomad = self._agents.nomad
+        configs = {task.config for task in tasks if isinstance(task.config, NomadConfig)}
+        if nomad is None or not configs:
+            self._node, self._allocations, self.problems = None, [], {}
+            return
+        node = await self._this_node(nomad)
+        listed = node if isinstance(node, Unknown) else await nomad.node_allocations(node.value.id)
+        if isinstance(listed, Unknown):
+            self.problems = dict.fromkeys(configs, str(listed))
+            return
+        assert isinstance(node, Found)
+        self._node = node.value
+        self._allocations = [a for a in listed.value if standing(Found(a), {}) is Standing.LIVE]
+        problems = {config: await self._why_unplaced(nomad, config) for config in configs}
+        self.problems = {config: problem for config, problem in problems.items() if problem}
+
+    async def tidy(self, in_use: Collection[str]) -> None:
+        """Removes the files, and what was due, of allocations that Nomad's leader says are over."""
+        nomad, ledger = self._agents.nomad, self._ledger
+        if nomad is None:
+            return
+        remembered = {*ledger.files().values(), *(task_and_allocation(key)[1] for key in ledger.due())} - {""}
+        # The list silently lacks what the token may not read, so each is asked for by its ID.
+        for allocation in remembered - {live.id for live in self._allocations}:
+            if standing(await nomad.allocation(allocation), {}) not in {Standing.FINISHED, Standing.NOT_FOUND}:
+                continue
+            for key, due in ledger.due().items():
+                if task_and_allocation(key)[1] == allocation:
+                    ledger.settle(key, due)
+            for path in [path for path, owner in ledger.files().items() if owner == allocation and path not in in_use]:
+                try:
+                    destination.remove(Path(path), allocation)
+                except OSError as error:
+                    log.warning("cannot remove a rendered file", extra={"destination": path, "cause": error.strerror})
+                else:
+                    ledger.forget(path)
+                    log.info("rendered file removed", extra={"destination": path, "allocation": allocation})
+
+    def _of(self, config: NomadConfig) -> list[Allocation]:
+        return [
+            allocation
+            for allocation in self._allocations
+            if allocation.job and allocation.namespace == config.namespace
+            if config.job in {allocation.job_id, allocation.job.parent_id}
+        ]
+
+    async def _why_unplaced(self, nomad: Nomad, config: NomadConfig) -> str:
+        """Having no allocation here is no fault. Being unable to see one, or naming no task of the job, is."""
+        job = next((allocation.job for allocation in self._of(config)), None)
+        if job is None:
+            read = await nomad.find(
+                f"/v1/job/{segment(config.job)}",
+                Job,
+                needs=f'namespace {quoted(config.namespace)} {{ capabilities = ["read-job"] }}',
+                absent=lambda answer: answer.text == "job not found",
+                query={"namespace": config.namespace},
+            )
+            if not isinstance(read, Found):
+                return str(read) if isinstance(read, Unknown) else ""
+            job = read.value
+        names = sorted({task.name for group in job.task_groups for task in group.tasks})
+        if config.task in names:
+            return ""
+        return f"the Nomad job {config.job} has no task {config.task}; it has {', '.join(names)}"
+
+    async def _this_node(self, nomad: Nomad) -> Listing[Node]:
+        known = await nomad.node(self._node.id) if self._node else None
+        if isinstance(known, Unknown) or (isinstance(known, Found) and known.value.status != "down"):
+            return known
+        # A host that was installed anew is another node.
+        found = await self._by_consul(nomad) or await _by_agent(nomad)
+        return known if isinstance(found, Unknown) and isinstance(known, Found) else found
+
+    async def _by_consul(self, nomad: Nomad) -> Listing[Node] | None:
+        """Takes no right beyond the sweep's, and works when NOMAD_ADDR is a server."""
+        agent = self._agents.consul and await self._agents.consul.agent()
+        if not isinstance(agent, Found):
+            return None
+        name, datacenter = agent.value.config.node_name, agent.value.config.datacenter
+        named = f'"unique.consul.name" in Attributes and Attributes["unique.consul.name"] == {quoted(name)}'
+        stubs = await nomad.nodes(f'Status == "ready" and {named}')
+        if isinstance(stubs, Unknown):
+            return stubs
+        reads = [await nomad.node(stub.id) for stub in stubs.value]
+        here = [read for read in reads if isinstance(read, Found) and read.value.consul_node == (datacenter, name)]
+        return here[0] if len(here) == 1 else None
+
+
+async def _by_agent(nomad: Nomad) -> Listing[Node]:
+    agent = await nomad.get("/v1/agent/self", dict[str, Any], needs='agent { policy = "read" }')
+    if isinstance(agent, Unknown):
+        return agent
+    node_id = ((agent.value.get("stats") or {}).get("client") or {}).get("node_id")
+    node = await nomad.node(node_id) if node_id else None
+    if isinstance(node, Unknown):
+        return node
+    # With several addresses, another host's client may have answered.
+    alone = len(nomad.transport.urls) == 1
+    if isinstance(node, Found) and (alone or node.value.attributes.get("unique.hostname") == platform.node()):
+        return node
+    fix = "check that it runs, and that NOMAD_ADDR or the first of nomad.addresses is its address"
+    return Unknown(Fault.UNREACHABLE, "this host's Nomad client was not found", fix, "nomad")

@@ -1,0 +1,153 @@
+"""Each query's request to its agent, and the few topics whose changes cover any number of queries.
+
+An answer is the agent's JSON, None for what does not exist, or Unknown.
+"""
+
+import os
+from collections.abc import Collection, Mapping
+from typing import Any, TypeAlias
+from urllib.parse import quote
+
+from reconciler.clients.api import Api, quoted
+from reconciler.clients.consul import NODE_READ, SERVICE_READ, TRANSACTION_SIZE, Consul, rule
+from reconciler.clients.pacing import for_each
+from reconciler.clients.watches import Topic
+from reconciler.core.read import Absent, Found, Unknown
+from reconciler.templates.query import Kind, Parameters, Query
+
+Answers: TypeAlias = dict[Query, Any]
+_Json: TypeAlias = dict[str, Any]
+
+_ENDPOINTS: dict[Kind, tuple[str, Any]] = {
+    Kind.KEY: ("/v1/kv/", list[_Json]),
+    Kind.TREE: ("/v1/kv/", list[_Json]),
+    Kind.SERVICE: ("/v1/health/service/", list[_Json]),
+    Kind.CONNECT: ("/v1/health/connect/", list[_Json]),
+    Kind.SERVICES: ("/v1/catalog/services", _Json),
+    Kind.NODE: ("/v1/catalog/node/", _Json | None),
+    Kind.NODES: ("/v1/catalog/nodes", list[_Json]),
+    Kind.DATACENTERS: ("/v1/catalog/datacenters", list[str]),
+    Kind.NOMAD_SERVICE: ("/v1/service/", list[_Json] | None),
+    Kind.NOMAD_SERVICES: ("/v1/services", list[_Json] | None),
+    Kind.NOMAD_VAR: ("/v1/var/", _Json),
+    Kind.NOMAD_VAR_LIST: ("/v1/vars", list[_Json] | None),
+}
+_TABLES = {
+    "keys": {Kind.KEY, Kind.TREE},
+    "catalog": {Kind.SERVICE, Kind.CONNECT, Kind.SERVICES, Kind.NODE, Kind.NODES, Kind.DATACENTERS},
+    "registry": {Kind.NOMAD_SERVICE, Kind.NOMAD_SERVICES},
+    "variables": {Kind.NOMAD_VAR, Kind.NOMAD_VAR_LIST},
+}
+_TABLE_OF = {kind: table for table, kinds in _TABLES.items() for kind in kinds}
+_NO_ROWS = (("filter", 'CheckID == ""'),)  # Only the index is wanted.
+
+Table: TypeAlias = tuple[str, Parameters]
+
+
+def table_of(query: Query) -> Table:
+    """Queries of one table, in one datacenter or namespace, are woken and read together."""
+    return _TABLE_OF[query.kind], tuple(p for p in query.parameters if p[0] not in {"near", "choose"})
+
+
+def topics(api: Api, table: Table, queries: Collection[Query]) -> list[Topic]:
+    name, where = table
+    kinds = {query.kind for query in queries}
+    if name == "keys" and queries:
+        folder = os.path.commonprefix([query.name for query in queries]).rpartition("/")[0]  # noqa: RUF071
+        return [Topic(api, f"/v1/kv/{quote(folder)}", (("keys", ""), ("separator", "/"), *where))]
+    wanted = {
+        ("/v1/catalog/services", ()): {Kind.SERVICE, Kind.CONNECT, Kind.SERVICES, Kind.NODE},
+        ("/v1/health/state/any", _NO_ROWS): {Kind.SERVICE, Kind.CONNECT},
+        ("/v1/catalog/nodes", ()): {Kind.NODE, Kind.NODES},
+        ("/v1/services", ()): _TABLES["registry"],
+        ("/v1/vars", ()): _TABLES["variables"],
+    }
+    return [Topic(api, path, (*extra, *where)) for (path, extra), users in wanted.items() if kinds & users]
+
+
+async def read_all(api: Api, queries: Collection[Query], trusted: Mapping[Query, Any]) -> Answers:
+    """The queries are of one table. The token is taken to have kept the rights that gave the `trusted` answers."""
+    answers = await _known_keys(api, [q for q in queries if q.kind is Kind.KEY and q in trusted], trusted)
+    return answers | await for_each([q for q in queries if q not in answers], lambda q: _read(api, q, trusted))
+
+
+async def _read(api: Api, query: Query, trusted: Mapping[Query, Any]) -> Any:
+    path, shape = _ENDPOINTS[query.kind]
+    name, parameters = query.name, dict(query.parameters)
+    if isinstance(api, Consul):
+        parameters |= {"leader": ""} | ({"recurse": ""} if query.kind is Kind.TREE else {})
+        if query.kind is Kind.NODE and not name:
+            agent = await api.agent()
+            if isinstance(agent, Unknown):
+                return agent
+            name = agent.value.config.node_name
+    elif query.kind is Kind.NOMAD_VAR_LIST:
+        name, parameters["prefix"] = "", name
+    needs = _needs(query, name)
+    read = await api.find(
+        path + quote(name),
+        shape,
+        needs=needs,
+        query=parameters,
+        # A proxy's 404 has no index.
+        absent=lambda a: query.kind in {Kind.KEY, Kind.TREE, Kind.NOMAD_VAR} and f"X-{api.name}-Index" in a.headers,
+    )
+    if isinstance(read, Unknown):
+        return read
+    if isinstance(read, Found) and read.filtered:
+        return api.denied(needs, "may not read all of it")
+    value = None if isinstance(read, Absent) else read.value
+    if query.kind is Kind.KEY:
+        return value[0] if value else None
+    if isinstance(api, Consul) and not value and (query not in trusted or trusted[query]):
+        # A list that the token may not read comes back empty, and before Consul 1.11 with no sign of it.
+        allowed = await api.allowed(_rights(query.kind, name))
+        if isinstance(allowed, Unknown):
+            return allowed
+        if not all(allowed.value):
+            return api.denied(needs, "may not read it")
+    return value
+
+
+async def _known_keys(api: Api, queries: list[Query], trusted: Mapping[Query, Any]) -> Answers:
+    """Reads 64 keys a request. This only saves requests: a transaction hides what is denied, so a key that it
+    newly lacks is left out here, to be asked for by itself."""
+
+    async def read(batch: tuple[Query, ...]) -> Answers:
+        # `get` fails the whole transaction on a missing key, and `get-tree` does not.
+        body = [{"KV": {"Verb": "get" if trusted[q] else "get-tree", "Key": q.name}} for q in batch]
+        answer = await api.send("PUT", "/v1/txn", {"leader": "", **dict(batch[0].parameters)}, body)
+        results = api.decode(answer, "/v1/txn", _Json, "")
+        if isinstance(results, Unknown) or results.filtered:
+            return {}
+        pairs = {result["KV"]["Key"]: result["KV"] for result in results.value.get("Results") or []}
+        return {q: pairs.get(q.name) for q in batch if q.name in pairs or not trusted[q]}
+
+    queries = [query for query in queries if dict(query.parameters).keys() <= {"dc"}]
+    batches = [tuple(queries[n : n + TRANSACTION_SIZE]) for n in range(0, len(queries), TRANSACTION_SIZE)]
+    found = (await for_each(batches, read)).values()
+    return {query: pair for batch in found if isinstance(batch, dict) for query, pair in batch.items()}
+
+
+def _rights(kind: Kind, name: str) -> list[tuple[str, str, str]]:
+    if kind is Kind.TREE:
+        return [("key", name and f"{name.rstrip('/')}/", "read")]
+    if kind in {Kind.NODE, Kind.NODES}:
+        return [("node", name, "read")]
+    return [("service", name, "read"), ("node", "", "read")]
+
+
+def _needs(query: Query, name: str) -> str:
+    namespace = f"namespace {quoted(dict(query.parameters).get('namespace', 'default'))}"
+    match query.kind:
+        case Kind.KEY:
+            return rule("key", name, "read")
+        case Kind.TREE:
+            return rule("key_prefix", name, "read")
+        case Kind.SERVICE:
+            return f"{rule('service', name, 'read')} and {NODE_READ}"
+        case Kind.NOMAD_SERVICE | Kind.NOMAD_SERVICES:
+            return f'{namespace} {{ capabilities = ["read-job"] }}'
+        case Kind.NOMAD_VAR | Kind.NOMAD_VAR_LIST:
+            return f'{namespace} {{ variables {{ path {quoted(name or "*")} {{ capabilities = ["read", "list"] }} }} }}'
+    return f"{SERVICE_READ} and {NODE_READ}"

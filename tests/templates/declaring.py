@@ -1,0 +1,80 @@
+"""Job files for these tests, and a task of this host that writes down what is done to it."""
+
+import json
+import os
+import time
+from pathlib import Path
+
+from tests.support.policies import policy
+
+
+def block(name, **fields):
+    lines = [
+        block(key, **value) if isinstance(value, dict) else f"{key} = {json.dumps(value, ensure_ascii=False)}"
+        for key, value in fields.items()
+    ]
+    return "\n".join([f"{name} {{", *lines, "}"])
+
+
+def template(destination, **fields):
+    paths = {name: str(value) for name, value in fields.items() if isinstance(value, Path)}
+    return block("template", **{"destination": str(destination), "change_mode": "noop", "splay": "0s"} | fields | paths)
+
+
+def hup(destination, **fields):
+    return template(destination, **{"change_mode": "signal", "change_signal": "SIGHUP"} | fields)
+
+
+def declare(jobs, name, driver, config, *blocks):
+    jobs.mkdir(exist_ok=True)
+    body = "\n".join([f'driver = "{driver}"', block("config", **config), *blocks])
+    replace(jobs / f"{name}.hcl", f'job "{name}" {{\ngroup "g" {{\ntask "t" {{\n{body}\n}}\n}}\n}}\n')
+    return jobs
+
+
+def replace(path, text):
+    staged = path.with_name(f".{path.name}.new")
+    staged.write_bytes(text.encode())
+    os.replace(staged, path)  # noqa: PTH105
+
+
+def text_of(path):
+    return path.read_text() if path.exists() else None
+
+
+def tokens(box):
+    """An environment with the shipped policies and nothing more."""
+    env = {}
+    if box.layout.consul and box.layout.consul_acls:
+        env["CONSUL_HTTP_TOKEN"] = box.consul.create_token(policy("consul-node", "consul-templates")).secret
+    if box.layout.nomad and box.layout.nomad_acls:
+        env["NOMAD_TOKEN"] = box.nomad.create_token(policy("nomad-read", "nomad-templates")).secret
+    return env
+
+
+class HostTask:
+    """Under the `command` driver. It is stopped while `stopped` exists, and cannot be reached while `deaf` does."""
+
+    def __init__(self, folder, name="edge"):
+        self.name, self.jobs = name, folder / "jobs"
+        self.stopped, self.deaf, self._log = (folder / f"{name}.{end}" for end in ("stopped", "deaf", "log"))
+        self._log.touch()
+
+    def declare(self, *blocks):
+        record = ["sh", "-c", f'test ! -e {self.deaf} && echo "$@" >> {self._log}', "sh"]
+        config = {
+            "running": ["test", "!", "-e", str(self.stopped)],
+            "signal": record,
+            "restart": [*record, "restart"],
+            "exec": ["env"],
+        }
+        return declare(self.jobs, self.name, "command", config, *blocks)
+
+    @property
+    def told(self):
+        return self._log.read_text().split()
+
+    def settled(self):
+        """What it has been told, once any signal that was on its way would have come."""
+        time.sleep(1.5)
+        return self.told
