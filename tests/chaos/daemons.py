@@ -6,17 +6,10 @@ import subprocess
 import threading
 from pathlib import Path
 
-from reconciler.sandbox import consul, nomad
 from reconciler.sandbox.api import Api
-from tests.support.cli import Cli
+from tests.support.cli import ROOT, Cli
 from tests.support.proxy import Proxy
 from tests.support.wait import eventually
-
-LEADER_POLICY = """
-node_prefix "" { policy = "write" }
-session_prefix "" { policy = "write" }
-key "consul-reconciler/leader" { policy = "write" }
-"""
 
 
 class Daemon:
@@ -47,8 +40,9 @@ class Daemon:
             self.issue_token(agent)
 
     def issue_token(self, agent):
-        rules = {"consul": consul.RECONCILER_POLICY + ("" if self.host else LEADER_POLICY)}.get(agent)
-        self.tokens[agent] = getattr(self.sandbox, agent).create_token(rules or nomad.RECONCILER_POLICY)
+        policy = "nomad-read" if agent == "nomad" else "consul-node" if self.host else "consul-cluster"
+        rules = (ROOT / "deploy" / "policies" / f"{policy}.hcl").read_text()
+        self.tokens[agent] = getattr(self.sandbox, agent).create_token(rules)
         fresh = self.cli.folder / "fresh.token"
         fresh.write_text(self.tokens[agent].secret)
         fresh.replace(self.cli.folder / f"{agent}.token")
