@@ -4,6 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple, TypeAlias
 
+from reconciler.core.job import RestartPolicy
+
 ChangeMode: TypeAlias = Literal["noop", "signal", "restart", "script"]
 
 
@@ -87,6 +89,7 @@ class DeclaredTask:
     env: Mapping[str, str] = field(default_factory=dict)
     node_variables: Mapping[str, str] = field(default_factory=dict)  # `node.unique.name`, `attr.*` and the like.
     templates: tuple[Template, ...] = ()
+    restart: RestartPolicy = field(default_factory=RestartPolicy)
 
     @property
     def key(self) -> str:

@@ -32,14 +32,25 @@ class Check(Payload):
     grpc_use_tls: bool = False
     tls_server_name: str = ""
     tls_skip_verify: bool = False
+    notes: str = ""
+    success_before_passing: int = 0
+    failures_before_warning: int = 0
+    failures_before_critical: int = 0
     check_restart: CheckRestart | None = None
+
+
+class MeshGateway(Payload):
+    mode: str = ""
 
 
 class Upstream(Payload):
     destination_name: str
+    destination_peer: str = ""
     local_bind_port: int = 0
     local_bind_address: str = ""
     datacenter: str = ""
+    mesh_gateway: MeshGateway | None = None
+    config: Map[Any] = Field(default_factory=dict)
 
 
 class Proxy(Payload):
@@ -54,6 +65,7 @@ class SidecarService(Payload):
     tags: Slice[str] = ()
     meta: Map[str] = Field(default_factory=dict)
     proxy: Proxy | None = None
+    disable_default_tcp_check: bool = False
 
 
 class Connect(Payload):

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from reconciler.core.entry import Entry
 from reconciler.core.finding import Finding, Reason, Verdict
-from reconciler.core.read import Found, Unknown
+from reconciler.core.read import Unknown
 from reconciler.core.verdicts.evidence import Evidence
 
 
@@ -37,6 +37,11 @@ def unregistered(evidence: Evidence) -> Iterator[Finding]:
     node, declared = evidence.node, evidence.observation.declared
     present = {entry.id for entry in node.entries}
     for entry_id, service in declared.services.items() if declared else ():
-        if entry_id not in present and node.agent_lacks(entry_id) and service.running == Found(True):
+        if entry_id in present or not node.agent_lacks(entry_id):
+            continue
+        if isinstance(service.running, Unknown):
+            detail = str(service.running)
+            yield Finding(node.name, entry_id, service.name, None, Verdict.HOLD, Reason.TASK_UNKNOWN, detail)
+        elif service.running.value:
             detail = "its task runs, and the agent lacks it"
             yield Finding(node.name, entry_id, service.name, None, Verdict.REGISTER, Reason.NOT_REGISTERED, detail)

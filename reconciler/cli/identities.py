@@ -1,0 +1,53 @@
+import sys
+from typing import Any
+
+import click
+
+from reconciler.cli.options import options
+
+
+@click.command()
+@options("json", "dry_run", "deadline", "state_dir", "jobs")
+def command(as_json: bool, deadline: float | None, **flags: Any) -> None:
+    """Issue and revoke the identity tokens of declared Connect services.
+
+    Run it when job files are deployed, with a token that has acl = "write". The daemon needs no such token.
+
+    \b
+    Example:
+      CONSUL_HTTP_TOKEN_FILE=operator.token consul-reconciler identities --jobs /etc/consul-reconciler/jobs
+    """
+    from reconciler.cli.output import columns, printable, say, say_json
+    from reconciler.cli.wiring import Wiring, execute, settings_from
+    from reconciler.core.declared_job import Snapshot
+    from reconciler.core.errors import ConfigError
+    from reconciler.core.report import JSON_VERSION
+    from reconciler.declared.identities import Action, Identities, Step
+    from reconciler.declared.jobs import Jobs, this_node
+
+    async def reconcile(wiring: Wiring) -> tuple[Snapshot, list[Step] | None]:
+        consul = wiring.agents.consul
+        if consul is None:
+            raise ConfigError("identity tokens are Consul's, and no_consul is set; unset it")
+        jobs, node = Jobs(settings, consul, wiring.database), await this_node(consul)
+        snapshot = await jobs.refresh(node, remember=False)
+        return snapshot, await Identities(consul, node, wiring.database, acts=not settings.dry_run).reconcile(snapshot)
+
+    settings = settings_from(flags)
+    snapshot, found = execute(settings, reconcile, deadline)
+    steps = found or []
+    failures = [f"{step.identity}: {step.error}" for step in steps if step.error]
+    for error in (*snapshot.errors, *failures):
+        say(f"error: {printable(error)}", err=True)
+    changes = sum(step.action not in {Action.KEEP, Action.HOLD} and not step.error for step in steps)
+    if as_json:
+        rows = [step._asdict() | {"file": step.file and str(step.file)} for step in steps]
+        say_json({"version": JSON_VERSION, "problems": [*snapshot.errors, *failures], "identities": rows})
+    elif found is None:
+        say("Consul's ACLs are off, so services need no tokens.")
+    else:
+        table = [["failed" if s.error else s.action, s.service, str(s.file or s.identity)] for s in steps]
+        for line in columns([["ACTION", "SERVICE", "TOKEN"], *table]) if steps else ():
+            say(line)
+        say(f"{changes} {'to change' if settings.dry_run else 'changed'}." if changes else "Nothing was changed.")
+    sys.exit(2 if snapshot.errors else 1 if failures else 3 if changes and settings.dry_run else 0)

@@ -1,0 +1,60 @@
+"""A job file, interpolated and checked: the tasks that it names, and the entries that they should have in Consul."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from reconciler.core.declared_task import DeclaredTask, Origin
+from reconciler.core.entry import SIDECAR_SUFFIX
+from reconciler.core.job import Check, Service
+
+
+@dataclass(frozen=True, slots=True)
+class DeclaredCheck:
+    id: str  # A hash of what Consul is told, so that a changed check is another check.
+    service: str
+    check: Check
+    runs_in: DeclaredTask | None  # For a script.
+    restarts: tuple[DeclaredTask, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class DeclaredEntry:
+    id: str
+    service: Service
+    tasks: tuple[DeclaredTask, ...]  # It is registered while any of them runs.
+    checks: tuple[DeclaredCheck, ...]
+    request: dict[str, Any]  # For /v1/agent/service/register.
+    identity: str  # Names its token and the token's file. Empty without `connect`.
+    origin: Origin
+
+    @property
+    def names(self) -> dict[str, str]:
+        """Service names by entry ID: its own, and its sidecar's."""
+        sidecar = self.service.connect and self.service.connect.sidecar_service
+        return {self.id + end: self.service.name + end for end in (["", SIDECAR_SUFFIX] if sidecar else [""])}
+
+
+@dataclass(frozen=True, slots=True)
+class DeclaredJob:
+    name: str
+    origin: Origin
+    tasks: tuple[DeclaredTask, ...]
+    entries: tuple[DeclaredEntry, ...]
+    no_effect: tuple[tuple[Origin, str], ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Snapshot:
+    """The folder of job files at one moment. A broken file's last good version stands in for it."""
+
+    jobs: tuple[DeclaredJob, ...] = ()
+    errors: tuple[str, ...] = ()  # Each with file, line and fix.
+    whole: bool = False  # Every file is accounted for, so what these jobs lack is undeclared.
+
+    @property
+    def tasks(self) -> tuple[DeclaredTask, ...]:
+        return tuple(task for job in self.jobs for task in job.tasks)
+
+    @property
+    def entries(self) -> tuple[DeclaredEntry, ...]:
+        return tuple(entry for job in self.jobs for entry in job.entries)

@@ -1,0 +1,111 @@
+"""The daemon's part for declared jobs: it follows the folder, the tasks and their checks, and wakes the pass."""
+
+import asyncio
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import NamedTuple
+
+from prometheus_client import CollectorRegistry, Counter, Gauge
+
+from reconciler.checks.crew import Crew
+from reconciler.checks.restarts import Attempts, CheckRestarts
+from reconciler.checks.scripts import ScriptChecks
+from reconciler.clients.consul import Consul
+from reconciler.clients.consul_agent import declared_checks
+from reconciler.core.declared_job import DeclaredCheck, Snapshot
+from reconciler.core.declared_task import DeclaredTask
+from reconciler.core.read import Found
+from reconciler.daemon import templates
+from reconciler.daemon.context import Context
+from reconciler.declared.jobs import Jobs
+
+log = logging.getLogger(__name__)
+
+_FOLDER_POLL = 0.25
+_CHECKS_POLL = 0.5  # The agent's own list of checks does not block, and the catalog's lags behind it.
+
+
+class _Meters(NamedTuple):
+    errors: Gauge
+    scripts: Counter
+    restarts: Counter
+
+
+@contextmanager
+def _meters(registry: CollectorRegistry) -> Iterator[_Meters]:
+    meters = _Meters(
+        Gauge("consul_reconciler_job_file_errors", "Job files that cannot be used.", registry=registry),
+        Counter("consul_reconciler_script_checks", "Runs of script checks.", ["status"], registry=registry),
+        Counter("consul_reconciler_check_restarts", "Restarts by check_restart.", ["outcome"], registry=registry),
+    )
+    try:
+        yield meters
+    finally:  # The registry outlives a reload.
+        for meter in meters:
+            registry.unregister(meter)
+
+
+async def serve(context: Context) -> None:
+    jobs, consul = context.declared, context.agents.consul
+    assert isinstance(jobs, Jobs)
+    with _meters(context.metrics.registry) as meters:
+        async with asyncio.TaskGroup() as tasks:
+            if consul and not context.settings.dry_run:
+                tasks.create_task(_follow_checks(context, jobs, consul, tasks, meters), name="checks")
+            tasks.create_task(templates.serve(context), name="templates")
+            await _follow_folder(context, jobs, tasks, meters)
+
+
+async def _follow_folder(context: Context, jobs: Jobs, tasks: asyncio.TaskGroup, meters: _Meters) -> None:
+    followed: Crew[DeclaredTask] = Crew(tasks, lambda task: jobs.states.follow(task, context.wake.set))
+    seen, token = Snapshot(), ""
+    while True:
+        # The first pass learns the node's name and address from Consul.
+        snapshot = await jobs.refresh(jobs.node, remember=not context.settings.dry_run) if jobs.node else seen
+        if snapshot is not seen:
+            for error in (error for error in snapshot.errors if error not in seen.errors):
+                log.error("a job file cannot be used", extra={"cause": error})
+            log.info("job files read", extra={"jobs": len(snapshot.jobs), "errors": len(snapshot.errors)})
+            meters.errors.set(len(snapshot.errors))
+            if jobs.registrar:
+                followed.keep({task.key: task for entry in snapshot.entries for task in entry.tasks})
+            else:  # With Consul, the pass reports them.
+                context.status.troubles["jobs"] = snapshot.errors
+            seen = snapshot
+            context.wake.set()
+        if jobs.registrar and token != (token := jobs.registrar.token):
+            context.wake.set()
+        await asyncio.sleep(_FOLDER_POLL)
+
+
+async def _follow_checks(
+    context: Context, jobs: Jobs, consul: Consul, tasks: asyncio.TaskGroup, meters: _Meters
+) -> None:
+    last = jobs.states.last
+    scripts = ScriptChecks(tasks, consul, last, lambda status: meters.scripts.labels(status).inc())
+    attempts = Attempts(context.database)
+    restarts = CheckRestarts(tasks, consul, attempts, last, jobs.going_down, lambda o: meters.restarts.labels(o).inc())
+    shapes: set[tuple[str, str, str]] = set()
+    while True:
+        jobs.registered.clear()
+        held = await declared_checks(consul) if jobs.snapshot and jobs.snapshot.entries else Found({})
+        checks = _covered_checks(context, jobs)
+        if isinstance(held, Found):
+            scripts.keep(checks, held.value)
+            # Deleting a check does not move the index that the pass watches.
+            if shapes != (shapes := {(c.check_id, c.name, c.type) for c in held.value.values()}):
+                context.wake.set()
+        await restarts.consider(checks, held, scripts.results)
+        unreported = {f"a script check's result cannot be reported: {why}" for why in scripts.unreported.values()}
+        context.status.troubles["checks"] = (*restarts.given_up.values(), *sorted(unreported)[:3])
+        with suppress(TimeoutError):
+            async with asyncio.timeout(_CHECKS_POLL):
+                await jobs.registered.wait()
+
+
+def _covered_checks(context: Context, jobs: Jobs) -> list[DeclaredCheck]:
+    if jobs.snapshot is None or jobs.node is None:
+        return []
+    covers, node = context.settings.policy.covers, jobs.node.name
+    return [check for entry in jobs.snapshot.entries if covers(node, entry.service.name) for check in entry.checks]

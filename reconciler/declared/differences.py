@@ -1,0 +1,74 @@
+"""How what Consul holds differs from a job file. What Consul fills in by itself is no difference."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from reconciler.clients.consul_agent import AgentCheck
+from reconciler.core.declared_job import DeclaredEntry
+from reconciler.core.entry import ConsulService
+
+_MAINTENANCE = "_service_maintenance:"
+_AUTOMATIC_ADDRESSES = {"lan_ipv4", "wan_ipv4", "lan_ipv6", "wan_ipv6", "consul-virtual"}
+
+
+def service_differences(entry: DeclaredEntry, held: ConsulService) -> list[str]:
+    """The fields that differ, of the entry itself or of its sidecar."""
+    got, wanted = held.model_dump(by_alias=True), entry.request
+    pairs = _of_parent(wanted, got) if held.id == entry.id else _of_sidecar(wanted, got)
+    pairs["name"] = (entry.names[held.id], held.service)
+    if wanted["EnableTagOverride"]:
+        del pairs["tags"]
+    return [name for name, (should, does) in pairs.items() if (should or None) != (does or None)]
+
+
+def _of_parent(wanted: Mapping[str, Any], got: Mapping[str, Any]) -> dict[str, tuple[Any, Any]]:
+    automatic = _AUTOMATIC_ADDRESSES - wanted["TaggedAddresses"].keys()
+    addresses = {name: at for name, at in (got.get("TaggedAddresses") or {}).items() if name not in automatic}
+    return {
+        **{name.lower(): (wanted[name], got.get(name)) for name in ("Address", "Port", "Tags", "Meta", "Weights")},
+        "kind": ("", got["Kind"]),
+        "enable_tag_override": (wanted["EnableTagOverride"], got.get("EnableTagOverride")),
+        "tagged_addresses": (wanted["TaggedAddresses"], addresses),
+        "connect": (wanted.get("Connect", {}).get("Native"), (got.get("Connect") or {}).get("Native")),
+    }
+
+
+def _of_sidecar(parent: Mapping[str, Any], got: Mapping[str, Any]) -> dict[str, tuple[Any, Any]]:
+    wanted, proxy = parent["Connect"]["SidecarService"], got["Proxy"] or {}
+    return {
+        **{name.lower(): (wanted.get(name, parent[name]), got.get(name)) for name in ("Address", "Tags", "Meta")},
+        "port": (wanted.get("Port", got["Port"]), got["Port"]),
+        # Central configuration adds to a proxy's.
+        "proxy": (True, _within(wanted["Proxy"] | {"DestinationServiceID": parent["ID"]}, proxy)),
+    }
+
+
+def _within(wanted: Any, got: Any) -> bool:
+    if isinstance(wanted, dict):
+        return all(_within(value, got.get(key) if isinstance(got, dict) else None) for key, value in wanted.items())
+    if isinstance(wanted, list):
+        others = got if isinstance(got, list) else []
+        return len(wanted) == len(others) and all(any(_within(item, other) for other in others) for item in wanted)
+    return bool(wanted == got) or not (wanted or got)
+
+
+def surplus_checks(entry: DeclaredEntry, entry_id: str, held: Iterable[AgentCheck]) -> list[str]:
+    wanted = _wanted_checks(entry, entry_id)
+    return [c.check_id for c in held if c.check_id not in wanted and not c.check_id.startswith(_MAINTENANCE)]
+
+
+def checks_differ(entry: DeclaredEntry, entry_id: str, held: list[AgentCheck]) -> bool:
+    """The agent shows no more of a check than its name and type. The rest of a declared one is in its ID."""
+    got = {check.check_id: check for check in held}
+    for check_id, wanted in _wanted_checks(entry, entry_id).items():
+        check = got.get(check_id)
+        if check is None or (wanted and (check.name, check.type or wanted[1]) != wanted):
+            return True
+    return bool(surplus_checks(entry, entry_id, held))
+
+
+def _wanted_checks(entry: DeclaredEntry, entry_id: str) -> dict[str, tuple[str, str] | None]:
+    if entry_id == entry.id:
+        return {c.id: (c.check.name, "ttl" if c.runs_in else c.check.type) for c in entry.checks}
+    ends = [""] if "Checks" in entry.request["Connect"]["SidecarService"] else [":1", ":2"]
+    return {f"service:{entry_id}{end}": None for end in ends}

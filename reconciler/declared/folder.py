@@ -1,0 +1,204 @@
+"""The folder of job files. What cannot be read is never taken for undeclared."""
+
+import hashlib
+import logging
+import os
+import stat
+from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
+
+from reconciler.config.credentials import stamp
+from reconciler.config.text import read_text
+from reconciler.core.allocation import Node
+from reconciler.core.declared_job import DeclaredJob, Snapshot
+from reconciler.core.declared_task import Origin
+from reconciler.core.errors import ConfigError
+from reconciler.declared.private import private_folder, require_trusted
+from reconciler.declared.syntax import quoted
+from reconciler.declared.translate import translate
+
+log = logging.getLogger(__name__)
+
+MAX_SIZE = 256 * 1024
+MAX_FILES = 1000
+_SUFFIXES = {".hcl", ".nomad", ".json"}
+
+
+def _names(folder: Path) -> list[str]:
+    try:
+        require_trusted(folder.stat(), folder)
+        files = [file for file in folder.iterdir() if not file.name.startswith((".", "#"))]
+    except OSError as error:
+        fix = "create it, or correct --jobs; until then nothing that it declared is removed"
+        raise ConfigError(f"{folder}: the jobs folder cannot be read: {error.strerror}; {fix}") from None
+    names = sorted(file.name for file in files if file.suffix.lower() in _SUFFIXES)
+    if len(names) > MAX_FILES:
+        raise ConfigError(f"{folder}: it has more than {MAX_FILES} job files; is this the right folder?")
+    return names
+
+
+def read_job_text(path: Path) -> str:
+    try:
+        status = path.stat()
+        if not stat.S_ISREG(status.st_mode):
+            raise ConfigError(f"{path}: it is not a regular file; move it out of the jobs folder")
+        require_trusted(status, path)
+        if path.is_symlink():  # Whoever can write the target's folder can replace the target.
+            require_trusted(path.resolve().parent.stat(), path.resolve().parent)
+        return read_text(path, MAX_SIZE)
+    except OSError as error:
+        raise ConfigError(f"{path}: it cannot be read: {error.strerror}; check its path and mode") from None
+    except ValueError as error:
+        raise ConfigError(f"{path}: {error}") from None
+
+
+class Claims:
+    """What only one job file may declare."""
+
+    def __init__(self) -> None:
+        self._taken: dict[str, Origin] = {}
+
+    def add(self, job: DeclaredJob) -> None:
+        claims: dict[str, Origin] = {}
+        for what, origin, fix in self._of(job):
+            if first := self._taken.get(what) or claims.get(what):
+                raise ConfigError(f"{origin}: duplicate {what}, first declared at {first}; {fix}")
+            claims[what] = origin
+        self._taken |= claims
+
+    @staticmethod
+    def _of(job: DeclaredJob) -> Iterable[tuple[str, Origin, str]]:
+        yield f"job {quoted(job.name)}", job.origin, "rename one"
+        for entry in job.entries:
+            for entry_id, name in entry.names.items():
+                yield f"service {quoted(name)} ({entry_id})", entry.origin, "give one another name or port"
+        for task in job.tasks:
+            for template in task.templates:
+                its_own = f" of {task.key}" if "${" in template.destination else ""
+                yield f"destination {template.destination}{its_own}", template.origin, "render each file once"
+
+
+class JobFolder:
+    """Copies of the last good versions are kept under `state`, if it is given."""
+
+    def __init__(self, path: Path, state: Path | None = None) -> None:
+        self.path = path
+        digest = hashlib.sha256(os.fsencode(path.absolute())).hexdigest()[:12]
+        self._copies = state and state / f"jobs-{digest}"
+        self._good: dict[str, str] | None = None  # Texts, by file name.
+        self._translated: dict[tuple[str, str], DeclaredJob | ConfigError] = {}
+        self._node: Node | None = None
+
+    def stamps(self) -> object:
+        """Changes whenever a read might give something else."""
+        try:
+            return [(name, stamp(self.path / name)) for name in _names(self.path)]
+        except ConfigError as error:
+            return str(error)
+
+    def read(self, node: Node, *, remember: bool = False) -> Snapshot:
+        if node != self._node:
+            self._node, self._translated = node, {}
+        before = self._recall() if self._good is None else self._good
+        texts: dict[str, str] = {}
+        errors: dict[str, str] = {}
+        try:
+            names, whole = _names(self.path), True
+        except ConfigError as error:
+            names, whole, errors[""] = [], False, str(error)
+        for name in names:
+            try:
+                texts[name] = read_job_text(self.path / name)
+                self._job(name, texts[name], node)
+            except ConfigError as error:
+                errors[name] = str(error)
+
+        claims, good = Claims(), {}
+
+        def accept(name: str, text: str) -> None:
+            claims.add(self._job(name, text, node))
+            good[name] = text
+
+        def fall_back(name: str) -> None:
+            with suppress(ConfigError):
+                if name in before:
+                    accept(name, before[name])
+
+        # What is already in force comes first, so that a newcomer cannot push it out as a duplicate.
+        unchanged = {name for name in names if name in errors or texts[name] == before.get(name)}
+        for name in sorted(names, key=lambda name: (name not in unchanged, name not in before)):
+            if name not in errors:
+                try:
+                    accept(name, texts[name])
+                    continue
+                except ConfigError as error:
+                    errors[name] = str(error)
+            fall_back(name)
+        whole = whole and len(good) == len(names)
+        # A file that is gone may be the one that cannot be read, under a new name.
+        for name in sorted(before.keys() - names) if not whole else ():
+            fall_back(name)
+
+        jobs = tuple(self._job(name, good[name], node) for name in sorted(good))
+        in_use = {*texts.items(), *good.items()}
+        self._translated = {key: job for key, job in self._translated.items() if key in in_use}
+        self._good = good
+        if remember and good != before:
+            self._remember(good, before)
+        return Snapshot(jobs, tuple(errors[name] for name in sorted(errors)), whole)
+
+    def _job(self, name: str, text: str, node: Node) -> DeclaredJob:
+        if (name, text) not in self._translated:
+            try:
+                self._translated[name, text] = translate(text, self.path / name, node)
+            except ConfigError as error:
+                self._translated[name, text] = error
+        job = self._translated[name, text]
+        if isinstance(job, ConfigError):
+            raise ConfigError(str(job))
+        return job
+
+    def _recall(self) -> dict[str, str]:
+        if self._copies is None:
+            return {}
+        try:
+            with private_folder(self._copies) as folder:
+                return {name: folder.read(name) for name in folder.names()}
+        except OSError:
+            return {}
+
+    def _remember(self, good: dict[str, str], before: dict[str, str]) -> None:
+        if self._copies is None:
+            return
+        try:
+            with private_folder(self._copies, create=True) as folder:
+                present = set(folder.names())
+                for name, text in good.items():
+                    if name not in present or text != before.get(name):
+                        folder.write(name, text)
+                for name in present - good.keys():
+                    folder.delete(name)
+        except OSError as error:
+            log.warning(
+                "cannot keep the last good job files", extra={"path": str(self._copies), "cause": error.strerror}
+            )
+
+
+def read_paths(paths: Iterable[Path], node: Node) -> Snapshot:
+    """Files and folders as if they were one folder, with no last good versions."""
+    files: dict[Path, None] = {}
+    claims, jobs, errors = Claims(), [], []
+    for path in paths:
+        try:
+            files |= {path / name: None for name in _names(path)} if path.is_dir() else {path: None}
+        except (ConfigError, OSError) as error:
+            errors.append(str(error))
+    for file in files:
+        try:
+            job = translate(read_job_text(file), file, node)
+            claims.add(job)
+            jobs.append(job)
+        except ConfigError as error:
+            errors.append(str(error))
+    return Snapshot(tuple(jobs), tuple(errors), not errors)

@@ -1,0 +1,117 @@
+"""Service identity tokens for the Connect services of declared jobs: one token and one file for each."""
+
+from collections import defaultdict
+from contextlib import suppress
+from enum import StrEnum
+from pathlib import Path
+from typing import NamedTuple
+
+from reconciler.clients import consul_identities as acl
+from reconciler.clients.consul import Consul
+from reconciler.core.allocation import Node
+from reconciler.core.declared_job import Snapshot
+from reconciler.core.errors import ReconcilerError
+from reconciler.core.read import Absent, require
+from reconciler.declared.private import private_folder
+from reconciler.state.database import Database
+
+_SUFFIX = ".token"
+
+
+class Action(StrEnum):
+    KEEP = "keep"
+    ISSUE = "issue"
+    WRITE = "write"  # The token is good, and its file is not.
+    REVOKE = "revoke"
+    HOLD = "hold"
+
+
+class Step(NamedTuple):
+    action: Action
+    identity: str
+    service: str
+    file: Path | None
+    error: str = ""
+
+
+def token_file(database: Database, identity: str) -> Path:
+    return database.path.parent / "identities" / f"{identity}{_SUFFIX}"
+
+
+def declared_identities(snapshot: Snapshot) -> dict[str, str]:
+    """Service names, by identity."""
+    return {entry.identity: entry.service.name for entry in snapshot.entries if entry.identity}
+
+
+def stored_secret(file: Path) -> tuple[str, bool]:
+    """What the file holds, and whether only its owner can read it. Raises OSError."""
+    with private_folder(file.parent) as folder:
+        return folder.read(file.name).strip(), folder.mode(file.name) == 0o600
+
+
+class Identities:
+    """A token is this node's by its description, so losing the state loses track of none."""
+
+    def __init__(self, consul: Consul, node: Node, database: Database, *, acts: bool) -> None:
+        self._consul, self._database, self._acts = consul, database, acts
+        self._mark = f"consul-reconciler identity on {node.datacenter}/{node.name}:"
+
+    async def reconcile(self, snapshot: Snapshot) -> list[Step] | None:
+        """None when ACLs are off."""
+        listed = await acl.list_tokens(self._consul)
+        if isinstance(listed, Absent):
+            return None
+        ours: defaultdict[str, list[acl.Token]] = defaultdict(list)
+        for token in require(listed):
+            mark, _, identity = token.description.rpartition(" ")
+            if mark == self._mark:
+                ours[identity].append(token)
+
+        wanted, steps = declared_identities(snapshot), []
+        for identity, service in wanted.items():
+            steps += await self._provide(identity, service, ours[identity])
+        for identity in sorted(ours.keys() - wanted.keys()):
+            steps += [await self._revoke(identity, token, hold=not snapshot.whole) for token in ours[identity]]
+        if self._acts and snapshot.whole:
+            self._delete_files(keep={*wanted, *(step.identity for step in steps if step.error)})
+        return steps
+
+    async def _provide(self, identity: str, service: str, tokens: list[acl.Token]) -> list[Step]:
+        file, stored, private = token_file(self._database, identity), "", False
+        with suppress(OSError):
+            stored, private = stored_secret(file)
+        action = Action.ISSUE
+        try:
+            good = {require(await acl.read_secret(self._consul, t)): t for t in tokens if t.is_only(service)}
+            # A proxy may be running on a token whose file was lost.
+            secret = stored if stored in good else next(iter(good), "")
+            action = Action.ISSUE if not secret else Action.KEEP if secret == stored and private else Action.WRITE
+            if self._acts and action is not Action.KEEP:
+                with private_folder(file.parent, create=True) as folder:
+                    description = f"{self._mark} {identity}"
+                    folder.write(
+                        file.name, secret or require(await acl.create_token(self._consul, description, service))
+                    )
+        except ReconcilerError as error:
+            return [Step(action, identity, service, file, str(error))]
+        except OSError as error:
+            fix = "run it as root, or name another folder with --state-dir"
+            return [Step(action, identity, service, file, f"cannot write {file}: {error.strerror}; {fix}")]
+        surplus = [await self._revoke(identity, token) for token in tokens if token is not good.get(secret)]
+        return [Step(action, identity, service, file), *surplus]
+
+    async def _revoke(self, identity: str, token: acl.Token, *, hold: bool = False) -> Step:
+        service = ", ".join(each.service_name for each in token.service_identities)
+        try:
+            if self._acts and not hold:
+                require(await acl.revoke_token(self._consul, token))
+        except ReconcilerError as error:
+            return Step(Action.REVOKE, identity, service, None, str(error))
+        return Step(Action.HOLD if hold else Action.REVOKE, identity, service, None)
+
+    def _delete_files(self, keep: set[str]) -> None:
+        # A file that stays behind holds a revoked token.
+        with suppress(OSError), private_folder(token_file(self._database, "").parent) as folder:
+            for name in folder.names():
+                if name.endswith(_SUFFIX) and name.removesuffix(_SUFFIX) not in keep:
+                    folder.delete(name)

@@ -1,0 +1,107 @@
+"""The declared jobs of this host, as the pass sees them."""
+
+import asyncio
+import time
+from dataclasses import replace
+
+from reconciler.clients.consul import Agent, Consul
+from reconciler.config.settings import Settings
+from reconciler.core.allocation import Node
+from reconciler.core.declared_job import Snapshot
+from reconciler.core.errors import ConfigError
+from reconciler.core.finding import Finding, Reason, Verdict
+from reconciler.core.observation import ConsulNode, Declared, DeclaredService
+from reconciler.core.read import Found, require
+from reconciler.declared.folder import JobFolder
+from reconciler.declared.node import host_node
+from reconciler.declared.registrar import Registrar
+from reconciler.declared.states import TaskStates, any_runs
+from reconciler.host.stopping import host_stopping
+from reconciler.state.database import Database
+from reconciler.state.journal import Journal
+from reconciler.sweep.sight import Gaps
+
+_SETTLE = 0.2  # An editor or a deployment tool may move a file away before it writes the new one.
+_SETTLE_TRIES = 10
+_GOING_DOWN = 600.0  # A host that is still up this long after `shutdown --force` is not going down.
+
+
+class Jobs:
+    def __init__(self, settings: Settings, consul: Consul | None, database: Database) -> None:
+        if settings.jobs is None:
+            raise ConfigError("no folder of job files is named; add --jobs DIR, or set `jobs` in the configuration")
+        self._folder = JobFolder(settings.jobs, database.path.parent)
+        self._journal, self._started = Journal(database), time.time()
+        self._reading = asyncio.Lock()
+        self._read_as: object = None
+        self._subscribers: list[asyncio.Event] = []
+        self.registrar = Registrar(consul, database) if consul else None
+        self.states = TaskStates()
+        self.registered = asyncio.Event()
+        self.node: Node | None = None if consul else host_node()
+        self.snapshot: Snapshot | None = None
+
+    def subscribe(self, event: asyncio.Event) -> None:
+        """Sets it whenever there is a new snapshot."""
+        self._subscribers.append(event)
+
+    async def refresh(self, node: Node, *, remember: bool) -> Snapshot:
+        async with self._reading:
+            self.node, stamps = node, self._folder.stamps()
+            if self.snapshot is not None and (node, stamps) == self._read_as:
+                return self.snapshot
+            for _ in range(_SETTLE_TRIES if self.snapshot else 0):
+                await asyncio.sleep(_SETTLE)
+                if stamps == (stamps := self._folder.stamps()):
+                    break
+            snapshot = await asyncio.to_thread(self._folder.read, node, remember=remember)
+            self._read_as = (node, stamps)
+            if snapshot != self.snapshot:
+                for event in self._subscribers:
+                    event.set()
+            self.snapshot = snapshot
+            return snapshot
+
+    async def observe(self, agent: Agent, node: ConsulNode, gaps: Gaps, acts: bool = True) -> Declared:
+        assert self.registrar is not None
+        snapshot = await self.refresh(host_node(agent), remember=acts)
+        entries, present = snapshot.entries, {entry.id for entry in node.entries}
+        changes = await self.registrar.changes(entries, node, gaps, acts)
+        groups = [entry.tasks for entry in entries if present & entry.names.keys()]
+        doubtful = {t.key for tasks in groups if Found(True) not in map(self.states.last, tasks) for t in tasks}
+        states = await self.states.read((task for entry in entries for task in entry.tasks), doubtful)
+        services = {
+            key: DeclaredService(name, any_runs([states[task.key] for task in entry.tasks]), changes.get(key, ""))
+            for entry in entries
+            for key, name in entry.names.items()
+        }
+        gaps.warnings += snapshot.errors
+        return Declared(services, snapshot.whole)
+
+    async def register(self, findings: list[Finding]) -> list[Finding]:
+        assert self.registrar is not None
+        if await self.going_down():
+            detail = "the host is going down, so it is not registered again; if it stays up, run `sync`"
+            return [replace(f, verdict=Verdict.HOLD, reason=Reason.HOST_STOPPING, detail=detail) for f in findings]
+        results = await self.registrar.register(findings)
+        self.registered.set()
+        return results
+
+    async def going_down(self) -> bool:
+        """As systemd says, or as `shutdown` said while this process ran and no later `sync` took back."""
+        since = max(self._started, time.time() - _GOING_DOWN)
+        last = [
+            self._journal.records(since=since, reason=r, limit=1) for r in (Reason.HOST_STOPPING, Reason.NOT_REGISTERED)
+        ]
+        stopped, resumed = (read.value[0].time if isinstance(read, Found) and read.value else 0.0 for read in last)
+        return stopped > resumed or await host_stopping() == Found(True)
+
+
+async def this_node(consul: Consul | None) -> Node:
+    return host_node(require(await consul.agent()) if consul else None)
+
+
+async def read_jobs(settings: Settings, consul: Consul | None, database: Database) -> Snapshot:
+    """Once, and without writing anything."""
+    jobs = Jobs(settings, consul, database)
+    return await jobs.refresh(await this_node(consul), remember=False)

@@ -1,0 +1,141 @@
+"""Comparing declared entries with Consul, and registering them."""
+
+import hashlib
+import json
+import logging
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from copy import deepcopy
+from typing import Any, NamedTuple
+
+from reconciler.clients import consul_agent
+from reconciler.clients.consul import Consul
+from reconciler.clients.consul_agent import AgentCheck
+from reconciler.clients.pacing import for_each
+from reconciler.core.declared_job import DeclaredEntry
+from reconciler.core.entry import SIDECAR_SUFFIX, ConsulService, Layer
+from reconciler.core.finding import Finding, Outcome
+from reconciler.core.observation import ConsulNode
+from reconciler.core.read import Fault, Found, Listing, Unknown
+from reconciler.declared.differences import checks_differ, service_differences, surplus_checks
+from reconciler.state.database import Database
+from reconciler.state.documents import Document
+from reconciler.state.journal import Journal
+from reconciler.sweep.sight import Gaps
+
+log = logging.getLogger(__name__)
+
+
+class _Receipt(NamedTuple):
+    """Digests of what Consul does not show again."""
+
+    token: str
+    request: str
+
+
+def _digest(value: object) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]
+
+
+class Registrar:
+    def __init__(self, consul: Consul, database: Database) -> None:
+        self._consul, self._database = consul, database
+        self._receipts = Document(database, "declared/registered", dict[str, _Receipt])
+        self._entries: dict[str, DeclaredEntry] = {}  # By entry ID, a sidecar's too.
+        self._services: Mapping[str, ConsulService] = {}
+        self._checks: Mapping[str, list[AgentCheck]] = {}
+
+    @property
+    def token(self) -> str:
+        """A digest, or nothing if there is no token."""
+        token = self._consul.transport.credentials.token()
+        return _digest(token.value) if isinstance(token, Found) and token.value else ""
+
+    async def changes(
+        self, entries: Sequence[DeclaredEntry], node: ConsulNode, gaps: Gaps, acts: bool
+    ) -> dict[str, str]:
+        """Why each entry that the agent has must be registered again, by entry ID."""
+        self._entries = {entry_id: entry for entry in entries for entry_id in entry.names}
+        self._services, self._checks = {}, {}
+        present = [seen for seen in node.entries if seen.id in self._entries]
+        if not present:
+            return {}
+        services = gaps.note(await self._consul.agent_services())
+        checks = gaps.note(await consul_agent.declared_checks(self._consul))
+        if isinstance(services, Unknown) or isinstance(checks, Unknown):
+            return {}
+        self._services, self._checks = services.value, defaultdict(list)
+        for check in checks.value.values():
+            self._checks[check.service_id].append(check)
+
+        receipts, token, changes = self._receipts.load() or {}, self.token, {}
+        for seen in present:
+            if seen.id not in self._services:
+                continue
+            entry = self._entries[seen.id]
+            receipt = receipts.get(entry.id) or _Receipt("", _digest(entry.request))
+            fields = service_differences(entry, self._services[seen.id])
+            fields += ["checks"] * checks_differ(entry, seen.id, self._checks[seen.id])
+            if fields:
+                changes[seen.id] = f"it differs from its job file in: {', '.join(fields)}"
+            elif node.whole and (Layer.CATALOG not in seen.layers or service_differences(entry, seen.registration)):
+                changes[seen.id] = "the catalog does not have it as the agent does"
+            elif receipt.request != _digest(entry.request):
+                changes[seen.id] = "its job file has changed"
+            elif acts and receipt.token != token:  # `plan` may well have a token of its own.
+                changes[seen.id] = "the agent may still use another token for it"
+        return changes
+
+    async def register(self, findings: list[Finding]) -> list[Finding]:
+        """An entry counts as registered once the catalog has it as it was declared."""
+        journal, token = Journal(self._database), self.token
+        journal.begin(findings)
+        entries = {self._entries[finding.id].id: self._entries[finding.id] for finding in findings}
+        answers = await for_each(entries, lambda key: self._register(entries[key]))
+        failures = {key: answer for key, answer in answers.items() if isinstance(answer, Unknown)}
+        accepted = [entry for entry in entries.values() if entry.id not in failures]
+        kept = {key: receipt for key, receipt in (self._receipts.load() or {}).items() if key in self._entries}
+        self._receipts.save(kept | {entry.id: _Receipt(token, _digest(entry.request)) for entry in accepted})
+        if accepted:
+            failures |= await self._unverified(findings[0].node, accepted)
+
+        results = []
+        for finding in findings:
+            if failure := failures.get(self._entries[finding.id].id):
+                results.append(finding.ended(Outcome.FAILED, str(failure)))
+            else:
+                results.append(finding.ended(Outcome.REGISTERED))
+                fields = {"node": finding.node, "id": finding.id, "reason": finding.reason, "detail": finding.detail}
+                log.info("service registered", extra=fields)
+        journal.finish(results)
+        return results
+
+    async def _register(self, entry: DeclaredEntry) -> Listing[None]:
+        answer = await consul_agent.register(self._consul, self._request(entry), list(entry.names.values()))
+        for entry_id, name in entry.names.items():
+            for check_id in surplus_checks(entry, entry_id, self._checks.get(entry_id, ())):
+                if isinstance(answer, Found):
+                    answer = await consul_agent.deregister_check(self._consul, check_id, name)
+        return answer
+
+    def _request(self, entry: DeclaredEntry) -> dict[str, Any]:
+        """Keeps what is not the job file's to say."""
+        request = deepcopy(entry.request)
+        if (held := self._services.get(entry.id)) and request["EnableTagOverride"]:
+            request["Tags"] = (held.model_extra or {}).get("Tags") or []
+        if (held := self._services.get(entry.id + SIDECAR_SUFFIX)) and held.id in entry.names:
+            request["Connect"]["SidecarService"].setdefault("Port", held.port)  # Its proxy listens there.
+        return request
+
+    async def _unverified(self, node: str, entries: list[DeclaredEntry]) -> dict[str, Unknown]:
+        read = await self._consul.node_services(node)
+        if not isinstance(read, Found):
+            why = str(read) if isinstance(read, Unknown) else "the catalog does not show the node"
+            return {entry.id: Unknown(Fault.BAD_ANSWER, f"it could not be verified: {why}") for entry in entries}
+        catalog = {service.id: service for service in read.value.services}
+        behind = Unknown(Fault.BAD_ANSWER, "the agent took it, but the catalog did not", "see the Consul agent's log")
+        return {
+            entry.id: behind
+            for entry in entries
+            if any(key not in catalog or service_differences(entry, catalog[key]) for key in entry.names)
+        }

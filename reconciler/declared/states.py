@@ -1,0 +1,65 @@
+"""Whether each declared task runs."""
+
+import asyncio
+import time
+from collections.abc import Callable, Iterable
+
+from reconciler.core.declared_task import DeclaredTask
+from reconciler.core.read import Found, Listing, Unknown
+from reconciler.drivers.factory import driver_for
+
+_AT_ONCE = 32
+_EVERY = 0.5
+_PER_SECOND = 20  # Each question is a process.
+_REST = 10  # A command as slow as `docker compose` is asked less often: it rests this many times as long as it ran.
+_LONGEST = 10.0
+
+
+def any_runs(states: list[Listing[bool]]) -> Listing[bool]:
+    if Found(True) in states:
+        return Found(True)
+    return next((state for state in states if isinstance(state, Unknown)), Found(False))
+
+
+class TaskStates:
+    def __init__(self) -> None:
+        self._followed: dict[str, tuple[DeclaredTask, Listing[bool] | None]] = {}
+        self._turns = asyncio.Semaphore(_AT_ONCE)
+
+    def last(self, task: DeclaredTask) -> Listing[bool] | None:
+        """What following it last gave."""
+        followed, state = self._followed.get(task.key, (None, None))
+        return state if followed == task else None
+
+    async def read(self, tasks: Iterable[DeclaredTask], registered: set[str]) -> dict[str, Listing[bool]]:
+        """By key. A pass does not wait for a followed task, unless an old "stopped" would remove a service."""
+
+        async def state(task: DeclaredTask) -> Listing[bool]:
+            last = self.last(task)
+            if last is None or (last == Found(False) and task.key in registered):
+                async with self._turns:
+                    return await driver_for(task).running()
+            return last
+
+        unique = {task.key: task for task in tasks}
+        return dict(zip(unique, await asyncio.gather(*map(state, unique.values())), strict=True))
+
+    async def follow(self, task: DeclaredTask, changed: Callable[[], None]) -> None:
+        driver, last = driver_for(task), None
+        self._followed[task.key] = (task, None)
+        try:
+            while True:
+                started = time.monotonic()
+                state = await driver.running()
+                self._followed[task.key] = (task, state)
+                if _plain(state) != _plain(last):
+                    changed()
+                last, rest = state, _REST * (time.monotonic() - started)
+                await asyncio.sleep(max(_EVERY, len(self._followed) / _PER_SECOND, min(rest, _LONGEST)))
+        finally:
+            if self._followed.get(task.key, (None,))[0] is task:
+                del self._followed[task.key]
+
+
+def _plain(state: Listing[bool] | None) -> bool | None:
+    return state.value if isinstance(state, Found) else None

@@ -1,0 +1,103 @@
+"""The folder of job files, and their last good versions."""
+
+import os
+
+import pytest
+
+from reconciler.declared.folder import MAX_SIZE, JobFolder
+from reconciler.declared.node import host_node
+from tests.declared.samples import HCL
+from tests.declared.site import job, service, write
+from tests.support.needs import needs
+
+NODE = host_node()
+TASK = 'task "t" {\ndriver = "systemd"\nconfig { unit = "t" }\n}'
+
+
+@pytest.fixture
+def jobs(tmp_path):
+    (folder := tmp_path / "jobs").mkdir(mode=0o755)
+    return folder
+
+
+def declare(folder, file, name=None, service_name=None):
+    return write(folder / f"{file}.hcl", job(name or file, service(service_name or file), TASK))
+
+
+def read(jobs):
+    """As a process that has just started."""
+    return JobFolder(jobs, jobs.parent / "state").read(NODE, remember=True)
+
+
+def summary(snapshot):
+    return [entry.service.name for entry in snapshot.entries], len(snapshot.errors), snapshot.whole
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_file_saved_on_windows_reads_the_same(jobs, encoding):
+    file = write(jobs / "a.hcl", HCL)
+    plain = read(jobs)
+    file.write_bytes(HCL.rstrip().replace("\n", "\r\n").encode(encoding))
+    assert read(jobs) == plain and plain.entries
+
+
+def test_only_job_files_are_read(jobs):
+    declare(jobs, "a")
+    for name in ("a.hcl~", ".#a.hcl", "a.hcl.dpkg-old", "haproxy.cfg.tmpl"):
+        write(jobs / name, "not a job")
+    assert summary(read(jobs)) == (["a"], 0, True)
+
+
+@pytest.mark.parametrize(
+    ("damage", "words"),
+    [
+        (lambda file: file.write_text(""), "no job in this file"),
+        (lambda file: file.write_bytes(b"# \xe9\n"), "line 1 is not UTF-8"),
+        (lambda file: file.write_text("#" * (MAX_SIZE + 1)), "larger than 256 KiB"),
+        (lambda file: (declare(file.parent, "a", service_name="evil"), file.chmod(0o664)), "chmod go-w"),
+        (lambda file: (declare(file.parent, "a", service_name="evil"), file.chmod(0o646)), "chmod go-w"),
+        (lambda file: (needs("root"), os.chown(declare(file.parent, "a", service_name="evil"), 1, 0)), "chown root"),
+        (lambda file: (file.unlink(), file.symlink_to("gone")), "cannot be read"),
+        (lambda file: (file.unlink(), os.mkfifo(file)), "not a regular file"),
+        (lambda file: declare(file.parent, "a", "b"), 'duplicate job "b"'),
+    ],
+)
+def test_a_file_that_cannot_be_used_keeps_its_last_good_version_and_the_others_go_on(jobs, damage, words):
+    file, _ = declare(jobs, "a"), declare(jobs, "b")
+    read(jobs)
+    damage(file)
+    declare(jobs, "c")
+    snapshot = read(jobs)
+    assert summary(snapshot) == (["a", "b", "c"], 1, True)
+    assert snapshot.errors[0].startswith(str(file)) and words in snapshot.errors[0]
+
+
+def test_a_file_that_is_renamed_and_broken_at_once_stays_declared(jobs):
+    file = declare(jobs, "a")
+    read(jobs)
+    write(file.rename(jobs / "b.hcl"), "job {")
+    assert summary(read(jobs)) == (["a"], 1, False)
+    declare(jobs, "b", "a")
+    assert summary(read(jobs)) == (["b"], 0, True)
+
+
+def test_a_folder_that_is_missing_or_that_others_can_write_keeps_everything(jobs):
+    file = declare(jobs, "a")
+    read(jobs)
+    file.unlink()
+    jobs.chmod(0o777)
+    assert summary(read(jobs)) == (["a"], 1, False)
+    jobs.rmdir()
+    assert summary(read(jobs)) == (["a"], 1, False)
+    jobs.mkdir(mode=0o755)
+    assert summary(read(jobs)) == ([], 0, True)
+
+
+def test_copies_that_the_hooks_user_could_have_written_are_not_used(jobs):
+    needs("root")
+    file = declare(jobs, "a")
+    read(jobs)
+    write(file, "job {")
+    [copies] = (jobs.parent / "state").iterdir()
+    os.chown(copies, 1, 1)
+    assert summary(read(jobs)) == ([], 1, False)
