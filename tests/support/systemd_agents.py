@@ -1,8 +1,10 @@
 """A sandbox host whose Consul and Nomad are units of a test machine, beside the reconciler's own."""
 
 import shlex
+from contextlib import contextmanager
 
 from tests.support.systemd import DAEMON, HOOKS
+from tests.support.wait import eventually
 
 ETC = "/etc/consul-reconciler"
 NODE_WRITE = 'node { policy = "write" }\nnamespace "*" { capabilities = ["read-job"] }'
@@ -37,6 +39,20 @@ def start_agents(machine, box):
         machine.add_unit("nomad.service", _unit(host.nomad, "SIGINT", _NOT_ROOT), enable=True)
         machine.systemctl("start", "nomad.service")
         host.nomad.wait_ready()
+
+
+@contextmanager
+def booted_up_to_nomad(machine, go_down):
+    """Reboots, and holds Nomad back from the moment when systemd would start it."""
+    gate = "touch /run/at-gate; until [ -e /run/go ]; do sleep 0.1; done"
+    machine.add_unit(
+        "nomad.service.d/gate.conf", f"[Service]\nExecStartPre=/bin/sh -c '{gate}'\nTimeoutStartSec=5min\n"
+    )
+    go_down()
+    machine.boot(wait=False)
+    eventually(machine.path("/run/at-gate").exists, "Nomad's turn to start")
+    yield
+    machine.write("/run/go", "")
 
 
 def write_secret(machine, name, text):

@@ -1,0 +1,135 @@
+"""`install-units`, inside a machine whose network has nothing in it."""
+
+import re
+
+import pytest
+
+from tests.support.systemd import CONFIG, DAEMON, DRAIN, HOOKS, PROGRAM, Machine, needs_systemd
+
+pytestmark = needs_systemd
+UNITS = "/etc/systemd/system"
+STATE = "/var/lib/consul-reconciler"
+AS_NOBODY = ("setpriv", "--reuid=nobody", "--regid=nogroup", "--clear-groups")
+
+
+@pytest.fixture
+def machine(tmp_path):
+    with Machine(tmp_path / "disk", private_network=True) as machine:
+        yield machine
+
+
+def install(machine, *arguments, check=True):
+    return machine.run(PROGRAM, "install-units", *arguments, check=check)
+
+
+def traces(machine):
+    """Every file and account that bears the product's name."""
+    files = machine.run("find", "/etc", "/var/lib", "-path", "*consul-reconciler*").stdout.split()
+    return (
+        sorted(files) + machine.run("grep", "-h", "consul-rec", "/etc/passwd", "/etc/group", check=False).stdout.split()
+    )
+
+
+def test_systemd_finds_no_fault_in_the_units_and_rates_them_as_hardened(machine):
+    install(machine)
+    for unit in (DAEMON, HOOKS, DRAIN):
+        verified = machine.run("systemd-analyze", "verify", f"{UNITS}/{unit}")
+        assert verified.stdout + verified.stderr == ""
+        rating = machine.run("systemd-analyze", "security", "--offline=true", f"{UNITS}/{unit}").stdout
+        assert float(re.search(r"Overall exposure level for \S+: ([0-9.]+)", rating)[1]) <= 2.0
+
+
+def test_the_units_start_at_boot_unprivileged_before_any_token_or_key_exists(machine):
+    files = "".join(f'{key} = "/etc/consul-reconciler/{key}"\n' for key in ("token_file", "cert_file", "key_file"))
+    machine.install_units(config=f'[consul]\naddress = "https://127.0.0.1:8501"\n{files}[nomad]\n{files}')
+    start = f"ExecStart=\nExecStart=-{PROGRAM} startup --deadline 1s"
+    machine.add_unit(f"{HOOKS}.d/quick.conf", f"[Service]\n{start}\n")
+    machine.cut_power()
+    machine.boot()
+
+    assert [machine.show(unit, "ActiveState") for unit in (DAEMON, HOOKS, DRAIN)] == ["active", "active", "inactive"]
+    owner = machine.run("stat", "-c", "%U", f"/proc/{machine.show(DAEMON, 'MainPID')}").stdout
+    assert owner.strip() == "consul-reconciler"
+    assert "/etc/consul-reconciler/token_file" in machine.log(HOOKS)
+
+
+def test_a_dry_run_shows_the_files_needs_no_root_and_writes_nothing(machine):
+    shown = machine.run(*AS_NOBODY, PROGRAM, "install-units", "--dry-run").stdout
+    assert f"would write {UNITS}/{HOOKS}" in shown
+    assert f"ExecStop={PROGRAM} shutdown" in shown
+    refused = machine.run(*AS_NOBODY, PROGRAM, "install-units", check=False)
+    assert refused.returncode == 1 and "run it as root" in refused.stderr
+    assert traces(machine) == []
+
+
+def test_remove_undoes_an_installation(machine):
+    install(machine, "--jobs", "/opt/jobs")
+    machine.enable(DRAIN)
+    machine.systemctl("start", DRAIN)
+    before = traces(machine)
+    assert f"would delete {UNITS}/{DAEMON}" in install(machine, "--remove", "--dry-run").stdout
+    assert traces(machine) == before
+
+    install(machine, "--remove")
+    assert traces(machine) == []
+    assert machine.show(DRAIN, "ActiveState") == "inactive"
+    assert install(machine, "--remove").stdout == "nothing to change\n"
+
+
+def test_an_upgrade_and_a_removal_lose_nothing_of_the_operators(machine):
+    install(machine)
+    assert install(machine).stdout == "nothing to change\n"
+    machine.write(CONFIG, "dry_run = true\n")
+    machine.write(f"{STATE}/state.db", "the journal")
+    machine.run("rm", f"{UNITS}/multi-user.target.wants/{DAEMON}")
+    machine.run("ln", "-sf", "/dev/null", f"{UNITS}/{DRAIN}")
+    shipped = machine.path(f"{UNITS}/{HOOKS}").read_text()
+    machine.write(f"{UNITS}/{HOOKS}", edited := shipped.replace(" shutdown\n", " shutdown --delay 5s\n"))
+
+    assert "which was edited" in install(machine).stdout
+    assert machine.path(f"{UNITS}/{HOOKS}").read_text() == shipped
+    assert machine.path(f"{UNITS}/{HOOKS}.edited").read_text() == edited != shipped
+    assert not machine.path(f"{UNITS}/multi-user.target.wants/{DAEMON}").is_symlink()
+    assert machine.show(DRAIN, "LoadState") == "masked"
+
+    assert "keep /etc/consul-reconciler/" in install(machine, "--remove").stdout
+    assert machine.path(CONFIG).read_text() == "dry_run = true\n"
+    assert machine.run("stat", "-c", "%U", STATE).stdout.strip() == "consul-reconciler"
+    assert machine.path(f"{STATE}/state.db").read_text() == "the journal"
+
+
+def test_an_upgrade_to_another_folder_points_the_units_there(machine):
+    install(machine)
+    machine.run("cp", "-a", "/opt/consul-reconciler", "/opt/next 100%")
+    done = machine.run("/opt/next 100%/bin/python", "-m", "reconciler", "install-units")
+    assert "edited" not in done.stdout
+    assert "path=/opt/next 100%/bin/consul-reconciler " in machine.show(DAEMON, "ExecStart")
+
+
+def test_an_installation_that_the_units_could_not_run_is_refused(machine):
+    machine.run("chmod", "700", "/opt/consul-reconciler")
+    refused = install(machine, check=False)
+    assert refused.returncode == 1 and "/opt/consul-reconciler is closed to the user" in refused.stderr
+    assert traces(machine) == []
+
+
+@pytest.mark.parametrize("folder", ["/opt/a\nExecStartPre=/bin/false", "/opt/$HOME", '/opt/"', "/etc/passwd"])
+def test_a_jobs_folder_that_cannot_work_is_refused_before_anything_is_written(machine, folder):
+    refused = install(machine, "--jobs", folder, check=False)
+    assert refused.returncode == 2 and refused.stderr.startswith("error: ")
+    assert traces(machine) == []
+
+
+def test_with_jobs_only_the_daemon_is_root_and_the_state_stays_the_hooks(machine):
+    machine.install_units("--jobs", "/opt/my jobs 100%", config="")
+    assert install(machine).stdout == "nothing to change\n"
+    verified = machine.run("systemd-analyze", "verify", f"{UNITS}/{DAEMON}")
+    assert verified.stdout + verified.stderr == ""
+    machine.systemctl("start", DAEMON)
+
+    process = machine.path(f"/proc/{machine.show(DAEMON, 'MainPID')}")
+    assert (process / "cmdline").read_text().endswith("\0run\0--jobs\0/opt/my jobs 100%\0")
+    status = dict(line.split(":\t", 1) for line in (process / "status").read_text().splitlines() if ":\t" in line)
+    assert (status["Uid"].split()[1], status["Seccomp"], status["NoNewPrivs"]) == ("0", "0", "0")
+    assert status["CapEff"] in machine.path("/proc/1/status").read_text()
+    assert machine.show(HOOKS, "User") == machine.run("stat", "-c", "%U", STATE).stdout.strip() == "consul-reconciler"
