@@ -59,8 +59,7 @@ class _Route:
 
     def __init__(self, endpoint: Endpoint) -> None:
         self.endpoint = endpoint
-        self.socket = endpoint.url.removeprefix("unix://") if endpoint.url.startswith("unix://") else None
-        self.base = "http://localhost" if self.socket else str(URL(endpoint.url)).rstrip("/")
+        self.socket, self.base = endpoint.socket, endpoint.origin
         self.failed_at = -math.inf
         self._session: aiohttp.ClientSession | None = None
         self._context: ssl.SSLContext | None = None

@@ -2,7 +2,6 @@
 
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
-from urllib.parse import urlsplit
 
 from pydantic import (
     AfterValidator,
@@ -14,6 +13,7 @@ from pydantic import (
     SecretStr,
     model_validator,
 )
+from yarl import URL
 
 from reconciler.core.address import Address, parse_address
 from reconciler.core.duration import parse_duration
@@ -31,19 +31,18 @@ def _listen(value: object) -> Address:
 
 
 def _url(value: str) -> str:
-    if value.startswith("unix://") and value != "unix://":
+    if value.startswith("unix://") and value != "unix://" and value.isprintable():
         return value
     # The value is not echoed: it may hold a password.
     hint = "write http://HOST:PORT, https://HOST:PORT or unix:///PATH"
     try:
-        parts = urlsplit(value if "://" in value else f"http://{value}")
-        good = parts.scheme in {"http", "https"} and parts.hostname and parts.port != 0
-        (parts.hostname or "").encode("idna")
+        url = URL(value if "://" in value else f"http://{value}")
+        good = url.scheme in {"http", "https"} and url.host and url.port and url.host.encode("idna")
     except ValueError:
         raise ValueError(f"not an address; {hint}") from None
-    if "@" in parts.netloc:
+    if "@" in value:
         raise ValueError("an address may not hold a user or password; use CONSUL_HTTP_AUTH or NOMAD_HTTP_AUTH")
-    if not good or parts.query or parts.fragment or not value.isprintable() or " " in value:
+    if not good or "?" in value or "#" in value or not value.isprintable() or " " in value:
         raise ValueError(f"not an address; {hint}")
     return value.rstrip("/")
 
@@ -51,6 +50,14 @@ def _url(value: str) -> str:
 def _path(value: Path) -> Path:
     if "\0" in str(value) or not value.parts:
         raise ValueError("not a path; name a file or folder, or leave the setting out")
+    return value
+
+
+def _schedule(value: str) -> str:
+    if value:
+        from reconciler.config.schedule import Schedule  # APScheduler is slow to import.
+
+        Schedule(value)
     return value
 
 
@@ -82,6 +89,15 @@ class Endpoint(Section):
     @classmethod
     def _plain_string(cls, value: Any) -> Any:
         return {"url": value} if isinstance(value, str) else value
+
+    @property
+    def socket(self) -> str | None:
+        return self.url.removeprefix("unix://") if self.url.startswith("unix://") else None
+
+    @property
+    def origin(self) -> str:
+        """What a request's path is appended to."""
+        return "http://localhost" if self.socket else str(URL(self.url)).rstrip("/")
 
 
 class Agent(Section):
@@ -138,7 +154,7 @@ class NomadSettings(Agent):
 
 class ClusterSettings(Section):
     min_gap: Duration = 1.0
-    schedule: str = ""
+    schedule: Annotated[str, AfterValidator(_schedule)] = ""
     lock_key: str = ""
     breaker_nodes: Annotated[int, Field(ge=0)] = 3
     breaker_percent: Annotated[float, Field(ge=0, le=100)] = 20.0

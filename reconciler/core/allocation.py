@@ -43,10 +43,9 @@ class Allocation(Payload):
     node_id: str = ""
     job_id: str = ""
     task_group: str = ""
-    # No defaults: an answer that lacks one of these three must not pass for a finished allocation.
     desired_status: str
     client_status: str
-    task_states: Map[TaskState]
+    task_states: Map[TaskState] = Field(default_factory=dict)  # Left out until a client has reported.
     create_index: int = 0
     deployment_status: DeploymentStatus | None = None
     allocated_resources: AllocatedResources | None = None

@@ -24,6 +24,7 @@ class ConsulNode:
     on_agent: Mapping[str, Read[None]] = field(default_factory=dict)
     dead_since: int | None = None  # The index at which `serfHealth` turned critical.
     failing: frozenset[str] = frozenset()  # Entries with a critical check.
+    passing: frozenset[str] | None = None  # Entries with a check that is not. Read only where row 10 needs it.
 
     def agent_lacks(self, entry_id: str) -> bool:
         return isinstance(self.on_agent.get(entry_id), Absent)
@@ -79,6 +80,7 @@ class DeclaredService:
 class Declared:
     services: Mapping[str, DeclaredService]  # By entry ID, sidecars included.
     whole: bool  # The folder and all its files were read, so what they lack is undeclared.
+    errors: tuple[str, ...] = ()  # Of job files, each with file, line and fix.
 
 
 @dataclass(frozen=True)

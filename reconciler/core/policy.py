@@ -26,6 +26,7 @@ class Policy:
     breaker_nodes: int = 3
     breaker_percent: float = 20.0
     force: bool = False
+    acts: bool = True  # False for `plan`, a dry run and a standby.
     host_stopping: bool = False
     continuous: bool = False  # A daemon: it sees allocations end before Nomad forgets them.
 

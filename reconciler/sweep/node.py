@@ -36,7 +36,7 @@ from reconciler.sweep.sight import (
 class DeclaredJobs(Protocol):
     """Handed to the sweep, so that the hooks never load the parser."""
 
-    async def observe(self, agent: Agent, node: ConsulNode, gaps: Gaps) -> Declared: ...
+    async def observe(self, agent: Agent, node: ConsulNode, gaps: Gaps, acts: bool) -> Declared: ...
 
     async def register(self, findings: list[Finding]) -> list[Finding]:
         """The same findings, each with its outcome."""
@@ -60,7 +60,7 @@ class NodeObserver:
             return observation
         observation = replace(observation, nomad=await self._nomad_view(node, gaps))
         if self._declared:
-            observation = replace(observation, declared=await self._declared.observe(agent, node, gaps))
+            observation = replace(observation, declared=await self._declared.observe(agent, node, gaps, policy.acts))
 
         # Asked after Nomad, so that a service that was registered between the two reads does not look missing.
         [evidence] = gather_evidence(observation, policy)

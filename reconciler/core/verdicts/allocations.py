@@ -105,7 +105,8 @@ def _seen_from_the_host(entry: Entry, allocation_id: str, said: str, replaced: b
 
 def _seen_from_afar(allocation_id: str, said: str, replaced: bool, evidence: Evidence) -> Decision:
     left = None
-    if replaced and allocation_id not in evidence.vanished:
+    vanished = allocation_id in evidence.vanished
+    if replaced and not vanished and (evidence.policy.force or not _may_serve(allocation_id, evidence)):
         left = evidence.timers.left(f"forgotten/{evidence.node.name}/{allocation_id}")
         if not left:
             return Verdict.REMOVE, Reason.ALLOCATION_FORGOTTEN, f"{said}, and a ready client runs there"
@@ -117,8 +118,25 @@ def _seen_from_afar(allocation_id: str, said: str, replaced: bool, evidence: Evi
         return _in_grace(f"{said}, and a ready client runs there", left)
     if replaced:
         fix = "run node scope on that host, or `sync --force` if its tasks have stopped"
-        return Verdict.HOLD, Reason.BREAKER, f"{said}, which vanished without ending, as after a restore; {fix}"
+        if vanished:
+            return Verdict.HOLD, Reason.BREAKER, f"{said}, which vanished without ending, as after a restore; {fix}"
+        return Verdict.HOLD, Reason.UNCONFIRMED, f"{said}, but it may still pass a check, as after a restore; {fix}"
     return Verdict.HOLD, Reason.UNCONFIRMED, f"{said}, but its host is alive; node scope there can tell more"
+
+
+def _may_serve(allocation_id: str, evidence: Evidence) -> bool:
+    """A client runs what restored servers forgot until they give it newer work. From afar only a check shows that."""
+    nomad, passing = evidence.observation.nomad, evidence.node.passing
+    entries = evidence.by_allocation[allocation_id]
+    if passing is not None and not any(entry.id in passing for entry in entries):
+        return False
+    registered = max(entry.registration.create_index for entry in entries)
+    return not any(
+        isinstance(read := nomad.allocation(other), Found)
+        and read.value.node_id in evidence.ready_clients
+        and all(entry.registration.create_index > registered for entry in theirs)
+        for other, theirs in evidence.by_allocation.items()
+    )
 
 
 def _in_grace(evidence: str, left: float) -> Decision:

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from reconciler.core.desired import Desired, desired_services
+from reconciler.core.entry import Entry
 from reconciler.core.links import Link
 from reconciler.core.memory import Timers
 from reconciler.core.observation import ConsulNode, Observation
@@ -36,6 +37,14 @@ class Evidence:
     @cached_property
     def ready_clients(self) -> frozenset[str]:
         return frozenset(client.id for client in self.link.ready) if self.link else frozenset()
+
+    @cached_property
+    def by_allocation(self) -> dict[str, list[Entry]]:
+        entries: dict[str, list[Entry]] = {}
+        for entry in self.node.entries:
+            if entry.allocation:
+                entries.setdefault(entry.allocation, []).append(entry)
+        return entries
 
     @cached_property
     def dead_in(self) -> float | None:

@@ -1,0 +1,239 @@
+"""The verdict table, row by row: what each row removes, and each guard that stops it."""
+
+from dataclasses import replace
+
+import pytest
+
+from reconciler.core.address import Address
+from reconciler.core.entry import Layer
+from reconciler.core.finding import Outcome
+from reconciler.core.memory import Memory
+from reconciler.core.observation import Dial
+from reconciler.core.policy import Patterns, Policy, Scope
+from reconciler.core.read import Absent, Found
+from reconciler.core.remembering import remember_removals
+from tests.core.world import (
+    CLIENT,
+    DENIED,
+    DOWN,
+    FINISHED,
+    IP,
+    LOST,
+    NOT_FOUND,
+    NOW,
+    World,
+    allocation,
+    allocation_id,
+    client,
+    entry,
+    entry_id,
+    port,
+)
+
+LATER = NOW + 120
+SERVING = {CLIENT.port, port()}
+HERE = Address(IP, port())
+GHOST = {"layers": (Layer.CATALOG,), "on_agent": Absent()}
+CLIENT_DOWN = (client("down"),)
+STRANGER = entry("_nomad-client-x", "nomad-client", Address(IP, 5656))
+OWN_CLIENT = entry("_nomad-client-y", "nomad-client", CLIENT)
+CLUSTER = Policy(scope=Scope.CLUSTER)
+
+FORGOTTEN = World(NOT_FOUND)
+REBOOTED = World().rebooted()
+QUIET = World(ports=SERVING).then(read=LOST, clients=CLIENT_DOWN, ports=set())
+DEAD = World(LOST, CLIENT_DOWN, dead_since=7, policy=CLUSTER)
+AFAR = World(NOT_FOUND, policy=CLUSTER)
+
+
+def _work(registered_at):
+    other = entry(entry_id(2), create_index=registered_at)
+    return {"others": (other,), "other_reads": {allocation_id(2): allocation(number=2)}}
+
+
+AT_ONCE = {
+    "the host is stopping": (World(policy=Policy(host_stopping=True)), "remove host_stopping"),
+    "complete": (World(FINISHED), "remove allocation_finished"),
+    "failed, all tasks dead": (World(allocation("failed", "dead")), "remove allocation_finished"),
+    "failed, a task runs": (World(allocation("failed", "running")), "keep allocation_live"),
+    "told to stop, still stopping": (World(allocation(desired="stop")), "keep allocation_live"),
+    "pending between two restarts": (World(allocation("pending", "dead")), "keep allocation_live"),
+    "unknown on a disconnected node": (World(allocation("unknown"), (client("disconnected"),)), "keep allocation_live"),
+    "told to stop on a dead node": (World(allocation("unknown", desired="stop"), CLIENT_DOWN), "hold unconfirmed"),
+    "rebooted": (REBOOTED, "remove host_rebooted"),
+    "rebooted, but it serves": (REBOOTED.but(ports={port()}), "hold nomad_unavailable"),
+    "rebooted, but the client is up": (REBOOTED.but(ports={CLIENT.port}), "hold nomad_unavailable"),
+    "rebooted, but a client is up elsewhere": (
+        REBOOTED.but(ports={5656}, others=(STRANGER,)),
+        "hold nomad_unavailable",
+    ),
+    "rebooted, but the client only timed out": (REBOOTED.but(dials={CLIENT: Dial.FAILED}), "hold nomad_unavailable"),
+    "rebooted, but the client's address is gone": (
+        REBOOTED.but(memory=replace(REBOOTED.memory, client_address="10.9.9.9:4646")),
+        "hold nomad_unavailable",
+    ),
+    "rebooted, but the client has been up": (
+        REBOOTED.but(ports={CLIENT.port}).then(ports=set()),
+        "hold nomad_unavailable",
+    ),
+    "rebooted, but never recorded": (World(layers=()).rebooted().but(layers=World.layers), "hold nomad_unavailable"),
+    "rebooted, in a container": (REBOOTED.but(ports=DOWN), "hold nomad_unavailable"),
+    "no boot ID to be had": (REBOOTED.but(memory=REBOOTED.memory.in_boot("")), "hold nomad_unavailable"),
+    "Nomad restarts in the same boot": (World().then(read=DOWN, ports=set()), "hold nomad_unavailable"),
+    "hidden": (World(DENIED), "hold allocation_hidden"),
+    "undeclared and only in the catalog": (World(allocation(service="api"), **GHOST), "remove service_undeclared"),
+    "undeclared, and the agent holds it": (World(allocation(service="api")), "keep allocation_live"),
+    "undeclared, and the agent did not say": (
+        World(allocation(service="api"), layers=(Layer.CATALOG,), on_agent=DOWN),
+        "keep allocation_live",
+    ),
+    "its name cannot be resolved": (World(allocation(service="${FROM_VAULT}"), **GHOST), "keep allocation_live"),
+    "declared and only in the catalog": (World(**GHOST), "keep allocation_live"),
+    "unlinked": (FORGOTTEN.but(clients=(client(consul="other"),), **GHOST), "hold node_unlinked"),
+    "the name is in another datacenter": (FORGOTTEN.but(clients=(client(datacenter="dc2"),)), "hold node_unlinked"),
+    "the name is a coincidence": (FORGOTTEN.but(others=(STRANGER,)), "hold node_unlinked"),
+    "linked by address alone": (
+        FORGOTTEN.but(clients=(client(consul=None),), others=(OWN_CLIENT,)),
+        "remove allocation_forgotten",
+    ),
+    "the address has passed to another host": (
+        FORGOTTEN.but(clients=(client(consul="other"),), others=(OWN_CLIENT,)),
+        "hold node_unlinked",
+    ),
+    "linked as remembered": (World().then(read=NOT_FOUND, clients=(), **GHOST), "remove catalog_ghost"),
+    "own_all_nodes": (FORGOTTEN.but(clients=(), policy=Policy(own_all_nodes=True), **GHOST), "remove catalog_ghost"),
+    "another cluster's": (AFAR.but(clients=()), "keep other_cluster"),
+    "a lost ghost": (World(LOST, CLIENT_DOWN, **GHOST), "remove catalog_ghost"),
+    "a lost ghost, but a list failed": (World(LOST, CLIENT_DOWN, whole=False, **GHOST), "hold unconfirmed"),
+    "a lost ghost, but no node list": (World(LOST, DOWN, **GHOST), "hold nomad_unavailable"),
+    "forgotten": (FORGOTTEN, "remove allocation_forgotten"),
+    "forgotten, with a socket": (FORGOTTEN.but(ports=SERVING), "hold still_serving"),
+    "forgotten, behind NAT": (FORGOTTEN.but(dials={HERE: Dial.ACCEPTED}), "hold still_serving"),
+    "forgotten, and the dial timed out": (FORGOTTEN.but(dials={HERE: Dial.FAILED}), "hold unconfirmed"),
+    "forgotten, in a container": (FORGOTTEN.but(ports=DOWN), "hold unconfirmed"),
+    "forgotten, but the client runs it": (FORGOTTEN.but(client_runs=Found(True)), "hold still_serving"),
+    "forgotten, but the client did not say": (FORGOTTEN.but(client_runs=DOWN), "hold unconfirmed"),
+    "forgotten, but the client is down": (FORGOTTEN.but(clients=CLIENT_DOWN), "hold unconfirmed"),
+    "forgotten, but the ready client is not up": (FORGOTTEN.but(ports=set()), "hold unconfirmed"),
+    "forgotten, and its other port serves": (
+        FORGOTTEN.but(ports={CLIENT.port, 9}, others=(entry(f"_nomad-task-{allocation_id()}-x", at=Address(IP, 9)),)),
+        "hold still_serving",
+    ),
+    "forgotten, and its port has passed on": (
+        FORGOTTEN.but(ports=SERVING, other_reads={allocation_id(2): allocation(number=2, on_port=port())}),
+        "remove allocation_forgotten",
+    ),
+    "lost on the node that is ready again": (World(LOST), "hold unconfirmed"),
+    "lost on an earlier node": (World(LOST, (client("down"), client(key="n2"))), "remove allocation_forgotten"),
+    "the index went back": (FORGOTTEN.but(memory=Memory(highest_index=101)), "hold breaker"),
+    "it went back during the pass": (World(Absent(50), memory=Memory(highest_index=100)), "hold breaker"),
+    "it went back, with proof": (World(FINISHED, memory=Memory(highest_index=101)), "remove allocation_finished"),
+    "it went back, with --force": (
+        FORGOTTEN.but(memory=Memory(highest_index=101), policy=Policy(force=True)),
+        "remove allocation_forgotten",
+    ),
+    "paused": (World(FINISHED, pause=Found(None)), "hold paused"),
+    "paused, at boot": (REBOOTED.but(pause=Found(None)), "hold paused"),
+    "the pause key cannot be read": (World(FINISHED, pause=DOWN), "hold paused"),
+    "it cannot be read at boot": (REBOOTED.but(pause=DOWN), "remove host_rebooted"),
+    "the token may not read it": (World(FINISHED, pause=DENIED), "remove allocation_finished"),
+    "excluded": (World(FINISHED, policy=Policy(exclude=Patterns(services=("w*",)))), "keep excluded"),
+    "its node is excluded": (World(FINISHED, policy=Policy(exclude=Patterns(nodes=("host",)))), "keep excluded"),
+    "not included": (World(FINISHED, policy=Policy(include=Patterns(nodes=("canary-*",)))), "keep excluded"),
+    "missing": (World(layers=(), on_agent=Absent()), "missing not_registered"),
+    "hidden is not missing": (World(layers=(), on_agent=DENIED), None),
+    "in its shutdown_delay is not missing": (World(allocation(desired="stop"), layers=(), on_agent=Absent()), None),
+    "a restarting task's is not missing": (World(allocation(task="pending"), layers=(), on_agent=Absent()), None),
+}
+
+AFTER_GRACE = {
+    "quiet": (QUIET, "remove allocation_quiet"),
+    "never seen": (World().then(read=LOST, clients=CLIENT_DOWN, ports=set()), "hold unconfirmed"),
+    "seen in an earlier boot": (
+        QUIET.but(memory=replace(QUIET.memory.in_boot("next"), client_boot="next")),
+        "hold unconfirmed",
+    ),
+    "a container's own port was seen": (
+        World(ports=SERVING, at=Address("172.17.0.2", port())).then(read=LOST, clients=CLIENT_DOWN, ports=set()),
+        "hold unconfirmed",
+    ),
+    "dead": (DEAD, "remove host_dead"),
+    "only its Consul agent is dead": (DEAD.but(read=allocation(), clients=(client(),)), "keep allocation_live"),
+    "only cut off from Nomad": (DEAD.but(dead_since=None), "hold unconfirmed"),
+    "another cluster's dead host": (DEAD.but(read=NOT_FOUND, clients=()), "keep other_cluster"),
+    "forgotten, from afar": (AFAR, "remove allocation_forgotten"),
+    "forgotten, but its check passes": (AFAR.but(passing={entry_id()}), "hold unconfirmed"),
+    "forgotten, but its checks were not read": (AFAR.but(passing=None), "hold unconfirmed"),
+    "its check passes, beside older work": (AFAR.but(passing={entry_id()}, **_work(0)), "hold unconfirmed"),
+    "its check passes, but newer work has begun": (
+        AFAR.but(passing={entry_id()}, **_work(9)),
+        "remove allocation_forgotten",
+    ),
+    "vanished while the daemon watched": (
+        World(policy=replace(CLUSTER, continuous=True)).then(read=NOT_FOUND),
+        "hold breaker",
+    ),
+    "vanished while the index was behind": (
+        AFAR.but(memory=Memory(highest_index=101)).then(read=Absent(200), index=Found(200)),
+        "hold breaker",
+    ),
+}
+
+
+@pytest.mark.parametrize(("world", "expected"), AT_ONCE.values(), ids=AT_ONCE)
+def test_the_first_row_that_matches_decides(world, expected):
+    assert world.verdict() == expected
+
+
+@pytest.mark.parametrize(("world", "expected"), AFTER_GRACE.values(), ids=AFTER_GRACE)
+def test_indirect_evidence_must_last_the_whole_grace_period(world, expected):
+    assert not world.verdict().startswith("remove")
+    assert not world.then().verdict(LATER - 1).startswith("remove")
+    assert world.then().verdict(LATER) == expected
+
+
+@pytest.mark.parametrize(
+    ("world", "between"), [(QUIET, {"ports": SERVING}), (QUIET, {"read": DOWN}), (DEAD, {"dead_since": None})]
+)
+def test_grace_starts_again_when_its_evidence_is_broken(world, between):
+    broken = world.then(**between).then(NOW + 60)
+    assert world.but(memory=broken.memory).verdict(LATER) == "hold unconfirmed"
+
+
+def test_a_host_that_flapped_between_two_passes_starts_its_grace_again():
+    assert DEAD.then(dead_since=9).verdict(LATER) == "hold unconfirmed"
+
+
+def test_force_resets_the_breaker():
+    forced = FORGOTTEN.but(memory=Memory(highest_index=101), policy=Policy(force=True))
+    assert forced.then(policy=Policy()).verdict() == "remove allocation_forgotten"
+
+
+def test_a_sidecar_is_excluded_with_its_parent():
+    proxy = {"kind": "connect-proxy", "proxy": {"DestinationServiceName": "web"}}
+    sidecar = entry(f"_nomad-task-{allocation_id()}-x-sidecar-proxy", "web-sidecar-proxy", **proxy)
+    world = World(FINISHED, others=(sidecar,), policy=Policy(exclude=Patterns(services=("web",))))
+    assert {finding.reason for finding in world.plan().findings} == {"excluded"}
+
+
+@pytest.mark.parametrize("key", ["web", "_nomad-task-5kzlvyuxl4zuuzyczvqbqm3xgsvwfqzq", "_nomad-client-x"])
+def test_a_stopping_host_leaves_what_no_allocation_owns(key):
+    world = World(layers=(), others=(entry(key),), policy=Policy(host_stopping=True))
+    assert [finding.verdict for finding in world.plan().findings] == ["keep"]
+
+
+def _removed(world, times):
+    for _ in range(times):
+        planned = world.plan()
+        done = [finding.ended(Outcome.REMOVED) for finding in planned.findings]
+        world = world.but(memory=remember_removals(planned.memory, done, world.policy, NOW))
+    return world
+
+
+def test_an_entry_is_left_alone_after_three_returns_in_ten_minutes_of_one_boot():
+    assert _removed(World(FINISHED), 2).finding().outcome is None
+    thrice = _removed(World(FINISHED), 3)
+    assert thrice.finding().outcome is Outcome.RETURNED
+    assert thrice.finding(NOW + 600).outcome is None
+    assert thrice.but(memory=thrice.memory.in_boot("next")).finding().outcome is None
+    assert thrice.but(read=allocation()).then(read=FINISHED).finding().outcome is None

@@ -1,0 +1,122 @@
+"""Observations built by hand, for the planner alone."""
+
+from dataclasses import dataclass, field, replace
+
+from reconciler.core.address import Address
+from reconciler.core.allocation import Allocation, Node
+from reconciler.core.entry import ConsulService, Entry, Layer
+from reconciler.core.memory import Memory
+from reconciler.core.observation import ConsulNode, Dial, HostView, NomadView, Observation
+from reconciler.core.planner import plan
+from reconciler.core.policy import Policy, Scope
+from reconciler.core.read import Absent, Fault, Found, Unknown
+
+IP = "10.0.0.1"
+CLIENT = Address(IP, 4646)
+BOTH = (Layer.AGENT, Layer.CATALOG)
+DOWN = Unknown(Fault.UNREACHABLE, "no answer", source="nomad")
+DENIED = Unknown(Fault.DENIED, "denied")
+NOW = 10_000.0
+
+
+def allocation_id(number=1):
+    return f"{number:08x}-0000-0000-0000-000000000000"
+
+
+def entry_id(number=1, service="web"):
+    return f"_nomad-task-{allocation_id(number)}-server-{service}-http"
+
+
+def port(number=1):
+    return 20000 + number
+
+
+def entry(key, service="web", at=None, layers=BOTH, node="host", **fields):
+    at = at or Address(IP, port())
+    return Entry.of(node, IP, ConsulService(id=key, service=service, address=at.host, port=at.port, **fields), layers)
+
+
+def allocation(status="running", task="running", desired="run", *, number=1, node="n1", service="web", on_port=None):
+    group = {"Name": "app", "Tasks": [{"Name": "server", "Services": [{"Name": service, "PortLabel": "http"}]}]}
+    ports = [{"Label": "http", "Value": on_port or port(number), "HostIP": IP}]
+    return Found(
+        Allocation.model_validate(
+            {
+                "ID": allocation_id(number),
+                "NodeID": node,
+                "TaskGroup": "app",
+                "ClientStatus": status,
+                "DesiredStatus": desired,
+                "TaskStates": {"server": {"State": task}},
+                "AllocatedResources": {"Shared": {"Ports": ports}},
+                "Job": {"ID": "web", "Name": "web", "TaskGroups": [group]},
+            }
+        )
+    )
+
+
+def client(status="ready", key="n1", consul="host", address=CLIENT, datacenter="dc1"):
+    attributes = {"unique.consul.name": consul, "consul.datacenter": datacenter} if consul else {}
+    return Node(id=key, status=status, http_addr=str(address), attributes=attributes)
+
+
+LOST = allocation("lost", desired="stop")
+FINISHED = allocation("complete", "dead", "stop")
+NOT_FOUND = Absent(100)
+
+
+@dataclass(frozen=True)
+class World:
+    """One host with one entry, whose port is closed, and a ready client that is up."""
+
+    read: object = field(default_factory=allocation)
+    clients: object = (client(),)
+    ports: object = frozenset({CLIENT.port})
+    dials: dict = field(default_factory=dict)
+    client_runs: object = Found(False)
+    layers: tuple = BOTH
+    on_agent: object = None
+    others: tuple = ()
+    other_reads: dict = field(default_factory=dict)
+    whole: bool = True
+    dead_since: int | None = None
+    passing: object = frozenset()
+    index: object = Found(100)
+    pause: object = Absent()
+    memory: Memory = Memory(boot="now")
+    policy: Policy = Policy()
+    at: Address = Address(IP, port())
+
+    def observation(self, now=NOW):
+        entries = (entry(entry_id(), at=self.at, layers=self.layers), *self.others) if self.layers else self.others
+        on_agent = {entry_id(): self.on_agent} if self.on_agent else {}
+        node = ConsulNode("host", entries, self.whole, on_agent, self.dead_since, passing=self.passing)
+        nodes = self.clients if isinstance(self.clients, Unknown) else Found({c.id: c for c in self.clients})
+        nomad = NomadView(self.index, nodes, {allocation_id(): self.read, **self.other_reads})
+        dials = {address: Dial.REFUSED for address in (CLIENT, *(e.address for e in entries)) if address.host == IP}
+        ports = self.ports if isinstance(self.ports, Unknown) else Found(frozenset(self.ports))
+        host = HostView(ports, frozenset({IP}), dials | self.dials, {allocation_id(): self.client_runs})
+        local = self.policy.scope is Scope.NODE
+        return Observation(now, "dc1", (node,), self.memory, self.pause, nomad, host if local else HostView())
+
+    def plan(self, now=NOW):
+        return plan(self.observation(now), self.policy)
+
+    def finding(self, now=NOW):
+        return next((finding for finding in self.plan(now).findings if finding.id == entry_id()), None)
+
+    def verdict(self, now=NOW):
+        finding = self.finding(now)
+        return finding and f"{finding.verdict} {finding.reason}"
+
+    def then(self, now=NOW, **changes):
+        """The world after one pass in this one."""
+        return replace(self, memory=self.plan(now).memory, **changes)
+
+    def but(self, **changes):
+        return replace(self, **changes)
+
+    def rebooted(self):
+        """After a pass and a power cut, with Nomad still down."""
+        after = self.then(read=DOWN, clients=DOWN, index=DOWN, ports=frozenset())
+        return after.but(memory=after.memory.in_boot("next"))

@@ -1,0 +1,136 @@
+"""Live services that look stale. The grace period is 0 throughout, so that waiting longer could change nothing."""
+
+import ctypes
+import socket
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from reconciler.sandbox.jobs import group, job, service, task, web_job
+from tests.support.needs import needs
+from tests.support.observer import Observer
+from tests.support.wait import eventually
+
+CLONE_NEWNET = 0x40000000
+SYNC = ("sync", "--json", "--grace", "0")
+
+
+@pytest.fixture
+def own_network():
+    """Moves this thread, and all that it starts, into a network namespace where NAT rules harm nobody."""
+    needs("root", "nft", "ip")
+    libc = ctypes.CDLL(None, use_errno=True)
+    with Path("/proc/thread-self/ns/net").open() as outside:
+        assert libc.unshare(CLONE_NEWNET) == 0
+        try:
+            subprocess.run(["ip", "link", "set", "lo", "up"], check=True)
+            yield
+        finally:
+            assert libc.setns(outside.fileno(), CLONE_NEWNET) == 0
+
+
+def run_behind_nat(box, protocol):
+    """As in bridge mode: the registered port is a NAT rule, and no socket has it."""
+    listens = {"tcp": [], protocol: ["inner"]}
+    server = task(services=[service(f"nat-{protocol}", "outer")], **listens)
+    [allocation] = box.run_job(job(f"nat-{protocol}", group(tasks=[server], ports=("outer", "inner"))))
+    resources = box.nomad.api.get(f"/v1/allocation/{allocation['ID']}")["AllocatedResources"]
+    ports = {port["Label"]: port["Value"] for port in resources["Shared"]["Ports"]}
+    rule = f"{protocol} dport {ports['outer']} dnat to 127.0.0.1:{ports['inner']}"
+    table = f"table ip {protocol}_nat {{\n chain out {{\n type nat hook output priority -100\n {rule}\n }}\n}}\n"
+    subprocess.run(["nft", "-f", "-"], input=table, text=True, check=True)
+
+    def answers():
+        with socket.socket(type=socket.SOCK_DGRAM if protocol == "udp" else socket.SOCK_STREAM) as caller:
+            caller.settimeout(2)
+            caller.connect(("127.0.0.1", ports["outer"]))
+            caller.send(b"?")
+            return allocation["ID"].encode() in caller.recv(512)
+
+    eventually(answers, "the task to answer through the NAT rule")
+    return box.entries(allocation), answers
+
+
+def listening(box, web):
+    entries = box.entries(*box.run_job(web))
+    eventually(lambda: Observer(box.host.consul).client.health.service(web["ID"], passing=True)[1], "it to listen")
+    return entries
+
+
+def test_a_cut_off_clients_lost_allocations_are_held_even_udp_behind_nat(own_network, new_sandbox, new_cli):
+    box, web = new_sandbox(heartbeat="5s", relay=True), web_job()
+    plain, (tcp, _), (udp, answers) = listening(box, web), run_behind_nat(box, "tcp"), run_behind_nat(box, "udp")
+    cli = new_cli(box, env={"NOMAD_ADDR": box.nomad.server.url})
+    assert cli(*SYNC).code == 0
+    box.nomad.cut_off(box.host.nomad)
+    eventually(lambda: {a["ClientStatus"] for a in box.nomad.api.get("/v1/allocations")} == {"lost"}, "all to be lost")
+
+    for _ in ("lost", "lost and then collected"):
+        result = cli(*SYNC)
+        assert (result.code, result.verdicts(plain | tcp)) == (0, {("hold", "still_serving")})
+        assert result.verdicts(udp) == {("hold", "unconfirmed")}
+        box.nomad.collect_garbage()
+    assert answers()
+    assert plain | tcp | udp <= Observer(box.host.consul).everywhere()
+
+
+@pytest.mark.parametrize("loss", ["restored", "rebuilt"])
+def test_tasks_that_nomads_servers_no_longer_know_are_held(own_network, new_sandbox, new_cli, loss):
+    box = new_sandbox()
+    seasoned, snapshot = new_cli(box), box.nomad.snapshot()
+    plain, (udp, answers) = listening(box, web_job()), run_behind_nat(box, "udp")
+    assert seasoned(*SYNC).code == 0
+    if loss == "restored":
+        box.nomad.restore(snapshot)
+    else:
+        box.nomad.rebuild()
+        seasoned.env |= box.environment()
+    eventually(lambda: box.host.nomad.node()["Status"] == "ready", "the client to be known again", timeout=120)
+    assert box.nomad.api.get("/v1/allocations") == []
+
+    for cli in (seasoned, new_cli(box)):
+        assert cli(*SYNC).verdicts(plain | udp) == {("hold", "still_serving")}
+    assert answers()
+    assert plain | udp <= Observer(box.host.consul).everywhere()
+
+    # With its earlier state it knows that the index went back, and holds even what shows no sign of life.
+    ghost = "_nomad-task-11111111-2222-3333-4444-555555555555-server-old-"
+    box.consul.make_ghost(box.host.consul, ghost, "old")
+    held = seasoned(*SYNC)
+    assert (held.code, held.verdicts([ghost])) == (3, {("hold", "breaker")})
+    forced = seasoned(*SYNC, "--force")
+    assert (forced.findings[ghost]["outcome"], forced.verdicts(plain | udp)) == ("removed", {("hold", "still_serving")})
+
+
+def test_another_nomad_clusters_entries_are_untouched(new_sandbox, new_cli):
+    box = new_sandbox()
+    other = box.add_region()
+    host = box.add_host(region=other)
+    portless = job("theirs", group(tasks=[task(services=[service("theirs", None)])]))
+    theirs = box.entries(*box.run_job(portless, region=other))
+    ours = {name: value for name, value in box.environment().items() if name.startswith("NOMAD_")}
+    result = new_cli(box, host, env=ours)(*SYNC)
+    assert (result.code, result.verdicts(theirs)) == (1, {("hold", "node_unlinked")})
+    assert theirs <= Observer(host.consul).everywhere()
+
+
+def test_a_critical_check_and_a_pending_allocation_keep_their_entries(cluster, cli, run_job, observer):
+    sick = job("sick", group(tasks=[task(services=[service("sick", check="tcp")], command=["/bin/sleep", "600"])]))
+    entries = cluster.entries(*run_job(sick))
+    assert [check["Status"] for check in observer.client.health.checks("sick")[1]] == ["critical"]
+
+    # Its template waits for a variable that nobody writes, so no task ever starts.
+    waits = {"EmbeddedTmpl": '{{ with nomadVar "nomad/jobs/early" }}{{ end }}', "DestPath": "local/x"}
+    init = task("init", command=["/bin/true"], Lifecycle={"Hook": "prestart"}, Templates=[waits])
+    early = job("early", group(tasks=[init, task()], services=[service("early")]))
+    cluster.nomad.submit(early)
+    try:
+        entries |= eventually(lambda: cluster.entries(*cluster.nomad.allocations(early, "pending")), "its service")
+        result = cli(*SYNC)
+        assert cluster.nomad.allocations(early, "pending")
+        assert result.verdicts(entries) == {("keep", "allocation_live")}
+        assert entries <= observer.everywhere()
+    finally:
+        cluster.nomad.stop_job(early)
+        eventually(lambda: not cluster.entries(*cluster.nomad.allocations(early)), "its service to go")
