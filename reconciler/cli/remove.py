@@ -1,0 +1,117 @@
+import sys
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from reconciler.cli.explain import not_blank
+from reconciler.cli.options import OF_A_PASS, options
+
+if TYPE_CHECKING:
+    from reconciler.cli.wiring import Wiring
+    from reconciler.core.report import Report
+
+
+@click.command()
+@click.argument("text", metavar="ID", callback=not_blank)
+@click.option("--node", metavar="NAME", help="The Consul node that has it. Another than this one takes cluster scope.")
+@click.option("--yes", "-y", is_flag=True, help="Do not ask. The ID must then be whole.")
+@click.option("--force", is_flag=True, help="Remove it even if it may be live, or removals are paused.")
+@options("scope", "json", "dry_run", "deadline", *OF_A_PASS)
+def command(
+    text: str, node: str | None, yes: bool, force: bool, as_json: bool, deadline: float | None, **flags: Any
+) -> None:
+    """Remove one entry of any owner, with its sidecar, and verify it.
+
+    It asks first. It refuses an allocation's or a declared job's entry that is not proven stale, unless forced.
+
+    \b
+    Example:
+      consul-reconciler remove billing-1 --node host7
+    """
+    from reconciler.cli.wiring import execute, settings_from
+    from reconciler.core.errors import ReconcilerError
+
+    settings = settings_from(flags)
+    if not yes and not settings.dry_run:
+        proposed = execute(settings, lambda wiring: _propose(wiring, text, node, force, whole=False), deadline)
+        _describe(proposed, "To remove", err=True)
+        try:
+            agreed = click.confirm("Remove?", err=True)
+        except click.Abort:
+            agreed = False
+        if not agreed:
+            raise ReconcilerError("nothing was removed; answer y, or pass --yes")
+        # The answer may have taken minutes, so the evidence is gathered again.
+        chosen = min(proposed.findings, key=lambda finding: len(finding.id))
+        text, node = chosen.id, chosen.node
+
+    report = execute(
+        settings, lambda wiring: _remove(wiring, text, node, force, whole=yes or not settings.dry_run), deadline
+    )
+    if as_json:
+        from reconciler.cli.output import say_json
+
+        say_json(report.as_json())
+    else:
+        _describe(report, "Would remove", err=False)
+    sys.exit(report.exit_code())
+
+
+async def _propose(wiring: "Wiring", text: str, node: str | None, force: bool, *, whole: bool) -> "Report":
+    from dataclasses import replace
+
+    from reconciler.core.errors import ConfigError
+    from reconciler.core.policy import Scope
+    from reconciler.core.report import Report
+    from reconciler.doctor.by_hand import removals
+    from reconciler.doctor.lookup import Sighting, look, own_node
+
+    async def sight(scope: Scope) -> Sighting:
+        return await look(wiring.settings, scope, lambda settings: replace(wiring, settings=settings).sweep())
+
+    here = await own_node(wiring.agents)
+    sighting = await sight(Scope.NODE if node == here else Scope.CLUSTER if node else wiring.settings.scope)
+    finding = sighting.find(text, node)
+    if finding and finding.node == here and sighting.policy.scope is Scope.CLUSTER:
+        # The agent would undo a delete from the catalog alone.
+        sighting = await sight(Scope.NODE)
+        finding = sighting.find(text, here)
+    if finding is None:
+        raise sighting.not_found(text, node)
+    if whole and finding.id != text:  # Once an entry is gone, its ID may be a unique part of another's.
+        raise ConfigError(f"no entry has the ID {text!r}, and a part of one is not enough here; is it {finding.id!r}?")
+    evidence, warnings = sighting.evidence(finding), []
+    if not evidence.local and evidence.node.dead_since is None:
+        warnings.append(f"if a Consul agent on {finding.node} holds it, it will come back: run `remove` there")
+    findings = tuple(removals(sighting, finding, force=force))
+    return Report(sighting.policy.scope, findings, warnings=tuple(warnings), observation=sighting.observation)
+
+
+async def _remove(wiring: "Wiring", text: str, node: str | None, force: bool, *, whole: bool) -> "Report":
+    from dataclasses import replace
+
+    from reconciler.state.journal import Journal
+    from reconciler.sweep.removal import remove
+
+    report = await _propose(wiring, text, node, force, whole=whole)
+    if wiring.settings.dry_run:
+        return report
+    assert wiring.agents.consul is not None
+    findings = await remove(wiring.agents.consul, Journal(wiring.database), report.findings)
+    return replace(report, findings=tuple(findings), warnings=(*report.warnings, *sorted(wiring.database.warnings)))
+
+
+def _describe(report: "Report", untried: str, *, err: bool) -> None:
+    from reconciler.cli.output import printable, say
+    from reconciler.core.finding import Outcome
+
+    words = {Outcome.REMOVED: "Removed", Outcome.FAILED: "Could not remove"}
+    for finding in report.findings:
+        assert finding.entry is not None
+        layers = " and the ".join(finding.entry.layers)
+        word = words[finding.outcome] if finding.outcome else untried
+        say(printable(f"{word} {finding.id} from the {layers} on {finding.node}"), err=err)
+        routed = "; it takes traffic" if not finding.outcome and report.passing(finding) else ""
+        say(printable(f"  {finding.service} at {finding.entry.address}{routed}; {finding.detail}"), err=err)
+    for warning in report.warnings:
+        say(f"warning: {printable(warning)}", err=True)

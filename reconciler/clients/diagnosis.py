@@ -1,0 +1,137 @@
+"""What only `doctor` asks of the agents. No model here has a field for a token's secret, which `self` returns."""
+
+from datetime import datetime
+from typing import Annotated
+
+from pydantic import Field
+
+from reconciler.clients.api import Api, segment
+from reconciler.clients.consul import AGENT_READ, Agent, Consul
+from reconciler.clients.nomad import Nomad
+from reconciler.clients.transport import Answer
+from reconciler.core.payload import Payload, Slice
+from reconciler.core.read import Absent, Found, Listing, Read, Unknown
+
+NOMAD_AGENT_READ = 'agent { policy = "read" }'
+
+
+class Token(Payload):
+    accessor_id: str
+    expiration_time: datetime | None = None
+
+
+class _Role(Payload):
+    id: str
+
+
+class NomadToken(Token):
+    type: str = ""
+    policies: Slice[str] = ()
+    roles: Slice[_Role] = ()
+
+
+class _Named(Payload):
+    name: str
+
+
+class _RolePolicies(Payload):
+    policies: Slice[_Named] = ()
+
+
+class Grant(Payload):
+    policy: str = ""
+
+
+class NamespaceGrant(Payload):
+    name: str
+    capabilities: Slice[str] = ()  # With what `policy` stands for.
+
+
+class Rules(Payload):
+    node: Grant | None = None
+    namespaces: Slice[NamespaceGrant] = ()
+
+
+class _Policy(Payload):
+    rules: Annotated[Rules, Field(alias="RulesJSON")]
+
+
+class ConsulLimits(Payload):
+    """Consul does not promise that `DebugConfig` keeps its shape."""
+
+    http_max_conns_per_client: int | None = None
+    http_addrs: Slice[str] = ()
+    https_addrs: Annotated[Slice[str], Field(alias="HTTPSAddrs")] = ()
+
+
+class ConsulAgent(Agent):
+    debug_config: ConsulLimits = Field(default_factory=ConsulLimits)
+
+
+class DrainOnShutdown(Payload):
+    deadline: str | None = None
+    force: bool | None = None
+
+
+class _ClientConfig(Payload):
+    enabled: bool = False
+    drain: DrainOnShutdown | None = None
+
+
+class NomadConfig(Payload):
+    client: _ClientConfig | None = None
+    leave_on_int: bool = False
+    leave_on_term: bool = False
+
+
+class NomadAgent(Payload):
+    config: Annotated[NomadConfig, Field(alias="config")]
+    stats: Annotated[dict[str, dict[str, str]], Field(alias="stats")] = Field(default_factory=dict)
+
+    @property
+    def node_id(self) -> str:
+        return self.stats.get("client", {}).get("node_id", "")
+
+
+async def consul_agent(consul: Consul) -> Listing[ConsulAgent]:
+    return await consul.get("/v1/agent/self", ConsulAgent, needs=AGENT_READ)
+
+
+async def nomad_agent(nomad: Nomad) -> Listing[NomadAgent]:
+    return await nomad.get("/v1/agent/self", NomadAgent, needs=NOMAD_AGENT_READ)
+
+
+async def leader(api: Api) -> Listing[str]:
+    """Takes no right. Empty while there is none."""
+    return await api.get("/v1/status/leader", str, needs="")
+
+
+async def own_token(api: Api) -> Read[Token]:
+    """Absent with ACLs off. A NomadToken from Nomad."""
+    path = "/v1/acl/token/self"
+    answer = await api.send("GET", path)
+    if isinstance(answer, Answer) and answer.status in {400, 401} and "ACL support disabled" in answer.text:
+        return Absent()
+    read: Listing[Token] = api.decode(answer, path, NomadToken if api.source == "nomad" else Token, "")
+    return Absent() if isinstance(read, Found) and read.value.accessor_id == "acls-disabled" else read
+
+
+async def nomad_rules(nomad: Nomad, token: NomadToken) -> Listing[list[Rules]]:
+    """A token may read its own roles and policies. One that does not exist grants nothing."""
+
+    def absent(answer: Answer) -> bool:
+        return "not found" in answer.text
+
+    names = list(token.policies)
+    for role in token.roles:
+        held = await nomad.find(f"/v1/acl/role/{segment(role.id)}", _RolePolicies, needs="", absent=absent)
+        if isinstance(held, Unknown):
+            return held
+        names += [policy.name for policy in held.value.policies] if isinstance(held, Found) else []
+    rules = []
+    for name in dict.fromkeys(names):
+        policy = await nomad.find(f"/v1/acl/policy/{segment(name)}", _Policy, needs="", absent=absent)
+        if isinstance(policy, Unknown):
+            return policy
+        rules += [policy.value.rules] if isinstance(policy, Found) else []
+    return Found(rules)

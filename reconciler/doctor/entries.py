@@ -1,0 +1,106 @@
+"""Where Nomad, the agent and the catalog disagree, and why."""
+
+import shlex
+from collections.abc import Iterator, Sequence
+
+from reconciler.clients.consul import rule
+from reconciler.core.entry import Layer
+from reconciler.core.finding import Finding, Outcome, Reason, Verdict
+from reconciler.core.observation import PAUSE_KEY
+from reconciler.core.policy import Scope
+from reconciler.core.read import Unknown
+from reconciler.core.report import Report
+from reconciler.core.verdicts.evidence import Evidence
+from reconciler.doctor.check import Check, fault, ok, some, warning
+from reconciler.doctor.links import OWN_TOKEN, cut_off_from_consul
+from reconciler.doctor.versions import Version, parse_version
+
+
+def disagreements(report: Report) -> dict[str, Finding]:
+    """By ID, what one of the three lacks. For a moment, any registration or deregistration looks like this."""
+    if report.scope is not Scope.NODE or report.observation is None:
+        return {}
+    [node] = report.observation.nodes
+    return {
+        f.id: f
+        for f in report.findings
+        if f.verdict is Verdict.MISSING
+        # Consul's servers put their own `consul` entry straight into the catalog.
+        or (f.entry and node.agent_lacks(f.id) and f.id != "consul")
+        or (f.entry and node.whole and Layer.CATALOG not in f.entry.layers and not f.stale)
+    }
+
+
+def check_ghosts(
+    lasting: Sequence[Finding], evidence: Evidence, version: Version | None, acls: bool
+) -> Iterator[Check]:
+    ghosts = [f for f in lasting if f.entry and Layer.AGENT not in f.entry.layers]
+    if not ghosts:
+        yield ok("ghosts", "the catalog has nothing that the agent lacks")
+        return
+    why, cure = _why_not_deleted(evidence.node.name, version, acls)
+    by_hand = [f.id for f in ghosts if not f.stale and f.reason is not Reason.ALLOCATION_LIVE]
+    steps = ["`sync` removes those that are stale"] if any(f.stale for f in ghosts) else []
+    if by_hand:
+        steps.append(f"run `consul-reconciler remove {shlex.quote(by_hand[0])}`" + " and so on" * (len(by_hand) > 1))
+    detail = f"the catalog has entries of {some(f.service for f in ghosts)} that the agent lacks: {why}"
+    yield fault("ghosts", detail, "; ".join([*steps, cure]))
+
+
+def _why_not_deleted(node: str, version: Version | None, acls: bool) -> tuple[str, str]:
+    """Which token the agent deletes with depends on its release. Only its log has the refusal itself."""
+    if not acls:
+        why = "they were written straight into the catalog, or the agent's delete did not reach the servers"
+        return why, "the agent's next full sync should drop them; if not, see its log"
+    logged = "the agent logs `Service deregistration blocked by ACLs` or `ACL not found`"
+    agent_token = f"give the agent's own token (acl.tokens.agent) {rule('node', node, 'write')}"
+    if version is None or version >= (1, 15):
+        return f"the agent deletes with its own token, which is gone or may not write this node ({logged})", agent_token
+    why = f"the agent deletes with the token that registered each, which was revoked or may not write it ({logged})"
+    return why, "to prevent it, revoke a token only after its services are gone, or upgrade Consul to 1.15"
+
+
+def check_registrations(lasting: Sequence[Finding], evidence: Evidence, report: Report) -> Iterator[Check]:
+    name = "registrations"
+    missing = sorted({f.service for f in lasting if f.verdict is Verdict.MISSING})
+    unsynced = {f.service for f in lasting if f.entry and Layer.CATALOG not in f.entry.layers}
+    if missing:
+        yield fault(name, f"Nomad runs {some(missing)} and has not registered it", _register(missing, evidence, report))
+    if unsynced:
+        detail = f"the agent holds {some(unsynced)} and has not put it in the catalog"
+        fix = "the token that registered it is probably gone; register it again with a valid one, or restart Nomad"
+        yield fault(name, detail, fix)
+    if not missing and not unsynced:
+        yield ok(name, "every service that should be registered is")
+
+
+def _register(missing: Sequence[str], evidence: Evidence, report: Report) -> str:
+    if cut_off_from_consul(evidence):
+        return f"repair {OWN_TOKEN}, and restart Nomad"
+    fix = f"check that {OWN_TOKEN}, or the workload's, is valid and has {rule('service', missing[0], 'write')}"
+    versions = [
+        parse_version(c.attributes.get("nomad.version", "")) for c in (evidence.link.ready if evidence.link else ())
+    ]
+    if any(version and version < (1, 9, 1) for version in versions) and any(f.stale for f in report.findings):
+        return f"run `sync`: before 1.9.1, one entry that Nomad cannot remove blocks the rest; or {fix}"
+    return f"{fix}; Nomad's log has Consul's refusal"
+
+
+def check_pass(report: Report) -> Iterator[Check]:
+    name = "entries"
+    if stale := [f for f in report.findings if f.stale]:
+        detail = f"{len(stale)} of {len(report.findings)} are stale: {some(f.service for f in stale)}"
+        yield warning(name, detail, "`plan` shows them; `sync` or the daemon removes them")
+    elif report.complete:
+        yield ok(name, f"none of {len(report.findings)} is stale")
+    if returned := [f for f in report.findings if f.outcome is Outcome.RETURNED]:
+        yield fault(name, f"entries of {some(f.service for f in returned)} keep coming back", returned[0].detail)
+    if report.paused:
+        yield warning("brakes", "removals are paused", f"to resume: consul kv delete {PAUSE_KEY}")
+    if held := report.breaker or next((f.detail for f in report.findings if f.reason is Reason.BREAKER), ""):
+        cause, _, fix = held.rpartition("; ")
+        yield warning("brakes", f"the breaker is open: {cause}", fix)
+    ports = report.observation.host.ports if report.observation and report.scope is Scope.NODE else None
+    if isinstance(ports, Unknown):
+        detail = f"{ports.cause}, so entries of lost and forgotten allocations are held"
+        yield warning("host", detail, "run node scope on the agent's own host, in its network namespace")

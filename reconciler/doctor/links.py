@@ -1,0 +1,80 @@
+"""Which Nomad clients run on which Consul nodes."""
+
+from collections.abc import Iterator, Sequence
+
+from reconciler.clients.consul import AGENT_READ
+from reconciler.core.allocation import Node
+from reconciler.core.entry import CLIENT_PREFIX
+from reconciler.core.read import Found
+from reconciler.core.verdicts.evidence import Evidence
+from reconciler.doctor.check import Check, fault, ok, some, warning
+
+OWN_TOKEN = "the Nomad client's own Consul token"
+_WRONG_CLUSTER = "point NOMAD_ADDR or nomad.addresses at the Nomad cluster that runs there"
+
+
+def check_links(nodes: Sequence[Evidence]) -> Iterator[Check]:
+    """Nomad's nodes must have been read."""
+    whole = [evidence for evidence in nodes if evidence.node.whole]
+    if not whole:
+        return
+    yield _this_host(whole[0]) if whole[0].local else _the_cluster(whole)
+    if blind := [client.name for evidence in whole for client in cut_off_from_consul(evidence)]:
+        detail = f"the Nomad client {some(blind)} cannot read its Consul agent, so it cannot register or deregister"
+        yield fault("link", detail, f"make sure that {OWN_TOKEN} is valid and has {AGENT_READ}, and restart Nomad")
+
+    shared = [f"{e.node.name} ({some(addresses)})" for e in whole if len(addresses := _running_clients(e)) > 1]
+    if shared:
+        detail = f"several Nomad clients share the Consul agent on {some(shared)}, and delete each other's services"
+        yield fault("clients", detail, "give each Nomad client a Consul agent of its own")
+    else:
+        yield ok("clients", "no Consul agent has more than one Nomad client")
+
+
+def cut_off_from_consul(evidence: Evidence) -> list[Node]:
+    """Nomad drops a node's Consul attributes when it cannot read the agent."""
+    return [client for client in evidence.link.ready if not client.consul_node] if evidence.link else []
+
+
+def _this_host(evidence: Evidence) -> Check:
+    name, link = evidence.node.name, evidence.link
+    if link and link.ready:
+        client = link.ready[0]
+        return ok("link", f"the Consul node {name} is the Nomad node {client.name} ({client.id[:8]})")
+    if link:
+        return warning("link", f"no Nomad client on the Consul node {name} is ready", "start it, or check its log")
+    detail = f"no client of this Nomad region runs on the Consul node {name}"
+    if evidence.policy.own_all_nodes:
+        return ok("link", f"{detail}, but own_all_nodes is set")
+    if _has_nomad_entries(evidence):
+        fix = f"{_WRONG_CLUSTER}; if this Consul serves one Nomad region only, set own_all_nodes = true"
+        return fault("link", f"{detail}, so entries that Nomad does not know are held", fix)
+    fix = f"if this host has none, pass --no-nomad; else check `consul` in Nomad's configuration, and {OWN_TOKEN}"
+    return warning("link", detail, fix)
+
+
+def _the_cluster(nodes: Sequence[Evidence]) -> Check:
+    linked = sum(evidence.linked for evidence in nodes)
+    others = [evidence.node.name for evidence in nodes if not evidence.linked and _has_nomad_entries(evidence)]
+    detail = f"{linked} of {len(nodes)} Consul nodes belong to this Nomad region"
+    if not others:
+        return ok("link", detail)
+    detail += f"; Nomad's entries on {some(others)} are taken for another cluster's"
+    if not linked:
+        return fault("link", detail, _WRONG_CLUSTER)
+    return warning("link", detail, "run a reconciler for that cluster too; if there is none, set own_all_nodes = true")
+
+
+def _has_nomad_entries(evidence: Evidence) -> bool:
+    return any(entry.allocation or entry.id.startswith(CLIENT_PREFIX) for entry in evidence.node.entries)
+
+
+def _running_clients(evidence: Evidence) -> set[str]:
+    """By HTTP address. Another cluster's client shows only in its own entry."""
+    addresses = {client.http_addr for client in evidence.link.ready} if evidence.link else set()
+    for entry in evidence.node.entries:
+        if entry.id.startswith(CLIENT_PREFIX):
+            passes = entry.id not in evidence.node.failing and evidence.node.dead_since is None
+            if evidence.serving.at([entry.address]) == Found(True) if evidence.local else passes:
+                addresses.add(str(entry.address))
+    return addresses

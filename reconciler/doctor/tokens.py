@@ -1,0 +1,48 @@
+"""Whether each token is there, valid, and not about to expire."""
+
+import stat
+from collections.abc import Iterator
+from contextlib import suppress
+
+from reconciler.clients.api import Api
+from reconciler.clients.diagnosis import Token, own_token
+from reconciler.config.settings import Agent
+from reconciler.core.read import Absent, Fault, Found, Read, Unknown
+from reconciler.doctor.check import Check, failed, fault, ok, warning
+from reconciler.doctor.expiry import expires_soon
+
+# ACLs are on, and the agent will not describe the token: none is set, or it is a workload identity.
+UNDESCRIBED = Found(Token(accessor_id=""))
+
+
+async def check_token(api: Api, settings: Agent) -> tuple[list[Check], Read[Token]]:
+    """The checks, and the token: Absent with ACLs off, Unknown if it is of no use."""
+    name, secret = f"{api.source} token", api.transport.credentials.token()
+    if isinstance(secret, Unknown):
+        return [failed(name, secret)], secret
+    token = await own_token(api)
+    if isinstance(token, Absent):
+        return [ok(name, "ACLs are off, so none is needed")], token
+    if not secret.value:
+        return [ok(name, "none is set, so the agent's default applies")], UNDESCRIBED
+    if api.source == "nomad" and secret.value.startswith("eyJ"):
+        return [ok(name, "a workload identity")], UNDESCRIBED
+    if isinstance(token, Found):
+        return list(_valid(name, token.value, settings)), token
+    if token.fault is Fault.DENIED:  # Any valid token may read itself.
+        where = settings.token_file or f"the variable, or in {api.source}.token_file"
+        detail = f"{api.name} does not know the token: it is wrong, revoked or expired"
+        return [fault(name, detail, f"put a valid one in {where}")], token
+    return [failed(name, token)], token
+
+
+def _valid(name: str, token: Token, settings: Agent) -> Iterator[Check]:
+    path = settings.token_file
+    if soon := expires_soon(token.expiration_time):
+        fix = f"replace it in {path} before then, unless something rotates that file"
+        yield warning(name, f"it {soon}", fix if path else "use token_file, which can be rotated with no restart")
+    else:
+        yield ok(name, f"valid, accessor {token.accessor_id}" + (f", from {path}" if path else ""))
+    with suppress(OSError):
+        if path and all(part.stat().st_mode & bit for part, bit in ((path, stat.S_IROTH), (path.parent, stat.S_IXOTH))):
+            yield warning(name, f"every user of this host may read {path}", f"chmod o-r {path}")
