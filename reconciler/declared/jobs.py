@@ -62,7 +62,7 @@ class Jobs:
             self.snapshot = snapshot
             return snapshot
 
-    async def observe(self, agent: Agent, node: ConsulNode, gaps: Gaps, acts: bool = True) -> Declared:
+    async def observe(self, agent: Agent, node: ConsulNode, gaps: Gaps, acts: bool) -> Declared:
         assert self.registrar is not None
         snapshot = await self.refresh(host_node(agent), remember=acts)
         entries, present = snapshot.entries, {entry.id for entry in node.entries}
@@ -75,8 +75,7 @@ class Jobs:
             for entry in entries
             for key, name in entry.names.items()
         }
-        gaps.warnings += snapshot.errors
-        return Declared(services, snapshot.whole)
+        return Declared(services, snapshot.whole, snapshot.errors)
 
     async def register(self, findings: list[Finding]) -> list[Finding]:
         assert self.registrar is not None

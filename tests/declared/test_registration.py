@@ -139,7 +139,7 @@ def test_tags_that_others_may_override_stay(site):
     site.verdicts()
     site.box.host.consul.register(site.catalog()["web"]["ID"], "web", Tags=["leader"], EnableTagOverride=True)
     assert site.verdicts() == {"web": KEPT}
-    write(file, file.read_text().replace("tags", "meta { a = 1 }\ntags"))
+    write(file, file.read_text().replace("tags =", "meta { a = 1 }\ntags ="))
     assert site.verdicts() == {"web": CHANGED}
     assert site.catalog()["web"]["Tags"] == ["leader"]
 
