@@ -91,7 +91,7 @@ class Metrics(Collector):
             ("degraded", "Whether something needs a person although passes complete.", bool(status.degraded)),
             ("standby", "Whether this daemon waits for the cluster's lock.", status.standby),
             ("paused", "Whether the pause key exists.", bool(report and report.paused)),
-            ("breaker_open", "Whether the breaker holds removals.", bool(report and report.breaker)),
+            ("breaker_open", "Whether the breaker holds removals.", status.breaker_open),
         ):
             yield GaugeMetricFamily(_PREFIX + name, meaning, value)
 

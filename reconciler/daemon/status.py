@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from reconciler.core.duration import format_duration
+from reconciler.core.finding import Reason, Verdict
 from reconciler.core.read import Unknown
 from reconciler.core.report import Report
 
@@ -50,6 +51,11 @@ class Status:
         return (*(self.report.problems if self.report else ()), *([self.lock_problem] if self.lock_problem else ()))
 
     @property
+    def breaker_open(self) -> bool:
+        report = self.report
+        return report is not None and bool(report.breaker or report.counts[Verdict.HOLD, Reason.BREAKER])
+
+    @property
     def failures(self) -> tuple[str, ...]:
         """Why passes do not complete, or a standby could not take over."""
         if self.report is None and not self.standby:
@@ -66,12 +72,26 @@ class Status:
             *(cause for causes in self.troubles.values() for cause in causes),
         )
 
-    def health(self) -> dict[str, Any]:
+    def health(self, *, in_detail: bool = True) -> dict[str, Any]:
+        """The detail names services, nodes and files. Without it, the causes are only their kinds."""
         failures, degraded = self.failures, self.degraded
         return {
             "status": "failing" if failures else "degraded" if degraded else "ok",
-            "causes": [*failures, *degraded],
-            "warnings": list(self.report.warnings) if self.report else [],
+            "causes": [*failures, *degraded] if in_detail else self._kinds_of_cause(),
+            "warnings": list(self.report.warnings) if self.report and in_detail else [],
             "standby": self.standby,
             "last_success": self.last_success or None,
         }
+
+    def _kinds_of_cause(self) -> list[str]:
+        report = self.report
+        kinds: dict[str, object] = {
+            **{f"{problem.source or 'this host'}: {problem.fault}": True for problem in self.problems},
+            "no pass has ended": self.failures and not self.problems,
+            "removals are paused": report and report.paused,
+            "the breaker is open": self.breaker_open,
+            "entries could not be put right": report and report.faults,
+            "a template is failing": any(state.error for state in self.templates),
+            "another part needs attention": any(self.troubles.values()),
+        }
+        return [f"{kind}; see the log" for kind, holds in kinds.items() if holds]

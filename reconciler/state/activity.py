@@ -1,0 +1,39 @@
+"""The journal in brief. SQLite does the counting, because a status page asks every few seconds."""
+
+import sqlite3
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from reconciler.core.read import Absent, Found, Listing
+from reconciler.state.database import Database
+
+HOUR = 3600
+_COLUMNS = ("time", "node", "id", "service", "allocation", "reason", "outcome", "detail")
+_HAS_WORD = "instr(lower(node || ' ' || id || ' ' || service || ' ' || reason || ' ' || detail), lower(?))"
+
+
+@dataclass(frozen=True, slots=True)
+class Activity:
+    removed_by_hour: dict[int, int] = field(default_factory=dict)  # By the Unix time at which the hour starts.
+    latest: list[dict[str, Any]] = field(default_factory=list)  # Newest first, whatever their outcome.
+
+
+def read_activity(database: Database, since: int, words: Sequence[str], limit: int) -> Listing[Activity]:
+    """Of the records that have all these words."""
+    where = " AND ".join(["time >= ?", *[_HAS_WORD] * len(words)])
+
+    def query(connection: sqlite3.Connection) -> Activity:
+        hours = connection.execute(
+            f"SELECT CAST(time / {HOUR} AS INTEGER) * {HOUR}, count(*) FROM journal"
+            f" WHERE outcome = 'removed' AND {where} GROUP BY 1",
+            [since, *words],
+        ).fetchall()
+        latest = connection.execute(
+            f"SELECT {', '.join(_COLUMNS)} FROM journal WHERE {where} ORDER BY number DESC LIMIT ?",
+            [since, *words, limit],
+        ).fetchall()
+        return Activity(dict(hours), [dict(zip(_COLUMNS, row, strict=True)) for row in latest])
+
+    read = database.read(query)
+    return Found(Activity()) if isinstance(read, Absent) else read
