@@ -12,7 +12,7 @@ from gotpl.parse.lexer import lex
 from gotpl.parse.nodes import IfNode, ListNode, RangeNode, TemplateNode, WithNode
 from gotpl.parse.tokens import TokenKind
 from gotpl.runtime.gofmt import sprintf
-from gotpl.runtime.values import INVALID, UNTYPED_NIL
+from gotpl.runtime.values import INVALID, UNTYPED_NIL, ValueAdapter
 
 from reconciler.templates.query import Refusal
 from reconciler.templates.source import Source
@@ -56,7 +56,21 @@ class _ScopedCompiler(compiler._Compiler):
         super().emit_loop_jump(source_start, is_break=is_break)
 
 
-def mend_scopes() -> None:
+_sandboxed_lookup = ValueAdapter.lookup
+
+
+def _lookup(adapter: ValueAdapter, value: object, field: str) -> object:
+    """A field that a struct lacks is an error with a place, where a key that a map lacks is not."""
+    if not isinstance(value, Record):
+        return _sandboxed_lookup(adapter, value, field)
+    try:
+        return value.field(field)
+    except Refusal as refusal:
+        raise gotpl.TemplateExecutionError(str(refusal)) from None
+
+
+def mend() -> None:
+    ValueAdapter.lookup = _lookup  # type: ignore[method-assign, assignment]
     compiler._Compiler = _ScopedCompiler  # type: ignore[misc]
 
 

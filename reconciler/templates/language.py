@@ -12,7 +12,7 @@ from gotpl.runtime.callables import TemplateCallArityError, TemplateCallTypeErro
 from gotpl.runtime.values import INVALID
 
 from reconciler.templates import containers, scalars
-from reconciler.templates.as_in_go import BUILT_INS, mend_scopes, offset_before, parenthesised
+from reconciler.templates.as_in_go import BUILT_INS, mend, offset_before, parenthesised
 from reconciler.templates.limits import OUTPUT_BYTES, SOURCE_BYTES, mebibytes
 from reconciler.templates.lookups import Lookups, Scope
 from reconciler.templates.query import Refusal
@@ -44,7 +44,7 @@ class Language:
     """Runs one template at a time."""
 
     def __init__(self) -> None:
-        mend_scopes()
+        mend()
         self._lookups = Lookups()
         self._running: gotpl.Template | None = None
         self._functions = {
@@ -59,7 +59,6 @@ class Language:
         # No attribute, property or method of any Python object is allowed: only the fields that records hand out.
         self._policy = gotpl.SandboxPolicy(
             allow_functions=self._functions,
-            allow_custom_lookup=True,
             max_template_chars=2 * SOURCE_BYTES,
             default_budget=_BUDGET,
         )
@@ -74,8 +73,6 @@ class Language:
             output = to_bytes(compiled.template.render(INVALID))
         except gotpl.TemplateExecutionError as error:
             raise source.fault(_explained(error), offset_before(compiled.insertions, error.position or 0)) from None
-        except Refusal as error:
-            raise source.fault(str(error)) from None
         if len(output) > OUTPUT_BYTES:
             raise source.fault(_TOO_LARGE)
         return output

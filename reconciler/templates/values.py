@@ -30,7 +30,7 @@ class Record:
     def __init__(self, kind: str, fields: dict[str, Any], methods: Mapping[str, object] | None = None) -> None:
         self.kind, self.fields, self.methods = kind, fields, methods or {}
 
-    def __gotemplate_lookup__(self, name: str) -> object:
+    def field(self, name: str) -> object:
         if name in self.fields:
             return self.fields[name]
         if name in self.methods:

@@ -6,6 +6,7 @@ import time
 from pathlib import Path
 
 from tests.support.policies import policy
+from tests.support.wait import eventually
 
 
 def block(name, **fields):
@@ -78,3 +79,28 @@ class HostTask:
         """What it has been told, once any signal that was on its way would have come."""
         time.sleep(1.5)
         return self.told
+
+
+def becomes(path, text):
+    __tracebackhide__ = True
+
+    def has_it():
+        assert text_of(path) == text
+        return True
+
+    eventually(has_it, f"{path.name} to be rendered", interval=0.02)
+
+
+def reports(daemon, *words):
+    """Waits until /health is degraded with all of these words, or with none given until it is well."""
+    __tracebackhide__ = True
+
+    def it_does():
+        code, text = daemon.health()
+        health = json.loads(text)
+        assert words or (code, health["status"]) == (200, "ok"), text
+        causes = " ".join(cause for cause in health["causes"] if cause.startswith("template "))
+        assert all(word in causes for word in words), text
+        return True
+
+    eventually(it_does, f"/health to say {words or 'ok'}")

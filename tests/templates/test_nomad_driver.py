@@ -1,0 +1,226 @@
+"""Templates attached to tasks that real Nomad runs."""
+
+from pathlib import Path
+from uuid import uuid4
+
+import pytest
+
+from reconciler.sandbox.jobs import group, job, service, task
+from tests.support.needs import needs
+from tests.support.policies import each_rule, without
+from tests.support.proxy import Proxy, respond, rewrite
+from tests.support.wait import consistently, eventually
+from tests.templates.declaring import becomes, declare, hup, replace, reports, template, text_of, tokens
+from tests.templates.traffic import Traffic, get
+
+SHIPPED = Path(__file__).parents[2] / "deploy" / "nomad"
+FOLDER = "/var/lib/haproxy-config"
+
+
+@pytest.fixture(scope="module")
+def box(new_module_sandbox, nomad_version):
+    return new_module_sandbox(nomad_version=nomad_version)
+
+
+@pytest.fixture(scope="module")
+def without_consul(new_module_sandbox):
+    return new_module_sandbox(consul=False)
+
+
+@pytest.fixture
+def submit():
+    """`submit(box, job)`; the job is stopped after the test."""
+    submitted = []
+    yield lambda box, spec: submitted.append((box, spec)) or box.nomad.submit(spec)
+    for box, spec in submitted:
+        box.nomad.stop_job(spec)
+
+
+def shipped_haproxy(box, tmp_path):
+    """The shipped files. There is no Docker here, so raw_exec and a mount namespace stand in for its container."""
+    needs("root", "haproxy", "unshare")
+    folder, jobs, port = tmp_path / "volume", tmp_path / "jobs", box.ports.one()
+    for made in (folder, jobs):
+        made.mkdir()
+    hcl = (SHIPPED / "haproxy.nomad.hcl").read_text()
+    spec = box.nomad.api.put("/v1/jobs/parse", {"JobHCL": hcl, "Canonicalize": True})
+    [lb] = spec["TaskGroups"]
+    lb["Networks"][0]["ReservedPorts"][0]["Value"], lb["Volumes"] = port, None
+    for member in lb["Tasks"]:
+        config, [mount] = member["Config"], member.pop("VolumeMounts")
+        enter = f'mount --bind -o ro {folder} {mount["Destination"]} && exec "$@"'
+        arguments = ["--mount", "sh", "-c", enter, "sh", config["command"], *config["args"]]
+        member |= {"Driver": "raw_exec", "Config": {"command": "unshare", "args": arguments}}
+    declared = (SHIPPED / "haproxy-declared.hcl").read_text()
+    assert FOLDER in declared and FOLDER in hcl
+    replace(jobs / "haproxy.hcl", declared.replace(FOLDER, str(folder)))
+    replace(jobs / "haproxy.cfg.tmpl", (SHIPPED / "haproxy.cfg.tmpl").read_text())
+    return spec, jobs, folder, port
+
+
+def backends(count, **fields):
+    return job("api", group(services=[service("api", **fields)], count=count))
+
+
+def running(box, spec, count):
+    return [allocation["ID"] for allocation in box.nomad.wait_for(spec, "running", count)]
+
+
+def with_route(text, path, answer):
+    rule = f'    http-request return status 200 content-type text/plain string "{answer}" if {{ path {path} }}\n'
+    return text.replace("    default_backend", rule + "    default_backend")
+
+
+def assert_never_restarted(box, spec, allocation):
+    [now] = [a for a in box.nomad.allocations(spec) if a["ClientStatus"] == "running"]
+    assert (now["ID"], now["TaskStates"]["haproxy"]["Restarts"]) == (allocation, 0)
+    assert box.nomad.api.get(f"/v1/job/{spec['ID']}")["Version"] == now["JobVersion"]
+
+
+def test_a_script_rewrites_the_shipped_template_and_haproxy_reloads_in_place(box, new_cli, submit, tmp_path):
+    spec, jobs, folder, port = shipped_haproxy(box, tmp_path)
+    submit(box, backends(1))
+    submit(box, spec)
+    daemon = new_cli(box, env=tokens(box)).daemon("--jobs", jobs)
+    [allocation] = running(box, spec, 1)
+    version, source = box.nomad.api.get("/v1/job/haproxy")["Version"], jobs / "haproxy.cfg.tmpl"
+
+    with Traffic(port) as traffic:
+        submit(box, backends(2))
+        traffic.comes_from(running(box, backends(2), 2))
+
+        good = with_route(source.read_text(), "/who", '{{ env "NOMAD_ALLOC_ID" }}')
+        source.write_text(good + "nonsense\n")
+        reports(daemon, "validate refused")
+        source.write_text(good)
+        eventually(lambda: get(port, "/who") == (200, allocation), "the new route")
+    assert_never_restarted(box, spec, allocation)
+    assert box.nomad.api.get("/v1/job/haproxy")["Version"] == version
+
+    assert [file.name for file in folder.iterdir()] == [f"{allocation}.cfg"]
+    box.nomad.stop_job(spec)
+    eventually(lambda: not list(folder.iterdir()), "the file to go with its allocation")
+    reports(daemon)
+
+
+def test_without_consul_haproxy_follows_nomads_registry_and_a_new_rule(without_consul, new_cli, submit, tmp_path):
+    box = without_consul
+    spec, jobs, _, port = shipped_haproxy(box, tmp_path)
+    source = jobs / "haproxy.cfg.tmpl"
+    replace(source, source.read_text().replace(':= service "api"', ':= nomadService "api"'))
+    new_cli(box, env=tokens(box)).daemon("--no-consul", "--jobs", jobs)
+    submit(box, backends(1, Provider="nomad"))
+    submit(box, spec)
+    [allocation] = running(box, spec, 1)
+
+    with Traffic(port) as traffic:
+        submit(box, backends(2, Provider="nomad"))
+        traffic.comes_from(running(box, backends(2), 2))
+        box.nomad.api.put("/v1/var/edge", {"Items": {"motto": "one"}})
+        replace(source, with_route(source.read_text(), "/motto", '{{ (nomadVar "edge").motto }}'))
+        eventually(lambda: get(port, "/motto") == (200, "one"), "the new route")
+        box.nomad.api.put("/v1/var/edge", {"Items": {"motto": "two"}})
+        eventually(lambda: get(port, "/motto") == (200, "two"), "the new variable", timeout=25)
+    assert_never_restarted(box, spec, allocation)
+
+
+def sleeper(count=1, **fields):
+    name = f"sleeper-{uuid4().hex[:8]}"
+    spec = job(name, group(tasks=[task(command=["/bin/sleep", "600"])], count=count, **fields))
+    return spec, {"job": name, "task": "server"}
+
+
+def test_a_first_file_sends_no_signal_and_a_change_restarts_the_task_in_place(box, new_cli, submit, tmp_path):
+    spec, config = sleeper()
+    source = tmp_path / "source"
+    source.write_text('{{ env "NOMAD_PORT_http" }}')
+    destination = f"{tmp_path}/${{NOMAD_ALLOC_ID}}/port"
+    jobs = declare(tmp_path / "jobs", "a", "nomad", config, template(destination, source=source, change_mode="restart"))
+    submit(box, spec)
+    [allocation] = running(box, spec, 1)
+    whole = box.nomad.api.get(f"/v1/allocation/{allocation}")
+    cli, out = new_cli(box, env=tokens(box)), tmp_path / allocation / "port"
+
+    def restarts():
+        return box.nomad.api.get(f"/v1/allocation/{allocation}")["TaskStates"]["server"]["Restarts"]
+
+    with Proxy(box.host.nomad) as proxy:
+        daemon = cli.daemon("--jobs", jobs, env={"NOMAD_ADDR": proxy.url})
+        becomes(out, str(whole["AllocatedResources"]["Shared"]["Ports"][0]["Value"]))
+        consistently(lambda: proxy.count("/restart") == 0, "no restart for a first file", seconds=1.5)
+        replace(source, "changed")
+        eventually(lambda: restarts() == 1, "one restart")
+
+        # A list that lacks the allocation, and a lookup that fails, do not prove that it is over.
+        proxy.on("/v1/node/.*/allocations", rewrite(lambda _: []))
+        proxy.on("/v1/allocation/", respond(500, "No cluster leader"))
+        daemon.stop()
+        cli("render", "--jobs", jobs, env={"NOMAD_ADDR": proxy.url})
+        assert text_of(out) == "changed"
+
+    box.nomad.stop_job(spec)
+    box.nomad.wait_for(spec, "complete", 1)
+    assert cli("render", "--jobs", jobs).code == 0
+    assert not out.parent.exists() and tmp_path.exists()
+
+
+def test_mistakes_in_attaching_are_named_and_write_nothing(box, new_cli, submit, tmp_path):
+    spec, config = sleeper(2, Meta={"where": "../escaped"})
+    out, jobs = tmp_path / "out", tmp_path / "jobs"
+    blocks = [
+        template(out / "shared", data='{{ env "NOMAD_PORT_http" }}'),
+        template(out / "${NOMAD_META_where}", data="x"),
+        template(out / "${NOMAD_ALOC_ID}", data="x"),
+    ]
+    declare(jobs, "a", "nomad", config, *blocks)
+    declare(jobs, "b", "nomad", config | {"task": "sever"}, template(out / "typo", data="x"))
+    declare(jobs, "c", "nomad", config | {"job": "not-submitted"}, template(out / "later", data="x"))
+    submit(box, spec)
+    running(box, spec, 2)
+
+    result = new_cli(box, env=tokens(box))("render", "--jobs", jobs)
+    for words in ("share one file", "out of its folder", "no variable NOMAD_ALOC_ID", "no task sever; it has server"):
+        assert words in result.stderr
+    assert result.code == 1 and "unplaced" in result.stdout and "later" not in result.stderr
+    assert not out.exists() and not (tmp_path / "escaped").exists()
+
+
+def test_an_allocation_gives_its_upstreams_as_soon_as_it_is_placed(box, new_cli, submit, tmp_path):
+    """A sidecar needs Envoy and CNI, so a proxy adds the upstream to the real allocation."""
+    spec, config = sleeper()
+    spec["TaskGroups"][0]["Tasks"][0]["Templates"] = [
+        {"EmbeddedTmpl": '{{ nomadVar "nomad/jobs" }}', "DestPath": "local/keeps-it-pending"}
+    ]
+    upstream = {"DestinationName": "db-main", "LocalBindPort": 5432}
+
+    def with_upstream(allocations):
+        for allocation in allocations:
+            connect = {"SidecarService": {"Proxy": {"Upstreams": [upstream]}}}
+            allocation["Job"]["TaskGroups"][0]["Services"] = [{"Name": "app", "Connect": connect}]
+        return allocations
+
+    text = '{{ env "NOMAD_UPSTREAM_ADDR_db_main" }}'
+    jobs = declare(tmp_path / "jobs", "a", "nomad", config, hup(tmp_path / "out", data=text))
+    submit(box, spec)
+    box.nomad.wait_for(spec, "pending", 1)
+    with Proxy(box.host.nomad) as proxy:
+        proxy.on("/v1/node/.*/allocations", rewrite(with_upstream))
+        assert new_cli(box, env=tokens(box))("render", "--jobs", jobs, env={"NOMAD_ADDR": proxy.url}).code == 0
+    assert text_of(tmp_path / "out") == "127.0.0.1:5432"
+    box.nomad.wait_for(spec, "pending", 1)
+
+
+@each_rule("nomad-templates")
+def test_each_nomad_rule_is_needed(without_consul, new_cli, submit, tmp_path, rule):
+    box, (spec, config) = without_consul, sleeper()
+    (tmp_path / "out").write_text("old")
+    blocks = [
+        template(tmp_path / "out", data="new", change_mode="restart"),
+        template(tmp_path / "v", data="{{ nomadVarExists `a` }}"),
+    ]
+    jobs = declare(tmp_path / "jobs", "a", "nomad", config, *blocks)
+    submit(box, spec)
+    running(box, spec, 1)
+    token = box.nomad.create_token(without(rule, "nomad-read", "nomad-templates"))
+    result = new_cli(box, env={"NOMAD_TOKEN": token.secret})("render", "--no-consul", "--jobs", jobs)
+    assert result.code == 1 and rule.replace('path "*"', 'path "a"') in result.stderr
