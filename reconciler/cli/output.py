@@ -4,6 +4,7 @@ import json
 import os
 from collections import Counter
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 
 import click
 
@@ -13,6 +14,7 @@ from reconciler.core.policy import Scope
 from reconciler.core.report import Report
 
 _MOST = 200  # Rows; `--json` has them all.
+_PART = 1000
 _COLOURS = {"remove": "red", "failed": "red", "returned": "red", "removed": "green", "registered": "green"}
 
 
@@ -39,22 +41,37 @@ def columns(rows: Iterable[Sequence[str]]) -> list[str]:
 def show(report: Report, as_json: bool) -> None:
     for warning in report.warnings:
         say(f"warning: {printable(warning)}", err=True)
-    for problem in report.problems:
+    for problem in (*report.problems, *report.job_errors):
         say(f"error: {printable(str(problem))}", err=True)
+    if report.breaker:
+        say(f"warning: the breaker is open: {printable(report.breaker)}", err=True)
     if as_json:
-        say_json(report.as_json())
+        _say_report(report)
     elif report.findings or report.complete:
-        _table(report)
+        tokens = sorted((t for t in report.tokens or () if t.verdict is not Verdict.KEEP), key=lambda t: not t.stale)
+        _table(report, report.notable, nodes=report.scope is Scope.CLUSTER)
+        _table(report, tokens, nodes=False, id_is="TOKEN ACCESSOR")
         say(_summary(report))
+        if tokens:
+            say(f"Identity tokens: {_counts(report.tokens or ())}.")
 
 
-def _table(report: Report) -> None:
-    findings = report.notable[:_MOST]
+def _say_report(report: Report) -> None:
+    """A fleet's findings go in parts: at once, their text would take more memory than the pass."""
+    head = json.dumps(replace(report, findings=()).as_json())
+    click.echo(redact(head.removesuffix("]}")), nl=False)
+    for at in range(0, len(report.findings), _PART):
+        part = json.dumps([finding.as_json() for finding in report.findings[at : at + _PART]])
+        click.echo(", " * bool(at) + redact(part[1:-1]), nl=False)
+    click.echo("]}")
+
+
+def _table(report: Report, notable: Sequence[Finding], *, nodes: bool, id_is: str = "ID") -> None:
+    findings = notable[:_MOST]
     if not findings:
         return
-    nodes = report.scope is Scope.CLUSTER
     rows = [[_word(f), f.service, *[f.node] * nodes, f.reason, f.id] for f in findings]
-    header, *lines = columns([["VERDICT", "SERVICE", *["NODE"] * nodes, "REASON", "ID"], *rows])
+    header, *lines = columns([["VERDICT", "SERVICE", *["NODE"] * nodes, "REASON", id_is], *rows])
     say(click.style(header, bold=True))
     indent = " " * header.index("SERVICE")
     for finding, line in zip(findings, lines, strict=True):
@@ -62,8 +79,8 @@ def _table(report: Report) -> None:
         say(click.style(word, fg=_COLOURS.get(word, "yellow"), bold=True) + line.removeprefix(word))
         routed = "; it still takes traffic" if finding.stale and report.passing(finding) else ""
         say(indent + click.style(printable(finding.detail) + routed, dim=True))
-    if len(report.notable) > _MOST:
-        say(f"... and {len(report.notable) - _MOST} more; --json lists them all")
+    if len(notable) > _MOST:
+        say(f"... and {len(notable) - _MOST} more; --json lists them all")
     say()
 
 
@@ -71,7 +88,7 @@ def _word(finding: Finding) -> str:
     return finding.outcome or finding.verdict
 
 
-def _summary(report: Report) -> str:
+def _counts(findings: Iterable[Finding]) -> str:
     words: dict[str, str] = {
         Outcome.REMOVED: "removed",
         Outcome.REGISTERED: "registered",
@@ -83,10 +100,15 @@ def _summary(report: Report) -> str:
         Verdict.HOLD: "held",
         Verdict.KEEP: "kept",
     }
-    counts = Counter(map(_word, report.findings))
-    summary = ", ".join(f"{counts[key]} {word}" for key, word in words.items() if counts[key]) or "No entries"
+    counts = Counter(map(_word, findings))
+    return ", ".join(f"{counts[key]} {word}" for key, word in words.items() if counts[key])
+
+
+def _summary(report: Report) -> str:
+    summary, words = _counts(report.findings) or "No entries", set(map(_word, report.findings))
     if not report.complete:
         return f"{summary}. Incomplete: not everything could be seen."
-    if counts[Verdict.REMOVE]:
+    if Verdict.REMOVE in words:
         return f"{summary}. Nothing was changed; `sync` removes them, unless dry_run is set."
-    return f"{summary}." + (" Nothing is stale." if set(counts) <= {Verdict.KEEP} else "")
+    clean = words <= {Verdict.KEEP} and not any(token.stale for token in report.tokens or ())
+    return f"{summary}." + " Nothing is stale." * clean

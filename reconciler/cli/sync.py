@@ -18,9 +18,11 @@ def command(as_json: bool, force: bool, deadline: float | None, **flags: Any) ->
       consul-reconciler sync --deadline 30s
     """
     from reconciler.cli.output import show
+    from reconciler.cli.progress import run_showing_progress
     from reconciler.cli.wiring import execute, settings_from
     from reconciler.sweep.sweep import Intent
 
-    report = execute(settings_from(flags), lambda wiring: wiring.sweep().run(Intent(force=force)), deadline)
+    intent = Intent(force=force)
+    report = execute(settings_from(flags), lambda wiring: run_showing_progress(wiring.sweep(), intent), deadline)
     show(report, as_json)
     sys.exit(report.exit_code())

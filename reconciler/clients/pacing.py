@@ -21,11 +21,13 @@ class Pace:
     def __init__(self, per_second: float) -> None:
         self._gap = 1 / per_second if per_second else 0.0
         self._penalty = self._next = self._slowed_at = 0.0
+        self._queue = asyncio.Lock()
 
     async def turn(self) -> None:
-        while (wait := self._next - time.monotonic()) > 0:  # Not booked ahead: the gap may change meanwhile.
-            await asyncio.sleep(wait)
-        self._next = time.monotonic() + max(self._gap, self._penalty)
+        async with self._queue:  # In order of arrival, so that a pass cannot starve the renewal of the lock.
+            while (wait := self._next - time.monotonic()) > 0:  # Not booked ahead: the gap may change meanwhile.
+                await asyncio.sleep(wait)
+            self._next = time.monotonic() + max(self._gap, self._penalty)
 
     def slow_down(self) -> None:
         now = time.monotonic()

@@ -1,6 +1,7 @@
 """What stops a removal that the verdict rows allow: the pause key, the breaker, and an entry that keeps returning."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from reconciler.core.allocation import Standing
 from reconciler.core.finding import Finding, Outcome, Reason, Verdict
@@ -16,7 +17,7 @@ CIRCUMSTANTIAL = {Reason.CATALOG_GHOST, Reason.ALLOCATION_FORGOTTEN, Reason.ALLO
 
 
 def brake(finding: Finding, observation: Observation, policy: Policy, breaker: str) -> Finding:
-    if finding.verdict is not Verdict.REMOVE or finding.entry is None:
+    if finding.verdict is not Verdict.REMOVE:
         return finding
     pause = observation.pause
     if isinstance(pause, Found):
@@ -27,9 +28,15 @@ def brake(finding: Finding, observation: Observation, policy: Policy, breaker: s
         return finding.held(Reason.PAUSED, f"the key {PAUSE_KEY} could not be read")
     if breaker and finding.reason in CIRCUMSTANTIAL:
         return finding.held(Reason.BREAKER, breaker)
+    if finding.entry is None:  # A token.
+        return finding
     tries = sum(observation.now - at < WINDOW for at in observation.memory.removals.get(finding.entry.key, ()))
     if tries >= TRIES and finding.reason is not Reason.HOST_STOPPING:
         return finding.ended(Outcome.RETURNED, f"it came back {tries} times; {_likely_cause(finding, policy)}")
+    if policy.scope is Scope.CLUSTER and finding.reason is not Reason.HOST_DEAD:
+        # From afar a ghost looks just like an entry that its agent will put back.
+        caveat = f"its removal may not last: if the Consul agent on {finding.node} holds it, run node scope there"
+        return replace(finding, detail=f"{finding.detail}; {caveat}")
     return finding
 
 
@@ -73,14 +80,19 @@ def _concerned(evidence: Evidence) -> bool:
     node, nomad = evidence.node, evidence.observation.nomad
     if not node.whole:
         return True
+    # A hidden allocation may be a lost one, and that is removed only where an earlier client has been replaced.
+    replaced = evidence.link is not None and len(evidence.link.ready) < len(evidence.link.clients)
     for entry in node.entries:
         if not evidence.policy.covers(node.name, entry.service):
             continue
         if evidence.dead_in is not None and entry.id.startswith("_nomad-"):
             return True
         if entry.allocation and evidence.linked and evidence.ready_clients:
+            standing = nomad.standing(entry.allocation)
+            if standing in {Standing.LIVE, Standing.FINISHED}:
+                continue
             read = nomad.allocation(entry.allocation)
-            unread = isinstance(read, Unknown) and read.fault is not Fault.DENIED
-            if unread or nomad.standing(entry.allocation) in {Standing.LOST, Standing.NOT_FOUND}:
+            hidden = isinstance(read, Unknown) and read.fault is Fault.DENIED
+            if replaced or not (hidden or standing is Standing.LOST):
                 return True
     return False

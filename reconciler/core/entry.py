@@ -50,39 +50,40 @@ class ConsulService(Payload):
 @dataclass(frozen=True, slots=True)
 class Entry:
     node: str
-    registration: ConsulService
+    id: str
+    service: str
+    parent_service: str | None  # What it is the sidecar of. An ordinary port label can imitate the ID's suffix.
+    create_index: int
+    catalog_index: int
     layers: tuple[Layer, ...]
     address: Address
+    as_json: bytes  # The whole registration. As objects, those of a fleet would take several times the memory.
     owner: Owner
     allocation: str | None
 
     @classmethod
     def of(cls, node: str, node_address: str, registration: ConsulService, layers: tuple[Layer, ...]) -> "Entry":
-        address = Address(registration.address or node_address, registration.port)
-        return cls(node, registration, layers, address, *owner_of(registration.id))
+        sidecar = registration.kind == "connect-proxy"
+        return cls(
+            node,
+            registration.id,
+            registration.service,
+            str((registration.proxy or {}).get("DestinationServiceName", "")) if sidecar else None,
+            registration.create_index,
+            registration.modify_index,
+            layers,
+            Address(registration.address or node_address, registration.port),
+            registration.__pydantic_serializer__.to_json(registration, by_alias=True),
+            *owner_of(registration.id),
+        )
 
     @property
-    def id(self) -> str:
-        return self.registration.id
-
-    @property
-    def service(self) -> str:
-        return self.registration.service
-
-    @property
-    def catalog_index(self) -> int:
-        return self.registration.modify_index
+    def registration(self) -> ConsulService:
+        return ConsulService.model_validate_json(self.as_json)
 
     @property
     def key(self) -> str:
         return f"{self.node}/{self.id}"
-
-    @property
-    def parent_service(self) -> str | None:
-        """The service that this entry is the sidecar of. An ordinary port label can imitate the ID's suffix."""
-        if self.registration.kind != "connect-proxy":
-            return None
-        return str((self.registration.proxy or {}).get("DestinationServiceName", ""))
 
 
 def owner_of(entry_id: str) -> tuple[Owner, str | None]:

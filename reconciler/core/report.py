@@ -23,6 +23,7 @@ class Report:
     observation: Observation | None = None  # None when Consul did not answer at all.
     grace_ends_in: float | None = None
     duration: float = 0.0
+    tokens: tuple[Finding, ...] | None = None  # Nomad's service identity tokens; None if they were not listed.
 
     @property
     def complete(self) -> bool:
@@ -32,11 +33,15 @@ class Report:
     def paused(self) -> bool:
         return self.observation is not None and isinstance(self.observation.pause, Found)
 
+    @property
+    def job_errors(self) -> tuple[str, ...]:
+        return self.observation.declared.errors if self.observation and self.observation.declared else ()
+
     @cached_property
     def faults(self) -> tuple[Finding, ...]:
         """What it could not do."""
-        failed = {Outcome.FAILED, Outcome.RETURNED}
-        return tuple(f for f in self.findings if f.outcome in failed or f.reason is Reason.NODE_UNLINKED)
+        failed, blind = {Outcome.FAILED, Outcome.RETURNED}, {Reason.NODE_UNLINKED, Reason.TASK_UNKNOWN}
+        return tuple(f for f in self._with_tokens if f.outcome in failed or f.reason in blind)
 
     @cached_property
     def notable(self) -> tuple[Finding, ...]:
@@ -56,12 +61,12 @@ class Report:
     def degraded(self) -> tuple[str, ...]:
         """What needs a person although passes complete."""
         causes = [f"removals are paused by the key {PAUSE_KEY}"] if self.paused else []
-        if held := next((f.detail for f in self.findings if f.reason is Reason.BREAKER), self.breaker):
+        if held := next((f.detail for f in self._with_tokens if f.reason is Reason.BREAKER), self.breaker):
             causes.append(f"the breaker is open: {self.breaker or held}")
         if self.faults:
             first = self.faults[0]
             causes.append(f"{len(self.faults)} entries could not be put right, first {first.service}: {first.detail}")
-        return tuple(causes)
+        return (*causes, *self.job_errors)
 
     def passing(self, finding: Finding) -> bool:
         """Whether Consul still routes traffic to it."""
@@ -70,20 +75,28 @@ class Report:
 
     def exit_code(self, *, hook: bool = False) -> int:
         """For the two hooks, Nomad being down is no fault."""
+        if self.job_errors:
+            return 2
         excused = ("nomad", Fault.UNREACHABLE) if hook else None
         if self.faults or any((problem.source, problem.fault) != excused for problem in self.problems):
             return 1
-        return 3 if any(finding.stale for finding in self.findings) else 0
+        return 3 if any(finding.stale for finding in self._with_tokens) else 0
 
     def as_json(self) -> dict[str, Any]:
         return {
             "version": JSON_VERSION,
             "scope": self.scope,
             "complete": self.complete,
-            "problems": [str(problem) for problem in self.problems],
+            "problems": [*map(str, self.problems), *self.job_errors],
             "warnings": list(self.warnings),
-            "findings": [finding.as_json() for finding in self.findings],
+            "breaker": self.breaker or None,
+            "tokens": None if self.tokens is None else [_token_as_json(token) for token in self.tokens],
+            "findings": [finding.as_json() for finding in self.findings],  # Last: the output streams it.
         }
+
+    @property
+    def _with_tokens(self) -> tuple[Finding, ...]:
+        return self.findings + (self.tokens or ())
 
     @cached_property
     def _nodes(self) -> dict[str, ConsulNode]:
@@ -92,3 +105,7 @@ class Report:
     def _only_in_catalog(self, finding: Finding) -> bool:
         node = self._nodes.get(finding.node)
         return node is not None and node.agent_lacks(finding.id) and finding.id != "consul"
+
+
+def _token_as_json(token: Finding) -> dict[str, Any]:
+    return {name: value for name, value in token.as_json().items() if name not in {"node", "layers"}}

@@ -5,7 +5,7 @@ import logging
 import math
 import time
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import asdict, replace
 
 from reconciler.core.finding import Outcome
 from reconciler.core.policy import Scope
@@ -15,12 +15,14 @@ from reconciler.daemon.changes import log_changes
 from reconciler.daemon.context import Context
 from reconciler.daemon.lock import Lock
 from reconciler.daemon.topics import topics
+from reconciler.sweep.progress import Progress
 from reconciler.sweep.sweep import Intent, Sweep
 
 log = logging.getLogger(__name__)
 
 _NODE_GAP = 0.05  # Changes come in bursts.
 _FIRST_RETRY = 0.25
+_LONG = 10.0  # A pass logs its progress this often.
 _OVERDUE = 120.0  # Beyond the interval, and beyond what the last pass took.
 
 
@@ -57,10 +59,12 @@ class _Passes:
             failed = not report.complete or any(finding.outcome is Outcome.FAILED for finding in report.faults)
             retry = min(retry * 2, interval) if failed else _FIRST_RETRY
             pause = min(retry if failed else interval, report.grace_ends_in or interval)
-            context.status.overdue_at = time.monotonic() + max(pause, gap) + 3 * report.duration + _OVERDUE
-            await asyncio.sleep(gap)
+            # However busy a fleet is, its servers get as long a rest as the pass took.
+            rest = max(gap, min(report.duration, interval)) if report.scope is Scope.CLUSTER else gap
+            context.status.overdue_at = time.monotonic() + max(pause, rest) + 3 * report.duration + _OVERDUE
+            await asyncio.sleep(rest)
             with suppress(TimeoutError):
-                async with asyncio.timeout(pause - gap):
+                async with asyncio.timeout(pause - rest):
                     await wake.wait()
 
     async def on_schedule(self, expression: str) -> None:
@@ -88,7 +92,7 @@ class _Passes:
         context, fence = self._context, self._lock.fence if self._lock else None
         intent = Intent(look_only=look_only, continuous=True, standby=bool(self._lock and not fence), fence=fence)
         try:
-            report = await self._sweep.run(intent)
+            report = await self._logging_progress(intent)
         except Exception as error:  # A fault in one pass must not end the checks and templates too.
             log.exception("pass crashed")
             cause = f"the pass crashed with {type(error).__name__}"
@@ -96,8 +100,25 @@ class _Passes:
                 context.settings.scope, problems=(Unknown(Fault.LOCAL, cause, "report the log's traceback"),)
             )
         if intent.standby:  # The findings are the leader's to report, or each would count once per replica.
-            report = replace(report, findings=(), breaker="", grace_ends_in=None)
+            report = replace(report, findings=(), tokens=None, breaker="", grace_ends_in=None)
         log_changes(context.status.report, report)
         context.status.record(report)
         context.metrics.count(report)
         return report
+
+    async def _logging_progress(self, intent: Intent) -> Report:
+        progress, status = Progress(), self._context.status
+
+        async def follow() -> None:
+            while True:
+                before = replace(progress)
+                await asyncio.sleep(_LONG)
+                if progress != before:  # A pass that a rate limit slows down is not overdue.
+                    status.overdue_at = max(status.overdue_at, time.monotonic() + _OVERDUE)
+                    log.info("pass under way", extra=asdict(progress))
+
+        following = asyncio.create_task(follow(), name="progress")
+        try:
+            return await self._sweep.run(replace(intent, progress=progress))
+        finally:
+            following.cancel()

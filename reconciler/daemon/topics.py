@@ -9,6 +9,7 @@ from reconciler.clients.watches import Topic
 from reconciler.core.observation import PAUSE_KEY
 from reconciler.core.policy import Scope
 from reconciler.core.report import Report
+from reconciler.sweep.catalog import NO_NODE
 from reconciler.sweep.node import nodes_on
 
 
@@ -17,7 +18,7 @@ def topics(agents: Agents, report: Report, *, standby: bool = False) -> Iterator
     if consul is None:
         return
     if observation is None:
-        yield Topic(consul, "/v1/catalog/nodes", (("filter", 'Node == ""'),))  # Only to see the agent return.
+        yield Topic(consul, "/v1/catalog/nodes", (("filter", NO_NODE),))  # Only to see the agent return.
         return
     if standby and nomad:  # It only keeps its links.
         yield Topic(nomad, "/v1/nodes", (("per_page", "1"),))

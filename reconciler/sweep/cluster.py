@@ -1,70 +1,64 @@
 """Observing cluster scope. It starts from Consul's catalog, so hosts that Nomad has forgotten are found."""
 
 import time
-from collections import defaultdict
+from collections.abc import Set
+from dataclasses import replace
 
-from reconciler.clients.consul import NODE_READ, Agent, Consul, HealthCheck
+from reconciler.clients.consul import Agent, Consul
 from reconciler.clients.nomad import Nomad
-from reconciler.clients.pacing import for_each
-from reconciler.core.allocation import Allocation
-from reconciler.core.entry import Entry, Layer
+from reconciler.core.allocation import Standing
+from reconciler.core.links import find_links
 from reconciler.core.memory import Memory
 from reconciler.core.observation import ConsulNode, NomadView, Observation
 from reconciler.core.policy import Policy
-from reconciler.core.read import Found, Read, Unknown
-from reconciler.sweep.sight import (
-    Gaps,
-    NomadNodes,
-    check_sight,
-    health,
-    look_up_the_rest,
-    read_pause,
-    read_server_hosts,
-)
+from reconciler.core.read import Found, Unknown
+from reconciler.sweep.catalog import Catalog
+from reconciler.sweep.progress import Progress
+from reconciler.sweep.region import RegionTables
+from reconciler.sweep.sight import Gaps, read_pause, read_server_hosts
+
+_ONE_WITNESS = {Standing.LOST, Standing.NOT_FOUND}
 
 
 class ClusterObserver:
     def __init__(self, consul: Consul, nomad: Nomad) -> None:
-        self._consul, self._nomad, self._nomad_nodes = consul, nomad, NomadNodes(nomad)
+        self._consul, self._nomad = consul, nomad
+        self._catalog, self._region = Catalog(consul), RegionTables(nomad)
 
-    async def observe(self, agent: Agent, memory: Memory, policy: Policy, gaps: Gaps) -> Observation:
-        nodes = await self._catalog(policy, gaps)
-        nomad = await self._nomad_view(nodes, gaps)
-        pause = await read_pause(self._consul, gaps)
-        return Observation(time.monotonic(), agent.config.datacenter, nodes, memory, pause, nomad)
+    async def observe(
+        self, agent: Agent, memory: Memory, policy: Policy, gaps: Gaps, progress: Progress, also: Set[str]
+    ) -> Observation:
+        """`also` are allocations to ask about although they may have no entry."""
+        nodes = await self._catalog.read(policy, gaps, progress)
+        view = await self._nomad_view(nodes, gaps, progress, also)
+        observation = Observation(time.monotonic(), agent.config.datacenter, nodes, memory, nomad=view)
+        nodes = await self._with_passing_checks(observation, gaps, progress)
+        return replace(observation, nodes=nodes, pause=await read_pause(self._consul, gaps))
 
-    async def _catalog(self, policy: Policy, gaps: Gaps) -> tuple[ConsulNode, ...]:
-        consul = self._consul
-        listed = gaps.note(await consul.nodes())
-        if isinstance(listed, Unknown):
-            return ()
-        if not listed.value or listed.filtered or await consul.allowed([("node", "?", "read")]) == Found([False]):
-            gaps.note(consul.denied(NODE_READ, "cannot see every node"))
-        reads = await for_each((node.node for node in listed.value), consul.node_services)
-        await check_sight(
-            consul, policy, gaps, filtered=any(isinstance(r, Found) and r.filtered for r in reads.values())
-        )
-        checks = gaps.note(await consul.critical_checks())
-        critical: defaultdict[str, list[HealthCheck]] = defaultdict(list)
-        for check in checks.value if isinstance(checks, Found) else ():
-            critical[check.node].append(check)
-
-        nodes = []
-        for node in listed.value:
-            read = gaps.note(reads[node.node])
-            services = read.value.services if isinstance(read, Found) else ()
-            entries = tuple(Entry.of(node.node, node.address, service, (Layer.CATALOG,)) for service in services)
-            whole = not isinstance(read, Unknown) and isinstance(checks, Found)
-            nodes.append(ConsulNode(node.node, entries, whole, {}, *health(critical[node.node])))
-        return tuple(nodes)
-
-    async def _nomad_view(self, nodes: tuple[ConsulNode, ...], gaps: Gaps) -> NomadView:
-        nomad = self._nomad
-        index = gaps.note(await nomad.allocations_index())
+    async def _nomad_view(
+        self, nodes: tuple[ConsulNode, ...], gaps: Gaps, progress: Progress, also: Set[str]
+    ) -> NomadView:
+        index = gaps.note(await self._nomad.allocations_index())
         if isinstance(index, Unknown):
             return NomadView(index, index)
-        clients = gaps.note(await self._nomad_nodes.read())
-        stubs = gaps.note(await nomad.allocations())
-        listed: dict[str, Read[Allocation]] = {a.id: Found(a) for a in stubs.value} if isinstance(stubs, Found) else {}
-        allocations = await look_up_the_rest(nomad, listed, nodes, gaps)
-        return NomadView(index, clients, allocations, await read_server_hosts(nomad, nodes))
+        clients = gaps.note(await self._region.nodes(progress))
+        wanted = {entry.allocation for node in nodes for entry in node.entries if entry.allocation} | also
+        allocations = await self._region.allocations(index.value, wanted, gaps, progress)
+        return NomadView(index, clients, allocations, await read_server_hosts(self._nomad, nodes))
+
+    async def _with_passing_checks(
+        self, observation: Observation, gaps: Gaps, progress: Progress
+    ) -> tuple[ConsulNode, ...]:
+        """Read only where a ready client may still run what its servers have forgotten."""
+        nomad, links = observation.nomad, find_links(observation)
+        doubtful = [
+            node.name
+            for node in observation.nodes
+            if node.name in links and links[node.name].ready
+            if any(e.allocation and nomad.standing(e.allocation) in _ONE_WITNESS for e in node.entries)
+        ]
+        reads = await progress.for_each("Reading nodes' checks", doubtful, self._catalog.passing)
+        return tuple(
+            replace(node, passing=read.value) if isinstance(read := gaps.note(reads.get(node.name)), Found) else node
+            for node in observation.nodes
+        )

@@ -1,5 +1,6 @@
 """Apply and verify. One entry's failure never stops the others."""
 
+import json
 import logging
 from collections.abc import Sequence
 
@@ -9,6 +10,7 @@ from reconciler.core.entry import Entry, Layer
 from reconciler.core.finding import Finding, Outcome
 from reconciler.core.read import Fault, Found, Unknown
 from reconciler.state.journal import Journal
+from reconciler.sweep.progress import Progress
 
 log = logging.getLogger(__name__)
 
@@ -16,11 +18,17 @@ _STILL_THERE = Unknown(Fault.BAD_ANSWER, "the catalog still has it", "the next p
 
 
 async def remove(
-    consul: Consul, journal: Journal, findings: Sequence[Finding], fence: Fence | None = None
+    consul: Consul,
+    journal: Journal,
+    findings: Sequence[Finding],
+    fence: Fence | None = None,
+    progress: Progress | None = None,
 ) -> list[Finding]:
     """The same findings, each with its outcome. An entry counts as removed once the catalog no longer has it."""
     journal.begin(findings)
-    failures = await _apply(consul, [finding.entry for finding in findings if finding.entry], fence)
+    failures = await _apply(
+        consul, [finding.entry for finding in findings if finding.entry], fence, progress or Progress()
+    )
     results = []
     for finding in findings:
         assert finding.entry is not None
@@ -30,13 +38,13 @@ async def remove(
         results.append(finding.ended(Outcome.REMOVED))
         if log.isEnabledFor(logging.INFO):
             fields = {"node": finding.node, "id": finding.id, "reason": finding.reason, "detail": finding.detail}
-            registration = finding.entry.registration.model_dump(by_alias=True)
+            registration = json.loads(finding.entry.as_json)
             log.info("service deregistered", extra={**fields, "registration": registration})
     journal.finish(results)
     return results
 
 
-async def _apply(consul: Consul, entries: list[Entry], fence: Fence | None) -> dict[str, Unknown]:
+async def _apply(consul: Consul, entries: list[Entry], fence: Fence | None, progress: Progress) -> dict[str, Unknown]:
     """The failures, by entry key."""
     failures: dict[str, Unknown] = {}
     held = {entry.key: entry for entry in entries if Layer.AGENT in entry.layers}
@@ -47,12 +55,12 @@ async def _apply(consul: Consul, entries: list[Entry], fence: Fence | None) -> d
     # A catalog delete is undone while the agent holds the entry.
     left = [entry for entry in entries if entry.key not in failures]
     if held:  # The agent has told the catalog itself, unless its token for the service is gone.
-        present = await _in_catalog(consul, left)
+        present = await _in_catalog(consul, left, progress)
         left = [entry for entry in left if entry.key in present]
     refused: dict[str, Unknown] = {}
     for wave in _sidecars_first([entry for entry in left if Layer.CATALOG in entry.layers]):
-        refused |= await _delete(consul, wave, fence)
-    for key, cause in (await _in_catalog(consul, left)).items():
+        refused |= await _delete(consul, wave, fence, progress)
+    for key, cause in (await _in_catalog(consul, left, progress)).items():
         failures[key] = refused.get(key, cause)
     # A token that is refused may have gone blind too, and then the catalog only looks clean.
     return failures | {key: cause for key, cause in refused.items() if cause.fault in {Fault.DENIED, Fault.TOKEN}}
@@ -64,16 +72,18 @@ def _sidecars_first(entries: list[Entry]) -> tuple[list[Entry], list[Entry]]:
     return sidecars, [entry for entry in entries if entry.parent_service is None]
 
 
-async def _delete(consul: Consul, entries: list[Entry], fence: Fence | None) -> dict[str, Unknown]:
+async def _delete(consul: Consul, entries: list[Entry], fence: Fence | None, progress: Progress) -> dict[str, Unknown]:
     size = TRANSACTION_SIZE - bool(fence)
-    answers = await for_each(range(0, len(entries), size), lambda at: consul.delete(entries[at : at + size], fence))
+    answers = await progress.for_each(
+        "Sending transactions", range(0, len(entries), size), lambda at: consul.delete(entries[at : at + size], fence)
+    )
     refused: dict[str, Unknown] = {}
     for at, answer in answers.items():
         refused |= {entry.key: answer for entry in entries[at : at + size]} if isinstance(answer, Unknown) else answer
     return refused
 
 
-async def _in_catalog(consul: Consul, entries: list[Entry]) -> dict[str, Unknown]:
+async def _in_catalog(consul: Consul, entries: list[Entry], progress: Progress) -> dict[str, Unknown]:
     """By key, the entries that are not known to be gone."""
 
     async def ids_on(node: str) -> set[str] | Unknown:
@@ -84,7 +94,7 @@ async def _in_catalog(consul: Consul, entries: list[Entry]) -> dict[str, Unknown
             return Unknown(read.fault, f"it could not be verified: {read.cause}", read.fix, read.source)
         return Unknown(Fault.BAD_ANSWER, "it could not be verified: the catalog does not show the node")
 
-    catalog = await for_each({entry.node for entry in entries}, ids_on)
+    catalog = await progress.for_each("Verifying nodes", {entry.node for entry in entries}, ids_on)
     present = {}
     for entry in entries:
         ids = catalog[entry.node]

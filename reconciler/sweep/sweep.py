@@ -9,19 +9,25 @@ from reconciler.clients.nomad_region import read_region
 from reconciler.config.settings import Settings
 from reconciler.core.finding import Finding, Verdict
 from reconciler.core.memory import Memory
+from reconciler.core.observation import Observation
 from reconciler.core.planner import plan
 from reconciler.core.policy import Scope
 from reconciler.core.read import Unknown
 from reconciler.core.remembering import keep_a_reset, remember_removals
 from reconciler.core.report import Report
+from reconciler.core.tokens import IdentityToken, judge_tokens, own_cluster
 from reconciler.host.boot import boot_id
 from reconciler.state.database import Database
 from reconciler.state.documents import Document
 from reconciler.state.journal import Journal
 from reconciler.sweep.cluster import ClusterObserver
 from reconciler.sweep.node import DeclaredJobs, NodeObserver
+from reconciler.sweep.progress import Progress
 from reconciler.sweep.removal import remove
 from reconciler.sweep.sight import Gaps
+from reconciler.sweep.tokens import Tokens
+
+_MOST_PROBLEMS = 20  # A broken proxy gives one for each node of a fleet.
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,6 +38,7 @@ class Intent:
     continuous: bool = False
     standby: bool = False  # Another replica holds the lock.
     fence: Fence | None = None
+    progress: Progress | None = None
 
 
 class Sweep:
@@ -40,11 +47,14 @@ class Sweep:
     ) -> None:
         self._settings, self._consul, self._database, self._declared = settings, agents.consul, database, declared
         self._observer: NodeObserver | ClusterObserver | None = None
+        self._tokens: Tokens | None = None
         if agents.consul and agents.nomad and settings.scope is Scope.CLUSTER:
             self._observer = ClusterObserver(agents.consul, agents.nomad)
+            self._tokens = Tokens(agents.consul, revoke=settings.revoke_tokens)
         elif agents.consul:
             self._observer = NodeObserver(agents.consul, agents.nomad, declared)
         self._memories: dict[str, Document[Memory]] = {}
+        self._cluster_ids: dict[str, Document[str]] = {}
         self._fence: Fence | None = None
         self._nomad, self._region = agents.nomad, ""
 
@@ -57,26 +67,47 @@ class Sweep:
             return Report(scope, problems=(agent,), duration=time.monotonic() - started)
 
         acts = not (intent.look_only or intent.standby or self._settings.dry_run)
-        policy = replace(
-            self._settings.policy, force=intent.force, host_stopping=intent.host_stopping, continuous=intent.continuous
-        )
         # A dry run with --force shows what would go, and must not reset the breaker.
         remembers = not (intent.look_only or intent.host_stopping or (intent.force and not acts))
         subject = gaps.note(await self._subject(agent.value))
         if isinstance(subject, Unknown):  # Without its memory the breaker is blind.
             subject, acts, remembers = "", False, False
+        policy = replace(
+            self._settings.policy,
+            acts=acts,
+            force=intent.force,
+            host_stopping=intent.host_stopping,
+            continuous=intent.continuous,
+        )
         document = self._memory_of(f"memory/{scope}/{agent.value.config.datacenter}/{subject}")
         memory = recalled = self._recall(document, remembers)
         if intent.standby or (intent.fence and intent.fence != self._fence):
             memory = replace(memory, timers={})  # A new leader starts the grace periods afresh.
 
-        observation = await self._observer.observe(agent.value, memory, policy, gaps)
+        progress = intent.progress or Progress()
+        tokens = await self._tokens.read(gaps) if self._tokens else None  # Like entries, before Nomad is asked.
+        if isinstance(self._observer, ClusterObserver):
+            also = {token.allocation for token in tokens or ()}
+            observation = await self._observer.observe(agent.value, memory, policy, gaps, progress, also)
+        else:
+            observation = await self._observer.observe(agent.value, memory, policy, gaps)
         planned = plan(observation, policy)
-        findings = planned.findings
         if acts:
-            findings = await self._apply(self._consul, findings, intent.fence)
+            planned = replace(
+                planned, findings=await self._apply(self._consul, planned.findings, intent.fence, progress)
+            )
+
+        leaks = None
+        if self._tokens and tokens is not None:
+            cluster = self._cluster_id(subject, tokens, observation, remembers)
+            leaks, planned = judge_tokens(tokens, observation, policy, planned, cluster, complete=not gaps.problems)
+            if acts:
+                leaks = await self._tokens.revoke(Journal(self._database), leaks, intent.fence, progress)
+            if not self._settings.revoke_tokens and any(token.verdict is Verdict.REMOVE for token in leaks):
+                gaps.warnings.append("identity tokens have outlived their allocations; --revoke-tokens revokes them")
+
         if remembers:
-            memory = remember_removals(planned.memory, findings, policy, observation.now)
+            memory = remember_removals(planned.memory, planned.findings, policy, observation.now)
             latest = (document.load() or Memory()).in_boot(memory.boot)  # Another process may share the file.
             if intent.standby:
                 memory = replace(memory, timers=latest.timers)
@@ -85,17 +116,28 @@ class Sweep:
 
         warnings = (*gaps.warnings, *sorted(self._database.warnings))
         self._database.warnings.clear()
-        duration = time.monotonic() - started
         return Report(
             scope,
-            findings,
-            tuple(gaps.problems),
+            planned.findings,
+            tuple(gaps.problems)[:_MOST_PROBLEMS],
             warnings,
             planned.breaker,
             observation,
             planned.grace_ends_in,
-            duration,
+            time.monotonic() - started,
+            None if leaks is None else tuple(leaks),
         )
+
+    def _cluster_id(self, subject: str, tokens: list[IdentityToken], observation: Observation, remembers: bool) -> str:
+        if self._settings.cluster.nomad_cluster_id or not tokens:
+            return self._settings.cluster.nomad_cluster_id
+        if subject not in self._cluster_ids:
+            self._cluster_ids[subject] = Document(self._database, f"cluster-id/{observation.datacenter}/{subject}", str)
+        document = self._cluster_ids[subject]
+        cluster = own_cluster(tokens, observation.nomad, document.load() or "")
+        if remembers:
+            document.save(cluster)
+        return cluster
 
     async def _subject(self, agent: Agent) -> str | Unknown:
         """What the memory is about. One region's links must never be read as another's."""
@@ -123,10 +165,12 @@ class Sweep:
             return replace(memory, timers={}, recorded=frozenset())
         return memory
 
-    async def _apply(self, consul: Consul, findings: tuple[Finding, ...], fence: Fence | None) -> tuple[Finding, ...]:
+    async def _apply(
+        self, consul: Consul, findings: tuple[Finding, ...], fence: Fence | None, progress: Progress
+    ) -> tuple[Finding, ...]:
         results: list[Finding] = []
         if stale := [f for f in findings if f.verdict is Verdict.REMOVE and f.outcome is None]:
-            results += await remove(consul, Journal(self._database), stale, fence)
+            results += await remove(consul, Journal(self._database), stale, fence, progress)
         if self._declared and (wanted := [f for f in findings if f.verdict is Verdict.REGISTER]):
             results += await self._declared.register(wanted)
         done = {(finding.node, finding.id): finding for finding in results}

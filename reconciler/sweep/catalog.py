@@ -1,0 +1,90 @@
+"""Reading the whole of Consul's catalog. Health is read in every pass; entries only when an index has moved."""
+
+from collections import defaultdict
+from dataclasses import replace
+from typing import Any
+
+from reconciler.clients.api import segment
+from reconciler.clients.consul import NODE_READ, SERVICE_READ, CatalogNode, Consul, HealthCheck
+from reconciler.core.entry import Entry, Layer
+from reconciler.core.observation import ConsulNode
+from reconciler.core.policy import Policy
+from reconciler.core.read import Found, Listing, Unknown
+from reconciler.sweep.progress import Progress
+from reconciler.sweep.reuse import Reusable
+from reconciler.sweep.sight import Gaps, check_sight, health
+
+NO_NODE = 'Node == ""'  # A filter for when only the index is wanted.
+_LAYERS = (Layer.CATALOG,)
+
+
+class Catalog:
+    def __init__(self, consul: Consul) -> None:
+        self._consul = consul
+        self._unchanged: Reusable[list[ConsulNode]] = Reusable(consul)
+        self._last: dict[str, tuple[object, ConsulNode]] = {}
+
+    async def read(self, policy: Policy, gaps: Gaps, progress: Progress) -> tuple[ConsulNode, ...]:
+        nodes = self._unchanged.at(*await self._indexes())
+        if nodes is None:
+            own = Gaps()
+            nodes = await self._entries(policy, own, progress)
+            gaps.problems |= own.problems
+            if not own.problems:
+                self._unchanged.keep(nodes)
+
+        checks = gaps.note(await self._consul.critical_checks())
+        if isinstance(checks, Unknown):
+            return tuple(replace(node, whole=False) for node in nodes)
+        critical: defaultdict[str, list[HealthCheck]] = defaultdict(list)
+        for check in checks.value:
+            critical[check.node].append(check)
+        return tuple(ConsulNode(n.name, n.entries, n.whole, {}, *health(critical[n.name])) for n in nodes)
+
+    async def passing(self, node: str) -> Listing[frozenset[str]]:
+        """The IDs of the node's entries that have a check that is not critical."""
+        query = {"consistent": "", "filter": 'Status != "critical"'}
+        read = await self._consul.get(
+            f"/v1/health/node/{segment(node)}", list[HealthCheck], needs=NODE_READ, query=query
+        )
+        return Found(frozenset(check.service_id for check in read.value)) if isinstance(read, Found) else read
+
+    async def _indexes(self) -> list[int]:
+        consul, query = self._consul, {"consistent": ""}
+        reads = (
+            await consul.get("/v1/catalog/nodes", list[Any], needs=NODE_READ, query={**query, "filter": NO_NODE}),
+            await consul.get("/v1/catalog/services", dict[str, Any], needs=SERVICE_READ, query=query),
+        )
+        return [read.index if isinstance(read, Found) else 0 for read in reads]
+
+    async def _entries(self, policy: Policy, gaps: Gaps, progress: Progress) -> list[ConsulNode]:
+        consul = self._consul
+        read = gaps.note(await consul.nodes())
+        if isinstance(read, Unknown):
+            return []
+        if not read.value or read.filtered or await consul.allowed([("node", "?", "read")]) == Found([False]):
+            gaps.note(consul.denied(NODE_READ, "cannot see every node"))
+        listed = {node.node: node for node in read.value}
+        self._last = {name: last for name, last in self._last.items() if name in listed}
+        reads = await progress.for_each("Reading Consul's nodes", listed, lambda name: self._node(listed[name]))
+        await check_sight(
+            consul, policy, gaps, filtered=any(isinstance(r, Found) and r.filtered for r in reads.values())
+        )
+        return [
+            node.value if isinstance(node := gaps.note(reads[name]), Found) else ConsulNode(name, whole=False)
+            for name in listed
+        ]
+
+    async def _node(self, listed: CatalogNode) -> Listing[ConsulNode]:
+        name = listed.node
+        read = await self._consul.node_services(name)
+        if not isinstance(read, Found):
+            return read if isinstance(read, Unknown) else Found(ConsulNode(name))  # It has just left.
+        services = read.value.services
+        # Entries that have not changed are shared with the last report, or a daemon would hold the catalog twice.
+        version = (listed.address, [service.modify_index for service in services])
+        last = self._last.get(name)
+        if not last or last[0] != version or any(e.id != s.id for e, s in zip(last[1].entries, services, strict=True)):
+            entries = tuple(Entry.of(name, listed.address, service, _LAYERS) for service in services)
+            last = self._last[name] = (version, ConsulNode(name, entries))
+        return Found(last[1], filtered=read.filtered)

@@ -1,0 +1,68 @@
+"""Reading the allocations and nodes of a whole Nomad region. Each table is read only when its index has moved."""
+
+from collections.abc import Mapping, Set
+
+from reconciler.clients.nomad import NODE_READ, READ_JOB, NodeStub, Nomad
+from reconciler.core.allocation import Allocation, Node
+from reconciler.core.read import Found, Listing, Read, Unknown
+from reconciler.sweep.progress import Progress
+from reconciler.sweep.reuse import Reusable
+from reconciler.sweep.sight import Gaps, NomadNodes
+
+_ENDED = 'ClientStatus == "complete" or ClientStatus == "failed"'
+_WORTH_A_LIST = 100  # Fewer ended allocations are looked up by ID.
+
+Allocations = dict[str, Read[Allocation]]
+
+
+class RegionTables:
+    def __init__(self, nomad: Nomad) -> None:
+        self._nomad, self._each_node = nomad, NomadNodes(nomad)
+        self._nodes: Reusable[Found[Mapping[str, Node]]] = Reusable(nomad)
+        self._allocations: Reusable[Allocations] = Reusable(nomad)
+
+    async def nodes(self, progress: Progress) -> Listing[Mapping[str, Node]]:
+        progress.begin("Reading Nomad's nodes")
+        first = await self._nomad.get("/v1/nodes", list[NodeStub], needs=NODE_READ, query={"per_page": 1})
+        if isinstance(first, Unknown):
+            return first
+        if unchanged := self._nodes.at(first.index):
+            return unchanged
+        nodes = await self._each_node.read()
+        if isinstance(nodes, Found):
+            self._nodes.keep(nodes)
+        return nodes
+
+    async def allocations(self, index: int, wanted: Set[str], gaps: Gaps, progress: Progress) -> Allocations:
+        """Lists only save requests: they are filtered, so an allocation that they lack is looked up by ID."""
+        known = self._allocations.at(index)
+        if known is None:
+            progress.begin("Listing Nomad's allocations")
+            listed = gaps.note(await self._list(wanted))
+            known = listed.value if isinstance(listed, Found) else {}
+            if isinstance(listed, Found):
+                self._allocations.keep(known)
+        rest = await progress.for_each("Looking up allocations", wanted - known.keys(), self._nomad.allocation)
+        known |= {key: read for key, read in rest.items() if not isinstance(gaps.note(read), Unknown)}
+        return {key: known.get(key) or rest[key] for key in wanted}
+
+    async def _list(self, wanted: Set[str]) -> Listing[Allocations]:
+        # Task states are two thirds of a stub, and matter only once the allocation has ended.
+        stubs = await self._pages(task_states="false")
+        if isinstance(stubs, Unknown):
+            return stubs
+        # An ended stub without its tasks would pass for finished.
+        reads: Allocations = {s.id: Found(s) for s in stubs.value if not s.ended and s.id in wanted}
+        ended = sum(stub.ended and stub.id in wanted for stub in stubs.value)
+        del stubs
+        if ended >= _WORTH_A_LIST:
+            with_tasks = await self._pages(task_states="true", filter=_ENDED)
+            if isinstance(with_tasks, Unknown):
+                return with_tasks
+            reads |= {stub.id: Found(stub) for stub in with_tasks.value if stub.id in wanted}
+        return Found(reads)
+
+    async def _pages(self, **query: str) -> Listing[list[Allocation]]:
+        return await self._nomad.pages(
+            "/v1/allocations", list[Allocation], needs=READ_JOB, query={"namespace": "*", **query}
+        )
