@@ -32,6 +32,10 @@ def command(jobs: Path | None, dry_run: bool, remove: bool) -> None:
     """Put the systemd units, their user and a configuration file in place.
 
     The daemon and the boot and shutdown hooks are enabled, but not started. Run it again after an upgrade.
+
+    \b
+    Example:
+      consul-reconciler install-units --dry-run
     """
     if remove and jobs:
         raise ConfigError("--remove takes no --jobs: it removes all that install-units wrote")

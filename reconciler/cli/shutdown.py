@@ -1,9 +1,13 @@
-import sys
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
+from reconciler.cli.hook import run_hook
 from reconciler.cli.options import Duration, options
+
+if TYPE_CHECKING:
+    from reconciler.cli.wiring import Wiring
+    from reconciler.core.report import Report
 
 
 @click.command()
@@ -20,14 +24,10 @@ def command(as_json: bool, force: bool, delay: float, deadline: float, **flags: 
     Example:
       consul-reconciler shutdown --force --dry-run
     """
-    from reconciler.cli.output import show
-    from reconciler.cli.wiring import execute, settings_from
-    from reconciler.lifecycle.hooks import shut_down
 
-    report = execute(
-        settings_from({**flags, "scope": "node"}),
-        lambda wiring: shut_down(wiring.sweep(with_jobs=False), wiring.deadline, force=force, delay=delay),
-        deadline,
-    )
-    show(report, as_json)
-    sys.exit(report.exit_code(hook=True))
+    async def work(wiring: "Wiring") -> "Report":
+        from reconciler.lifecycle.hooks import shut_down
+
+        return await shut_down(wiring.sweep(with_jobs=False), wiring.deadline, force=force, delay=delay)
+
+    run_hook(work, flags, deadline, as_json)

@@ -1,9 +1,13 @@
-import sys
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
+from reconciler.cli.hook import run_hook
 from reconciler.cli.options import Duration, options
+
+if TYPE_CHECKING:
+    from reconciler.cli.wiring import Wiring
+    from reconciler.core.report import Report
 
 
 @click.command()
@@ -18,14 +22,10 @@ def command(as_json: bool, deadline: float, **flags: Any) -> None:
     Example:
       consul-reconciler startup --deadline 30s
     """
-    from reconciler.cli.output import show
-    from reconciler.cli.wiring import execute, settings_from
-    from reconciler.lifecycle.hooks import start_up
 
-    report = execute(
-        settings_from({**flags, "scope": "node"}),
-        lambda wiring: start_up(wiring.sweep(with_jobs=False), wiring.agents.consul, wiring.deadline),
-        deadline,
-    )
-    show(report, as_json)
-    sys.exit(report.exit_code(hook=True))
+    async def work(wiring: "Wiring") -> "Report":
+        from reconciler.lifecycle.hooks import start_up
+
+        return await start_up(wiring.sweep(with_jobs=False), wiring.agents.consul, wiring.deadline)
+
+    run_hook(work, flags, deadline, as_json)

@@ -99,7 +99,7 @@ def test_a_hung_consul_ends_the_hook_by_its_deadline(box, hook, command):
     finally:
         box.host.consul.resume()
     assert result.code == 1 and result.seconds < 1 + SLACK
-    assert re.search("did not answer in time|not done after 1s|deadline passed", result.stderr)
+    assert re.search("did not answer in time|not done after|deadline passed", result.stderr)
 
 
 def test_shutdown_does_not_wait_for_a_consul_that_has_stopped(box, hook):

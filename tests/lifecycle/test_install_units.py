@@ -84,7 +84,7 @@ def test_an_upgrade_and_a_removal_lose_nothing_of_the_operators(machine):
     machine.run("rm", f"{UNITS}/multi-user.target.wants/{DAEMON}")
     machine.run("ln", "-sf", "/dev/null", f"{UNITS}/{DRAIN}")
     shipped = machine.path(f"{UNITS}/{HOOKS}").read_text()
-    machine.write(f"{UNITS}/{HOOKS}", edited := shipped.replace(" shutdown\n", " shutdown --delay 5s\n"))
+    machine.write(f"{UNITS}/{HOOKS}", edited := shipped.replace("ARGUMENTS=", "ARGUMENTS=--delay=5s"))
 
     assert "which was edited" in install(machine).stdout
     assert machine.path(f"{UNITS}/{HOOKS}").read_text() == shipped

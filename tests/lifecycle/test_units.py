@@ -103,7 +103,7 @@ def test_a_failed_startup_stops_no_nomad_and_a_read_only_state_stops_no_shutdown
 
 
 def test_a_shutdown_drain_stops_the_tasks_and_the_node_is_eligible_after_the_boot(box, machine, live, web):
-    machine.add_unit(f"{DRAIN}.d/quick.conf", "[Service]\nEnvironment=DRAIN_DEADLINE=1s\n")
+    machine.add_unit(f"{DRAIN}.d/quick.conf", '[Service]\nEnvironment="ARGUMENTS=--drain-deadline 1s"\n')
     machine.enable(DRAIN)
     machine.systemctl("start", DRAIN)
     machine.power_off()
