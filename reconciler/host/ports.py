@@ -22,7 +22,7 @@ def open_ports() -> Listing[frozenset[int]]:
     ports = set()
     for table in ("tcp", "udp", "tcp6", "udp6"):
         try:
-            with Path("/proc/self/net", table).open() as rows:
+            with Path("/proc/thread-self/net", table).open() as rows:
                 next(rows, None)
                 for row in rows:
                     _, local, _, state, _ = row.split(maxsplit=4)
@@ -50,10 +50,10 @@ def _configured_addresses() -> set[ipaddress.IPv4Address | ipaddress.IPv6Address
     """Trying to bind would not do: load balancers run with ip_nonlocal_bind."""
     addresses: set[ipaddress.IPv4Address | ipaddress.IPv6Address] = set()
     with suppress(OSError):
-        routes = Path("/proc/self/net/fib_trie").read_text()
+        routes = Path("/proc/thread-self/net/fib_trie").read_text()
         addresses.update(map(ipaddress.IPv4Address, re.findall(r"-- (\S+)\n(?: +/.*\n)*? +/32 host LOCAL", routes)))
     with suppress(OSError):
-        rows = Path("/proc/self/net/if_inet6").read_text().splitlines()
+        rows = Path("/proc/thread-self/net/if_inet6").read_text().splitlines()
         addresses.update(ipaddress.IPv6Address(bytes.fromhex(row[:32])) for row in rows)
     return addresses
 

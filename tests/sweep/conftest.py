@@ -1,11 +1,17 @@
 """A host whose entries no Nomad client tidies, so that only the reconciler can have removed them."""
 
+import ctypes
+import subprocess
+from pathlib import Path
 from uuid import uuid4
 
 import pytest
 
 from reconciler.sandbox.jobs import group, job, task
+from tests.support.needs import needs
 from tests.support.observer import Observer
+
+CLONE_NEWNET = 0x40000000
 
 
 class Yard:
@@ -54,3 +60,17 @@ def yard(_yard):
 @pytest.fixture
 def sweep(yard, new_cli):
     return new_cli(yard.box, yard.host)
+
+
+@pytest.fixture
+def own_network():
+    """Moves this thread, and all that it starts, into a network namespace where NAT rules harm nobody."""
+    needs("root", "nft", "ip")
+    libc = ctypes.CDLL(None, use_errno=True)
+    with Path("/proc/thread-self/ns/net").open() as outside:
+        assert libc.unshare(CLONE_NEWNET) == 0
+        try:
+            subprocess.run(["ip", "link", "set", "lo", "up"], check=True)
+            yield
+        finally:
+            assert libc.setns(outside.fileno(), CLONE_NEWNET) == 0

@@ -1,33 +1,15 @@
 """Live services that look stale. The grace period is 0 throughout, so that waiting longer could change nothing."""
 
-import ctypes
 import socket
 import subprocess
-from pathlib import Path
 
 import pytest
 
 from reconciler.sandbox.jobs import group, job, service, task, web_job
-from tests.support.needs import needs
 from tests.support.observer import Observer
 from tests.support.wait import eventually
 
-CLONE_NEWNET = 0x40000000
 SYNC = ("sync", "--json", "--grace", "0")
-
-
-@pytest.fixture
-def own_network():
-    """Moves this thread, and all that it starts, into a network namespace where NAT rules harm nobody."""
-    needs("root", "nft", "ip")
-    libc = ctypes.CDLL(None, use_errno=True)
-    with Path("/proc/thread-self/ns/net").open() as outside:
-        assert libc.unshare(CLONE_NEWNET) == 0
-        try:
-            subprocess.run(["ip", "link", "set", "lo", "up"], check=True)
-            yield
-        finally:
-            assert libc.setns(outside.fileno(), CLONE_NEWNET) == 0
 
 
 def run_behind_nat(box, protocol):
