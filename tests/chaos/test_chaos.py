@@ -1,0 +1,73 @@
+import json
+import shutil
+import subprocess
+import sys
+from itertools import islice
+
+import pytest
+
+from tests.chaos.faults import FAULTS
+from tests.chaos.schedule import waves
+from tests.support.cli import ROOT
+
+# What the usual clean-up script does.
+TAKES_LOST_FOR_FINISHED = """
+_standing = standing
+def standing(*args):
+    return Standing.FINISHED if _standing(*args) is Standing.LOST else _standing(*args)
+"""
+ONLY_CLAIMS_TO_REMOVE = """
+async def _apply(*args):
+    return {}
+"""
+
+
+def chaos(folder, *args):
+    command = [sys.executable, "-m", "tests.chaos", "--logs", folder / "logs", *args]
+    done = subprocess.run(command, cwd=ROOT, stdout=subprocess.PIPE, text=True, check=False)
+    return done.returncode, json.loads(done.stdout)
+
+
+def mutant(folder, module, addition):
+    shutil.copytree(ROOT / "reconciler", folder / "reconciler")
+    with (folder / "reconciler" / module).open("a") as source:
+        source.write(addition)
+    return folder
+
+
+def test_a_seed_decides_the_whole_schedule_and_every_fault_comes_up():
+    first, again, other = (list(islice(waves(seed), len(FAULTS))) for seed in (1, 1, 2))
+    assert first == again != other
+    assert {step.kind for wave in first for step in wave.faults} == FAULTS.keys()
+
+
+def test_a_short_run_removes_no_live_entry_and_leaves_no_stale_one(tmp_path):
+    # These three waves have nine kinds of fault, with power cuts and a partition among them.
+    code, result = chaos(tmp_path, "--seed", "2877", "--waves", "3")
+
+    assert [result[key] for key in ("wrong_removals", "stale", "missing", "errors")] == [[], [], [], []]
+    assert code == 0
+    assert sum(result["faults"].values()) == 9
+    assert result["removed"] > 0
+
+
+@pytest.mark.full
+def test_the_judge_catches_a_product_that_removes_lost_allocations_which_still_serve(tmp_path):
+    source = mutant(tmp_path, "core/allocation.py", TAKES_LOST_FOR_FINISHED)
+
+    code, result = chaos(tmp_path, "--source", source, "--seed", "3", "--waves", "1", "--only", "client_cut_off")
+
+    assert code == 1
+    assert any("serves; Nomad says stop/lost" in line for line in result["wrong_removals"])
+
+
+@pytest.mark.full
+def test_the_judge_catches_a_product_that_only_claims_to_remove(tmp_path):
+    source = mutant(tmp_path, "sweep/removal.py", ONLY_CLAIMS_TO_REMOVE)
+
+    only = ["--only", "long_power_cut", "--patience", "20"]
+    code, result = chaos(tmp_path, "--source", source, "--seed", "5", "--waves", "1", *only)
+
+    assert code == 1
+    assert result["removals_by_reason"] and not result["removed"]
+    assert any("remove allocation_finished" in line for line in result["stale"])
