@@ -2,6 +2,7 @@
 
 import importlib
 import sys
+from collections.abc import Iterator, Mapping
 
 import click
 
@@ -28,19 +29,32 @@ _COMMANDS = (
 )
 
 
-class _Commands(click.Group):
-    def list_commands(self, ctx: click.Context) -> list[str]:
-        return list(_COMMANDS)
+class _Commands(Mapping[str, click.Command]):
+    def __iter__(self) -> Iterator[str]:
+        return iter(_COMMANDS)
 
-    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
-        if cmd_name not in _COMMANDS:
-            return None
-        command: click.Command = importlib.import_module(f"reconciler.cli.{cmd_name.replace('-', '_')}").command
+    def __len__(self) -> int:
+        return len(_COMMANDS)
+
+    def __getitem__(self, name: str) -> click.Command:
+        if name not in _COMMANDS:
+            raise KeyError(name)
+        command: click.Command = importlib.import_module(f"reconciler.cli.{name.replace('-', '_')}").command
+        command.short_help = (command.help or "").partition("\n")[0]  # Wrapped, where click would cut it short.
         return command
 
 
-@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
-@click.version_option(__version__, prog_name="consul-reconciler")
+class _InOrderOfUse(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(self.commands)
+
+
+@click.group(
+    cls=_InOrderOfUse,
+    commands=_Commands(),
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+)
+@click.version_option(__version__, message="%(prog)s %(version)s")
 def cli() -> None:
     """Removes stale Nomad services from Consul, and never a live one.
 
@@ -50,6 +64,10 @@ def cli() -> None:
     Example:
       consul-reconciler plan    # See what is stale. Changes nothing.
       consul-reconciler sync    # Remove it.
+
+    \b
+    Shell completion (also zsh_source and fish_source):
+      eval "$(_CONSUL_RECONCILER_COMPLETE=bash_source consul-reconciler)"
     """
 
 
