@@ -1,6 +1,7 @@
 """Prometheus metrics. No label holds an ID or a name."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import product
 from typing import TypeVar
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, Metric, ProcessCollector, disable_created_metrics
@@ -18,7 +19,6 @@ Labels = TypeVar("Labels", bound=tuple[str, ...])
 
 _PREFIX = "consul_reconciler_"
 _BUCKETS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60)
-# `increase()` misses the first step of a series that appears with it, so these start at 0.
 _REMOVAL_REASONS = (
     Reason.ALLOCATION_FINISHED,
     Reason.HOST_REBOOTED,
@@ -41,30 +41,50 @@ class Metrics(Collector):
         self.registry = CollectorRegistry()
         self.registry.register(self)
         ProcessCollector(registry=self.registry)
-        self._removals = Counter(
-            _PREFIX + "removals", "Removals that were tried.", ["reason", "outcome"], registry=self.registry
+        self._removals = self._counter(
+            "removals",
+            "Removals that were tried.",
+            reason=_REMOVAL_REASONS,
+            outcome=(Outcome.REMOVED, Outcome.FAILED, Outcome.RETURNED),
         )
-        for reason in _REMOVAL_REASONS:
-            for outcome in (Outcome.REMOVED, Outcome.FAILED, Outcome.RETURNED):
-                self._removals.labels(reason, outcome)
+        self._registrations = self._counter(
+            "registrations",
+            "Registrations of declared services that were tried.",
+            reason=(Reason.NOT_REGISTERED, Reason.SERVICE_CHANGED),
+            outcome=(Outcome.REGISTERED, Outcome.FAILED),
+        )
+        self._revocations = self._counter(
+            "revocations", "Revocations of leaked tokens that were tried.", outcome=(Outcome.REMOVED, Outcome.FAILED)
+        )
         self._duration = Histogram(
             _PREFIX + "pass_duration_seconds", "How long a pass took.", buckets=_BUCKETS, registry=self.registry
         )
+
+    def _counter(self, name: str, meaning: str, **labels: Sequence[str]) -> Counter:
+        """`increase()` misses the first step of a series that appears with it, so these start at 0."""
+        counter = Counter(_PREFIX + name, meaning, list(labels), registry=self.registry)
+        for values in product(*labels.values()):
+            counter.labels(*values)
+        return counter
 
     def configure(self, settings: Settings) -> None:
         self._info = {"version": __version__, "scope": settings.scope, "dry_run": str(settings.dry_run).lower()}
 
     def count(self, report: Report) -> None:
         self._duration.observe(report.duration)
+        for token in report.tokens or ():
+            if token.outcome:
+                self._revocations.labels(token.outcome).inc()
         returned = set()
         for finding in report.findings:
-            if finding.verdict is not Verdict.REMOVE or not finding.outcome:
+            if not finding.outcome:
                 continue
             if finding.outcome is Outcome.RETURNED:  # Every pass reports it, and none tries again.
                 returned.add((finding.node, finding.id))
                 if (finding.node, finding.id) in self._returned:
                     continue
-            self._removals.labels(finding.reason, finding.outcome).inc()
+            counter = self._registrations if finding.verdict is Verdict.REGISTER else self._removals
+            counter.labels(finding.reason, finding.outcome).inc()
         self._returned = returned if report.complete else returned | self._returned
 
     def collect(self) -> Iterator[Metric]:
@@ -84,7 +104,9 @@ class Metrics(Collector):
         templates = {("ok",): failing.count(False), ("failing",): failing.count(True)}
         yield _gauge("templates", "Templates of declared jobs.", ["state"], templates)
 
+        leaked = sum(token.stale for token in report.tokens or ()) if report else 0
         for name, meaning, value in (
+            ("leaked_tokens", "Identity tokens of allocations that have ended.", leaked),
             ("last_success_timestamp_seconds", "When the last complete pass ended.", status.last_success),
             ("last_attempt_timestamp_seconds", "When the last pass ended.", status.last_attempt),
             ("healthy", "Whether /health answers 200.", not status.failures),

@@ -1,0 +1,134 @@
+# `critical` means that traffic goes wrong now, and is meant to page. `warning` can wait for working hours.
+# What every daemon of a datacenter may see at once is summed up, so that one cause is one alert.
+groups:
+  - name: consul-reconciler
+    rules:
+      - alert: ConsulReconcilerDown
+        expr: up{job="consul-reconciler"} == 0
+        for: 10m
+        labels:
+          severity: warning
+        annotations:
+          summary: The reconciler on {{ $labels.node }} cannot be scraped.
+          runbook: docs/monitoring.md#daemon-down
+
+      - alert: ConsulReconcilerNoCompletePass
+        expr: |
+          consul_reconciler_healthy == 0
+            unless on (instance) consul_reconciler_problems{fault=~"token|denied"} > 0
+        for: 10m
+        labels:
+          severity: warning
+        annotations:
+          summary: The reconciler on {{ $labels.node }} completes no pass, so stale entries may go unnoticed.
+          runbook: docs/monitoring.md#no-complete-pass
+
+      - alert: ConsulReconcilerNoLeader
+        expr: |
+          min by (datacenter) (
+            consul_reconciler_standby and on (instance) consul_reconciler_info{scope="cluster", dry_run="false"}
+          ) == 1
+        for: 10m
+        labels:
+          severity: warning
+        annotations:
+          summary: Every replica in {{ $labels.datacenter }} is on standby, so nothing cleans up after dead hosts.
+          runbook: docs/monitoring.md#no-leader
+
+      - alert: ConsulReconcilerTokenTrouble
+        expr: sum by (datacenter, node, instance) (consul_reconciler_problems{fault=~"token|denied"}) > 0
+        for: 5m
+        labels:
+          severity: warning
+        annotations:
+          summary: A token of the reconciler on {{ $labels.node }} is refused or lacks a right.
+          runbook: docs/monitoring.md#token-trouble
+
+      - alert: ConsulReconcilerStaleEntriesTakeTraffic
+        expr: |
+          sum by (datacenter) (
+            consul_reconciler_stale_entries{passing="true"} > 0
+              unless on (instance) consul_reconciler_info{dry_run="true"}
+              unless on (instance) consul_reconciler_paused == 1
+          )
+        for: 5m
+        labels:
+          severity: critical
+        annotations:
+          summary: Stale entries in {{ $labels.datacenter }} pass their checks, and are not being removed.
+          runbook: docs/monitoring.md#stale-entries-staying
+
+      - alert: ConsulReconcilerStaleEntriesStaying
+        expr: |
+          sum by (datacenter) (
+            consul_reconciler_stale_entries{passing="false"} > 0
+              unless on (instance) consul_reconciler_info{dry_run="true"}
+              unless on (instance) consul_reconciler_paused == 1
+              unless on (instance) consul_reconciler_breaker_open == 1
+          )
+        for: 15m
+        labels:
+          severity: warning
+        annotations:
+          summary: Stale entries in {{ $labels.datacenter }} are not being removed. They take no traffic.
+          runbook: docs/monitoring.md#stale-entries-staying
+
+      - alert: ConsulReconcilerServicesMissing
+        expr: sum by (datacenter) (consul_reconciler_entries{verdict=~"missing|register"}) > 0
+        for: 10m
+        labels:
+          severity: critical
+        annotations:
+          summary: Services run in {{ $labels.datacenter }} that Consul does not have.
+          runbook: docs/monitoring.md#services-missing
+
+      - alert: ConsulReconcilerEntriesReturning
+        # An entry that keeps returning is counted again every 10 minutes.
+        expr: sum by (datacenter, node, instance) (increase(consul_reconciler_removals_total{outcome="returned"}[30m])) > 0
+        labels:
+          severity: warning
+        annotations:
+          summary: Entries that the reconciler on {{ $labels.node }} removes keep coming back.
+          runbook: docs/monitoring.md#entries-returning
+
+      - alert: ConsulReconcilerBreakerOpen
+        expr: max by (datacenter) (consul_reconciler_breaker_open) == 1
+        for: 5m
+        labels:
+          severity: warning
+        annotations:
+          summary: The breaker holds removals in {{ $labels.datacenter }}, as after a partition or a restore.
+          runbook: docs/monitoring.md#breaker-open
+
+      - alert: ConsulReconcilerPauseForgotten
+        expr: max by (datacenter) (consul_reconciler_paused) == 1
+        for: 2h
+        labels:
+          severity: warning
+        annotations:
+          summary: Removals in {{ $labels.datacenter }} have been paused for two hours.
+          runbook: docs/monitoring.md#forgotten-pause
+
+      - alert: ConsulReconcilerTemplateFailing
+        expr: consul_reconciler_templates{state="failing"} > 0
+        for: 5m
+        labels:
+          severity: critical
+        annotations:
+          summary: A template on {{ $labels.node }} fails, so its file no longer follows Consul.
+          runbook: docs/monitoring.md#template-failing
+
+      - alert: ConsulReconcilerDegraded
+        expr: |
+          consul_reconciler_degraded == 1
+            unless on (instance) consul_reconciler_healthy == 0
+            unless on (instance) consul_reconciler_paused == 1
+            unless on (instance) consul_reconciler_breaker_open == 1
+            unless on (instance) consul_reconciler_stale_entries > 0
+            unless on (instance) consul_reconciler_templates{state="failing"} > 0
+        for: 1h
+        labels:
+          severity: warning
+        annotations:
+          summary: The reconciler on {{ $labels.node }} needs attention, for a cause that has no alert of its own.
+          runbook: docs/monitoring.md#degraded
