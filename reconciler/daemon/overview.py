@@ -37,7 +37,8 @@ def overview(settings: Settings, status: Status, words: Sequence[str], limit: in
             matching = [item for item in matching if word in text(item).casefold()]
         return {"total": len(matching), "rows": [row(item) for item in matching[:limit]]}
 
-    declared = (f for f in report.findings if f.id.startswith(DECLARED_PREFIX) and f.outcome is not Outcome.REMOVED)
+    own = report.findings if settings.jobs else ()
+    declared = (f for f in own if f.id.startswith(DECLARED_PREFIX) and f.outcome is not Outcome.REMOVED)
     templates = sorted(status.templates, key=lambda state: (not state.error, state.destination))
     return {
         "version": JSON_VERSION,

@@ -5,11 +5,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from reconciler.core.finding import Reason
 from reconciler.core.read import Absent, Found, Listing
 from reconciler.state.database import Database
 
 HOUR = 3600
 _COLUMNS = ("time", "node", "id", "service", "allocation", "reason", "outcome", "detail")
+# The journal also has tokens, which are on no node, and registrations.
+_IS_REMOVAL = f"node != '' AND reason NOT IN ('{Reason.NOT_REGISTERED}', '{Reason.SERVICE_CHANGED}')"
 _HAS_WORD = "instr(lower(node || ' ' || id || ' ' || service || ' ' || reason || ' ' || detail), lower(?))"
 
 
@@ -21,7 +24,7 @@ class Activity:
 
 def read_activity(database: Database, since: int, words: Sequence[str], limit: int) -> Listing[Activity]:
     """Of the records that have all these words."""
-    where = " AND ".join(["time >= ?", *[_HAS_WORD] * len(words)])
+    where = " AND ".join(["time >= ?", _IS_REMOVAL, *[_HAS_WORD] * len(words)])
 
     def query(connection: sqlite3.Connection) -> Activity:
         hours = connection.execute(

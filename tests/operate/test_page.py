@@ -14,6 +14,7 @@ from tests.operate.scene import HTML, fill, pause, resume, stale, status
 from tests.support.cli import Cli
 from tests.support.needs import needs
 from tests.support.wait import eventually
+from tests.templates.declaring import HostTask, template, tokens
 
 
 @pytest.fixture(scope="module")
@@ -203,6 +204,24 @@ def test_the_page_follows_the_daemon_and_says_when_it_is_gone(scene, browser, bo
         box.consul.api.put("/v1/catalog/deregister", {"Node": "rack1", "ServiceID": key})
     daemon.stop()
     eventually(lambda: browser.texts("#headline") == ["The daemon does not answer"])
+
+
+def test_declared_services_and_templates_are_shown_without_what_was_rendered(browser, box, new_cli, tmp_path):
+    blocks = (
+        template(tmp_path / "good.cfg", data='{{ "CONFIDENTIAL" | toLower }}'),
+        template(tmp_path / "bad.cfg", data="text", validate=["false"]),
+        'service { name = "edge-http" }',
+    )
+    daemon = new_cli(box, env=tokens(box)).daemon("--jobs", HostTask(tmp_path).declare(*blocks))
+    browser.open(daemon.url)
+    eventually(lambda: browser.texts("#templates .badge") == ["failing", "rendered"])
+    assert browser.texts("#templates code") == [str(tmp_path / "bad.cfg"), str(tmp_path / "good.cfg")]
+    eventually(lambda: browser.texts("#declared .badge, #declared td b") == ["kept", "edge-http"])
+    assert (daemon.metric("templates", state="failing"), daemon.metric("templates", state="ok")) == (1, 1)
+    assert (tmp_path / "good.cfg").read_text() == "confidential"
+    assert status(daemon)["removals"]["rows"] == []
+    assert (daemon.metric("registrations_total", outcome="registered"), daemon.metric("removals_total")) == (1, 0)
+    assert "confidential" not in daemon.get("/v1/status")[1]
 
 
 def test_a_journal_that_cannot_be_read_is_not_shown_as_empty(box, new_cli):

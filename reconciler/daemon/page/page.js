@@ -5,14 +5,14 @@ const TIMEOUT_MS = 15000;
 const TYPING_MS = 150;
 const FIRST_ROWS = 50;
 const MOST_ROWS = 800; // More makes every refresh slow; the filter and the JSON reach the rest.
-const FIRST_REMOVALS = 10;
+const FIRST_REMOVALS = 5;
 const TONES = { stale: "bad", missing: "bad", held: "warn", kept: "good" };
 
 const part = (id) => document.getElementById(id);
 const filter = part("filter");
 const drawn = new Map();
 let limit = FIRST_ROWS;
-let timer, request, lastAnswer;
+let timer, request, lastAnswer, seesAgent;
 
 function el(tag, ...children) {
   const [name, ...classes] = tag.split(".");
@@ -65,14 +65,14 @@ function summarise(tone, text, age, causes) {
 }
 
 function facts(status) {
-  const role = status.health.standby ? "standby" : status.leader && "leader";
-  const { scope, datacenter, node, leader, release } = status;
-  return { health: status.health.status, mode: status.dry_run && "dry run", scope, datacenter, node, role, leader, version: release };
+  const { health, scope, datacenter, node, release } = status;
+  const leader = status.leader && (health.standby ? status.leader : "this replica");
+  return { health: health.status, mode: status.dry_run && "dry run", scope, datacenter, node, leader, version: release };
 }
 
 function tiles(counts) {
   const notes = {
-    stale: counts?.stale ? `${number(counts.stale_passing)} passing their checks` : "proved gone, still in Consul",
+    stale: counts?.stale ? `${number(counts.stale_passing)} taking traffic` : "proved gone, still in Consul",
     missing: "should be in Consul",
     held: "in doubt, so left alone",
     kept: "live, or someone else's",
@@ -101,7 +101,7 @@ function listing(title, { total, rows }, headings, cells, empty) {
 
 const entryCells = (row) => [
   [el("b", row.service), el("small", el("code", row.id))],
-  [row.node, row.layers?.length === 1 && el("small", `${row.layers[0]} only`)],
+  [row.node, seesAgent && row.layers?.length === 1 && el("small", `${row.layers[0]} only`)],
   [el("code", row.reason), el("small", row.detail)],
 ];
 
@@ -126,7 +126,7 @@ function chart(hours) {
   }));
 }
 
-function removals({ problem, hours, rows, most }) {
+function removals({ problem, hours, rows, most, filtered }) {
   if (problem) return [el("h2", "Removals"), el("p.note", problem)];
   const total = hours.reduce((sum, hour) => sum + hour.removed, 0);
   const cells = (row) => [
@@ -134,7 +134,7 @@ function removals({ problem, hours, rows, most }) {
     ...entryCells(row),
   ];
   return [
-    el("h2", `${total ? number(total) : "Nothing"} removed in 24 hours`),
+    el("h2", `${count(total, "entry", "entries")} removed in 24 hours${filtered ? ", matching the filter" : ""}`),
     total && chart(hours),
     table(["When", "Service", "Node", "Why"], rows.slice(0, most), cells),
     Math.max(total, rows.length) > most && more(`The latest ${number(most)}.`, "The history command lists them all."),
@@ -143,13 +143,14 @@ function removals({ problem, hours, rows, most }) {
 
 const templateCells = (row) => [
   row.error ? badge("failing", "bad") : row.last_render ? badge("rendered", "good") : badge("waiting"),
-  [el("code", row.destination), row.error && el("small", row.error)],
+  el("code", row.destination),
   `${row.job} / ${row.task}`,
-  row.last_render ? moment(row.last_render) : "never",
+  [row.last_render ? `Rendered ${moment(row.last_render)}` : "Not rendered yet", row.error && el("small", row.error)],
 ];
 
 function show(status, filtered) {
   const { health, counts, declared, templates } = status;
+  seesAgent = status.scope === "node";
   const passed = health.last_success ? `Last complete pass ${ago(status.time - health.last_success)}.` : "No complete pass yet.";
   const age = health.standby ? "The findings are on the leader's page." : passed;
   const dry = status.dry_run ? " Dry run: nothing is removed." : "";
@@ -165,7 +166,7 @@ function show(status, filtered) {
   const most = limit === FIRST_ROWS ? FIRST_REMOVALS : limit;
   draw("removals", { ...status.removals, most, filtered }, removals);
   draw("declared", declared, () => findings("Declared services", declared));
-  draw("templates", templates, () => listing("Templates", templates, ["State", "Destination", "Task", "Last rendered"], templateCells));
+  draw("templates", templates, () => listing("Templates", templates, ["State", "Destination", "Task", "Result"], templateCells));
   part("declared").hidden = !declared.total;
   part("templates").hidden = !templates.total;
 }
