@@ -14,6 +14,7 @@ from reconciler.core.read import Fault, Found, Listing, Unknown
 log = logging.getLogger(__name__)
 
 _UUID = "00000000-0000-0000-0000-000000000000"
+_SIGNATURES = {43, 64, 86, 128, 176, 342, 512, 683}  # The lengths, in base64, that a JWT's algorithms give.
 _LIMIT = 64 * 1024
 Stamp = tuple[int, int, int] | None
 
@@ -109,6 +110,6 @@ class Credentials:
 def _cut_short(token: str) -> bool:
     """Tokens are UUIDs, or JWTs for a workload identity."""
     if token.startswith("eyJ"):
-        return token.count(".") < 2 or token.endswith(".")
-    shape = re.sub("[0-9a-f]", "0", token)
+        return token.count(".") < 2 or len(token.rpartition(".")[2]) not in _SIGNATURES
+    shape = re.sub("[0-9a-fA-F]", "0", token)
     return shape != _UUID and _UUID.startswith(shape)

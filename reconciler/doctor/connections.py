@@ -8,49 +8,49 @@ from contextlib import suppress
 from pathlib import Path
 from urllib.parse import urlsplit
 
-from reconciler.clients.diagnosis import ConsulAgent
+from reconciler.clients.diagnosis import ConsulAgent, ConsulLimits
 from reconciler.clients.pacing import CONNECTIONS
 from reconciler.core.address import parse_address
-from reconciler.doctor.check import Check, Status, ok, skipped
+from reconciler.doctor.check import Check, fault, ok, skipped, warning
 from reconciler.host.ports import own_addresses
 
 _DEFAULT_LIMIT = 200
 _NEAR = 0.8
 _ESTABLISHED = "01"
 _NAME = "connections"
+_EFFECT = "templates hang, and Nomad cannot register or deregister"
 
 
-def check_connections(url: str, agent: ConsulAgent | None) -> Check:
+def check_connections(url: str, agent: ConsulAgent | None, *, answers: bool) -> Check:
     """Counted on this host's sockets, since an agent at its limit does not answer."""
-    address = urlsplit(url)
+    address, config = urlsplit(url), agent.debug_config if agent else ConsulLimits()
     if address.scheme != "unix" and not own_addresses([address.hostname or ""]):
         return skipped(_NAME, "they can only be counted on the Consul agent's own host")
-    config = agent.debug_config if agent else None
-    listeners = [
-        parse_address(text.partition("://")[2]) for text in (config.http_addrs + config.https_addrs if config else ())
-    ]
+    listeners = (parse_address(text.partition("://")[2]) for text in config.http_addrs + config.https_addrs)
     counts = _established({listener.port for listener in listeners if listener} or {address.port or 0})
     if not counts:
         return skipped(_NAME, "none to the Consul agent is visible from here")
     [(source, count)] = counts.most_common(1)
-    known = config.http_max_conns_per_client if config else None
-    if known is not None and known <= 0:
-        return ok(_NAME, f"{source} holds {count} to Consul, which sets no limit")
-    limit = known or _DEFAULT_LIMIT
-    detail = f"{source} holds {count} to Consul, whose limit is {limit}" + ("" if known else " by default")
-    if count < limit * _NEAR:
-        return ok(_NAME, detail)
-    full = count > limit - CONNECTIONS / 2
-    if full:
-        detail += ": templates hang, and Nomad cannot register or deregister"
-    # A deployment runs the old tasks and the new ones side by side.
-    raised = math.ceil(2 * max(count, limit) / 100) * 100
-    fix = (
-        f"set limits {{ http_max_conns_per_client = {raised} }} on this Consul agent and run `consul reload`; "
-        "each task's templates hold one connection for each key or service that they read, so allow twice "
-        "their sum, and keep the agent's LimitNOFILE above that"
+    holds, limit = f"{source} holds {count} to Consul", config.http_max_conns_per_client
+    if limit is None:
+        if answers or count < _DEFAULT_LIMIT - CONNECTIONS:
+            return skipped(_NAME, f"{holds}, which did not say what its http_max_conns_per_client is")
+        return fault(_NAME, f"{holds}, which takes no more: {_EFFECT}", _cure(count))
+    if limit <= 0:
+        return ok(_NAME, f"{holds}, which sets no limit")
+    if count > limit:  # Some releases go on reporting the limit that they started with.
+        return ok(_NAME, f"{holds}, whose limit has been raised from {limit} by a reload")
+    detail = f"{holds}, whose limit is {limit}"
+    return ok(_NAME, detail) if count < limit * _NEAR else warning(_NAME, f"{detail}; there, {_EFFECT}", _cure(limit))
+
+
+def _cure(limit: int) -> str:
+    """Twice, since a deployment runs the old tasks and the new ones side by side."""
+    return (
+        f"set limits {{ http_max_conns_per_client = {math.ceil(2 * limit / 100) * 100} }} on this Consul agent and "
+        "reload it (SIGHUP); each task's templates hold one connection for each key or service that they read, so "
+        "allow twice their sum, and keep the agent's LimitNOFILE above that"
     )
-    return Check(_NAME, Status.FAULT if full else Status.WARNING, detail, fix)
 
 
 def _established(ports: set[int]) -> Counter[str]:

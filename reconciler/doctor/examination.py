@@ -10,7 +10,6 @@ from reconciler.clients.api import Api
 from reconciler.clients.diagnosis import ConsulAgent, Token, consul_agent
 from reconciler.clients.nomad import Nomad
 from reconciler.config.settings import ConsulSettings, NomadSettings, Settings
-from reconciler.core.address import parse_address
 from reconciler.core.allocation import Node
 from reconciler.core.finding import Finding
 from reconciler.core.planner import gather_evidence
@@ -29,10 +28,9 @@ from reconciler.doctor.systemd import read_units
 from reconciler.doctor.tokens import check_token
 from reconciler.doctor.units import check_units
 from reconciler.doctor.versions import check_versions, parse_version
-from reconciler.host.ports import own_addresses
+from reconciler.lifecycle.this_node import this_node
 from reconciler.lifecycle.units import DRAIN
 from reconciler.state.database import Database
-from reconciler.sweep.sight import NomadNodes
 from reconciler.sweep.sweep import Intent, Sweep
 
 _SETTLING = 1.0  # Longer than a registration takes to travel from Nomad to the catalog.
@@ -57,7 +55,9 @@ async def examine(settings: Settings, agents: Agents, database: Database, sweep:
     read = await consul_agent(agents.consul) if agents.consul and consul.usable else None
     agent = read.value if isinstance(read, Found) else None
     # Before the pass opens connections of its own.
-    connections = [check_connections(settings.consul.endpoints[0].url, agent)] if agents.consul else []
+    answers = any(check.status is Status.OK for check in consul.checks)
+    url = settings.consul.endpoints[0].url
+    connections = [check_connections(url, agent, answers=answers)] if agents.consul else []
     report, lasting = await _look(sweep) if consul.usable else (Report(settings.scope), [])
     nodes = gather_evidence(report.observation, settings.policy) if report.observation else []
     clients = [client for evidence in nodes if evidence.link for client in evidence.link.ready]
@@ -112,12 +112,10 @@ async def _look(sweep: Sweep) -> tuple[Report, list[Finding]]:
 
 
 async def _own_client(nomad: Nomad) -> list[Node]:
-    """With no Consul node to lead to it, this host's client is the one at an address of this host."""
-    read = await NomadNodes(nomad).read('Status == "ready"')
-    clients = list(read.value.values()) if isinstance(read, Found) else []
-    hosts = {client.id: address.host for client in clients if (address := parse_address(client.http_addr))}
-    own = own_addresses(hosts.values())
-    return [client for client in clients if hosts.get(client.id) in own]
+    """For a host with no Consul node to lead to it."""
+    node_id = await this_node(None, nomad)
+    node = await nomad.node(node_id.value) if isinstance(node_id, Found) else None
+    return [node.value] if isinstance(node, Found) else []
 
 
 def _entries(

@@ -32,7 +32,7 @@ class Units:
 
     def running(self, program: str) -> list[Unit]:
         """The units of Consul's or Nomad's agent, whatever they are called. A server beside a client does not count."""
-        runs = re.compile(rf"argv\[\]=(\S*/)?{program} agent\b")
+        runs = re.compile(rf"[=/ ]{program} agent\b")
         found = [u for u in self.by_name.values() if u.name == f"{program}.service" or runs.search(u.command)]
         found = [unit for unit in found if unit.active] or found
         return [unit for unit in found if "server" not in unit.name] or found

@@ -1,0 +1,53 @@
+"""`doctor` under a real systemd, with the agents as units."""
+
+import json
+
+from tests.doctor.diagnosis import Diagnosis
+from tests.support.policies import policy
+from tests.support.systemd import DAEMON, HOOKS, Machine, needs_systemd
+from tests.support.systemd_agents import ETC, install, start_agents, write_secret
+
+pytestmark = needs_systemd
+
+
+def diagnose(machine, **env):
+    done = machine.run("consul-reconciler", "doctor", "--json", check=False, env=env)
+    assert done.stdout, done.stderr
+    return Diagnosis(done.returncode, json.loads(done.stdout))
+
+
+def test_units_that_are_missing_unarmed_or_out_of_order_are_found(new_sandbox, tmp_path):
+    drain = {"client": {"drain_on_shutdown": {"deadline": "1m"}}, "leave_on_terminate": True}
+    box = new_sandbox(start=False, client_config=drain)
+    with Machine(tmp_path / "disk") as machine:
+        start_agents(machine, box)
+        token = box.nomad.create_token(policy("nomad-drain", "nomad-doctor")).secret
+        found = diagnose(machine, **box.environment() | {"NOMAD_TOKEN": token})
+        found.expect("warning", "units", "install-units")
+        found.expect(
+            "fault", "drain_on_shutdown", "stops Nomad with SIGINT", "leave_on_interrupt", "After=consul.service"
+        )
+        found.expect("warning", "drain_on_shutdown", "kills Nomad after 20s", "TimeoutStopSec=75")
+
+        install(machine, box)
+        assert not diagnose(machine).expect("ok", "units").faults
+
+        write_secret(machine, "nomad.token", token)
+        machine.run("chmod", "600", f"{ETC}/consul.token")
+        machine.systemctl("stop", DAEMON, HOOKS)
+        # The same agents under other names, which the shipped ordering does not know.
+        for old, new in (("consul", "discovery"), ("nomad", "nomad-client")):
+            unit = machine.path(f"/etc/systemd/system/{old}.service")
+            text = unit.read_text()
+            machine.systemctl("stop", f"{old}.service")
+            unit.unlink()
+            machine.add_unit(f"{new}.service", text)
+            machine.systemctl("start", f"{new}.service")
+        found = diagnose(machine).expect("warning", "units", f"{DAEMON} is not active")
+        found.expect("fault", "units", "the shutdown hook will not run", f"may not read {ETC}/consul.token")
+        found.expect("fault", "units", "After=discovery.service", "Before=nomad-client.service")
+
+        machine.add_unit(f"{HOOKS}.d/order.conf", "[Unit]\nAfter=discovery.service\nBefore=nomad-client.service\n")
+        assert "systemctl edit" not in diagnose(machine).said("fault", "units")
+        machine.add_unit("discovery.service.d/order.conf", "[Unit]\nAfter=nomad-client.service\n")
+        diagnose(machine).expect("fault", "units", "in a cycle", "discovery.service")
