@@ -1,6 +1,6 @@
 """The part of Nomad's API that a pass uses. No read is `stale`: a follower gives 404 for a new allocation."""
 
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from pydantic import Field
 
@@ -23,7 +23,7 @@ class NodeStub(Payload):
 
 
 class _Usage(Payload):
-    tasks: Map[Any]
+    timestamp: int
 
 
 class _Member(Payload):
@@ -59,10 +59,6 @@ class Nomad(Api):
             return self.strange("/v1/allocation", "an allocation that cannot exist")
         return Found(read.index) if isinstance(read, Absent) else read
 
-    async def allocations(self) -> Listing[list[Allocation]]:
-        """Stubs, silently without those that the token may not read."""
-        return await self.pages("/v1/allocations", list[Allocation], needs=READ_JOB, query={"namespace": "*"})
-
     async def reads_some_namespace(self) -> Listing[list[Allocation]]:
         query: Query = {"namespace": "*", "per_page": 1}
         return await self.get("/v1/allocations", list[Allocation], needs=READ_JOB, query=query)
@@ -80,14 +76,14 @@ class Nomad(Api):
         return await self.find(path, Node, needs=NODE_READ, absent=lambda answer: answer.text == "node not found")
 
     async def client_runs(self, allocation_id: str) -> Listing[bool]:
-        """True only if the client that is asked has tasks of it. False proves nothing."""
+        """True if the client that is asked still has it, whatever its servers say. False proves nothing."""
         read = await self.find(
             f"/v1/client/allocation/{segment(allocation_id)}/stats",
             _Usage,
             needs=READ_JOB,
             absent=lambda answer: any(w in answer.text.lower() for w in ("unknown", "no path to node")),
         )
-        return read if isinstance(read, Unknown) else Found(isinstance(read, Found) and bool(read.value.tasks))
+        return read if isinstance(read, Unknown) else Found(isinstance(read, Found))
 
     async def server_hosts(self) -> Listing[frozenset[str]]:
         read = await self.get("/v1/agent/members", _Members, needs=NODE_READ)

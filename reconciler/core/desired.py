@@ -44,6 +44,8 @@ def desired_services(allocation: Allocation, node: Node, prefix: str = ALLOCATIO
     for task in (None, *group.tasks):
         declared = [service for service in (task or group).services if _in_this_consul(service)]
         known = variables(allocation, node, task) if declared else {}
+        if task and any(template.envvars for template in task.templates):
+            known = {name: value for name, value in known.items() if name not in task.env}  # A template may set it.
         workload = task.name if task else f"group-{group.name}"
         for raw in declared:
             service = interpolated(raw, known)

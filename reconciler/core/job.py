@@ -108,12 +108,17 @@ class Resources(Payload):
     memory_mb: int = 0
 
 
+class TaskTemplate(Payload):
+    envvars: bool = False
+
+
 class Task(Payload):
     name: str
     driver: str = ""
     env: Map[str] = Field(default_factory=dict)
     meta: Map[str] = Field(default_factory=dict)
     services: Slice[Service] = ()
+    templates: Slice[TaskTemplate] = ()
     resources: Resources | None = None
     restart_policy: RestartPolicy | None = None
 

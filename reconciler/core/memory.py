@@ -13,6 +13,7 @@ class Memory:
     cleaned: dict[str, float] = field(default_factory=dict)  # Consul nodes, for the breaker.
     newest_live: frozenset[str] = frozenset()  # Allocations: the ones that a restored snapshot would lack.
     newest_live_at: float = 0.0
+    newest_entry: int = 0  # The catalog's highest CreateIndex then.
 
     # Written only while the local Nomad client is up.
     client_boot: str = ""
@@ -26,9 +27,7 @@ class Memory:
     def in_boot(self, boot: str) -> "Memory":
         if boot == self.boot:
             return self
-        return replace(
-            self, boot=boot, timers={}, had_sockets=frozenset(), removals={}, cleaned={}, newest_live=frozenset()
-        )
+        return replace(self, boot=boot, timers={}, had_sockets=frozenset(), removals={}, cleaned={}, newest_live_at=0.0)
 
 
 class Timers:

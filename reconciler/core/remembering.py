@@ -22,7 +22,7 @@ def vanished_allocations(observation: Observation, policy: Policy) -> frozenset[
         return frozenset()
     memory, nomad = observation.memory, observation.nomad
     behind = index_behind(observation) is not None
-    lately_live = memory.newest_live if observation.now - memory.newest_live_at < WINDOW else frozenset()
+    lately_live = _lately_live(observation)
     vanished = {
         key
         for key in nomad.allocations
@@ -32,6 +32,15 @@ def vanished_allocations(observation: Observation, policy: Policy) -> frozenset[
         return memory.vanished | vanished
     present = {entry.allocation for node in observation.nodes for entry in node.entries} if memory.vanished else set()
     return frozenset(vanished | {k for k in memory.vanished if k in present and nomad.standing(k) is Standing.UNKNOWN})
+
+
+def _lately_live(observation: Observation) -> set[str | None]:
+    """Live in a daemon's last pass, or begun since: either way too young for garbage collection."""
+    memory = observation.memory
+    if not memory.newest_live_at or observation.now - memory.newest_live_at >= WINDOW:
+        return set()
+    begun = (e.allocation for node in observation.nodes for e in node.entries if e.create_index > memory.newest_entry)
+    return {*memory.newest_live, *begun}
 
 
 def remember(observation: Observation, policy: Policy, nodes: Sequence[Evidence], timers: Timers) -> Memory:
@@ -86,9 +95,13 @@ def _newest_live(memory: Memory, observation: Observation) -> Memory:
         for key, read in nomad.allocations.items()
         if isinstance(read, Found) and read.value.desired_status == "run" and nomad.standing(key) is Standing.LIVE
     )
-    unread = {key for key in memory.newest_live if key in nomad.allocations and nomad.standing(key) is Standing.UNKNOWN}
+    watched = _lately_live(observation)
+    unread = {key for key in nomad.allocations if key in watched and nomad.standing(key) is Standing.UNKNOWN}
+    entries = [entry for node in observation.nodes for entry in node.entries]
     newest = frozenset(key for _, key in heapq.nlargest(_NEWEST, wanted)) | unread
-    return replace(memory, newest_live=newest, newest_live_at=observation.now)
+    whole = all(node.whole for node in observation.nodes)
+    newest_entry = max((e.create_index for e in entries if whole), default=memory.newest_entry)
+    return replace(memory, newest_live=newest, newest_live_at=observation.now, newest_entry=newest_entry)
 
 
 def remember_removals(memory: Memory, findings: Iterable[Finding], policy: Policy, now: float) -> Memory:

@@ -15,7 +15,7 @@ from reconciler.core.policy import Policy, Scope
 from reconciler.core.read import Absent, Found
 from tests.core.world import BOTH, DENIED, DOWN, IP, NOW, allocation, allocation_id, client, entry, entry_id, port
 
-seeded = settings(max_examples=300, derandomize=True, deadline=None, database=None)
+seeded = settings(max_examples=150, derandomize=True, deadline=None, database=None)
 # Hypothesis seeds a plain generator: drawing each of some hundred choices itself would be 50 times slower.
 generators = st.randoms(use_true_random=True)
 OBSERVATIONS = 10

@@ -37,6 +37,7 @@ GHOST = {"layers": (Layer.CATALOG,), "on_agent": Absent()}
 CLIENT_DOWN = (client("down"),)
 STRANGER = entry("_nomad-client-x", "nomad-client", Address(IP, 5656))
 OWN_CLIENT = entry("_nomad-client-y", "nomad-client", CLIENT)
+JUST_REGISTERED = entry(entry_id(), create_index=9)
 CLUSTER = Policy(scope=Scope.CLUSTER)
 
 FORGOTTEN = World(NOT_FOUND)
@@ -171,6 +172,10 @@ AFTER_GRACE = {
     ),
     "vanished while the daemon watched": (
         World(policy=replace(CLUSTER, continuous=True)).then(read=NOT_FOUND),
+        "hold breaker",
+    ),
+    "begun and vanished between two passes": (
+        World(layers=(), policy=replace(CLUSTER, continuous=True)).then(read=NOT_FOUND, others=(JUST_REGISTERED,)),
         "hold breaker",
     ),
     "vanished while the index was behind": (

@@ -89,8 +89,8 @@ def test_desired_services_equal_what_nomad_registers(box, new_cli):
 
 def test_a_service_that_nomad_failed_to_register_is_missing_and_one_named_by_a_template_is_not(box, new_cli):
     secret = {"EmbeddedTmpl": "NAME=from-template", "DestPath": "local/env", "Envvars": True}
-    templated = job("templated", group(tasks=[task(services=[service("${NAME}")], Templates=[secret])]))
-    [unresolved] = box.entries(*box.run_job(templated))
+    hidden = job("hidden", group(tasks=[task(services=[service("${NAME}")], Env={"NAME": "x"}, Templates=[secret])]))
+    [unresolved] = box.entries(*box.run_job(hidden))
     box.consul.revoke(box.host.nomad.consul_token)
     native = group("native", tasks=[task(services=[service("native", Provider="nomad")])])
     late = job("late", group(tasks=[task(services=[service("late")])]), native)

@@ -12,11 +12,11 @@ from tests.support.wait import eventually
 SYNC = ("sync", "--json", "--grace", "0")
 
 
-def run_behind_nat(box, protocol):
+def run_behind_nat(box, protocol, **fields):
     """As in bridge mode: the registered port is a NAT rule, and no socket has it."""
     listens = {"tcp": [], protocol: ["inner"]}
     server = task(services=[service(f"nat-{protocol}", "outer")], **listens)
-    [allocation] = box.run_job(job(f"nat-{protocol}", group(tasks=[server], ports=("outer", "inner"))))
+    [allocation] = box.run_job(job(f"nat-{protocol}", group(tasks=[server], ports=("outer", "inner")), **fields))
     resources = box.nomad.api.get(f"/v1/allocation/{allocation['ID']}")["AllocatedResources"]
     ports = {port["Label"]: port["Value"] for port in resources["Shared"]["Ports"]}
     rule = f"{protocol} dport {ports['outer']} dnat to 127.0.0.1:{ports['inner']}"
@@ -60,8 +60,11 @@ def test_a_cut_off_clients_lost_allocations_are_held_even_udp_behind_nat(own_net
 @pytest.mark.parametrize("loss", ["restored", "rebuilt"])
 def test_tasks_that_nomads_servers_no_longer_know_are_held(own_network, new_sandbox, new_cli, loss):
     box = new_sandbox()
+    # A client that the restored servers know an old allocation of gets an older index, and so ignores their list.
+    box.run_job(job("older", group(tasks=[task(command=["/bin/sleep", "600"])], ports=()), Type="batch"))
     seasoned, snapshot = new_cli(box), box.nomad.snapshot()
-    plain, (udp, answers) = listening(box, web_job()), run_behind_nat(box, "udp")
+    # Batch jobs, since a deployment's health report would move the index at a time of its own choosing.
+    plain, (udp, answers) = listening(box, web_job(Type="batch")), run_behind_nat(box, "udp", Type="batch")
     assert seasoned(*SYNC).code == 0
     if loss == "restored":
         box.nomad.restore(snapshot)
@@ -69,7 +72,7 @@ def test_tasks_that_nomads_servers_no_longer_know_are_held(own_network, new_sand
         box.nomad.rebuild()
         seasoned.env |= box.environment()
     eventually(lambda: box.host.nomad.node()["Status"] == "ready", "the client to be known again", timeout=120)
-    assert box.nomad.api.get("/v1/allocations") == []
+    assert {stub["JobID"] for stub in box.nomad.api.get("/v1/allocations")} <= {"older"}
 
     for cli in (seasoned, new_cli(box)):
         assert cli(*SYNC).verdicts(plain | udp) == {("hold", "still_serving")}

@@ -1,6 +1,7 @@
 """Apply and verify, the brakes, and the state, on real agents."""
 
 import json
+import shutil
 import sqlite3
 from concurrent.futures import ThreadPoolExecutor
 
@@ -129,7 +130,8 @@ def test_an_id_is_text_and_never_a_path_to_another_service(yard, sweep):
     assert outcomes(result) == dict.fromkeys(odd, "removed") | {trap: "failed", "victim": None}
     assert yard.observer.anywhere() == {trap, "victim"}
     # No API can take the trap off the agent.
-    yard.host.consul.wipe()
+    yard.host.consul.kill()
+    shutil.rmtree(yard.host.consul.data_dir / "services")
     yard.host.consul.start()
 
 

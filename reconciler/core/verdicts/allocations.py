@@ -94,7 +94,7 @@ def _seen_from_the_host(entry: Entry, allocation_id: str, said: str, replaced: b
         if not isinstance(runs, Found):
             return Verdict.HOLD, Reason.UNCONFIRMED, f"{said}, but its client did not confirm that: {runs}"
         if runs.value:
-            return Verdict.HOLD, Reason.STILL_SERVING, f"{said}, but the Nomad client still runs it"
+            return Verdict.HOLD, Reason.STILL_SERVING, f"{said}, but the Nomad client still has it"
         return Verdict.REMOVE, Reason.ALLOCATION_FORGOTTEN, f"{said}, and a ready client runs here without it"
     if allocation_id in evidence.observation.memory.had_sockets:
         if left := evidence.timers.left(f"quiet/{allocation_id}"):
@@ -117,7 +117,7 @@ def _seen_from_afar(allocation_id: str, said: str, replaced: bool, evidence: Evi
     if left:
         return _in_grace(f"{said}, and a ready client runs there", left)
     if replaced:
-        fix = "run node scope on that host, or `sync --force` if its tasks have stopped"
+        fix = "run node scope on that host, or `sync --force --grace 0` if its tasks have stopped"
         if vanished:
             return Verdict.HOLD, Reason.BREAKER, f"{said}, which vanished without ending, as after a restore; {fix}"
         return Verdict.HOLD, Reason.UNCONFIRMED, f"{said}, but it may still pass a check, as after a restore; {fix}"
@@ -130,11 +130,11 @@ def _may_serve(allocation_id: str, evidence: Evidence) -> bool:
     entries = evidence.by_allocation[allocation_id]
     if passing is not None and not any(entry.id in passing for entry in entries):
         return False
-    registered = max(entry.registration.create_index for entry in entries)
+    registered = max(entry.create_index for entry in entries)
     return not any(
         isinstance(read := nomad.allocation(other), Found)
         and read.value.node_id in evidence.ready_clients
-        and all(entry.registration.create_index > registered for entry in theirs)
+        and all(entry.create_index > registered for entry in theirs)
         for other, theirs in evidence.by_allocation.items()
     )
 
