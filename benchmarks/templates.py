@@ -3,8 +3,8 @@
 Each template reads ten keys and two services of its own, with `wait` off. First the daemon renders all of them. Then it
 is stopped, and each template becomes a Nomad job, one after another, until one no longer starts: Consul's default
 limit of 200 connections per address is in force. Connections are the process's established sockets to Consul, sampled
-throughout. A change is timed from just before its request to Consul until the file has it, polling every 2 ms; keys
-and service ports are changed in turn, a second apart, in templates spread over those that run.
+throughout. A change is timed from just before its request to Consul until the file has it, polling every 2 ms; keys,
+checks and service ports are changed in turn, 0.7 s apart, in templates spread over those that run.
 """
 
 import base64
@@ -24,13 +24,15 @@ from reconciler.sandbox.wait import SandboxError, until
 from tests.support.cli import Cli
 from tests.templates.declaring import HostTask, template, text_of
 
-TEMPLATES, KEYS_EACH, SERVICES_EACH, CHANGES = 100, 10, 2, 10
+TEMPLATES, KEYS_EACH, SERVICES_EACH, CHANGES = 100, 10, 2, 8
+NODE = {"Node": "backend", "Address": "192.0.2.1"}
 NO_WAIT = {"Min": 0, "Max": 0}
 
 
 def text(n: int) -> str:
     keys = [f'{{{{ key "bench/{n}/{k}" }}}}' for k in range(KEYS_EACH)]
-    services = [f'{{{{ range service "s{n}-{s}" }}}}port {{{{ .Port }}}};{{{{ end }}}}' for s in range(SERVICES_EACH)]
+    instance = "port {{ .Port }}; {{ range .Checks }}{{ .Output }}{{ end }}{{ end }}"
+    services = [f'{{{{ range service "s{n}-{s}" }}}}{instance}' for s in range(SERVICES_EACH)]
     return "\n".join([*keys, *services])
 
 
@@ -51,8 +53,11 @@ class Writer:
         self.put("/v1/txn", [{"KV": {"Verb": "set", "Key": name, "Value": encoded}} for name in names])
 
     def service(self, name: str, port: int) -> None:
-        service = {"Service": name, "Port": port}
-        self.put("/v1/catalog/register", {"Node": "backend", "Address": "192.0.2.1", "Service": service})
+        self.put("/v1/catalog/register", {**NODE, "Service": {"Service": name, "Port": port}})
+
+    def check(self, name: str, output: str) -> None:
+        check = {"Name": name, "ServiceID": name, "Status": "passing", "Output": output}
+        self.put("/v1/catalog/register", {**NODE, "Check": check})
 
 
 def connections(pid: int, port: int) -> int:
@@ -84,6 +89,7 @@ def sampling(pid: int, port: int) -> Iterator[list[int]]:
 def latencies(writer: Writer, files: list[Path], first_value: int) -> dict[str, list[float]]:
     changes: dict[str, Callable[[int, int], None]] = {
         "key": lambda n, value: writer.keys([f"bench/{n}/0"], f"port {value};"),
+        "check": lambda n, value: writer.check(f"s{n}-1", f"port {value};"),
         "service": lambda n, value: writer.service(f"s{n}-0", value),
     }
     times: dict[str, list[float]] = {kind: [] for kind in changes}
@@ -91,7 +97,7 @@ def latencies(writer: Writer, files: list[Path], first_value: int) -> dict[str, 
     for turn in range(CHANGES):
         n = turn * len(files) // CHANGES
         for kind, change in changes.items():
-            time.sleep(1)
+            time.sleep(0.7)
             value, started = next(values), time.monotonic()
             change(n, value)
             until(lambda n=n, value=value: f"port {value};" in files[n].read_text(), "the change", interval=0.002)
@@ -124,6 +130,7 @@ def run() -> list[Row]:
             writer.keys([f"bench/{n}/{k}" for k in range(KEYS_EACH)], "value")
             for s in range(SERVICES_EACH):
                 writer.service(f"s{n}-{s}", 1)
+                writer.check(f"s{n}-{s}", "")
 
         with closing(Cli(box)) as cli:
             files = [cli.folder / "out" / str(n) for n in range(TEMPLATES)]

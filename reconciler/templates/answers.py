@@ -92,7 +92,9 @@ class _Table(_Feed):
     def __init__(self, api: Api, table: reads.Table, watches: Watches | None) -> None:
         super().__init__()
         self._api, self._table, self._watches = api, table, watches
-        self._moved = asyncio.Event()
+        self._woken = asyncio.Event()  # By any topic.
+        self._beyond_checks = False  # By another than that of the checks.
+        self._checks = reads.CheckVersions()
 
     async def fill(self, queries: Collection[Query]) -> None:
         if any(query not in self.answers for query in queries):
@@ -104,21 +106,33 @@ class _Table(_Feed):
         while True:
             resting_since = time.monotonic()
             await asyncio.sleep(max(0.0, -credit / _SHARE))
-            moved = await woken(self._moved, _RETRY)
+            moved = await woken(self._woken, _RETRY)
             started = time.monotonic()
             credit = min(_BURST, credit + (started - resting_since) * _SHARE)
             recheck = started - checked_at >= _RECHECK
             checked_at = started if recheck else checked_at
             async with self._reading:
-                good = {query: answer for query, answer in self.answers.items() if not isinstance(answer, Unknown)}
-                queries = [query for query in self.answers if moved or recheck or query not in good]
-                self._note(await reads.read_all(self._api, queries, {} if recheck else good))
+                await self._refresh(moved=moved, recheck=recheck)
             if moved:
-                credit = max(-1.0, credit - (time.monotonic() - started))
+                credit = max(-0.5, credit - (time.monotonic() - started))
 
     def changed(self) -> None:
         if self._watches:
-            self._watches.follow(self._moved.set, reads.topics(self._api, self._table, self.readers))
+            topics = reads.topics(self._api, self._table, self.readers)
+            self._watches.follow(self._wake, [topic for topic in topics if topic.path != reads.CHECKS])
+            self._watches.follow(self._woken.set, [topic for topic in topics if topic.path == reads.CHECKS])
+
+    def _wake(self) -> None:
+        self._beyond_checks = True
+        self._woken.set()
+
+    async def _refresh(self, *, moved: bool, recheck: bool) -> None:
+        everything, self._beyond_checks = recheck or self._beyond_checks, False
+        good = {query: answer for query, answer in self.answers.items() if not isinstance(answer, Unknown)}
+        queries = set(self.answers) if everything else self.answers.keys() - good.keys()
+        if moved or recheck:  # Also when all are read, so that the versions are never older than the answers.
+            queries.update(await self._checks.affected(self._api, self._table, good))
+        self._note(await reads.read_all(self._api, queries, {} if recheck else good))
 
 
 class Answers:

@@ -8,10 +8,13 @@ from collections.abc import Collection, Mapping
 from typing import Any, TypeAlias
 from urllib.parse import quote
 
+from pydantic import Field
+
 from reconciler.clients.api import Api, quoted
 from reconciler.clients.consul import NODE_READ, SERVICE_READ, TRANSACTION_SIZE, Consul, rule
 from reconciler.clients.pacing import for_each
 from reconciler.clients.watches import Topic
+from reconciler.core.payload import Payload, Slice
 from reconciler.core.read import Absent, Found, Unknown
 from reconciler.templates.query import Kind, Parameters, Query
 
@@ -39,9 +42,18 @@ _TABLES = {
     "variables": {Kind.NOMAD_VAR, Kind.NOMAD_VAR_LIST},
 }
 _TABLE_OF = {kind: table for table, kinds in _TABLES.items() for kind in kinds}
+CHECKS = "/v1/health/state/any"
 _NO_ROWS = (("filter", 'CheckID == ""'),)  # Only the index is wanted.
 
 Table: TypeAlias = tuple[str, Parameters]
+
+
+class _Result(Payload):
+    kv: _Json = Field(alias="KV")
+
+
+class _Transaction(Payload):
+    results: Slice[_Result]
 
 
 def table_of(query: Query) -> Table:
@@ -57,12 +69,38 @@ def topics(api: Api, table: Table, queries: Collection[Query]) -> list[Topic]:
         return [Topic(api, f"/v1/kv/{quote(folder)}", (("keys", ""), ("separator", "/"), *where))]
     wanted = {
         ("/v1/catalog/services", ()): {Kind.SERVICE, Kind.CONNECT, Kind.SERVICES, Kind.NODE},
-        ("/v1/health/state/any", _NO_ROWS): {Kind.SERVICE, Kind.CONNECT},
+        (CHECKS, _NO_ROWS): {Kind.SERVICE, Kind.CONNECT},
         ("/v1/catalog/nodes", ()): {Kind.NODE, Kind.NODES},
         ("/v1/services", ()): _TABLES["registry"],
         ("/v1/vars", ()): _TABLES["variables"],
     }
     return [Topic(api, path, (*extra, *where)) for (path, extra), users in wanted.items() if kinds & users]
+
+
+class CheckVersions:
+    """Checks change all day, mostly those of other services. One list says which services are worth reading again."""
+
+    def __init__(self) -> None:
+        self._seen: dict[str, set[tuple[str, str, int]]] = {}
+
+    async def affected(self, api: Api, table: Table, queries: Collection[Query]) -> list[Query]:
+        """The queries whose answer may have changed with a check since the last call. In doubt, all."""
+        names = {query.name.lower() for query in queries if query.kind is Kind.SERVICE}
+        if not names:
+            self._seen = {}
+            return list(queries)
+        expression = f'ServiceID == "" or ServiceName matches "(?i)^({"|".join(sorted(names))})$"'
+        parameters = {"leader": "", "filter": expression, **dict(table[1])}
+        read = await api.get(CHECKS, list[_Json], needs=SERVICE_READ, query=parameters)
+        before, self._seen = self._seen, {}
+        if isinstance(read, Unknown):
+            return list(queries)
+        self._seen = {name: set() for name in {"", *names}}  # A node's own checks have no service.
+        for check in read.value:
+            version = check.get("Node", ""), check.get("CheckID", ""), check.get("ModifyIndex", 0)
+            self._seen.setdefault(check.get("ServiceName", "").lower(), set()).add(version)
+        same = {name for name, versions in self._seen.items() if before.get(name) == versions}
+        return [q for q in queries if not (q.kind is Kind.SERVICE and {"", q.name.lower()} <= same)]
 
 
 async def read_all(api: Api, queries: Collection[Query], trusted: Mapping[Query, Any]) -> Answers:
@@ -117,10 +155,10 @@ async def _known_keys(api: Api, queries: list[Query], trusted: Mapping[Query, An
         # `get` fails the whole transaction on a missing key, and `get-tree` does not.
         body = [{"KV": {"Verb": "get" if trusted[q] else "get-tree", "Key": q.name}} for q in batch]
         answer = await api.send("PUT", "/v1/txn", {"leader": "", **dict(batch[0].parameters)}, body)
-        results = api.decode(answer, "/v1/txn", _Json, "")
+        results = api.decode(answer, "/v1/txn", _Transaction, "")
         if isinstance(results, Unknown) or results.filtered:
             return {}
-        pairs = {result["KV"]["Key"]: result["KV"] for result in results.value.get("Results") or []}
+        pairs = {result.kv.get("Key"): result.kv for result in results.value.results}
         return {q: pairs.get(q.name) for q in batch if q.name in pairs or not trusted[q]}
 
     queries = [query for query in queries if dict(query.parameters).keys() <= {"dc"}]

@@ -139,6 +139,8 @@ TABLE = {
     "nodes": "{{ range nodes }}{{ .Node }} {{ .Address }} {{ .TaggedAddresses.wan }} {{ .ID }};{{ end }}",
     "datacenters": "{{ range datacenters }}{{ . }}{{ end }}",
     "byTag": '{{ range $tag, $all := service "web|any" | byTag }}{{ $tag }}:{{ len $all }} {{ end }}',
+    "trim": '{{ trim "xy" "xyaxy" }}',
+    "byPort": '{{ range $p, $all := service "web" | byPort }}{{ $p }}:{{ len $all }} {{ end }}',
     "byMeta": '{{ range $k, $all := service "web" | byMeta "zone,weight|int" }}{{ $k }}:{{ len $all }} {{ end }}',
     # Nomad's registry and variables
     "nomadService": '{{ range nomadService "api" }}{{ .Address }}:{{ .Port }} {{ .AllocID }} {{ .Tags }}\n{{ end }}',

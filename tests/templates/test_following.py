@@ -6,6 +6,8 @@ import signal
 import stat
 import time
 
+import pytest
+
 from tests.support.proxy import Proxy
 from tests.support.wait import consistently, eventually
 from tests.templates.declaring import becomes, hup, replace, reports, template, text_of
@@ -128,6 +130,7 @@ def test_a_signal_that_is_due_survives_its_failure_and_the_daemons_death(task, s
     assert task.settled() == ["SIGHUP"] * 2
 
 
+@pytest.mark.full
 def test_wait_holds_a_busy_file_back_until_its_maximum(task, start, keys, tmp_path):
     patient, eager = tmp_path / "patient", tmp_path / "eager"
     keys.put("k", "0")
@@ -146,6 +149,7 @@ def test_wait_holds_a_busy_file_back_until_its_maximum(task, start, keys, tmp_pa
     assert time.monotonic() - started >= 5 and text_of(eager) != "0"
 
 
+@pytest.mark.full
 def test_an_edited_job_file_and_a_deleted_destination_are_noticed(task, start, tmp_path):
     out = tmp_path / "new" / "folder" / "out"
     task.declare(template(out, data="one", perms="0600"))
@@ -193,3 +197,29 @@ def test_a_hundred_templates_follow_their_keys_on_at_most_eight_connections(cons
                 becomes(tmp_path / f"out{n}", value * 5)
         assert proxy.peak_connections <= 8
         reports(daemon)
+        assert daemon.stop() == 0
+
+
+@pytest.mark.full
+def test_a_check_that_changes_has_only_its_own_service_read_again(consul_only, task, start, keys, tmp_path):
+    out, names = tmp_path / "out", [f"{keys.prefix}-{n}" for n in "aBc"]
+
+    def register(**what):
+        keys.api.put("/v1/catalog/register", {"Node": keys.prefix, "Address": "192.0.2.1", **what})
+
+    def set_check(service, status):
+        register(Check={"Name": f"of-{service}", "ServiceID": service, "Status": status})
+
+    for name in names:
+        register(Service={"Service": name})
+    task.declare(template(out, data="".join(f'{{{{ len (service "{name}") }}}}' for name in names)))
+    with Proxy(consul_only.host.consul) as proxy:
+        start(env={"CONSUL_HTTP_ADDR": proxy.url})
+        becomes(out, "111")
+        for turn in range(12):
+            set_check(names[1], ("critical", "passing")[turn % 2])
+            eventually(lambda turn=turn: text_of(out) == f"1{turn % 2}1", timeout=20, interval=0.02)
+        assert proxy.count(f"/health/service/{names[0]}") < 8 <= proxy.count(f"/health/service/{names[1]}")
+        set_check("", "critical")
+        eventually(lambda: text_of(out) == "000", "a node's own check to count for all", timeout=20)
+    keys.api.put("/v1/catalog/deregister", {"Node": keys.prefix})
