@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import math
+import signal
 import time
 from collections.abc import Callable, Iterable, Mapping
 from typing import NamedTuple
@@ -21,6 +22,7 @@ from reconciler.host.processes import OUTPUT_LIMIT, Exit
 log = logging.getLogger(__name__)
 
 _STAGGER = 0.02  # Between first runs, so that checks with one interval do not all start together for ever after.
+_STOPPING = 1.0  # Whoever stops the daemon may end its scripts too, and that is no result.
 
 LastState = Callable[[DeclaredTask], Listing[bool] | None]
 
@@ -88,7 +90,10 @@ class ScriptChecks:
         driver = driver_for(check.runs_in)
         if self._state(check.runs_in) == Found(False) and await driver.running() == Found(False):
             return Result("critical", f"the task {check.runs_in.name} is stopped")
-        return result_of(await driver.exec([check.check.command, *check.check.args], check.check.timeout / NANOSECONDS))
+        ran = await driver.exec([check.check.command, *check.check.args], check.check.timeout / NANOSECONDS)
+        if isinstance(ran, Found) and ran.value.code in {-signal.SIGTERM, 128 + signal.SIGTERM}:
+            await asyncio.sleep(_STOPPING)
+        return result_of(ran)
 
     async def _report(self, check: DeclaredCheck, resend: asyncio.Event) -> None:
         while await resend.wait():

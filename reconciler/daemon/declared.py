@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import NamedTuple
@@ -15,6 +16,7 @@ from reconciler.clients.consul import Consul
 from reconciler.clients.consul_agent import declared_checks
 from reconciler.core.declared_job import DeclaredCheck, Snapshot
 from reconciler.core.declared_task import DeclaredTask
+from reconciler.core.finding import Reason
 from reconciler.core.read import Found
 from reconciler.daemon import templates
 from reconciler.daemon.context import Context
@@ -54,6 +56,7 @@ async def serve(context: Context) -> None:
             if consul and not context.settings.dry_run:
                 tasks.create_task(_follow_checks(context, jobs, consul, tasks, meters), name="checks")
             tasks.create_task(templates.serve(context), name="templates")
+            tasks.create_task(_follow_ports(context), name="ports")
             await _follow_folder(context, jobs, tasks, meters)
 
 
@@ -77,6 +80,20 @@ async def _follow_folder(context: Context, jobs: Jobs, tasks: asyncio.TaskGroup,
         if jobs.registrar and token != (token := jobs.registrar.token):
             context.wake.set()
         await asyncio.sleep(_FOLDER_POLL)
+
+
+async def _follow_ports(context: Context) -> None:
+    """A task that is stopping still serves for a moment, and nothing tells when that ends. Ask, ever less often."""
+    held: set[str] = set()
+    since = asked = 0.0
+    while True:
+        await asyncio.sleep(_FOLDER_POLL)
+        findings, now = context.status.report.findings if context.status.report else (), time.monotonic()
+        before, held = held, {f.id for f in findings if f.reason is Reason.STILL_SERVING and not f.allocation}
+        since = now if held - before else since
+        if held and now - asked >= (now - since) / 10:
+            asked = now
+            context.wake.set()
 
 
 async def _follow_checks(

@@ -79,6 +79,7 @@ def _bind(block: Block, body: Body, shape: Shape, dialect: Dialect) -> Block:
     no_effect = shape.no_effect.split()
     known = [*shape.fields, *no_effect, *shape.refused]
     seen: dict[str, Item] = {}
+    parts: dict[str, list[Node]] = {}
     # Another driver's `config` is best explained by the driver.
     for item in sorted(body.items, key=lambda item: item.name.lower() != "driver"):
         name = _api_name(item.name, known) if dialect is Dialect.API else item.name
@@ -103,9 +104,12 @@ def _bind(block: Block, body: Body, shape: Shape, dialect: Dialect) -> Block:
         else:
             if item.labels:
                 raise Mistake(item.line, f"{quoted(name)} takes no label; remove it")
-            # Nomad merges the blocks of a map such as `header`.
-            node = Node((*_each(block.nodes[name]), item.node), first.line) if name in block.nodes else item.node
-            block.nodes[name], block.values[name] = node, kind(node, item.name)
+            block.nodes[name], block.values[name] = item.node, kind(item.node, item.name)
+            parts.setdefault(name, []).append(item.node)
+    for name, nodes in parts.items():
+        if len(nodes) > 1 and not isinstance(kind := shape.fields[name], Shape):  # Nomad merges a map's blocks.
+            block.nodes[name] = Node(tuple(nodes), nodes[0].line)
+            block.values[name] = kind(block.nodes[name], name)
     return block
 
 

@@ -44,8 +44,9 @@ def read_job_text(path: Path) -> str:
         if not stat.S_ISREG(status.st_mode):
             raise ConfigError(f"{path}: it is not a regular file; move it out of the jobs folder")
         require_trusted(status, path)
-        if path.is_symlink():  # Whoever can write the target's folder can replace the target.
-            require_trusted(path.resolve().parent.stat(), path.resolve().parent)
+        # Whoever can write the folder of a link's target can replace the target, unless the folder is sticky.
+        if path.is_symlink() and not (folder := path.resolve().parent).stat().st_mode & stat.S_ISVTX:
+            require_trusted(folder.stat(), folder)
         return read_text(path, MAX_SIZE)
     except OSError as error:
         raise ConfigError(f"{path}: it cannot be read: {error.strerror}; check its path and mode") from None

@@ -1,6 +1,7 @@
 """HCL, from python-hcl2's syntax tree: its dictionaries lose lines, repeats, and what was an expression."""
 
 import re
+from itertools import count
 from typing import Any
 
 from hcl2.parser import parser
@@ -10,15 +11,23 @@ from reconciler.declared.syntax import Body, Expression, Item, Mistake, Node, Te
 
 _ESCAPE = re.compile(r"\\(u[0-9a-fA-F]{4}|U[0-9a-fA-F]{8}|.)", re.S)
 _ESCAPES = {"n": "\n", "r": "\r", "t": "\t", '"': '"', "\\": "\\"}
+_SPACED_MARKER = re.compile(r"<<-?[\w.-]+([ \t]+)\n")
+_MOST_MENDED = 16  # Each costs a parse.
 _LITERALS = {"true": True, "false": False, "null": None}
 
 
 def parse_hcl(text: str) -> Body:
     text += "\n"  # A comment or a heredoc ends with one.
-    try:
-        tree = parser().parse(text)
-    except UnexpectedInput as error:
-        raise _syntax_error(error, text) from None
+    for mended in count():
+        try:
+            tree = parser().parse(text)
+            break
+        except UnexpectedInput as error:
+            # Spaces after a heredoc's marker. Only where the parser stops, since a heredoc may quote such a line.
+            spaced = _SPACED_MARKER.match(text, max(0, (error.pos_in_stream or 0)))
+            if not spaced or mended == _MOST_MENDED:
+                raise _syntax_error(error, text) from None
+            text = text[: spaced.start(1)] + text[spaced.end(1) :]
     return _Reader(text).body(_children(tree)[0], 0)
 
 
@@ -34,7 +43,7 @@ def _syntax_error(error: UnexpectedInput, text: str) -> Mistake:
     rest = lines[line - 1][max(error.column, 1) - 1 :].strip()
     fix = 'write name = "value", or a block as name { ... }'
     if rest.startswith("<"):
-        fix = "end the heredoc with its marker on a line of its own"
+        fix = "put nothing after <<MARKER, and end the heredoc with MARKER on a line of its own"
     elif rest[:1] in {"'", "\u201c", "\u201d", "\u2018"}:
         fix = 'put strings in straight double quotes (")'
     elif isinstance(error, UnexpectedToken | UnexpectedCharacters) and "${" in lines[line - 1][: error.column]:

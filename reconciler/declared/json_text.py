@@ -11,6 +11,8 @@ _VERBATIM = {"EmbeddedTmpl", "Body"}  # Nomad's API never interpolates these, so
 
 
 def parse_json(text: str) -> Body:
+    if not text.strip():
+        return Body(())
     ends = [match.start() for match in re.finditer("\n", text)]
     tokens = [(match[0], bisect_left(ends, match.start()) + 1) for match in _TOKEN.finditer(text)]
     depth = 0
@@ -45,7 +47,8 @@ def _value(tokens: list[tuple[str, int]], key: str) -> Node:
             items.append(Item(name, member[1], _value(tokens, name)))
         return Node(Body(tuple(items)), line)
     if not token.startswith('"'):
-        return Node(json.loads(token), line)
+        value = json.loads(token)
+        return Node(int(value) if isinstance(value, float) and value.is_integer() else value, line)
     text = _string(token, line)
     return Node(Text(text), line) if key in _VERBATIM else template(text, line, strict=False)
 

@@ -1,6 +1,8 @@
 """Script checks and check_restart, in the daemon and on a real Consul."""
 
 import json
+import os
+import signal
 from pathlib import Path
 
 import pytest
@@ -28,7 +30,7 @@ def test_exit_codes_timeouts_and_output_reach_consul_and_a_hung_script_delays_no
         script("warn", "echo slow >&2; exit 1"),
         script("fail", "exit 9"),
         script("late", f"sleep 600 & echo $! >> {pids}; wait", timeout="500ms", interval="1h"),
-        script("hung", "sleep 600", timeout="1h"),
+        script("hung", f"echo $$ > {site.folder}/hung; sleep 600", timeout="1h"),
         script("loud", r"head -c 3000000 /dev/zero | tr '\0' '\377'; echo end", interval="1h"),
         script("absent", "").replace("/bin/sh", "/no/such"),
     ]
@@ -43,7 +45,18 @@ def test_exit_codes_timeouts_and_output_reach_consul_and_a_hung_script_delays_no
     assert outputs["loud"].endswith("end\n") and len(outputs["loud"].encode()) <= 4096
     assert "WHO=t\n" in outputs["ok"] and "CONSUL_" not in outputs["ok"] and "NOTIFY_SOCKET" not in outputs["ok"]
     eventually(lambda: not alive(pids.read_text().strip()), "the script's child to be killed")
-    assert daemon.stop() == 0
+    assert daemon.stop() == 0 and not alive((site.folder / "hung").read_text().strip())
+
+
+def test_a_script_that_is_ended_along_with_the_daemon_reports_nothing(site):
+    pid = site.folder / "pid"
+    probe = script("probe", f"echo $$ > {pid}; exec sleep 600", timeout="1h", more='initial_status = "passing"')
+    site.declare("a", site.task("t", service("web", probe)))
+    daemon = site.daemon()
+    running = eventually(lambda: int(pid.read_text() or 0))
+    os.kill(running, signal.SIGTERM)
+    eventually(lambda: not Path(f"/proc/{running}").exists())
+    assert daemon.stop() == 0 and site.statuses() == {"probe": "passing"}
 
 
 def test_a_script_in_a_stopped_task_is_critical(site):

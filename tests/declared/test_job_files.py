@@ -33,7 +33,8 @@ def test_the_three_forms_give_the_same_interpolated_job():
     [template] = task.templates
     assert (template.destination, template.data, template.origin.line) == ("/etc/haproxy/deep.cfg", DATA, 36)
     assert [(origin.line, name) for origin, name in job.no_effect] == [(4, "count"), (29, "resources")]
-    for other in map(read, (HCL_JSON, API_JSON, json.dumps(json.loads(API_JSON)["Job"]))):
+    unwrapped = json.dumps(json.loads(API_JSON)["Job"]).replace("8080", "8080.0")
+    for other in map(read, (HCL_JSON, API_JSON, unwrapped, HCL.replace("EOT", "EOT  "))):
         assert other.tasks == job.tasks
         assert (other.entries[0].request, other.entries[0].checks) == (entry.request, entry.checks)
 
@@ -50,6 +51,7 @@ MISTAKES = [
     ("connect {", "konnekt {", 21, 'unknown block "konnekt"'),
     ('port = "http"', 'port = "http"\nport = "http"', 11, "repeated (first on line 10)"),
     ('{ MODE = "deep" }', "{\nMODE = 1\nMODE = 2\n}", 30, '"MODE" is repeated'),
+    ('{ MODE = "deep" }', "{ MODE = 1 }\nenv { MODE = 2 }", 29, '"MODE" is repeated'),
     ("sidecar_service {}", "sidecar_service {}\nsidecar_service {}", 23, "repeated"),
     ("NOMAD_META_tier", "NOMAD_META_teir", 11, 'did you mean "NOMAD_META_tier"?'),
     ('"café"', '"${MODE}"', 11, "unknown variable ${MODE}"),

@@ -89,8 +89,11 @@ def test_a_stopped_task_whose_port_still_serves_is_held(site, listener):
     site.verdicts()
     site.set("t", 1)
     assert site.verdicts() == {"web": ("hold", "still_serving")}
+    daemon = site.daemon()
+    consistently(lambda: "web" in site.catalog(), seconds=1)
     listener.close()
-    assert site.verdicts() == {"web": ("removed", "task_stopped")}
+    eventually(lambda: daemon.metric("removals_total", reason="task_stopped", outcome="removed"))
+    assert not site.catalog()
 
 
 def test_a_broken_file_or_a_missing_folder_removes_nothing_and_a_deleted_file_does(site):
