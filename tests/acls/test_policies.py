@@ -155,6 +155,14 @@ def test_the_drain_policy_restores_eligibility_and_drains(drained, new_cli):
     assert cli("drain").code == 0 and not eligible(drained)
 
 
+@each_rule("nomad-doctor")
+def test_the_check_of_drain_on_shutdown_names_the_rule_that_is_taken_out(drained, new_cli, rule):
+    whole = with_nomad_rules(drained, new_cli, policy("nomad-read", "nomad-doctor"))
+    diagnose(whole).expect("warning", "drain_on_shutdown", "leave_on_interrupt")
+    short = with_nomad_rules(drained, new_cli, without(rule, "nomad-read", "nomad-doctor"))
+    diagnose(short).expect("skipped", "drain_on_shutdown", rule)
+
+
 @each_rule("nomad-drain")
 def test_drain_names_any_rule_that_is_taken_out(drained, new_cli, rule):
     result = with_nomad_rules(drained, new_cli, without(rule, "nomad-drain"))("drain", "--deadline", "1m")

@@ -1,7 +1,9 @@
 """Each finding about the agents, on a sandbox that is really broken that way."""
 
+import json
 import signal
 import socket
+import subprocess
 from contextlib import ExitStack
 from datetime import UTC, datetime, timedelta
 
@@ -11,8 +13,9 @@ import trustme
 from reconciler.sandbox.api import Tls
 from reconciler.sandbox.cluster import Host
 from reconciler.sandbox.jobs import web_job
-from tests.doctor.diagnosis import diagnose
+from tests.doctor.diagnosis import Diagnosis, diagnose
 from tests.support.certificates import NAMES, make_tls
+from tests.support.needs import needs
 from tests.support.policies import policy
 from tests.support.wait import eventually
 
@@ -162,3 +165,44 @@ def test_a_drain_on_shutdown_that_will_not_work_says_why(new_sandbox, new_cli, n
         found.expect("fault", "drain_on_shutdown", "exits 5s into the drain", "consul-reconciler-drain.service")
     else:
         assert not found.expect("ok", "drain_on_shutdown", "will drain").faults
+
+
+@pytest.mark.full
+def test_a_returning_entry_an_open_breaker_and_a_client_that_is_down_are_reported(new_sandbox, new_cli):
+    box = new_sandbox(heartbeat="2s")
+    cli, env = new_cli(box), {"NOMAD_ADDR": box.nomad.server.url}
+    before = box.nomad.snapshot()
+    [allocation] = box.run_job(web := web_job())
+    box.nomad.stop_job(web)
+    box.nomad.wait_for(web, "complete")
+    box.host.nomad.kill()
+    for _ in range(4):
+        box.host.consul.register(f"_nomad-task-{allocation['ID']}-server-again-http", "again")
+        cli("sync", env=env)
+    eventually(lambda: box.nomad.api.get(f"/v1/node/{box.host.nomad.node_id}")["Status"] == "down")
+    found = diagnose(cli, **env).expect("fault", "entries", "again keep coming back", "restart that Nomad client")
+    found.expect("warning", "link", "no Nomad client on the Consul node host1 is ready")
+
+    box.nomad.restore(before)
+    diagnose(cli, **env).expect("warning", "brakes", "the breaker is open", "as after a restore", "sync --force")
+
+
+@pytest.mark.full
+def test_a_container_that_cannot_see_the_hosts_ports_is_a_warning(new_sandbox, new_cli):
+    needs("root")
+    cli = new_cli(new_sandbox(nomad=False, consul_socket=True))
+    argv = ["unshare", "--net", *cli.argv("doctor", "--json", "--no-nomad")]
+    done = subprocess.run(argv, env=cli.environment(), capture_output=True, check=False)
+    found = Diagnosis(done.returncode, json.loads(done.stdout)).expect("warning", "host", "network namespace")
+    assert not found.expect("skipped", "connections").faults
+
+
+@pytest.mark.full
+def test_a_host_without_a_client_and_another_clusters_node_are_warnings(new_sandbox, new_cli):
+    box = new_sandbox()
+    edge = box.add_host(nomad=False)
+    assert not diagnose(new_cli(box, edge)).expect("warning", "link", "--no-nomad").faults
+    box.add_host("theirs", region=box.add_region())
+    eventually(lambda: box.consul.catalog("theirs"), "their client to register")
+    found = diagnose(new_cli(box), "--scope", "cluster")
+    assert not found.expect("warning", "link", "1 of 3", "theirs", "another cluster's").faults

@@ -131,3 +131,23 @@ def test_a_consul_without_the_known_bugs_gets_no_warning(cluster, cli):
     with Proxy(cluster.host.consul) as proxy:
         proxy.on("/v1/agent/self", rewrite(lambda me: me | {"Config": me["Config"] | {"Version": "1.21.3+ent"}}))
         diagnose(cli, CONSUL_HTTP_ADDR=proxy.url).expect("ok", "consul version", "1.21.3")
+
+
+@pytest.mark.full
+def test_a_token_for_one_namespace_or_some_services_is_a_warning_while_it_is_enough(cluster, cli):
+    nomad = cluster.nomad.create_token(policy("nomad-read").replace('namespace "*"', 'namespace "default"')).secret
+    consul = cluster.consul.create_token(f'{READ_ALL}\nservice_prefix "nomad" {{ policy = "write" }}').secret
+    found = diagnose(cli, NOMAD_TOKEN=nomad, CONSUL_HTTP_TOKEN=consul)
+    found.expect("warning", "nomad rights", "only the namespaces default", 'namespace "*"')
+    assert not found.expect("warning", "consul rights", "not those of every service", "`include`").faults
+
+
+@pytest.mark.full
+def test_a_host_with_declared_jobs_needs_write_on_their_names_only(cluster, cli, tmp_path):
+    (jobs := tmp_path / "jobs").mkdir(0o755)
+    task = 'task "t" {\ndriver = "command"\nconfig { running = ["true"] }\nservice { name = "web" }\n}'
+    (jobs / "edge.hcl").write_text(f'job "edge" {{\ngroup "g" {{\n{task}\n}}\n}}\n')
+    args, enough = ("--no-nomad", "--jobs", jobs), cluster.consul.create_token(policy("consul-declared")).secret
+    assert not diagnose(cli, *args, CONSUL_HTTP_TOKEN=enough).expect("ok", "job files").faults
+    found = diagnose(cli, *args, CONSUL_HTTP_TOKEN=cluster.consul.create_token(READ_ALL).secret)
+    found.expect("fault", "consul rights", 'service "web" { policy = "write" }')

@@ -4,7 +4,7 @@ import json
 
 from tests.doctor.diagnosis import Diagnosis
 from tests.support.policies import policy
-from tests.support.systemd import DAEMON, HOOKS, Machine, needs_systemd
+from tests.support.systemd import DAEMON, DRAIN, HOOKS, Machine, needs_systemd
 from tests.support.systemd_agents import ETC, install, start_agents, write_secret
 
 pytestmark = needs_systemd
@@ -31,6 +31,9 @@ def test_units_that_are_missing_unarmed_or_out_of_order_are_found(new_sandbox, t
 
         install(machine, box)
         assert not diagnose(machine).expect("ok", "units").faults
+        machine.path(f"/etc/systemd/system/multi-user.target.wants/{DAEMON}").unlink()
+        machine.systemctl("daemon-reload")
+        diagnose(machine).expect("warning", "units", f"{DAEMON} will not start at the next boot")
 
         write_secret(machine, "nomad.token", token)
         machine.run("chmod", "600", f"{ETC}/consul.token")
@@ -43,11 +46,14 @@ def test_units_that_are_missing_unarmed_or_out_of_order_are_found(new_sandbox, t
             unit.unlink()
             machine.add_unit(f"{new}.service", text)
             machine.systemctl("start", f"{new}.service")
+        machine.enable(DRAIN)
+        machine.systemctl("daemon-reload")
         found = diagnose(machine).expect("warning", "units", f"{DAEMON} is not active")
+        found.expect("fault", "units", "will not drain at shutdown", "may stop before the drain has ended")
         found.expect("fault", "units", "the shutdown hook will not run", f"may not read {ETC}/consul.token")
         found.expect("fault", "units", "After=discovery.service", "Before=nomad-client.service")
 
         machine.add_unit(f"{HOOKS}.d/order.conf", "[Unit]\nAfter=discovery.service\nBefore=nomad-client.service\n")
-        assert "systemctl edit" not in diagnose(machine).said("fault", "units")
+        assert f"systemctl edit {HOOKS}" not in diagnose(machine).said("fault", "units")
         machine.add_unit("discovery.service.d/order.conf", "[Unit]\nAfter=nomad-client.service\n")
         diagnose(machine).expect("fault", "units", "in a cycle", "discovery.service")
