@@ -79,8 +79,7 @@ class Api:
             return answer
         text = answer.text
         if any(words in text for words in ("ACL not found", "ACL token not found", "ACL token expired")):
-            cause = f"{self.name} does not know the token: it is wrong, revoked or expired"
-            return Unknown(Fault.TOKEN, cause, f"put a valid one in {_TOKEN[self.source]}", self.source)
+            return self.unknown_token()
         if answer.status in {403, 500} and "Permission denied" in text:
             return self.denied(needs)
         if answer.outage:
@@ -89,6 +88,10 @@ class Api:
         if "HTTP request to an HTTPS server" in text:
             return Unknown(Fault.TLS, f"{self.name} speaks TLS", "use https:// in its address", self.source)
         return self.strange(path, f"{answer.status} {text}".strip())
+
+    def unknown_token(self) -> Unknown:
+        cause = f"{self.name} does not know the token: it is wrong, revoked or expired"
+        return Unknown(Fault.TOKEN, cause, f"put a valid one in {_TOKEN[self.source]}", self.source)
 
     def denied(self, needs: str, what: str = "") -> Unknown:
         if self.transport.credentials.token() == Found(""):

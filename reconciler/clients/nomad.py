@@ -8,7 +8,7 @@ from reconciler.clients.api import Api, segment
 from reconciler.clients.transport import Answer, Query
 from reconciler.core.allocation import Allocation, Node
 from reconciler.core.payload import Map, Payload, Slice
-from reconciler.core.read import Absent, Found, Listing, Read, Unknown
+from reconciler.core.read import Absent, Fault, Found, Listing, Read, Unknown
 
 T = TypeVar("T")
 NODE_READ = 'node { policy = "read" }'
@@ -57,7 +57,9 @@ class Nomad(Api):
         read = await self.allocation(_NO_ALLOCATION)
         if isinstance(read, Found):
             return self.strange("/v1/allocation", "an allocation that cannot exist")
-        return Found(read.index) if isinstance(read, Absent) else read
+        if isinstance(read, Absent):
+            return Found(read.index)
+        return self.unknown_token() if read.fault is Fault.DENIED else read
 
     async def reads_some_namespace(self) -> Listing[list[Allocation]]:
         query: Query = {"namespace": "*", "per_page": 1}
