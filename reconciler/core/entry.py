@@ -1,9 +1,8 @@
 """An entry: one service registration on one Consul node. Its ID alone gives its owner."""
 
 import re
-from dataclasses import dataclass
 from enum import StrEnum
-from typing import Any
+from typing import Any, NamedTuple
 
 from pydantic import ConfigDict
 
@@ -47,8 +46,7 @@ class ConsulService(Payload):
     modify_index: int = 0
 
 
-@dataclass(frozen=True, slots=True)
-class Entry:
+class Entry(NamedTuple):
     node: str
     id: str
     service: str

@@ -13,7 +13,8 @@ from reconciler.core.read import Fault, Found, Unknown
 JSON_VERSION = 1
 
 
-@dataclass(frozen=True)
+# asyncio.run takes the repr of its result as it ends (Python 3.11): seconds and hundreds of megabytes for a fleet.
+@dataclass(frozen=True, repr=False)
 class Report:
     scope: Scope
     findings: tuple[Finding, ...] = ()

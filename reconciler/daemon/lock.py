@@ -26,8 +26,15 @@ _TICK = SESSION_TTL / 3
 class _Holder(BaseModel):
     """The key's value."""
 
-    replica: str = "another replica"
-    nomad_servers: list[str] = []
+    replica: str
+    nomad_servers: list[str]
+
+
+def _holder(lock: LockedKey) -> _Holder | None:
+    try:
+        return _Holder.model_validate_json(lock.value or b"")
+    except ValidationError:
+        return None
 
 
 class Lock:
@@ -112,6 +119,8 @@ class Lock:
         value = _Holder(replica=self._name, nomad_servers=sorted(region.servers)).model_dump_json().encode()
         if not lock.value.session:
             self._held, self._leader = None, ""
+            if lock.value.value and not _holder(lock.value):  # Taking it would overwrite it, and later delete it.
+                return Unknown(Fault.LOCAL, f"the key {key} holds other data", "name a free key in cluster.lock_key")
         if not lock.value.session or lock.value.value != value:
             taken = await self._take(key, value)
             if taken != Found(True):  # If another replica was faster, the watch says so.
@@ -130,10 +139,7 @@ class Lock:
         return await consul_locks.acquire(self._consul, Fence(key, self._session), value)
 
     def _stand_by(self, key: str, lock: LockedKey, region: Region) -> Unknown | None:
-        try:
-            holder = _Holder.model_validate_json(lock.value or b"")
-        except ValidationError:
-            holder = _Holder()
+        holder = _holder(lock) or _Holder(replica="another program", nomad_servers=[])
         if holder.replica != self._leader:
             log.info("standing by", extra={"key": key, "leader": holder.replica})
         self._held, self._leader = None, holder.replica

@@ -1,5 +1,6 @@
 """Observing cluster scope. It starts from Consul's catalog, so hosts that Nomad has forgotten are found."""
 
+import gc
 import time
 from collections.abc import Set
 from dataclasses import replace
@@ -24,6 +25,8 @@ class ClusterObserver:
     def __init__(self, consul: Consul, nomad: Nomad) -> None:
         self._consul, self._nomad = consul, nomad
         self._catalog, self._region = Catalog(consul), RegionTables(nomad)
+        # A pass makes a million objects that last, and by default the collector would walk them again and again.
+        gc.set_threshold(100_000, 10, 10)
 
     async def observe(
         self, agent: Agent, memory: Memory, policy: Policy, gaps: Gaps, progress: Progress, also: Set[str]

@@ -1,18 +1,54 @@
 """Reading the allocations and nodes of a whole Nomad region. Each table is read only when its index has moved."""
 
 from collections.abc import Mapping, Set
+from dataclasses import dataclass
+from operator import attrgetter
+from typing import TypeVar
 
 from reconciler.clients.nomad import NODE_READ, READ_JOB, NodeStub, Nomad
 from reconciler.core.allocation import Allocation, Node
+from reconciler.core.payload import Payload, go_name
 from reconciler.core.read import Found, Listing, Read, Unknown
 from reconciler.sweep.progress import Progress
 from reconciler.sweep.reuse import Reusable
 from reconciler.sweep.sight import Gaps, NomadNodes
 
-_ENDED = 'ClientStatus == "complete" or ClientStatus == "failed"'
+_ENDED = ("complete", "failed")
+_HAS_ENDED = " or ".join(f'ClientStatus == "{status}"' for status in _ENDED)
 _WORTH_A_LIST = 100  # Fewer ended allocations are looked up by ID.
 
+T = TypeVar("T")
 Allocations = dict[str, Read[Allocation]]
+
+
+@dataclass(slots=True)
+class _Stub:
+    """A tenth of the size of an Allocation, so that a daemon need not hold a fleet's allocations twice."""
+
+    __pydantic_config__ = Payload.model_config
+
+    id: str
+    name: str
+    namespace: str
+    node_id: str
+    job_id: str
+    task_group: str
+    desired_status: str
+    client_status: str
+    create_index: int
+
+    def read(self, last: Read[Allocation] | None) -> Read[Allocation]:
+        now = (self.desired_status, self.client_status, self.node_id)
+        if isinstance(last, Found) and (last.value.desired_status, last.value.client_status, last.value.node_id) == now:
+            return last
+        return Found(
+            Allocation.__pydantic_validator__.validate_python(
+                dict(zip(_NAMES, _VALUES(self), strict=True), TaskStates=None)
+            )
+        )
+
+
+_VALUES, _NAMES = attrgetter(*_Stub.__slots__), tuple(map(go_name, _Stub.__slots__))
 
 
 class RegionTables:
@@ -20,6 +56,7 @@ class RegionTables:
         self._nomad, self._each_node = nomad, NomadNodes(nomad)
         self._nodes: Reusable[Found[Mapping[str, Node]]] = Reusable(nomad)
         self._allocations: Reusable[Allocations] = Reusable(nomad)
+        self._last: Allocations = {}
 
     async def nodes(self, progress: Progress) -> Listing[Mapping[str, Node]]:
         progress.begin("Reading Nomad's nodes")
@@ -44,25 +81,25 @@ class RegionTables:
                 self._allocations.keep(known)
         rest = await progress.for_each("Looking up allocations", wanted - known.keys(), self._nomad.allocation)
         known |= {key: read for key, read in rest.items() if not isinstance(gaps.note(read), Unknown)}
-        return {key: known.get(key) or rest[key] for key in wanted}
+        self._last = {key: known.get(key) or rest[key] for key in wanted}
+        return self._last
 
     async def _list(self, wanted: Set[str]) -> Listing[Allocations]:
         # Task states are two thirds of a stub, and matter only once the allocation has ended.
-        stubs = await self._pages(task_states="false")
+        stubs = await self._pages(list[_Stub], task_states="false")
         if isinstance(stubs, Unknown):
             return stubs
         # An ended stub without its tasks would pass for finished.
-        reads: Allocations = {s.id: Found(s) for s in stubs.value if not s.ended and s.id in wanted}
-        ended = sum(stub.ended and stub.id in wanted for stub in stubs.value)
-        del stubs
+        listed = [stub for stub in stubs.value if stub.id in wanted]
+        reads = {s.id: s.read(self._last.get(s.id)) for s in listed if s.client_status not in _ENDED}
+        ended = len(listed) - len(reads)
+        del stubs, listed
         if ended >= _WORTH_A_LIST:
-            with_tasks = await self._pages(task_states="true", filter=_ENDED)
+            with_tasks = await self._pages(list[Allocation], task_states="true", filter=_HAS_ENDED)
             if isinstance(with_tasks, Unknown):
                 return with_tasks
             reads |= {stub.id: Found(stub) for stub in with_tasks.value if stub.id in wanted}
         return Found(reads)
 
-    async def _pages(self, **query: str) -> Listing[list[Allocation]]:
-        return await self._nomad.pages(
-            "/v1/allocations", list[Allocation], needs=READ_JOB, query={"namespace": "*", **query}
-        )
+    async def _pages(self, shape: type[list[T]], **query: str) -> Listing[list[T]]:
+        return await self._nomad.pages("/v1/allocations", shape, needs=READ_JOB, query={"namespace": "*", **query})

@@ -5,7 +5,7 @@ import logging
 from collections.abc import Sequence
 
 from reconciler.clients.consul import TRANSACTION_SIZE, Consul, Fence
-from reconciler.clients.pacing import for_each
+from reconciler.clients.pacing import CONNECTIONS, for_each
 from reconciler.core.entry import Entry, Layer
 from reconciler.core.finding import Finding, Outcome
 from reconciler.core.read import Fault, Found, Unknown
@@ -94,6 +94,8 @@ async def _in_catalog(consul: Consul, entries: list[Entry], progress: Progress) 
             return Unknown(read.fault, f"it could not be verified: {read.cause}", read.fix, read.source)
         return Unknown(Fault.BAD_ANSWER, "it could not be verified: the catalog does not show the node")
 
+    if len({entry.node for entry in entries}) > CONNECTIONS:
+        entries = await _not_said_to_be_gone(consul, entries, progress)
     catalog = await progress.for_each("Verifying nodes", {entry.node for entry in entries}, ids_on)
     present = {}
     for entry in entries:
@@ -101,3 +103,22 @@ async def _in_catalog(consul: Consul, entries: list[Entry], progress: Progress) 
         if isinstance(ids, Unknown) or entry.id in ids:
             present[entry.key] = ids if isinstance(ids, Unknown) else _STILL_THERE
     return present
+
+
+async def _not_said_to_be_gone(consul: Consul, entries: list[Entry], progress: Progress) -> list[Entry]:
+    """Saves reading each node of a fleet: a transaction that asks for entries names every one that does not exist."""
+
+    async def ask(at: int) -> list[Entry]:
+        batch = entries[at : at + TRANSACTION_SIZE]
+        gets = [
+            {"Service": {"Verb": "get", "Node": e.node, "Service": {"ID": e.id, "Service": e.service}}} for e in batch
+        ]
+        refusals = consul._refusals(await consul.send("PUT", "/v1/txn", {"consistent": ""}, gets))
+        return [entry for number, entry in enumerate(batch) if not refusals.get(number, "").endswith("doesn't exist")]
+
+    answers = await progress.for_each("Verifying transactions", range(0, len(entries), TRANSACTION_SIZE), ask)
+    return [
+        e
+        for at, left in answers.items()
+        for e in (entries[at : at + TRANSACTION_SIZE] if isinstance(left, Unknown) else left)
+    ]

@@ -8,6 +8,9 @@ from tests.support.policies import policy
 from tests.support.wait import eventually
 
 CLUSTER = ("--scope", "cluster")
+QUICK = '[cluster]\nmin_gap = "100ms"\n'
+# Long enough for a client on a busy machine, short enough to wait for.
+HEARTBEAT = "6s"
 LOCK = "consul-reconciler/leader/global"
 
 
@@ -48,6 +51,21 @@ def put_in_catalog(box, node, service_id, name="web", **fields):
     service = {"ID": service_id, "Service": name, "Port": 80, **fields}
     box.consul.api.put("/v1/catalog/register", {"Node": node, "Address": "127.0.0.1", "Service": service})
     return service_id
+
+
+def wake_anti_entropy(box, host):
+    """An agent that is given a new token compares itself with the catalog at once, not within a minute or two."""
+    token = box.consul.create_token('node_prefix "" { policy = "write" }\nservice_prefix "" { policy = "write" }')
+    host.consul.api.put("/v1/agent/token/agent", {"Token": token.secret})
+
+
+def passes(daemon):
+    return daemon.metric("pass_duration_seconds_count")
+
+
+def more_passes(daemon, count=2):
+    before = passes(daemon)
+    eventually(lambda: passes(daemon) >= before + count, "more passes")
 
 
 def wait_dead(box, *hosts):

@@ -5,7 +5,17 @@ import threading
 
 import pytest
 
-from tests.fleet.fleet import CLUSTER, LOCK, config, entry_id, finished_allocation, fleet_env, health, put_in_catalog
+from tests.fleet.fleet import (
+    CLUSTER,
+    LOCK,
+    QUICK,
+    config,
+    entry_id,
+    finished_allocation,
+    fleet_env,
+    health,
+    put_in_catalog,
+)
 from tests.support.policies import each_rule, without
 from tests.support.proxy import Proxy
 from tests.support.wait import consistently, eventually
@@ -25,7 +35,7 @@ def finished(box):
 def replica(box, new_cli):
     def start(*args, env=None, settings="", wait=True):
         cli = new_cli(box, env=fleet_env(box) | (env or {}))
-        return cli.daemon(*CLUSTER, *config(cli, f'[cluster]\nmin_gap = "100ms"\n{settings}'), *args, wait=wait)
+        return cli.daemon(*CLUSTER, *config(cli, QUICK + settings), *args, wait=wait)
 
     end_sessions(box)  # Those of the last test's daemons, which were killed.
     return start
@@ -93,6 +103,14 @@ def test_a_dry_run_leaves_the_lock_to_a_replica_that_acts(box, finished, replica
     eventually(lambda: not box.consul.catalog("dry"), "the other replica to remove it")
 
 
+def test_a_lock_key_that_holds_other_data_is_left_alone(box, replica):
+    box.consul.api.put(f"/v1/kv/{LOCK}-taken", b"precious")
+    daemon = replica(settings=f'lock_key = "{LOCK}-taken"', wait=False)
+    eventually(lambda: "holds other data" in daemon.health()[1], "the refusal")
+    assert box.consul.api.request("GET", f"/v1/kv/{LOCK}-taken?raw") == b"precious"
+
+
+@pytest.mark.full
 def test_each_nomad_region_has_a_lock_of_its_own(new_sandbox, new_cli):
     box = new_sandbox(hosts=0)
     west = box.add_region()

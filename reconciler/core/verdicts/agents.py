@@ -7,7 +7,8 @@ from reconciler.core.verdicts.evidence import Evidence
 
 
 def judge(entry: Entry, evidence: Evidence) -> Finding:
-    if evidence.node.whole and isinstance(evidence.observation.nomad.nodes, Found):
+    nomad = evidence.observation.nomad
+    if evidence.node.whole and isinstance(nomad.index, Found) and isinstance(nomad.nodes, Found):
         if newer := _successor(entry, evidence):
             detail = f"the Nomad agent has moved from {entry.address} to {newer.address}"
             return Finding.on(entry, Verdict.REMOVE, Reason.AGENT_SUPERSEDED, detail)

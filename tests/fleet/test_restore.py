@@ -1,0 +1,48 @@
+"""Nomad's servers forget allocations that go on serving."""
+
+import pytest
+
+from reconciler.sandbox.api import Api, ApiError
+from reconciler.sandbox.binaries import NOMAD_VERSION
+from reconciler.sandbox.jobs import group, job, service, web_job
+from tests.fleet.fleet import CLUSTER, QUICK, config, finished_allocation, fleet_env, more_passes
+from tests.support.wait import eventually
+
+
+@pytest.mark.parametrize("loss", ["restore", pytest.param("rebuild", marks=pytest.mark.full)])
+def test_allocations_that_the_servers_forgot_are_held_with_and_without_earlier_state(new_sandbox, new_cli, loss):
+    # A 1.11 client may go on presenting the old servers' node identity, and never register with rebuilt ones.
+    box = new_sandbox(hosts=3, nomad_version="1.6.3" if loss == "rebuild" else NOMAD_VERSION)
+    # A client with no allocation that its servers know follows their whole index, and would stop the others.
+    box.run_job(job("older", group(), host="host2"))
+    snapshot = box.nomad.snapshot()
+    checked = box.entries(*box.run_job(web_job(host="host2")))
+    unchecked = box.entries(*box.run_job(job("quiet", group(services=[service("quiet")]), host="host2")))
+    before = box.consul.catalog("host2")
+    eventually(lambda: not any(c["ServiceID"] in checked for c in box.consul.api.get("/v1/health/state/critical")))
+    cli = new_cli(box, env=fleet_env(box) | {"NOMAD_TOKEN": box.nomad.management_token})  # It survives a rebuild.
+    daemon = cli.daemon(*CLUSTER, "--grace", "0", "--interval", "500ms", *config(cli, QUICK))
+
+    if loss == "restore":
+        box.nomad.restore(snapshot)
+    else:
+        box.nomad.rebuild()
+    box.hosts[1].nomad.wait_ready()
+    eventually(lambda: daemon.metric("entries", reason="breaker") == 3, "the daemon to hold them")
+
+    stateless = new_cli(box, env=cli.env)
+    without_checks = config(stateless, 'exclude = { services = ["quiet"] }')
+    result = stateless("sync", *CLUSTER, "--json", "--grace", "0", *without_checks)
+    assert result.verdicts(checked) == {("hold", "unconfirmed")}
+    assert all("restore" in result.findings[entry]["detail"] for entry in checked)
+
+    if loss == "restore":
+        finished_allocation(box, "host1")  # Takes Nomad's index past the old one.
+        eventually(lambda: "index went back" not in daemon.health()[1], "the plainest sign of a restore to go")
+    more_passes(daemon)
+    assert daemon.metric("entries", reason="breaker") == 3
+    assert box.consul.catalog("host2") == before
+    for entry in checked | unchecked:
+        serving = Api(f"http://127.0.0.1:{before[entry]['Port']}").request("GET", "/").decode()
+        with pytest.raises(ApiError, match="alloc not found"):
+            box.nomad.api.get(f"/v1/allocation/{serving}")
