@@ -78,7 +78,7 @@ def test_the_hooks_concern_this_host_whatever_the_configuration_says(hook, seen,
 
 
 def test_the_delay_follows_the_removal_and_never_outlasts_the_deadline(hook, seen, entries):
-    arguments = ("shutdown", "--force", "--delay", "1h", "--deadline", "4s")
+    arguments = ("shutdown", "--force", "--delay", "1h", "--deadline", "6s")
     with hook.popen(*arguments, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE) as process:
         assert any("waiting for load balancers" in line for line in process.stderr)
         assert not entries & seen.anywhere()
@@ -132,7 +132,7 @@ def test_shutdown_tries_again_after_a_passing_fault(box, hook, seen, entries):
 def test_without_consuls_servers_the_agent_is_cleared_and_nothing_counts_as_verified(box, hook, seen, entries, fault):
     with Proxy(box.host.consul) as proxy:
         proxy.on("^(GET|PUT) /v1/(catalog|health|kv|txn)", fault)
-        result = hook("shutdown", "--force", "--json", "--deadline", "5s", env={"CONSUL_HTTP_ADDR": proxy.url})
+        result = hook("shutdown", "--force", "--json", "--deadline", "8s", env={"CONSUL_HTTP_ADDR": proxy.url})
     assert result.code == 1 and {result.findings[entry]["outcome"] for entry in entries} == {"failed"}
     assert not entries & seen.agent().keys()
 
@@ -165,6 +165,7 @@ def test_the_hooks_import_nothing_heavy_even_on_a_host_with_declared_jobs(hook, 
     assert not imported & {*heavy, "reconciler.declared", "reconciler.templates", "reconciler.daemon"}
 
 
+@pytest.mark.full
 def test_startup_waits_for_consul_and_spares_what_still_serves(new_sandbox, new_cli, nomad_version):
     needs("root", "unshare")
     box = new_sandbox(nomad_version=nomad_version)

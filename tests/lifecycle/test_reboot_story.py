@@ -1,5 +1,7 @@
 """One machine is Consul's server and Nomad's server and client, with ACLs, TLS and `drain_on_shutdown`."""
 
+import time
+
 import pytest
 
 from reconciler.sandbox.jobs import web_job
@@ -34,7 +36,9 @@ def test_a_reboot_and_a_power_cut_leave_no_stale_entry_and_the_jobs_return(
         with booted_up_to_nomad(machine, go_down):
             assert not [entry for entry in Observer(box.host.consul).anywhere() if entry.startswith("_nomad-task-")]
         nomad.wait_ready()
+        ready = time.monotonic()
         eventually(lambda: nomad.node()["SchedulingEligibility"] == "eligible")
+        print(f"{nomad_version}, {go_down.__name__}: eligible {time.monotonic() - ready:.2f} s after ready")
         eventually(lambda: serving(box, web), "both allocations to serve, and no other entry", timeout=120)
     assert machine.log(DAEMON).count("node made eligible") == 1
 

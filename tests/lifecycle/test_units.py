@@ -84,6 +84,7 @@ def test_after_a_power_cut_consul_is_clean_before_nomad_starts_and_the_jobs_retu
     eventually(lambda: live <= catalog(box), "Nomad to register what it restored")
 
 
+@pytest.mark.full
 def test_a_failed_startup_stops_no_nomad_and_a_read_only_state_stops_no_shutdown(box, machine, live):
     good = machine.path(CONFIG).read_text()
     machine.write(CONFIG, "this is not TOML")
@@ -102,6 +103,7 @@ def test_a_failed_startup_stops_no_nomad_and_a_read_only_state_stops_no_shutdown
     assert "cannot be written" in machine.log(HOOKS)
 
 
+@pytest.mark.full
 def test_a_shutdown_drain_stops_the_tasks_and_the_node_is_eligible_after_the_boot(box, machine, live, web):
     machine.add_unit(f"{DRAIN}.d/quick.conf", '[Service]\nEnvironment="ARGUMENTS=--drain-deadline 1s"\n')
     machine.enable(DRAIN)
