@@ -9,13 +9,12 @@ from reconciler.clients.nomad_region import read_region
 from reconciler.config.settings import Settings
 from reconciler.core.finding import Finding, Verdict
 from reconciler.core.memory import Memory
-from reconciler.core.observation import Observation
 from reconciler.core.planner import plan
 from reconciler.core.policy import Scope
 from reconciler.core.read import Unknown
 from reconciler.core.remembering import keep_a_reset, remember_removals
 from reconciler.core.report import Report
-from reconciler.core.tokens import IdentityToken, judge_tokens, own_cluster
+from reconciler.core.tokens import judge_tokens
 from reconciler.host.boot import boot_id
 from reconciler.state.database import Database
 from reconciler.state.documents import Document
@@ -50,11 +49,10 @@ class Sweep:
         self._tokens: Tokens | None = None
         if agents.consul and agents.nomad and settings.scope is Scope.CLUSTER:
             self._observer = ClusterObserver(agents.consul, agents.nomad)
-            self._tokens = Tokens(agents.consul, revoke=settings.revoke_tokens)
+            self._tokens = Tokens(agents.consul, database, settings)
         elif agents.consul:
             self._observer = NodeObserver(agents.consul, agents.nomad, declared)
         self._memories: dict[str, Document[Memory]] = {}
-        self._cluster_ids: dict[str, Document[str]] = {}
         self._fence: Fence | None = None
         self._nomad, self._region = agents.nomad, ""
 
@@ -99,20 +97,16 @@ class Sweep:
 
         leaks = None
         if self._tokens and tokens is not None:
-            cluster = self._cluster_id(subject, tokens, observation, remembers)
+            cluster = self._tokens.own_cluster(f"{observation.datacenter}/{subject}", tokens, observation, remembers)
             leaks, planned = judge_tokens(tokens, observation, policy, planned, cluster, complete=not gaps.problems)
-            if acts:
-                leaks = await self._tokens.revoke(Journal(self._database), leaks, intent.fence, progress)
             if not self._settings.revoke_tokens and any(token.verdict is Verdict.REMOVE for token in leaks):
                 gaps.warnings.append("identity tokens have outlived their allocations; --revoke-tokens revokes them")
-
+            elif acts:
+                leaks = await self._tokens.revoke(leaks, intent.fence, progress)
         if remembers:
-            memory = remember_removals(planned.memory, planned.findings, policy, observation.now)
-            latest = (document.load() or Memory()).in_boot(memory.boot)  # Another process may share the file.
-            if intent.standby:
-                memory = replace(memory, timers=latest.timers)
-            document.save(keep_a_reset(memory, recalled, latest))
-            self._fence = intent.fence
+            self._save(
+                document, remember_removals(planned.memory, planned.findings, policy, observation.now), recalled, intent
+            )
 
         warnings = (*gaps.warnings, *sorted(self._database.warnings))
         self._database.warnings.clear()
@@ -127,17 +121,6 @@ class Sweep:
             time.monotonic() - started,
             None if leaks is None else tuple(leaks),
         )
-
-    def _cluster_id(self, subject: str, tokens: list[IdentityToken], observation: Observation, remembers: bool) -> str:
-        if self._settings.cluster.nomad_cluster_id or not tokens:
-            return self._settings.cluster.nomad_cluster_id
-        if subject not in self._cluster_ids:
-            self._cluster_ids[subject] = Document(self._database, f"cluster-id/{observation.datacenter}/{subject}", str)
-        document = self._cluster_ids[subject]
-        cluster = own_cluster(tokens, observation.nomad, document.load() or "")
-        if remembers:
-            document.save(cluster)
-        return cluster
 
     async def _subject(self, agent: Agent) -> str | Unknown:
         """What the memory is about. One region's links must never be read as another's."""
@@ -164,6 +147,13 @@ class Sweep:
         if emboldens and remembers and not own_copy and not document.save(stored, always=True):
             return replace(memory, timers={}, recorded=frozenset())
         return memory
+
+    def _save(self, document: Document[Memory], memory: Memory, recalled: Memory, intent: Intent) -> None:
+        latest = (document.load() or Memory()).in_boot(memory.boot)  # Another process may share the file.
+        if intent.standby:
+            memory = replace(memory, timers=latest.timers)
+        document.save(keep_a_reset(memory, recalled, latest))
+        self._fence = intent.fence
 
     async def _apply(
         self, consul: Consul, findings: tuple[Finding, ...], fence: Fence | None, progress: Progress

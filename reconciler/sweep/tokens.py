@@ -7,9 +7,13 @@ from reconciler.clients.api import segment
 from reconciler.clients.consul import Consul, Fence
 from reconciler.clients.consul_locks import check_fence
 from reconciler.clients.transport import Answer
+from reconciler.config.settings import Settings
 from reconciler.core.finding import Finding, Outcome, Verdict
+from reconciler.core.observation import Observation
 from reconciler.core.read import Fault, Found, Listing, Unknown
-from reconciler.core.tokens import ConsulToken, IdentityToken, identity_tokens
+from reconciler.core.tokens import ConsulToken, IdentityToken, identity_tokens, own_cluster
+from reconciler.state.database import Database
+from reconciler.state.documents import Document
 from reconciler.state.journal import Journal
 from reconciler.sweep.progress import Progress
 from reconciler.sweep.reuse import Reusable
@@ -22,8 +26,10 @@ _NO_POLICY = "ffffffff-ffff-ffff-ffff-ffffffffffff"
 
 
 class Tokens:
-    def __init__(self, consul: Consul, *, revoke: bool) -> None:
-        self._consul, self._revoke = consul, revoke
+    def __init__(self, consul: Consul, database: Database, settings: Settings) -> None:
+        self._consul, self._database = consul, database
+        self._revoke, self._configured = settings.revoke_tokens, settings.cluster.nomad_cluster_id
+        self._remembered: dict[str, Document[str]] = {}
         self._unchanged: Reusable[list[IdentityToken]] = Reusable(consul)
 
     async def read(self, gaps: Gaps) -> list[IdentityToken] | None:
@@ -45,13 +51,24 @@ class Tokens:
             gaps.warnings.append(f"leaked tokens were not looked for: {read}")
         return None
 
-    async def revoke(
-        self, journal: Journal, findings: Sequence[Finding], fence: Fence | None, progress: Progress
-    ) -> list[Finding]:
+    def own_cluster(self, subject: str, tokens: list[IdentityToken], observation: Observation, remembers: bool) -> str:
+        """This Nomad's cluster ID, or nothing if it is not known."""
+        if self._configured or not tokens:
+            return self._configured
+        if subject not in self._remembered:
+            self._remembered[subject] = Document(self._database, f"cluster-id/{subject}", str)
+        document = self._remembered[subject]
+        cluster = own_cluster(tokens, observation.nomad, document.load() or "")
+        if remembers:
+            document.save(cluster)
+        return cluster
+
+    async def revoke(self, findings: Sequence[Finding], fence: Fence | None, progress: Progress) -> list[Finding]:
         """The same findings, the leaked ones with their outcome. A token counts as revoked once it is not listed."""
         leaked = {finding.id: finding for finding in findings if finding.verdict is Verdict.REMOVE}
         if not (leaked and self._revoke):
             return list(findings)
+        journal = Journal(self._database)
         journal.begin(list(leaked.values()))
         answers = await progress.for_each("Revoking tokens", leaked, lambda accessor: self._delete(accessor, fence))
         after = await self._list()

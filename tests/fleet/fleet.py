@@ -32,6 +32,11 @@ def config(cli, text):
     return "--config", path
 
 
+def end_sessions(box):
+    for session in box.consul.api.get("/v1/session/list"):
+        box.consul.api.put(f"/v1/session/destroy/{session['ID']}")
+
+
 def health(daemon):
     return json.loads(daemon.health()[1])
 

@@ -18,6 +18,7 @@ from tests.fleet.fleet import (
     CLUSTER,
     QUICK,
     config,
+    end_sessions,
     entry_id,
     finished_allocation,
     fleet_env,
@@ -57,8 +58,7 @@ def nomad(box):
 
 @pytest.fixture
 def fleet(box, new_cli, consul, nomad):
-    for session in box.consul.api.get("/v1/session/list"):
-        box.consul.api.put(f"/v1/session/destroy/{session['ID']}")
+    end_sessions(box)
     return new_cli(box, env=fleet_env(box) | {"CONSUL_HTTP_ADDR": consul.url, "NOMAD_ADDR": nomad.url})
 
 

@@ -10,6 +10,7 @@ from tests.fleet.fleet import (
     LOCK,
     QUICK,
     config,
+    end_sessions,
     entry_id,
     finished_allocation,
     fleet_env,
@@ -39,11 +40,6 @@ def replica(box, new_cli):
 
     end_sessions(box)  # Those of the last test's daemons, which were killed.
     return start
-
-
-def end_sessions(box):
-    for session in box.consul.api.get("/v1/session/list"):
-        box.consul.api.put(f"/v1/session/destroy/{session['ID']}")
 
 
 def test_one_replica_acts_and_a_standby_takes_over_when_it_stops(box, finished, replica):

@@ -3,7 +3,6 @@
 import pytest
 
 from reconciler.sandbox.api import Api, ApiError
-from reconciler.sandbox.binaries import NOMAD_VERSION
 from reconciler.sandbox.jobs import group, job, service, web_job
 from tests.fleet.fleet import CLUSTER, QUICK, config, finished_allocation, fleet_env, more_passes
 from tests.support.wait import eventually
@@ -11,8 +10,7 @@ from tests.support.wait import eventually
 
 @pytest.mark.parametrize("loss", ["restore", pytest.param("rebuild", marks=pytest.mark.full)])
 def test_allocations_that_the_servers_forgot_are_held_with_and_without_earlier_state(new_sandbox, new_cli, loss):
-    # A 1.11 client may go on presenting the old servers' node identity, and never register with rebuilt ones.
-    box = new_sandbox(hosts=3, nomad_version="1.6.3" if loss == "rebuild" else NOMAD_VERSION)
+    box = new_sandbox(hosts=3, nomad_acls=False)
     # A client with no allocation that its servers know follows their whole index, and would stop the others.
     box.run_job(job("older", group(), host="host2"))
     snapshot = box.nomad.snapshot()
@@ -20,13 +18,15 @@ def test_allocations_that_the_servers_forgot_are_held_with_and_without_earlier_s
     unchecked = box.entries(*box.run_job(job("quiet", group(services=[service("quiet")]), host="host2")))
     before = box.consul.catalog("host2")
     eventually(lambda: not any(c["ServiceID"] in checked for c in box.consul.api.get("/v1/health/state/critical")))
-    cli = new_cli(box, env=fleet_env(box) | {"NOMAD_TOKEN": box.nomad.management_token})  # It survives a rebuild.
+    cli = new_cli(box, env=fleet_env(box))
     daemon = cli.daemon(*CLUSTER, "--grace", "0", "--interval", "500ms", *config(cli, QUICK))
 
     if loss == "restore":
         box.nomad.restore(snapshot)
     else:
         box.nomad.rebuild()
+        # A client registers again only when something about its node changes.
+        box.hosts[1].nomad.api.request("POST", "/v1/client/metadata", b'{"Meta": {"rebuilt": "yes"}}')
     box.hosts[1].nomad.wait_ready()
     eventually(lambda: daemon.metric("entries", reason="breaker") == 3, "the daemon to hold them")
 

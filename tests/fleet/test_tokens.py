@@ -7,10 +7,10 @@ import pytest
 
 from reconciler.sandbox.consul import NOMAD_POLICY
 from reconciler.sandbox.jobs import group, job, service
-from tests.fleet.fleet import CLUSTER, QUICK, config, entry_id, fleet_env, put_in_catalog
+from tests.fleet.fleet import CLUSTER, LOCK, QUICK, config, end_sessions, entry_id, fleet_env, health, put_in_catalog
 from tests.support.observer import Observer
 from tests.support.policies import policy
-from tests.support.proxy import Proxy, respond
+from tests.support.proxy import Proxy, delay, respond
 from tests.support.wait import eventually
 
 REVOKE = ("sync", *CLUSTER, "--json", "--revoke-tokens")
@@ -147,3 +147,25 @@ def test_revoking_without_its_rule_names_the_rule(world, fleet, imitate, granted
     result = fleet(*REVOKE, env={"CONSUL_HTTP_TOKEN": weak.secret})
     assert result.code == 1 and token in listed(world.box)
     assert 'acl = "write"' in result.stderr + "".join(t["detail"] for t in result.json["tokens"] or ())
+
+
+def test_a_leader_that_has_lost_the_lock_revokes_nothing(world, fleet, imitate):
+    box, token, lost = world.box, imitate(world.stopped.allocation), []
+    end_sessions(box)
+
+    def lose_the_lock(request, forward):
+        """Between the pass's last read and its first revocation."""
+        if not lost:
+            end_sessions(box)
+            lost.append(box.consul.api.put("/v1/session/create")["ID"])
+            eventually(lambda: box.consul.api.put(f"/v1/kv/{LOCK}", b"another", acquire=lost[0]), "the lock")
+        return forward()
+
+    with Proxy(box.consul.server) as proxy:
+        proxy.on("^GET /v1/kv/consul-reconciler/paused", lose_the_lock)
+        proxy.on("^PUT /v1/session/renew", delay(3))  # So that it does not take the lock back first.
+        daemon = fleet.daemon(*CLUSTER, "--revoke-tokens", env={"CONSUL_HTTP_ADDR": proxy.url})
+        eventually(lambda: health(daemon)["standby"], "it to stand by")
+        assert lost and not proxy.count("^DELETE ") and token in listed(box)
+        daemon.stop()
+    end_sessions(box)
