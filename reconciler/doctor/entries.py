@@ -42,7 +42,7 @@ def check_ghosts(
     by_hand = [f.id for f in ghosts if not f.stale and f.reason is not Reason.ALLOCATION_LIVE]
     steps = ["`sync` removes those that are stale"] if any(f.stale for f in ghosts) else []
     if by_hand:
-        steps.append(f"run `consul-reconciler remove {shlex.quote(by_hand[0])}`" + " and so on" * (len(by_hand) > 1))
+        steps.append(f"clear each that no longer runs, as in `consul-reconciler remove {shlex.quote(by_hand[0])}`")
     detail = f"the catalog has entries of {some(f.service for f in ghosts)} that the agent lacks: {why}"
     yield fault("ghosts", detail, "; ".join([*steps, cure]))
 
@@ -52,7 +52,7 @@ def _why_not_deleted(node: str, version: Version | None, acls: bool) -> tuple[st
     if not acls:
         why = "they were written straight into the catalog, or the agent's delete did not reach the servers"
         return why, "the agent's next full sync should drop them; if not, see its log"
-    logged = "the agent logs `Service deregistration blocked by ACLs` or `ACL not found`"
+    logged = "the agent logs `Service deregistration blocked by ACLs`"
     agent_token = f"give the agent's own token (acl.tokens.agent) {rule('node', node, 'write')}"
     if version is None or version >= (1, 15):
         return f"the agent deletes with its own token, which is gone or may not write this node ({logged})", agent_token

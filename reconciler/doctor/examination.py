@@ -159,5 +159,5 @@ def _state(database: Database) -> Check:
     folder = next(parent for parent in database.path.parents if os.path.lexists(parent))
     if not (folder.is_dir() and os.access(folder, os.W_OK)):
         return warning("state", f"{folder} cannot be written, {lost}", "use another user, or another --state-dir")
-    content = "does not exist yet" if isinstance(read, Absent) else f"has {read.value} records in its journal"
+    content = "does not exist yet" if isinstance(read, Absent) else f"can be used; records in the journal: {read.value}"
     return ok("state", f"{database.path} {content}")

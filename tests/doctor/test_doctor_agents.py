@@ -125,6 +125,8 @@ def test_someone_elses_ghost_and_an_entry_that_the_agent_cannot_sync_are_found(n
     box.consul.revoke(token)
     box.consul.api.put("/v1/catalog/deregister", {"Node": agent.name, "ServiceID": "search-1"})
     found = diagnose(cli, "--no-nomad").expect("fault", "ghosts", "consul-reconciler remove 'billing;1'")
+    logged = "Service deregistration blocked by ACLs"
+    assert logged in found.said("fault", "ghosts") and logged in agent.log
     found.expect("fault", "registrations", "holds search and has not put it in the catalog")
 
 
