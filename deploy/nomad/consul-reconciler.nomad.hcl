@@ -24,8 +24,8 @@ variable "command" {
 }
 
 variable "user" {
-  description = "Who runs it. Empty for the image's user, or for Nomad's own under raw_exec."
-  default     = "nobody"
+  description = "Who runs it. Under raw_exec that user must be able to enter Nomad's data folder."
+  default     = ""
 }
 
 variable "datacenters" {

@@ -43,7 +43,6 @@ def test_two_replicas_clean_up_hand_over_and_leave_nothing_behind(new_sandbox, n
         "-detach",
         driver="raw_exec",
         command=Path(sys.executable).with_name("consul-reconciler"),
-        user="",
         consul_address=env["CONSUL_HTTP_ADDR"],
         nomad_address=env["NOMAD_ADDR"],
         settings='exclude = { services = ["legacy-*"] }',

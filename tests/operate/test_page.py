@@ -8,7 +8,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from tests.fleet.fleet import CLUSTER, finished_allocation, fleet_env, put_in_catalog
+from reconciler.sandbox.jobs import web_job
+from tests.fleet.fleet import CLUSTER, entry_id, finished_allocation, fleet_env, put_in_catalog
 from tests.operate.browser import Browser
 from tests.operate.scene import HTML, fill, pause, resume, stale, status
 from tests.support.cli import Cli
@@ -204,6 +205,27 @@ def test_the_page_follows_the_daemon_and_says_when_it_is_gone(scene, browser, bo
         box.consul.api.put("/v1/catalog/deregister", {"Node": "rack1", "ServiceID": key})
     daemon.stop()
     eventually(lambda: browser.texts("#headline") == ["The daemon does not answer"])
+
+
+def test_missing_and_held_entries_are_shown_with_their_reasons(browser, box, new_cli):
+    web = web_job("vanishing")
+    entries = box.entries(*box.run_job(web))
+    unknown = put_in_catalog(box, "rack3", entry_id(), "vanishing-unknown")
+    daemon = new_cli(box, env={"CONSUL_RECONCILER_OWN_ALL_NODES": "true"}).daemon(*CLUSTER, "--dry-run")
+    browser.open(f"{daemon.url}/?filter=vanishing-unknown")
+    assert browser.texts("#findings .badge, #findings td > code") == ["held", "unconfirmed"]
+    box.consul.api.put("/v1/catalog/deregister", {"Node": "rack3", "ServiceID": unknown})
+
+    browser.open(f"{new_cli(box).daemon().url}/?filter=vanishing")
+
+    def both_are_missing():
+        for entry in entries & box.host.consul.services().keys():  # Nomad puts them back every 30 seconds.
+            box.host.consul.api.put(f"/v1/agent/service/deregister/{entry}")
+        return browser.texts("#findings .badge, #findings td > code") == ["missing", "not_registered"] * 2
+
+    eventually(both_are_missing)
+    assert browser.texts("#headline") == ["2 services are missing from Consul"]
+    box.nomad.stop_job(web)
 
 
 def test_declared_services_and_templates_are_shown_without_what_was_rendered(browser, box, new_cli, tmp_path):

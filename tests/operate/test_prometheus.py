@@ -13,7 +13,7 @@ from reconciler.sandbox import processes
 from reconciler.sandbox.api import Api
 from tests.fleet.fleet import CLUSTER, fleet_env, put_in_catalog
 from tests.operate.prometheus import prometheus
-from tests.operate.scene import stale
+from tests.operate.scene import stale, status
 from tests.support.cli import ROOT, Cli
 from tests.support.needs import needs
 from tests.support.wait import eventually
@@ -100,8 +100,12 @@ def test_the_first_removal_shows_as_an_increase(watched, box, finished):
 
 def test_an_entry_that_keeps_returning_counts_once_and_fires_its_alert(watched, box, finished):
     key = stale(box, finished, "boomerang", node="rack2")
-    for _ in range(3):
-        eventually(lambda: key not in box.consul.catalog("rack2"))
+
+    def removals_of_it():
+        return sum(hour["removed"] for hour in status(watched.cluster, filter="boomerang")["removals"]["hours"])
+
+    for count in (1, 2, 3):
+        eventually(lambda count=count: removals_of_it() == count)
         put_in_catalog(box, "rack2", key, "boomerang")
     eventually(lambda: watched.query('ALERTS{alertname="ConsulReconcilerEntriesReturning",alertstate="firing"}'))
     passes = watched.cluster.metric("pass_duration_seconds_count")
