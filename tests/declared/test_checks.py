@@ -26,7 +26,7 @@ def alive(pid):
 def test_exit_codes_timeouts_and_output_reach_consul_and_a_hung_script_delays_no_other(site):
     pids = site.folder / "pids"
     checks = [
-        script("ok", f"date +%s.%N >> {site.folder}/runs; env"),
+        script("ok", f"date +%s.%N >> {site.folder}/runs; env | grep -E '^(WHO|CONSUL_|NOTIFY_)'"),
         script("warn", "echo slow >&2; exit 1"),
         script("fail", "exit 9"),
         script("late", f"sleep 600 & echo $! >> {pids}; wait", timeout="500ms", interval="1h"),
@@ -43,7 +43,7 @@ def test_exit_codes_timeouts_and_output_reach_consul_and_a_hung_script_delays_no
     outputs = {name: check["Output"] for name, check in site.checks().items()}
     assert outputs["warn"] == "slow\n" and "/no/such" in outputs["absent"] and outputs["hung"] == ""
     assert outputs["loud"].endswith("end\n") and len(outputs["loud"].encode()) <= 4096
-    assert "WHO=t\n" in outputs["ok"] and "CONSUL_" not in outputs["ok"] and "NOTIFY_SOCKET" not in outputs["ok"]
+    assert outputs["ok"] == "WHO=t\n"
     eventually(lambda: not alive(pids.read_text().strip()), "the script's child to be killed")
     assert daemon.stop() == 0 and not alive((site.folder / "hung").read_text().strip())
 
@@ -68,8 +68,10 @@ def test_a_script_in_a_stopped_task_is_critical(site):
 
 
 def test_a_task_service_restarts_its_task_and_a_group_service_every_running_task(site):
-    own = service("own", script("own", site.exits_with("own"), more=restart_after(6)))
-    shared = service("shared", restart_after(2), script("shared", site.exits_with("shared"), more='task = "two"'))
+    own = service("own", script("own", site.exits_with("own"), timeout="3s", more=restart_after(6)))
+    shared = service(
+        "shared", restart_after(2), script("shared", site.exits_with("shared"), timeout="3s", more='task = "two"')
+    )
     site.declare("a", AT_ONCE, shared, site.task("one", own), site.task("two"), site.task("stopped"))
     site.set("stopped", 1)
     daemon = site.daemon()

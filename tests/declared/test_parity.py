@@ -90,16 +90,18 @@ job "shop" {
 """
 
 
-def group(driver, http, admin, *, weights=True):
+def group(driver, http, admin, *, old):
     scripts = [
         script(name, shell, interval="1s", timeout="1s" if name == "hang" else "20s", more='task = "server"')
         for name, shell in SCRIPTS.items()
     ]
     parts = {"ANY_CONSUL": ANY_CONSUL, "HTTP": str(http), "ADMIN": str(admin), "SCRIPTS": "".join(scripts)}
-    text = GROUP.replace("WEIGHTS", "weights {\npassing = 7\nwarning = 3\n}" if weights else "")
+    text = GROUP.replace("WEIGHTS", "weights {\npassing = 7\nwarning = 3\n}" if not old else "")
+
     for name, part in (parts | {"DRIVER": driver}).items():
         text = text.replace(name, part)
-    return text
+    # Nomad 1.6.3 has no weights, and never reports a group's script whose arguments hold a variable of its task.
+    return text.replace("${NOMAD_TASK_NAME}", "$NOMAD_TASK_NAME") if old else text
 
 
 def seen(site, prefix):
@@ -119,16 +121,16 @@ def seen(site, prefix):
 def test_a_group_looks_the_same_in_consul_from_nomad_and_from_a_job_file(new_sandbox, new_cli, tmp_path, nomad_version):
     box = new_sandbox(nomad_version=nomad_version, consul_acls=False)
     site, ports = Site(box, new_cli(box), tmp_path), (box.ports.one(), box.ports.one())
-    weights = nomad_version != "1.6.3"
+    old = nomad_version == "1.6.3"
     args = json.dumps(["-m", "http.server", "-b", "127.0.0.1", "-d", str(site.jobs), str(ports[0])])
     raw_exec = f'driver = "raw_exec"\nconfig {{\ncommand = "{sys.executable}"\nargs = {args}\n}}'
     command = 'driver = "command"\nconfig {\nrunning = ["true"]\nexec = ["env"]\n}'
-    ours = group(command, *ports, weights=weights)
+    ours = group(command, *ports, old=old)
 
     def parsed(text, canonical):
         return box.nomad.api.put("/v1/jobs/parse", {"JobHCL": text, "Canonicalize": canonical})
 
-    box.run_job(parsed(group(raw_exec, *ports, weights=weights), True))
+    box.run_job(parsed(group(raw_exec, *ports, old=old), True))
     write(site.jobs / "shop.hcl", ours)
     site.cli.daemon("--jobs", site.jobs)
 
