@@ -62,7 +62,7 @@ def _say_report(report: Report) -> None:
     click.echo(redact(head.removesuffix("]}")), nl=False)
     for at in range(0, len(report.findings), _PART):
         part = json.dumps([finding.as_json() for finding in report.findings[at : at + _PART]])
-        click.echo(", " * bool(at) + redact(part[1:-1]), nl=False)
+        click.echo((", " * bool(at) + redact(part[1:-1])).encode(), nl=False)  # Text would be searched for styles.
     click.echo("]}")
 
 

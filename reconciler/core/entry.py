@@ -1,10 +1,13 @@
 """An entry: one service registration on one Consul node. Its ID alone gives its owner."""
 
 import re
+from dataclasses import dataclass
 from enum import StrEnum
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 from pydantic import ConfigDict
+from pydantic_core import from_json, to_json
 
 from reconciler.core.address import Address
 from reconciler.core.payload import Payload
@@ -46,6 +49,22 @@ class ConsulService(Payload):
     modify_index: int = 0
 
 
+@dataclass(slots=True)
+class ListedService:
+    """What a verdict needs of a registration. A fleet's worth of whole ones would double a pass's time and memory."""
+
+    __pydantic_config__ = Payload.model_config
+
+    id: str
+    service: str
+    kind: str = ""
+    address: str = ""
+    port: int = 0
+    proxy: dict[str, Any] | None = None
+    create_index: int = 0
+    modify_index: int = 0
+
+
 class Entry(NamedTuple):
     node: str
     id: str
@@ -55,33 +74,51 @@ class Entry(NamedTuple):
     catalog_index: int
     layers: tuple[Layer, ...]
     address: Address
-    as_json: bytes  # The whole registration. As objects, those of a fleet would take several times the memory.
+    source: ConsulService | bytes  # Its whole registration, or Consul's list of its node's services.
     owner: Owner
     allocation: str | None
 
     @classmethod
-    def of(cls, node: str, node_address: str, registration: ConsulService, layers: tuple[Layer, ...]) -> "Entry":
-        sidecar = registration.kind == "connect-proxy"
+    def of(
+        cls,
+        node: str,
+        node_address: str,
+        service: ConsulService | ListedService,
+        layers: tuple[Layer, ...],
+        listing: bytes = b"",
+    ) -> "Entry":
+        """A ListedService comes with the `listing` that it was read from."""
         return cls(
             node,
-            registration.id,
-            registration.service,
-            str((registration.proxy or {}).get("DestinationServiceName", "")) if sidecar else None,
-            registration.create_index,
-            registration.modify_index,
+            service.id,
+            service.service,
+            str((service.proxy or {}).get("DestinationServiceName", "")) if service.kind == "connect-proxy" else None,
+            service.create_index,
+            service.modify_index,
             layers,
-            Address(registration.address or node_address, registration.port),
-            registration.__pydantic_serializer__.to_json(registration, by_alias=True),
-            *owner_of(registration.id),
+            Address(service.address or node_address, service.port),
+            listing if isinstance(service, ListedService) else service,
+            *owner_of(service.id),
         )
 
     @property
+    def as_json(self) -> bytes:
+        if isinstance(self.source, bytes):
+            return to_json(_by_id(self.source)[self.id])
+        return to_json(self.source, by_alias=True)
+
+    @property
     def registration(self) -> ConsulService:
-        return ConsulService.model_validate_json(self.as_json)
+        return ConsulService.model_validate_json(self.as_json) if isinstance(self.source, bytes) else self.source
 
     @property
     def key(self) -> str:
         return f"{self.node}/{self.id}"
+
+
+@lru_cache(maxsize=1)  # Findings are in the order of their nodes.
+def _by_id(listing: bytes) -> dict[str, Any]:
+    return {service["ID"]: service for service in from_json(listing)["Services"]}
 
 
 def owner_of(entry_id: str) -> tuple[Owner, str | None]:

@@ -10,7 +10,7 @@ from reconciler.core.finding import Finding, Outcome
 from reconciler.core.memory import Memory, Timers
 from reconciler.core.observation import Observation
 from reconciler.core.policy import Policy, Scope
-from reconciler.core.read import Found
+from reconciler.core.read import Absent, Found
 from reconciler.core.verdicts.evidence import Evidence
 
 _NEWEST = 1000  # A restore that loses more allocations than this trips the breaker by its count of nodes.
@@ -25,8 +25,8 @@ def vanished_allocations(observation: Observation, policy: Policy) -> frozenset[
     lately_live = _lately_live(observation)
     vanished = {
         key
-        for key in nomad.allocations
-        if nomad.standing(key) is Standing.NOT_FOUND and (behind or key in lately_live or key in memory.vanished)
+        for key, read in nomad.allocations.items()
+        if isinstance(read, Absent) and (behind or key in lately_live or key in memory.vanished)
     }
     if not all(node.whole for node in observation.nodes):
         return memory.vanished | vanished

@@ -4,10 +4,13 @@ from collections import defaultdict
 from dataclasses import replace
 from typing import Any
 
+from pydantic import RootModel
+
 from reconciler.clients.api import segment
-from reconciler.clients.consul import NODE_READ, SERVICE_READ, CatalogNode, Consul, HealthCheck
-from reconciler.core.entry import Entry, Layer
+from reconciler.clients.consul import NODE_READ, SERVICE_READ, CatalogNode, Consul, HealthCheck, node_services_path
+from reconciler.core.entry import Entry, Layer, ListedService
 from reconciler.core.observation import ConsulNode
+from reconciler.core.payload import Payload
 from reconciler.core.policy import Policy
 from reconciler.core.read import Found, Listing, Unknown
 from reconciler.sweep.progress import Progress
@@ -16,13 +19,22 @@ from reconciler.sweep.sight import Gaps, check_sight, health
 
 NO_NODE = 'Node == ""'  # A filter for when only the index is wanted.
 _LAYERS = (Layer.CATALOG,)
+_FROM_THE_LEADER = {"consistent": ""}
+
+
+class _NodeServices(Payload):
+    services: list[ListedService] | None = None
+
+
+class _NodeServicesOrNull(RootModel[_NodeServices | None]):
+    model_config = {"defer_build": True}
 
 
 class Catalog:
     def __init__(self, consul: Consul) -> None:
         self._consul = consul
         self._unchanged: Reusable[list[ConsulNode]] = Reusable(consul)
-        self._last: dict[str, tuple[object, ConsulNode]] = {}
+        self._last: dict[str, ConsulNode] = {}
 
     async def read(self, policy: Policy, gaps: Gaps, progress: Progress) -> tuple[ConsulNode, ...]:
         nodes = self._unchanged.at(*await self._indexes())
@@ -43,14 +55,14 @@ class Catalog:
 
     async def passing(self, node: str) -> Listing[frozenset[str]]:
         """The IDs of the node's entries that have a check that is not critical."""
-        query = {"consistent": "", "filter": 'Status != "critical"'}
+        query = {**_FROM_THE_LEADER, "filter": 'Status != "critical"'}
         read = await self._consul.get(
             f"/v1/health/node/{segment(node)}", list[HealthCheck], needs=NODE_READ, query=query
         )
         return Found(frozenset(check.service_id for check in read.value)) if isinstance(read, Found) else read
 
     async def _indexes(self) -> list[int]:
-        consul, query = self._consul, {"consistent": ""}
+        consul, query = self._consul, _FROM_THE_LEADER
         reads = (
             await consul.get("/v1/catalog/nodes", list[Any], needs=NODE_READ, query={**query, "filter": NO_NODE}),
             await consul.get("/v1/catalog/services", dict[str, Any], needs=SERVICE_READ, query=query),
@@ -76,15 +88,17 @@ class Catalog:
         ]
 
     async def _node(self, listed: CatalogNode) -> Listing[ConsulNode]:
-        name = listed.node
-        read = await self._consul.node_services(name)
-        if not isinstance(read, Found):
-            return read if isinstance(read, Unknown) else Found(ConsulNode(name))  # It has just left.
-        services = read.value.services
+        name, path = listed.node, node_services_path(listed.node)
+        answer = await self._consul.send("GET", path, _FROM_THE_LEADER)
+        if isinstance(answer, Unknown):
+            return answer
+        read = self._consul.decode(answer, path, _NodeServicesOrNull, NODE_READ)
+        if isinstance(read, Unknown):
+            return read
         # Entries that have not changed are shared with the last report, or a daemon would hold the catalog twice.
-        version = (listed.address, [service.modify_index for service in services])
         last = self._last.get(name)
-        if not last or last[0] != version or any(e.id != s.id for e, s in zip(last[1].entries, services, strict=True)):
-            entries = tuple(Entry.of(name, listed.address, service, _LAYERS) for service in services)
-            last = self._last[name] = (version, ConsulNode(name, entries))
-        return Found(last[1], filtered=read.filtered)
+        if not (last and last.entries and last.entries[0].source == answer.body):
+            services = read.value.root.services if read.value.root else None  # None if the node has just left.
+            entries = tuple([Entry.of(name, listed.address, s, _LAYERS, answer.body) for s in services or ()])
+            last = self._last[name] = ConsulNode(name, entries)
+        return Found(last, filtered=read.filtered)

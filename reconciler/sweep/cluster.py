@@ -53,12 +53,14 @@ class ClusterObserver:
         self, observation: Observation, gaps: Gaps, progress: Progress
     ) -> tuple[ConsulNode, ...]:
         """Read only where a ready client may still run what its servers have forgotten."""
-        nomad, links = observation.nomad, find_links(observation)
+        nomad = observation.nomad
+        one_witness = {key for key in nomad.allocations if nomad.standing(key) in _ONE_WITNESS}
+        links = find_links(observation) if one_witness else {}
         doubtful = [
             node.name
             for node in observation.nodes
             if node.name in links and links[node.name].ready
-            if any(e.allocation and nomad.standing(e.allocation) in _ONE_WITNESS for e in node.entries)
+            if any(entry.allocation in one_witness for entry in node.entries)
         ]
         reads = await progress.for_each("Reading nodes' checks", doubtful, self._catalog.passing)
         return tuple(

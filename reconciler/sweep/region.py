@@ -1,13 +1,12 @@
 """Reading the allocations and nodes of a whole Nomad region. Each table is read only when its index has moved."""
 
 from collections.abc import Mapping, Set
-from dataclasses import dataclass
-from operator import attrgetter
-from typing import TypeVar
+from dataclasses import asdict, dataclass
+from typing import Any, ClassVar, TypeVar, cast
 
 from reconciler.clients.nomad import NODE_READ, READ_JOB, NodeStub, Nomad
 from reconciler.core.allocation import Allocation, Node
-from reconciler.core.payload import Payload, go_name
+from reconciler.core.payload import Payload
 from reconciler.core.read import Found, Listing, Read, Unknown
 from reconciler.sweep.progress import Progress
 from reconciler.sweep.reuse import Reusable
@@ -23,7 +22,7 @@ Allocations = dict[str, Read[Allocation]]
 
 @dataclass(slots=True)
 class _Stub:
-    """A tenth of the size of an Allocation, so that a daemon need not hold a fleet's allocations twice."""
+    """Stands in for an Allocation that has not ended, at a fifth of the memory and half of the time."""
 
     __pydantic_config__ = Payload.model_config
 
@@ -37,18 +36,11 @@ class _Stub:
     client_status: str
     create_index: int
 
-    def read(self, last: Read[Allocation] | None) -> Read[Allocation]:
-        now = (self.desired_status, self.client_status, self.node_id)
-        if isinstance(last, Found) and (last.value.desired_status, last.value.client_status, last.value.node_id) == now:
-            return last
-        return Found(
-            Allocation.__pydantic_validator__.validate_python(
-                dict(zip(_NAMES, _VALUES(self), strict=True), TaskStates=None)
-            )
-        )
+    ended: ClassVar[bool] = False  # One that has is never used: without its tasks it would pass for finished.
 
-
-_VALUES, _NAMES = attrgetter(*_Stub.__slots__), tuple(map(go_name, _Stub.__slots__))
+    def __getattr__(self, name: str) -> Any:
+        """Whatever a list does not give is as in an Allocation that lacks it."""
+        return getattr(Allocation(**asdict(self), task_states={}), name)
 
 
 class RegionTables:
@@ -56,7 +48,6 @@ class RegionTables:
         self._nomad, self._each_node = nomad, NomadNodes(nomad)
         self._nodes: Reusable[Found[Mapping[str, Node]]] = Reusable(nomad)
         self._allocations: Reusable[Allocations] = Reusable(nomad)
-        self._last: Allocations = {}
 
     async def nodes(self, progress: Progress) -> Listing[Mapping[str, Node]]:
         progress.begin("Reading Nomad's nodes")
@@ -81,19 +72,16 @@ class RegionTables:
                 self._allocations.keep(known)
         rest = await progress.for_each("Looking up allocations", wanted - known.keys(), self._nomad.allocation)
         known |= {key: read for key, read in rest.items() if not isinstance(gaps.note(read), Unknown)}
-        self._last = {key: known.get(key) or rest[key] for key in wanted}
-        return self._last
+        return {key: known.get(key) or rest[key] for key in wanted}
 
     async def _list(self, wanted: Set[str]) -> Listing[Allocations]:
         # Task states are two thirds of a stub, and matter only once the allocation has ended.
         stubs = await self._pages(list[_Stub], task_states="false")
         if isinstance(stubs, Unknown):
             return stubs
-        # An ended stub without its tasks would pass for finished.
         listed = [stub for stub in stubs.value if stub.id in wanted]
-        reads = {s.id: s.read(self._last.get(s.id)) for s in listed if s.client_status not in _ENDED}
+        reads: Allocations = {s.id: Found(cast(Allocation, s)) for s in listed if s.client_status not in _ENDED}
         ended = len(listed) - len(reads)
-        del stubs, listed
         if ended >= _WORTH_A_LIST:
             with_tasks = await self._pages(list[Allocation], task_states="true", filter=_HAS_ENDED)
             if isinstance(with_tasks, Unknown):

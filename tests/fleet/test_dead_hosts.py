@@ -28,7 +28,7 @@ def wreck(new_module_sandbox):
 
     one_shot, replica = Cli(box, env=fleet_env(box)), Cli(box, env=fleet_env(box))
     assert one_shot("sync", *CLUSTER).code == 0
-    session = box.consul.api.put("/v1/session/create", {"LockDelay": "1ms"})["ID"]
+    session = box.consul.api.put("/v1/session/create", {"LockDelay": "1ms", "Behavior": "delete"})["ID"]
     assert box.consul.api.put(f"/v1/kv/{LOCK}", b"an earlier leader", acquire=session)
     standby = replica.daemon(*CLUSTER, "--grace", f"{GRACE}s", *only(replica, box.hosts[2]))
 
