@@ -6,7 +6,7 @@ from uuid import uuid4
 from reconciler.sandbox import binaries
 from reconciler.sandbox.agent import LOOPBACK, Agent, Json, Site, Token, merged
 from reconciler.sandbox.api import Api
-from reconciler.sandbox.wait import until
+from reconciler.sandbox.wait import SandboxError, until
 
 RECONCILER_POLICY = """
 agent_prefix "" { policy = "read" }
@@ -42,6 +42,16 @@ class ConsulAgent(Agent):
         return str(self.config.get("addresses", {}).get("http") or super().url)
 
     def wait_ready(self) -> None:
+        try:
+            self._wait_for_catalog()
+        except SandboxError:
+            # Now and then a 1.7.3 client panics in a race of its own start-up.
+            if self.running or "monitorACLMode" not in self.log[-4000:]:
+                raise
+            self.start(wait=False)
+            self._wait_for_catalog()
+
+    def _wait_for_catalog(self) -> None:
         # Tagged addresses come with the agent's own first sync, which also shows that ACLs work.
         self.until(
             lambda: (self.api.get(f"/v1/catalog/node/{self.name}") or {}).get("Node", {}).get("TaggedAddresses"),

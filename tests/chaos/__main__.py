@@ -13,6 +13,7 @@ from pathlib import Path
 import click
 
 from reconciler.sandbox.binaries import NOMAD_VERSION
+from reconciler.sandbox.wait import SandboxError
 from tests.chaos.faults import FAULTS
 from tests.chaos.schedule import waves
 from tests.chaos.world import World
@@ -57,8 +58,10 @@ def play(world, schedule, minutes, patience, result):
 def describe(world, node, entry):
     """The entry, with what the product says of it."""
     daemon = world.daemons[node]
-    finding = daemon.cli("plan", "--json", "--config", daemon.config).findings.get(entry, {})
-    return f"{entry} on {node}: " + " ".join(str(finding.get(key)) for key in ("layers", "verdict", "reason", "detail"))
+    plan = daemon.cli("plan", "--json", "--config", daemon.config)
+    finding = plan.findings.get(entry)
+    said = "{layers} {verdict} {reason} {detail}".format(**finding) if finding else plan.stderr.strip()
+    return f"{entry} on {node}: {said}"
 
 
 def inspect_daemons(world, result):
@@ -99,7 +102,7 @@ def main(seed, minutes, count, only, patience, nomad_version, source, logs):
         started = time.monotonic()
         try:
             play(world, schedule, float("inf") if count else minutes, patience, result)
-        except (AssertionError, RuntimeError) as error:
+        except (AssertionError, RuntimeError, SandboxError) as error:
             result["errors"].append(str(error))
         inspect_daemons(world, result)
         result |= {
@@ -110,6 +113,7 @@ def main(seed, minutes, count, only, patience, nomad_version, source, logs):
             "wrong_removals": world.judge.wrong,
             "excused_removals": world.judge.excused,
             "allocations_replaced": len(world.replaced),
+            "consul_agents_restarted": world.agents_restarted,
         }
     click.echo(json.dumps(result))
     problems = [f"{kind}: {line}" for kind in ("wrong_removals", "stale", "missing", "errors") for line in result[kind]]

@@ -28,6 +28,7 @@ class World(contextlib.ExitStack):
         self.workload = Workload(self.sandbox)
         self.faults, self.changes = Counter(), Counter()
         self.replaced = set()
+        self.agents_restarted = 0
         self.workload.submit_all()
         self.daemons = {}
         for name in DAEMONS:
@@ -76,6 +77,7 @@ class World(contextlib.ExitStack):
         """Wait for Consul to equal the truth. Returns what is still stale and missing when patience runs out."""
         for agent in self.sandbox.agents:
             agent.wait_ready()
+        self._restart_agents_that_refuse_good_tokens()
         started, agreed = time.monotonic(), 0
         while agreed < 3:
             time.sleep(1)
@@ -87,6 +89,16 @@ class World(contextlib.ExitStack):
             if waited > patience / 3:
                 self._replace_what_nomad_got_wrong(stale | (missing - self.judge.removed))
         return set(), set()
+
+    def _restart_agents_that_refuse_good_tokens(self):
+        """A 1.7.3 agent that could not fetch a token's policy goes on denying that token."""
+        for name, host in self.hosts.items():
+            try:
+                host.consul.api.using(self.daemons[name].tokens["consul"].secret).get("/v1/agent/self")
+            except ApiError as error:
+                if error.status == 403:
+                    host.consul.restart()
+                    self.agents_restarted += 1
 
     def _replace_what_nomad_got_wrong(self, entries):
         """Nomad may fail to register a service, or call a dead task running. The product must leave both alone."""
