@@ -104,3 +104,12 @@ def reports(daemon, *words):
         return True
 
     eventually(it_does, f"/health to say {words or 'ok'}")
+
+
+def has_rendered(daemon, count=1):
+    """Waits for the first render, which leaves no trace where the file was already right."""
+
+    def rendered():
+        return [row for row in json.loads(daemon.get("/v1/status")[1])["templates"]["rows"] if row["last_render"]]
+
+    eventually(lambda: len(rendered()) == count, "the first render")

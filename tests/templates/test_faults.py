@@ -7,7 +7,7 @@ from tests.support.needs import needs
 from tests.support.policies import policy
 from tests.support.wait import eventually
 from tests.templates.conftest import Keys
-from tests.templates.declaring import becomes, hup, replace, reports, template, text_of, tokens
+from tests.templates.declaring import becomes, has_rendered, hup, replace, reports, template, text_of, tokens
 
 SECRET = "hunter2-do-not-log"
 
@@ -84,7 +84,7 @@ def test_an_agent_that_is_gone_is_not_an_empty_catalog(new_sandbox, new_cli, tas
     out.write_text("true 1")
     task.declare(hup(out, data=keys.read("k", "keyExists") + ' {{ len (service "consul|any") }}'))
     daemon = new_cli(box, env=tokens(box)).daemon("--no-nomad", "--jobs", task.jobs)
-    eventually(lambda: daemon.metric("templates", state="ok") == 1)
+    has_rendered(daemon)
 
     box.host.consul.kill()
     reports(daemon, "Consul at")
@@ -102,7 +102,7 @@ def test_a_right_that_is_taken_away_is_an_error_and_not_a_missing_key(consul_onl
     out.write_text("true")
     task.declare(hup(out, data=keys.read("k", "keyExists")))
     daemon = start(env={"CONSUL_HTTP_TOKEN": token.secret})
-    eventually(lambda: daemon.metric("templates", state="ok") == 1)
+    has_rendered(daemon)
     path = f"/v1/acl/policy/{api.get(f'/v1/acl/token/{token.accessor}')['Policies'][0]['ID']}"
     whole = api.get(path)
 

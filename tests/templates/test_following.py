@@ -10,7 +10,7 @@ import pytest
 
 from tests.support.proxy import Proxy
 from tests.support.wait import consistently, eventually
-from tests.templates.declaring import becomes, hup, replace, reports, template, text_of
+from tests.templates.declaring import becomes, has_rendered, hup, replace, reports, template, text_of
 
 
 def test_the_source_is_followed_however_it_is_replaced(task, start, tmp_path):
@@ -41,7 +41,7 @@ def test_a_source_written_in_steps_is_rendered_only_when_whole(task, start, tmp_
     out.write_text("old")
     task.declare(hup(out, source=source))
     daemon = start()
-    eventually(lambda: daemon.metric("templates", state="ok") == 1)
+    has_rendered(daemon)
 
     with source.open("w") as file:
         file.write("half")
@@ -96,7 +96,7 @@ def test_changes_that_come_together_cause_one_signal_and_equal_text_none(task, s
         out.write_text("old")
     task.declare(*(hup(out, data=keys.read(n)) for n, out in enumerate(outs)))
     daemon = start()
-    eventually(lambda: daemon.metric("templates", state="ok") == 5)
+    has_rendered(daemon, 5)
     inodes = [out.stat().st_ino for out in outs]
     keys.put(0, "old")
     assert task.settled() == [] and inodes == [out.stat().st_ino for out in outs]

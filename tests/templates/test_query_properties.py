@@ -11,7 +11,8 @@ from reconciler.templates.query import LONGEST, Kind, Refusal, parse
 
 KINDS = st.sampled_from([kind for kind in Kind if kind not in {Kind.FILE, Kind.DATACENTERS}])
 PIECES = [*"@?~|,./=&*:%# \n\x00\udc80\u00e9", "..", "//", "a", "web", "ns", "peer", "any", "passing", "dc1"]
-TEXTS = st.lists(st.sampled_from(PIECES), max_size=12).map("".join) | st.text(max_size=30)
+PATHS = st.lists(st.sampled_from(["", ".", "..", "a", "%2e%2e", "b@dc1"]), max_size=5).map("/".join)
+TEXTS = PATHS | st.lists(st.sampled_from(PIECES), max_size=12).map("".join) | st.text(max_size=30)
 WORD = st.text("abXY09_-", min_size=1, max_size=8)
 DOTTED = st.lists(WORD, min_size=1, max_size=3).map(".".join)
 SEGMENT = st.text(st.characters(exclude_categories=["Cc", "Cs"], exclude_characters="@?/"), min_size=1, max_size=6)
