@@ -36,28 +36,31 @@ class TaskStates:
 
         async def state(task: DeclaredTask) -> Listing[bool]:
             last = self.last(task)
-            if last is None or (last == Found(False) and task.key in registered):
-                async with self._turns:
-                    return await driver_for(task).running()
-            return last
+            if last is not None and (last != Found(False) or task.key not in registered):
+                return last
+            async with self._turns:
+                fresh = await driver_for(task).running()
+            if self.last(task) is not None:  # The next change must be one from what the pass acted on.
+                self._followed[task.key] = (task, fresh)
+            return fresh
 
         unique = {task.key: task for task in tasks}
         return dict(zip(unique, await asyncio.gather(*map(state, unique.values())), strict=True))
 
     async def follow(self, task: DeclaredTask, changed: Callable[[], None]) -> None:
-        driver, last = driver_for(task), None
+        driver = driver_for(task)
         self._followed[task.key] = (task, None)
         try:
             while True:
                 started = time.monotonic()
                 state = await driver.running()
-                self._followed[task.key] = (task, state)
-                if _plain(state) != _plain(last):
+                if _plain(state) != _plain(self.last(task)):
                     changed()
-                last, rest = state, _REST * (time.monotonic() - started)
+                self._followed[task.key] = (task, state)
+                rest = _REST * (time.monotonic() - started)
                 await asyncio.sleep(max(_EVERY, len(self._followed) / _PER_SECOND, min(rest, _LONGEST)))
         finally:
-            if self._followed.get(task.key, (None,))[0] is task:
+            if self._followed.get(task.key, (None,))[0] == task:
                 del self._followed[task.key]
 
 

@@ -88,6 +88,7 @@ def test_a_task_service_restarts_its_task_and_a_group_service_every_running_task
     assert not site.restarts("stopped") and daemon.metric("check_restarts_total", outcome="restarted") >= 1
 
 
+@pytest.mark.full
 def test_restarts_end_with_the_attempts_also_across_a_restart_of_the_daemon(site):
     tcp = f'check {{\ntype = "tcp"\ninterval = "1s"\ntimeout = "100ms"\n{restart_after(1)}\n}}'
     policy = 'restart {\nattempts = 2\ninterval = "1h"\ndelay = "2s"\n}'

@@ -114,6 +114,7 @@ def test_a_broken_file_or_a_missing_folder_removes_nothing_and_a_deleted_file_do
     assert site.catalog().keys() == {"a"}
 
 
+@pytest.mark.full
 def test_a_changed_file_changes_the_entry_and_keeps_maintenance_mode_and_the_sidecars_port(site):
     port = site.box.ports.one()
     site.declare("first", service("first", EVERYTHING), site.task("t"), http=port)
@@ -137,6 +138,7 @@ def test_a_changed_file_changes_the_entry_and_keeps_maintenance_mode_and_the_sid
     assert set(site.verdicts().values()) == {KEPT}
 
 
+@pytest.mark.full
 def test_tags_that_others_may_override_stay(site):
     file = site.declare("a", site.task("t", service("web", 'tags = ["a"]', "enable_tag_override = true")))
     site.verdicts()
