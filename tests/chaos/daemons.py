@@ -50,7 +50,7 @@ class Daemon:
     def start(self):
         if self.process:
             return
-        flags = ["--config", self.config, "--scope", "node" if self.host else "cluster", "--grace", "3s"]
+        flags = ["--config", self.config, "--scope", "node" if self.host else "cluster", "--grace", "5s"]
         flags += ["--interval", "5s", "--listen", f"127.0.0.1:{self.port}"]
         # A pipe, so that the log goes on while the daemon may write no file.
         self.process = self.cli.popen("run", *flags, stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
