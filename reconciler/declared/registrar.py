@@ -1,10 +1,12 @@
 """Comparing declared entries with Consul, and registering them."""
 
+import asyncio
 import hashlib
 import json
 import logging
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 from copy import deepcopy
 from typing import Any, NamedTuple
 
@@ -43,6 +45,7 @@ class Registrar:
         self._receipts = Document(database, "declared/registered", dict[str, _Receipt])
         self._entries: dict[str, DeclaredEntry] = {}  # By entry ID, a sidecar's too.
         self._services: Mapping[str, ConsulService] = {}
+        self._one_sidecar = asyncio.Lock()
         self._checks: Mapping[str, list[AgentCheck]] = {}
 
     @property
@@ -111,7 +114,9 @@ class Registrar:
         return results
 
     async def _register(self, entry: DeclaredEntry) -> Listing[None]:
-        answer = await consul_agent.register(self._consul, self._request(entry), list(entry.names.values()))
+        # Consul gives sidecars that are registered at the same moment the same port.
+        async with self._one_sidecar if len(entry.names) > 1 else nullcontext():
+            answer = await consul_agent.register(self._consul, self._request(entry), list(entry.names.values()))
         for entry_id, name in entry.names.items():
             for check_id in surplus_checks(entry, entry_id, self._checks.get(entry_id, ())):
                 if isinstance(answer, Found):

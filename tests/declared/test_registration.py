@@ -243,3 +243,10 @@ def test_a_dry_run_registers_nothing_and_runs_no_script(site):
     daemon = site.daemon("--dry-run")
     assert daemon.metric("entries", verdict="register") == 1
     consistently(lambda: site.catalog().keys() == {"a"} and not ran.exists(), seconds=1)
+
+
+def test_sidecars_that_are_registered_together_get_different_ports(site):
+    connect = 'port = "http"\nconnect {\nsidecar_service {}\n}'
+    site.declare("a", *(service(f"s{n}", connect) for n in range(8)), site.task("t"), http=site.box.ports.one())
+    site.verdicts()
+    assert len({entry["Port"] for entry in site.catalog().values() if entry.get("Kind")}) == 8

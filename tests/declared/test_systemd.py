@@ -23,7 +23,7 @@ def start_unit(machine, name, settings="", shell="exec sleep 600"):
 @pytest.fixture
 def machine(site):
     with Machine(site.folder / "disk") as machine:
-        config = f'listen = "127.0.0.1:{site.box.ports.one()}"\nno_nomad = true\n'
+        config = f'listen = "127.0.0.1:{site.box.ports.one()}"\nno_nomad = true\ninterval = "10m"\n'
         config += f'[consul]\naddress = "{site.api.url}"\ntoken_file = "{ETC}/consul.token"\n'
         machine.install_units("--jobs", JOBS, config=config)
         write_secret(machine, "consul.token", site.box.consul.reconciler_token)
