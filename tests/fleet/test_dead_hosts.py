@@ -9,7 +9,7 @@ from reconciler.sandbox.jobs import web_job
 from tests.fleet.fleet import CLUSTER, HEARTBEAT, LOCK, QUICK, config, fleet_env, health, more_passes, wait_dead
 from tests.support.cli import Cli
 from tests.support.observer import Observer
-from tests.support.wait import eventually
+from tests.support.wait import consistently, eventually
 
 GRACE = 3
 
@@ -30,7 +30,7 @@ def wreck(new_module_sandbox):
     assert one_shot("sync", *CLUSTER).code == 0
     session = box.consul.api.put("/v1/session/create", {"LockDelay": "1ms", "Behavior": "delete"})["ID"]
     assert box.consul.api.put(f"/v1/kv/{LOCK}", b"an earlier leader", acquire=session)
-    standby = replica.daemon(*CLUSTER, "--grace", f"{GRACE}s", *only(replica, box.hosts[2]))
+    standby = replica.daemon(*CLUSTER, "--grace", f"{GRACE}s", "--interval", "1s", *only(replica, box.hosts[2]))
 
     for host in box.hosts[1:]:
         host.power_cut()
@@ -83,7 +83,8 @@ def test_a_purged_host_is_cleaned_by_its_remembered_link_or_own_all_nodes_and_it
 def test_a_standby_keeps_its_own_links_and_as_leader_starts_the_grace_afresh(wreck):
     box, standby, stale = wreck.box, wreck.standby, wreck.entries["host3"]
     assert health(standby)["standby"] and health(standby)["status"] == "ok"
-    assert stale <= box.consul.catalog("host3").keys()
+    more_passes(standby, 1)
+    consistently(lambda: stale <= box.consul.catalog("host3").keys(), "the entries", seconds=GRACE)
 
     released = time.monotonic()
     box.consul.api.put(f"/v1/session/destroy/{wreck.session}")

@@ -2,6 +2,7 @@
 
 import signal
 import threading
+from contextlib import closing
 
 import pytest
 
@@ -18,7 +19,7 @@ from tests.fleet.fleet import (
     put_in_catalog,
 )
 from tests.support.policies import each_rule, without
-from tests.support.proxy import Proxy
+from tests.support.proxy import Proxy, Response
 from tests.support.wait import consistently, eventually
 
 
@@ -66,7 +67,11 @@ def test_a_leader_frozen_in_a_delete_and_resumed_after_a_takeover_deletes_nothin
     def hold(request, forward):
         deleting.set()
         resumed.wait(120)
-        answers.append(forward())
+        # Not `forward`, which gives up when its caller has: a request on its way still arrives.
+        with closing(box.consul.api.connection()) as consul:
+            consul.request(request.method, request.target, request.body, request.headers)
+            answer = consul.getresponse()
+            answers.append(Response(answer.status, answer.read()))
         return answers[-1]
 
     with Proxy(box.consul.server) as proxy:
