@@ -1,8 +1,9 @@
 # Templates of declared jobs, in addition to nomad-read. Repeat the namespace rules for each namespace in use.
+# A rule for one namespace replaces the "*" rule there, so each repeats read-job.
 
 # Find this host's client when there is no Consul to name it.
 agent { policy = "read" }
-# Signal and restart tasks of the nomad driver. A rule for one namespace replaces the "*" rule, so it repeats read-job.
+# Signal and restart tasks of the nomad driver.
 namespace "default" { capabilities = ["read-job", "alloc-lifecycle"] }
 # Read variables, and see them change. Narrow the path to what the templates use.
-namespace "default" { variables { path "*" { capabilities = ["read", "list"] } } }
+namespace "default" { capabilities = ["read-job"] variables { path "*" { capabilities = ["read", "list"] } } }

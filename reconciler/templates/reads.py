@@ -187,5 +187,7 @@ def _needs(query: Query, name: str) -> str:
         case Kind.NOMAD_SERVICE | Kind.NOMAD_SERVICES:
             return f'{namespace} {{ capabilities = ["read-job"] }}'
         case Kind.NOMAD_VAR | Kind.NOMAD_VAR_LIST:
-            return f'{namespace} {{ variables {{ path {quoted(name or "*")} {{ capabilities = ["read", "list"] }} }} }}'
+            # The rule replaces one for "*", so without read-job it would hide this namespace from the sweep.
+            variables = f'variables {{ path {quoted(name or "*")} {{ capabilities = ["read", "list"] }} }}'
+            return f'{namespace} {{ capabilities = ["read-job"] {variables} }}'
     return f"{SERVICE_READ} and {NODE_READ}"

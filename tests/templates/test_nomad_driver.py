@@ -103,6 +103,7 @@ def test_a_script_rewrites_the_shipped_template_and_haproxy_reloads_in_place(box
     reports(daemon)
 
 
+@pytest.mark.full
 def test_without_consul_haproxy_follows_nomads_registry_and_a_new_rule(without_consul, new_cli, submit, tmp_path):
     box = without_consul
     spec, jobs, _, port = shipped_haproxy(box, tmp_path)

@@ -5,6 +5,8 @@ import threading
 from contextlib import ExitStack
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
+import pytest
+
 from tests.support.needs import needs
 from tests.support.systemd import Machine, needs_systemd
 from tests.support.wait import eventually
@@ -69,6 +71,7 @@ class Backend(BaseHTTPRequestHandler):
         pass
 
 
+@pytest.mark.full
 def test_haproxy_follows_services_and_its_source_and_no_request_fails(new_sandbox, tmp_path):
     needs("haproxy")
     box = new_sandbox(nomad=False)
