@@ -166,7 +166,7 @@ class Consul(Api):
             if isinstance(answer, Answer) and answer.status == 200:
                 break
             # One refused operation rolls all back, so the others go again without it.
-            refused = self._refusals(answer)
+            refused = self.refusals(answer)
             if fence and 0 in refused:
                 cause = f"the lock {fence.key} is no longer held ({refused[0]})"
                 whole = Unknown(Fault.DENIED, cause, "its new holder takes over", self.source)
@@ -176,7 +176,7 @@ class Consul(Api):
             failures |= named or {entry.key: self.failure(answer, "/v1/txn", needs) for entry in left}
         return failures
 
-    def _refusals(self, answer: Answer | Unknown) -> dict[int, str]:
+    def refusals(self, answer: Answer | Unknown) -> dict[int, str]:
         if isinstance(answer, Unknown) or answer.status != 409:
             return {}
         read = self.decode(Answer(200, answer.headers, answer.body), "/v1/txn", _Rollback, "")

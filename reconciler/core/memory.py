@@ -9,6 +9,7 @@ class Memory:
     boot: str = ""
     timers: dict[str, float] = field(default_factory=dict)  # When each grace period began.
     had_sockets: frozenset[str] = frozenset()  # Allocations.
+    survivors: frozenset[str] = frozenset()  # Allocations that had a socket while lost or not found.
     removals: dict[str, tuple[float, ...]] = field(default_factory=dict)  # By entry key.
     cleaned: dict[str, float] = field(default_factory=dict)  # Consul nodes, for the breaker.
     newest_live: frozenset[str] = frozenset()  # Allocations: the ones that a restored snapshot would lack.
@@ -27,7 +28,8 @@ class Memory:
     def in_boot(self, boot: str) -> "Memory":
         if boot == self.boot:
             return self
-        return replace(self, boot=boot, timers={}, had_sockets=frozenset(), removals={}, cleaned={}, newest_live_at=0.0)
+        unseen = replace(self, had_sockets=frozenset(), survivors=frozenset())
+        return replace(unseen, boot=boot, timers={}, removals={}, cleaned={}, newest_live_at=0.0)
 
 
 class Timers:

@@ -82,7 +82,9 @@ def _of_the_host(memory: Memory, evidence: Evidence) -> Memory:
         return memory
     allocations = frozenset(entry.allocation for entry in node.entries if entry.allocation)
     had_sockets = frozenset(a for a in allocations if a in memory.had_sockets or serving.has_socket(a))
-    memory = replace(memory, had_sockets=had_sockets)
+    given_up = {a for a in allocations if evidence.observation.nomad.standing(a) in {Standing.LOST, Standing.NOT_FOUND}}
+    survivors = (memory.survivors & allocations) | frozenset(filter(serving.has_socket, given_up))
+    memory = replace(memory, had_sockets=had_sockets, survivors=survivors)
     if address := serving.client_address:
         return replace(memory, client_boot=memory.boot, client_address=str(address), recorded=allocations)
     return memory

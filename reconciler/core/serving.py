@@ -25,7 +25,8 @@ class Serving:
         self._addresses: defaultdict[str, set[Address]] = defaultdict(set)
         for entry in node.entries:
             # A socket on a port that has passed to another allocation says nothing of this one.
-            held_by = holders.get(entry.address)
+            # But restored servers hand out the ports of what they have forgotten.
+            held_by = None if entry.allocation in observation.memory.survivors else holders.get(entry.address)
             if entry.allocation and entry.address.port and (not held_by or entry.allocation in held_by):
                 self._addresses[entry.allocation].add(entry.address)
 

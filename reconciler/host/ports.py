@@ -13,6 +13,7 @@ from reconciler.core.observation import Dial
 from reconciler.core.read import Fault, Found, Listing, Unknown
 
 _LISTEN = "0A"
+_UDP_READS = 4
 _DIAL_TIMEOUT = 1.0
 _DIALS_AT_ONCE = 64
 
@@ -20,7 +21,8 @@ _DIALS_AT_ONCE = 64
 def open_ports() -> Listing[frozenset[int]]:
     """The ports of listening TCP sockets and of all UDP sockets."""
     ports = set()
-    for table in ("tcp", "udp", "tcp6", "udp6"):
+    # A read skips rows when other sockets close meanwhile. A dial makes up for that with TCP, and nothing with UDP.
+    for table in ("tcp", "tcp6", *("udp", "udp6") * _UDP_READS):
         try:
             with Path("/proc/thread-self/net", table).open() as rows:
                 next(rows, None)

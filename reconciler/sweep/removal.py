@@ -113,7 +113,7 @@ async def _not_said_to_be_gone(consul: Consul, entries: list[Entry], progress: P
         gets = [
             {"Service": {"Verb": "get", "Node": e.node, "Service": {"ID": e.id, "Service": e.service}}} for e in batch
         ]
-        refusals = consul._refusals(await consul.send("PUT", "/v1/txn", {"consistent": ""}, gets))
+        refusals = consul.refusals(await consul.send("PUT", "/v1/txn", {"consistent": ""}, gets))
         return [entry for number, entry in enumerate(batch) if not refusals.get(number, "").endswith("doesn't exist")]
 
     answers = await progress.for_each("Verifying transactions", range(0, len(entries), TRANSACTION_SIZE), ask)

@@ -25,6 +25,9 @@ def _successor(entry: Entry, evidence: Evidence) -> Entry | None:
         for other in evidence.node.entries
         if other.id.startswith(prefix) and other.service == entry.service and other.address != entry.address
     ]
+    if not evidence.local:
+        # A client that has just moved fails its first check, and its servers may still have the old address.
+        others = [other for other in others if other.create_index >= entry.create_index]
     if not others or not _silent(entry, evidence):
         return None
     nomad = evidence.observation.nomad

@@ -95,7 +95,9 @@ def _seen_from_the_host(entry: Entry, allocation_id: str, said: str, replaced: b
             return Verdict.HOLD, Reason.UNCONFIRMED, f"{said}, but its client did not confirm that: {runs}"
         if runs.value:
             return Verdict.HOLD, Reason.STILL_SERVING, f"{said}, but the Nomad client still has it"
-        return Verdict.REMOVE, Reason.ALLOCATION_FORGOTTEN, f"{said}, and a ready client runs here without it"
+        # A client may disown such an allocation and still restart its tasks, so one quiet moment proves nothing.
+        if allocation_id not in evidence.observation.memory.survivors:
+            return Verdict.REMOVE, Reason.ALLOCATION_FORGOTTEN, f"{said}, and a ready client runs here without it"
     if allocation_id in evidence.observation.memory.had_sockets:
         if left := evidence.timers.left(f"quiet/{allocation_id}"):
             return _in_grace(f"{said}, and its ports went quiet", left)
