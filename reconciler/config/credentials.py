@@ -4,11 +4,10 @@ import base64
 import logging
 import re
 import ssl
-from pathlib import Path
 
+from reconciler.config.files import Stamp, read_text, stamp
 from reconciler.config.secrets import keep_secret
 from reconciler.config.settings import Agent
-from reconciler.config.text import read_text
 from reconciler.core.read import Fault, Found, Listing, Unknown
 
 log = logging.getLogger(__name__)
@@ -16,23 +15,13 @@ log = logging.getLogger(__name__)
 _UUID = "00000000-0000-0000-0000-000000000000"
 _SIGNATURES = {43, 64, 86, 128, 176, 342, 512, 683}  # The lengths, in base64, that a JWT's algorithms give.
 _LIMIT = 64 * 1024
-Stamp = tuple[int, int, int] | None
-
-
-def stamp(path: Path | None) -> Stamp:
-    """Changes when the file is written, or replaced by a rename or a symlink."""
-    try:
-        status = path.stat() if path else None
-    except OSError:
-        return None
-    return status and (status.st_ino, status.st_size, status.st_ctime_ns)
 
 
 class Credentials:
     def __init__(self, source: str, settings: Agent) -> None:
         self._source, self._settings = source, settings
         self._token: Listing[str] | None = None
-        self._token_stamp: Stamp = None
+        self._token_stamp: Stamp = ()
         self._tls: Listing[ssl.SSLContext] | None = None
         self._tls_stamp: tuple[Stamp, ...] = ()
         self.authorization = ""
@@ -43,7 +32,7 @@ class Credentials:
 
     def token(self, *, afresh: bool = False) -> Listing[str]:
         """Empty when none is configured. A file that is caught empty or half-written leaves the last good token."""
-        current = stamp(self._settings.token_file)
+        current = stamp(self._settings.token_file) if self._settings.token_file else ()
         if self._token is None or afresh or current != self._token_stamp:
             changed, self._token_stamp = current != self._token_stamp, current
             token = self._read_token()
@@ -56,7 +45,9 @@ class Credentials:
     def tls(self) -> Listing[ssl.SSLContext]:
         """A certificate and key that do not match yet leave the last good pair."""
         settings = self._settings
-        current = tuple(map(stamp, (settings.ca_file, settings.ca_path, settings.cert_file, settings.key_file)))
+        current = tuple(
+            map(stamp, filter(None, (settings.ca_file, settings.ca_path, settings.cert_file, settings.key_file)))
+        )
         if self._tls is None or current != self._tls_stamp:
             self._tls_stamp, context = current, self._read_tls()
             if isinstance(context, Found) or not isinstance(self._tls, Found):

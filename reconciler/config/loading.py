@@ -12,8 +12,8 @@ from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
 from reconciler.config import settings as model
+from reconciler.config.files import read_text
 from reconciler.config.settings import Settings
-from reconciler.config.text import read_text
 from reconciler.core.errors import ConfigError
 
 DEFAULT_FILE = Path("/etc/consul-reconciler/config.toml")

@@ -4,7 +4,7 @@ import asyncio
 import logging
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from typing import NamedTuple
 
 from prometheus_client import CollectorRegistry, Counter, Gauge
@@ -21,6 +21,7 @@ from reconciler.core.read import Found
 from reconciler.daemon import templates
 from reconciler.daemon.context import Context
 from reconciler.declared.jobs import Jobs
+from reconciler.host.events import happens
 
 log = logging.getLogger(__name__)
 
@@ -116,9 +117,7 @@ async def _follow_checks(
         await restarts.consider(checks, held, scripts.results)
         unreported = {f"a script check's result cannot be reported: {why}" for why in scripts.unreported.values()}
         context.status.troubles["checks"] = (*restarts.given_up.values(), *sorted(unreported)[:3])
-        with suppress(TimeoutError):
-            async with asyncio.timeout(_CHECKS_POLL):
-                await jobs.registered.wait()
+        await happens(jobs.registered, _CHECKS_POLL)
 
 
 def _covered_checks(context: Context, jobs: Jobs) -> list[DeclaredCheck]:

@@ -2,13 +2,13 @@
 
 import asyncio
 import logging
-from contextlib import suppress
 
 from reconciler.clients.nomad import Nomad
 from reconciler.clients.nomad_drain import DrainNode, make_eligible, node_path, read_node
 from reconciler.clients.watches import Topic
 from reconciler.core.read import Fault, Found, Listing, Read, Unknown
 from reconciler.daemon.context import Context
+from reconciler.host.events import happens
 from reconciler.lifecycle.eligibility import Cause, Eligibility, due
 from reconciler.lifecycle.this_node import client_sockets, this_node
 
@@ -46,9 +46,7 @@ class _Restorer:
             if lasting:
                 self._say(logging.WARNING, "eligibility cannot be restored", str(looked))
             retry = min(retry * 2, _LONGEST_RETRY) if isinstance(looked, Unknown) else _SOON
-            with suppress(TimeoutError):
-                async with asyncio.timeout(looked.value if isinstance(looked, Found) else retry):
-                    await self._wake.wait()
+            await happens(self._wake, looked.value if isinstance(looked, Found) else retry)
 
     async def _look(self) -> Listing[float]:
         """How long the next look can wait, if the node does not change."""

@@ -5,7 +5,6 @@ import logging
 import os
 import socket
 import time
-from contextlib import suppress
 
 from pydantic import BaseModel, ValidationError
 
@@ -17,6 +16,7 @@ from reconciler.clients.nomad_region import Region, read_region
 from reconciler.clients.watches import Topic
 from reconciler.core.read import Absent, Fault, Found, Unknown
 from reconciler.daemon.context import Context
+from reconciler.host.events import happens
 
 log = logging.getLogger(__name__)
 
@@ -93,9 +93,7 @@ class Lock:
                     log.error("cannot keep the lock", extra={"cause": problem.cause, "fix": problem.fix})
                 self._context.wake.set()
             self.tried.set()
-            with suppress(TimeoutError):
-                async with asyncio.timeout(_TICK):
-                    await self._changed.wait()
+            await happens(self._changed, _TICK)
 
     async def _try(self) -> Unknown | None:
         consul, region, started = self._consul, self._region, time.monotonic()

@@ -4,7 +4,6 @@ import asyncio
 import logging
 import math
 import time
-from contextlib import suppress
 from dataclasses import asdict, replace
 
 from reconciler.core.finding import Outcome
@@ -15,6 +14,7 @@ from reconciler.daemon.changes import log_changes
 from reconciler.daemon.context import Context
 from reconciler.daemon.lock import Lock
 from reconciler.daemon.topics import topics
+from reconciler.host.events import happens
 from reconciler.sweep.progress import Progress
 from reconciler.sweep.sweep import Intent, Sweep
 
@@ -63,9 +63,7 @@ class _Passes:
             rest = max(gap, min(report.duration, interval)) if report.scope is Scope.CLUSTER else gap
             context.status.overdue_at = time.monotonic() + max(pause, rest) + 3 * report.duration + _OVERDUE
             await asyncio.sleep(rest)
-            with suppress(TimeoutError):
-                async with asyncio.timeout(pause - rest):
-                    await wake.wait()
+            await happens(wake, pause - rest)
 
     async def on_schedule(self, expression: str) -> None:
         """Between its times a pass only looks, and only while /health has no good one to go by."""

@@ -8,8 +8,7 @@ from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
-from reconciler.config.credentials import stamp
-from reconciler.config.text import read_text
+from reconciler.config.files import read_text, stamp
 from reconciler.core.allocation import Node
 from reconciler.core.declared_job import DeclaredJob, Snapshot
 from reconciler.core.declared_task import Origin

@@ -11,6 +11,7 @@ from subprocess import DEVNULL, PIPE, STDOUT
 
 from reconciler.core.duration import format_duration
 from reconciler.core.read import Fault, Found, Listing, Unknown
+from reconciler.host.events import happens
 
 OUTPUT_LIMIT = 4096  # What Consul keeps of a check's output.
 _WITHHELD = re.compile(
@@ -80,25 +81,18 @@ async def run(
         why = error.strerror if isinstance(error, OSError) else error
         return Unknown(Fault.LOCAL, f"cannot run {argv[0]}: {why}", "check the command's path and mode")
     try:
-        in_time = await _within(timeout, child.exited)
+        in_time = await happens(child.exited, timeout)
         if in_time:
-            await _within(_LAST_OUTPUT, child.closed)
+            await happens(child.closed, _LAST_OUTPUT)
     finally:
         try:
             if not child.exited.is_set():
                 with suppress(ProcessLookupError, PermissionError):
                     os.killpg(transport.get_pid(), signal.SIGKILL)
-                await _within(_DYING, child.exited)
+                await happens(child.exited, _DYING)
         finally:
             with suppress(PermissionError):
                 transport.close()
     code = transport.get_returncode()
     output = child.output.decode(errors="replace")
     return Found(Exit(-signal.SIGKILL if code is None else code, output, None if in_time else timeout))
-
-
-async def _within(seconds: float, event: asyncio.Event) -> bool:
-    with suppress(TimeoutError):
-        async with asyncio.timeout(seconds):
-            await event.wait()
-    return event.is_set()

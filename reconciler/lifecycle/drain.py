@@ -4,7 +4,6 @@ import asyncio
 import logging
 import time
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import dataclass, replace
 
 from reconciler.clients.nomad import Nomad
@@ -21,6 +20,7 @@ from reconciler.core.allocation import Standing, standing
 from reconciler.core.finding import Outcome, Reason
 from reconciler.core.read import Absent, Fault, Found, Listing, Unknown, require
 from reconciler.core.report import Report
+from reconciler.host.events import happens
 from reconciler.lifecycle.eligibility import SHUTDOWN_META, Eligibility
 from reconciler.lifecycle.hooks import combined, insist
 from reconciler.sweep.sweep import Intent, Sweep
@@ -94,9 +94,7 @@ class Drain:
             waiting = outage
             if (ended := self._concerned - self._running) != swept:
                 report, swept = combined(report, await self._sweep.run()), ended
-            with suppress(TimeoutError):
-                async with asyncio.timeout(min(1 if outage else 10, self._deadline - _TO_REPORT - time.monotonic())):
-                    await wake.wait()
+            await happens(wake, min(1 if outage else 10, self._deadline - _TO_REPORT - time.monotonic()))
         cause = f"the deadline passed with {len(self._running)} of {len(self._concerned)} allocations still running"
         return report, Unknown(Fault.LOCAL, cause, "the drain goes on in Nomad; run `drain` again to follow it")
 

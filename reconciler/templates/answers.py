@@ -4,13 +4,13 @@ import asyncio
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Collection
-from contextlib import suppress
 from typing import Any
 
 from reconciler.clients.agents import Agents
 from reconciler.clients.api import Api
 from reconciler.clients.watches import Wake, Watches
 from reconciler.core.read import Fault, Unknown
+from reconciler.host.events import woken
 from reconciler.templates import reads
 from reconciler.templates.files import WatchedFile
 from reconciler.templates.query import Kind, Query
@@ -20,16 +20,6 @@ _RETRY = 2.0
 _RECHECK = 30.0  # A change of the token's rights moves no index.
 # On a cluster that never rests, reading one table takes at most this share of the time, after a burst of this long.
 _SHARE, _BURST = 0.25, 3.0
-
-
-async def woken(event: asyncio.Event, within: float | None) -> bool:
-    """Waits for the event, and clears it."""
-    with suppress(TimeoutError):
-        async with asyncio.timeout(within):
-            await event.wait()
-    was_set = event.is_set()
-    event.clear()
-    return was_set
 
 
 class _Feed(ABC):

@@ -10,8 +10,9 @@ from reconciler.clients.agents import Agents
 from reconciler.clients.watches import Watches
 from reconciler.core.declared_job import Snapshot
 from reconciler.core.declared_task import DeclaredTask
+from reconciler.host.events import woken
 from reconciler.state.database import Database
-from reconciler.templates.answers import Answers, woken
+from reconciler.templates.answers import Answers
 from reconciler.templates.follower import Follower
 from reconciler.templates.ledger import Ledger
 from reconciler.templates.messenger import Messenger

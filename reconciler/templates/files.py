@@ -5,25 +5,14 @@ import os
 import signal
 import stat
 import time
-from typing import TypeAlias
 
+from reconciler.config.files import Stamp, stamp
 from reconciler.core.read import Fault, Unknown
 from reconciler.templates.limits import OUTPUT_BYTES, mebibytes
 from reconciler.templates.values import to_text
 
 STILL = 1.0  # Half of a file is often a valid template, so one that is being written must be left alone.
 _LONGEST_WRITE = 30.0
-
-Stamp: TypeAlias = tuple[int, ...]
-
-
-def stamp(path: str | int) -> Stamp:
-    """Differs whenever the file may. For one that cannot be seen it is the error number."""
-    try:
-        status = os.stat(path)  # noqa: PTH116
-    except (OSError, ValueError) as error:
-        return (getattr(error, "errno", 0),)
-    return status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
 
 class WatchedFile:

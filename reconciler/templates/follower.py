@@ -5,8 +5,8 @@ import logging
 import time
 from collections.abc import Callable
 
-from reconciler.templates.answers import woken
-from reconciler.templates.files import Stamp, stamp
+from reconciler.config.files import Stamp, stamp
+from reconciler.host.events import woken
 from reconciler.templates.outputs import Output
 from reconciler.templates.renderer import Runaway
 from reconciler.templates.rendering import Rendering

@@ -1,7 +1,20 @@
-"""Text files as editors save them."""
+"""Reading text files as editors save them, and seeing that one has changed."""
 
 import codecs
+import os
 from pathlib import Path
+from typing import TypeAlias
+
+Stamp: TypeAlias = tuple[int, ...]
+
+
+def stamp(path: Path | str | int) -> Stamp:
+    """Differs whenever the file may. For one that cannot be seen it is the error number."""
+    try:
+        status = os.stat(path)  # noqa: PTH116
+    except (OSError, ValueError) as error:
+        return (getattr(error, "errno", 0),)
+    return status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
 
 def read_text(path: Path, limit: int) -> str:
