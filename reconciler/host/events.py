@@ -1,0 +1,18 @@
+"""Waiting for an event, with a deadline on the monotonic clock."""
+
+import asyncio
+from contextlib import suppress
+
+
+async def happens(event: asyncio.Event, within: float | None) -> bool:
+    with suppress(TimeoutError):
+        async with asyncio.timeout(within):
+            await event.wait()
+    return event.is_set()
+
+
+async def woken(event: asyncio.Event, within: float | None) -> bool:
+    """Also clears it, so that a change during the work that follows causes one more round."""
+    was_set = await happens(event, within)
+    event.clear()
+    return was_set
