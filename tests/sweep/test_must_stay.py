@@ -59,7 +59,8 @@ def test_a_cut_off_clients_lost_allocations_are_held_even_udp_behind_nat(own_net
 
 @pytest.mark.parametrize("loss", ["restored", "rebuilt"])
 def test_tasks_that_nomads_servers_no_longer_know_are_held(own_network, new_sandbox, new_cli, loss):
-    box = new_sandbox()
+    # Rebuilt servers have no tokens, and a client that they do not know yet cannot check one.
+    box = new_sandbox(nomad_acls=loss == "restored")
     # A client that the restored servers know an old allocation of gets an older index, and so ignores their list.
     box.run_job(job("older", group(tasks=[task(command=["/bin/sleep", "600"])], ports=()), Type="batch"))
     seasoned, snapshot = new_cli(box), box.nomad.snapshot()
@@ -70,7 +71,8 @@ def test_tasks_that_nomads_servers_no_longer_know_are_held(own_network, new_sand
         box.nomad.restore(snapshot)
     else:
         box.nomad.rebuild()
-        seasoned.env |= box.environment()
+        # A client registers again only when something about its node changes.
+        box.host.nomad.api.request("POST", "/v1/client/metadata", b'{"Meta": {"rebuilt": "yes"}}')
     eventually(lambda: box.host.nomad.node()["Status"] == "ready", "the client to be known again", timeout=120)
     assert {stub["JobID"] for stub in box.nomad.api.get("/v1/allocations")} <= {"older"}
 
