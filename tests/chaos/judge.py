@@ -7,6 +7,7 @@ from dataclasses import replace
 from urllib.parse import unquote, urlsplit
 
 from reconciler.sandbox.api import ApiError
+from reconciler.sandbox.wait import SandboxError, until
 from tests.chaos.truth import allocation_of, declared_entries, has_ended, is_wanted, living_tasks
 
 BY_HAND = "billing-by-hand"
@@ -51,6 +52,8 @@ class Judge:
         if status not in (200, None):
             return
         self.removed.add(entry)
+        if objection and not excuse and self._was_being_destroyed(*entry):
+            excuse = "its client had begun to destroy it, and it ended within 5 seconds"
         if excuse:
             self.excused[excuse] += 1
         elif objection:
@@ -83,8 +86,21 @@ class Judge:
             return "Nomad had withdrawn the service from the agent"
         return None
 
+    def _client(self, node):
+        return next(host.nomad for host in self.sandbox.hosts if host.name == node)
+
+    def _was_being_destroyed(self, node, entry):
+        """Both are needed: after a restore, a client may log this and yet run the task for good."""
+        key = allocation_of(entry)
+        if not key or f"garbage collecting allocation: alloc_id={key}" not in self._client(node).log:
+            return False
+        try:
+            return until(lambda: key not in living_tasks(self.sandbox), "the task to end", timeout=5, interval=0.5)
+        except SandboxError:
+            return False
+
     def _is_current(self, node, entry):
-        client = next(host.nomad for host in self.sandbox.hosts if host.name == node)
+        client = self._client(node)
         try:
             port = replace(self.agents[node].api, timeout=3).get(f"/v1/agent/service/{entry}")["Port"]
         except ApiError:
