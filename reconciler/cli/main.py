@@ -1,6 +1,8 @@
 """The entry point. A command's module is imported only when it is used."""
 
+import errno
 import importlib
+import os
 import sys
 from collections.abc import Iterator, Mapping
 
@@ -78,3 +80,8 @@ def main() -> None:
         for line in redact(str(error)).splitlines():
             click.echo(f"error: {line}", err=True)
         sys.exit(error.exit_code)
+    except OSError as error:
+        if error.errno not in {errno.ENOSPC, errno.EDQUOT}:
+            raise
+        click.echo(f"error: {error.filename or 'the output'} cannot be written: {error.strerror}", err=True)
+        os._exit(1)  # An ordinary exit would try to flush it again.

@@ -9,7 +9,8 @@ from dataclasses import replace
 import click
 
 from reconciler.config.secrets import redact
-from reconciler.core.finding import Finding, Outcome, Verdict
+from reconciler.core.finding import Finding, Outcome, Reason, Verdict
+from reconciler.core.observation import PAUSE_KEY
 from reconciler.core.policy import Scope
 from reconciler.core.report import Report
 
@@ -43,6 +44,8 @@ def show(report: Report, as_json: bool) -> None:
         say(f"warning: {printable(warning)}", err=True)
     for problem in (*report.problems, *report.job_errors):
         say(f"error: {printable(str(problem))}", err=True)
+    if report.paused:
+        say(f"warning: removals are paused by the key {PAUSE_KEY}", err=True)
     if report.breaker:
         say(f"warning: the breaker is open: {printable(report.breaker)}", err=True)
     if as_json:
@@ -109,6 +112,9 @@ def _summary(report: Report) -> str:
     if not report.complete:
         return f"{summary}. Incomplete: not everything could be seen."
     if Verdict.REMOVE in words:
-        return f"{summary}. Nothing was changed; `sync` removes them, unless dry_run is set."
+        stopping = any(finding.reason is Reason.HOST_STOPPING for finding in report.findings)
+        return f"{summary}. Nothing was changed" + (
+            "." if stopping else "; `sync` removes them, unless dry_run is set."
+        )
     clean = words <= {Verdict.KEEP} and not any(token.stale for token in report.tokens or ())
     return f"{summary}." + " Nothing is stale." * clean

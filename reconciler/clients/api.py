@@ -91,7 +91,8 @@ class Api:
 
     def unknown_token(self) -> Unknown:
         cause = f"{self.name} does not know the token: it is wrong, revoked or expired"
-        return Unknown(Fault.TOKEN, cause, f"put a valid one in {_TOKEN[self.source]}", self.source)
+        where = self.transport.credentials.token_file or _TOKEN[self.source]
+        return Unknown(Fault.TOKEN, cause, f"put a valid one in {where}", self.source)
 
     def denied(self, needs: str, what: str = "") -> Unknown:
         if self.transport.credentials.token() == Found(""):

@@ -24,6 +24,7 @@ class Credentials:
         self._token_stamp: Stamp = ()
         self._tls: Listing[ssl.SSLContext] | None = None
         self._tls_stamp: tuple[Stamp, ...] = ()
+        self.token_file = settings.token_file
         self.authorization = ""
         if settings.http_auth:
             user, _, password = settings.http_auth.get_secret_value().partition(":")
@@ -32,7 +33,7 @@ class Credentials:
 
     def token(self, *, afresh: bool = False) -> Listing[str]:
         """Empty when none is configured. A file that is caught empty or half-written leaves the last good token."""
-        current = stamp(self._settings.token_file) if self._settings.token_file else ()
+        current = stamp(self.token_file) if self.token_file else ()
         if self._token is None or afresh or current != self._token_stamp:
             changed, self._token_stamp = current != self._token_stamp, current
             token = self._read_token()
@@ -57,7 +58,7 @@ class Credentials:
         return self._tls
 
     def _read_token(self) -> Listing[str]:
-        path, name = self._settings.token_file, self._source.capitalize()
+        path, name = self.token_file, self._source.capitalize()
         token = self._settings.token.get_secret_value().strip() if self._settings.token else ""
         where, fix = f"the {name} token", "give the token's secret ID alone"
         if path:

@@ -19,6 +19,7 @@ from reconciler.core.errors import ConfigError
 DEFAULT_FILE = Path("/etc/consul-reconciler/config.toml")
 PREFIX = "CONSUL_RECONCILER_"
 _LIMIT = 1024 * 1024
+_MOST_MISTAKES = 20
 
 Key = tuple[str, ...]
 _SECTIONS: dict[str, type[model.Section]] = {
@@ -82,7 +83,11 @@ def load_settings(file: Path | None, flags: Mapping[str, Any], environ: Mapping[
     try:
         return Settings.model_validate(values)
     except ValidationError as error:
-        raise ConfigError(_explain(error.errors()[0], origins, path, text)) from None
+        mistakes = {_key(details): details for details in reversed(error.errors()[:_MOST_MISTAKES])}
+        # A list whose one item is bad is also reported as too short.
+        keys = [key for key in mistakes if not any(other != key == other[: len(key)] for other in mistakes)]
+        keys.sort(key=lambda key: _line_of(key, text))
+        raise ConfigError("\n".join(_explain(mistakes[key], origins, path, text) for key in keys)) from None
 
 
 def _read(path: Path, *, optional: bool) -> str:
@@ -106,8 +111,12 @@ def _overrides(flags: Mapping[str, Any], environ: Mapping[str, str]) -> Iterator
             yield "--" + name.replace("_", "-"), (name,), flag
 
 
+def _key(error: ErrorDetails) -> Key:
+    return tuple(part for part in error["loc"] if isinstance(part, str))
+
+
 def _explain(error: ErrorDetails, origins: Mapping[Key, str], path: Path, text: str) -> str:
-    key = tuple(part for part in error["loc"] if isinstance(part, str))
+    key = _key(error)
     cause = error["msg"].removeprefix("Value error, ")
     if not key:
         return cause

@@ -1,5 +1,6 @@
 """Every setting, in the shape of the configuration file. docs/configuration.md describes them."""
 
+import re
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -53,6 +54,13 @@ def _path(value: Path) -> Path:
     return value
 
 
+def _not_a_token(value: Path) -> Path:
+    """A path is repeated in messages."""
+    if re.fullmatch(r"[0-9a-fA-F]{8}(-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}|eyJ[\w-]+\.[\w-]+\.[\w-]+", str(value)):
+        raise ValueError("this looks like a token; give the path of a file that holds it")
+    return value
+
+
 def _schedule(value: str) -> str:
     if value:
         from reconciler.config.schedule import Schedule  # APScheduler is slow to import.
@@ -102,7 +110,7 @@ class Endpoint(Section):
 
 class Agent(Section):
     token: SecretStr | None = None
-    token_file: FilePath | None = None
+    token_file: Annotated[FilePath, AfterValidator(_not_a_token)] | None = None
     http_auth: SecretStr | None = None
     ca_file: FilePath | None = None
     ca_path: FilePath | None = None

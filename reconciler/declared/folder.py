@@ -29,7 +29,8 @@ def _names(folder: Path) -> list[str]:
         require_trusted(folder.stat(), folder)
         files = [file for file in folder.iterdir() if not file.name.startswith((".", "#"))]
     except OSError as error:
-        fix = "create it, or correct --jobs; until then nothing that it declared is removed"
+        first = "name the folder that holds it" if isinstance(error, NotADirectoryError) else "create it"
+        fix = f"{first}, or correct --jobs; until then nothing that it declared is removed"
         raise ConfigError(f"{folder}: the jobs folder cannot be read: {error.strerror}; {fix}") from None
     names = sorted(file.name for file in files if file.suffix.lower() in _SUFFIXES)
     if len(names) > MAX_FILES:

@@ -65,6 +65,8 @@ class Jobs:
     async def observe(self, agent: Agent, node: ConsulNode, gaps: Gaps, acts: bool) -> Declared:
         assert self.registrar is not None
         snapshot = await self.refresh(host_node(agent), remember=acts)
+        if snapshot.whole and not snapshot.jobs:
+            gaps.warnings.append(f"{self._folder.path} has no job files, so this host is to have no declared services")
         entries, present = snapshot.entries, {entry.id for entry in node.entries}
         changes = await self.registrar.changes(entries, node, gaps, acts)
         groups = [entry.tasks for entry in entries if present & entry.names.keys()]

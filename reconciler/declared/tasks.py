@@ -82,6 +82,8 @@ def template_of(block: Block, config: DriverConfig, known: Mapping[str, str] | N
         why = "there is no task folder here; write the file's absolute path"
         raise block.mistake("destination", f"{quoted(values['destination'])} cannot be a destination: {why}")
     values["destination"] = os.path.normpath(values["destination"])
+    if values["destination"] == os.path.normpath(file.absolute()):
+        raise block.mistake("destination", "the template would overwrite this job file; name another file")
     if "source" in values:
         block.need("source", '"haproxy.cfg.tmpl"')
         values["source"] = str(file.absolute().parent / values["source"])

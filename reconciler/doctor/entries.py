@@ -56,7 +56,7 @@ def _why_not_deleted(node: str, version: Version | None, acls: bool) -> tuple[st
     agent_token = f"give the agent's own token (acl.tokens.agent) {rule('node', node, 'write')}"
     if version is None or version >= (1, 15):
         return f"the agent deletes with its own token, which is gone or may not write this node ({logged})", agent_token
-    why = f"the agent deletes with the token that registered each, which was revoked or may not write it ({logged})"
+    why = f"the agent deletes with the token that registered each, which was probably revoked ({logged})"
     return why, "to prevent it, revoke a token only after its services are gone, or upgrade Consul to 1.15"
 
 

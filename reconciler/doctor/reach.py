@@ -20,6 +20,7 @@ from reconciler.doctor.expiry import expires_soon
 _PEM = re.compile(r"-----BEGIN CERTIFICATE-----.*?-----END CERTIFICATE-----", re.DOTALL)
 _DER_TIME = re.compile(rb"\x17\x0d(\d{12})Z|\x18\x0f(\d{14})Z")
 _HANDSHAKE_TIMEOUT = 3.0
+_ONLY_CONSULS = "/v1/catalog/datacenters"
 
 
 async def check_reach(api: Api, settings: ConsulSettings | NomadSettings) -> tuple[list[Check], bool]:
@@ -45,6 +46,10 @@ async def _address(
         read = api.decode(answer, path, str, "")
         if isinstance(read, Unknown) and read.fault is Fault.DENIED:  # Nomad's task socket always wants a token.
             read = await leader(shared)
+        if source == "consul" and isinstance(read, Found) and read.value:  # Nomad has that path too, and not this.
+            other = await api.send("GET", _ONLY_CONSULS)
+            if isinstance(other, Answer) and other.status == 404:
+                read = api.strange(_ONLY_CONSULS, "404")
     finally:
         await api.transport.close()
     leaderless = isinstance(answer, Answer) and answer.status == 500 and answer.outage

@@ -92,6 +92,13 @@ class _Demo:
             self._say("\nTo try `plan`, `doctor` or `history` in another terminal:\n")
             for name, value in self._variables.items():
                 self._note(f"export {name}={shlex.quote(value)}")
+            self._say(
+                "\nThose tokens can only sweep. For keys, jobs, `drain` and the rest, take the management ones:\n"
+            )
+            for name, part in (("CONSUL_HTTP_TOKEN", self._sandbox.consul), ("NOMAD_TOKEN", self._sandbox.nomad)):
+                file = self._sandbox.folder / name.lower()
+                file.write_text(part.management_token or "")
+                self._note(f'export {name}="$(cat {shlex.quote(str(file))})"')
             self._say("\nThe daemon logs here. Ctrl-C stops everything.")
             raise SandboxError(f"the daemon exited with {daemon.wait()}")
 

@@ -37,7 +37,7 @@ class Source:
     def check_text(self) -> None:
         if len(to_bytes(self.text)) > SOURCE_BYTES:
             raise self.fault(f"a template is at most {mebibytes(SOURCE_BYTES)}; include long text with `file`")
-        if not self.text:  # What a failed `generate > source` leaves.
+        if not self.text.strip():  # What a failed `generate > source` leaves.
             raise self.fault("the template is empty; for an empty file, write only a comment in it")
         if stray := re.search("[\ud800-\udfff]", self.text):
             raise self.fault("this is not UTF-8; convert the file", len(self.text[: stray.start()].encode()))

@@ -107,6 +107,19 @@ def test_another_namespace_or_partition_is_refused(load, name):
         load("", {name: "team"})
 
 
+def test_every_mistake_is_named_in_the_order_of_the_file(load):
+    with pytest.raises(ConfigError) as refusal:
+        load("dryrun = true\ninterval = 30\nscope = 'fleet'")
+    assert [line.split(":")[1] for line in str(refusal.value).splitlines()] == ["1", "2", "3"]
+
+
+@pytest.mark.parametrize("name", ["CONSUL_HTTP_TOKEN_FILE", "NOMAD_TOKEN_FILE"])
+def test_a_token_in_place_of_its_file_is_refused_and_not_repeated(load, name):
+    with pytest.raises(ConfigError, match=f"{name}: this looks like a token") as refusal:
+        load("", {name: "5f3c9a1e-0000-4000-8000-0123456789ab"})
+    assert "5f3c9a1e" not in str(refusal.value)
+
+
 def test_a_password_in_an_address_is_refused_and_not_repeated(load):
     with pytest.raises(ConfigError, match="use CONSUL_HTTP_AUTH") as refusal:
         load("", {"CONSUL_HTTP_ADDR": "http://me:hunter2@consul"})

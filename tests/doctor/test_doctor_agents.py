@@ -106,7 +106,7 @@ def test_a_revoked_token_of_nomads_is_named_behind_ghosts_and_missing_services(n
         box.host.consul.api.put(f"/v1/agent/service/deregister/{entry}")
 
     found = diagnose(cli).expect("warning", "entries", "2 of", "stale")
-    found.expect("fault", "ghosts", "old, old-group", "the token that registered each, which was revoked", "`sync`")
+    found.expect("fault", "ghosts", "old, old-group", "the token that registered each, which was probably", "`sync`")
     found.expect("fault", "registrations", "new, new-group", 'service "new" { policy = "write" }')
     if nomad_version == "1.6.3":
         found.expect("warning", "nomad version", "registers nothing more", "upgrade to 1.9.1")

@@ -1,5 +1,7 @@
 """A failed or filtered read is never an empty one: one line with the cause and the fix, exit 1, and no removal."""
 
+import subprocess
+from pathlib import Path
 from uuid import uuid4
 
 import pytest
@@ -60,6 +62,19 @@ def test_a_bad_duration_or_setting_gives_one_line_and_exit_2(sweep, tmp_path):
     ]:
         result = sweep("sync", *flags)
         assert refused(result, words, code=2) == result.stderr.splitlines()
+
+
+def test_output_to_a_full_disk_gives_one_line(sweep):
+    with Path("/dev/full").open("w") as full:
+        process = sweep.popen("plan", stdout=full, stderr=subprocess.PIPE)
+    assert process.communicate(timeout=120)[1] == "error: the output cannot be written: No space left on device\n"
+    assert process.returncode == 1
+
+
+def test_doctor_does_not_take_nomad_for_consul(sweep):
+    result = sweep("doctor", "--json", env={"CONSUL_HTTP_ADDR": sweep.env["NOMAD_ADDR"]})
+    [check] = [check for check in result.json["checks"] if check["name"] == "consul"]
+    assert (check["status"], "is Consul's HTTP API" in check["fix"]) == ("fault", True)
 
 
 def test_a_namespace_that_the_token_cannot_read_is_held(yard, new_cli):

@@ -48,6 +48,7 @@ def fault(text, **options):
         ('{{ mustEnv "UNSET" }}', "UNSET is empty"),
         ("{{ divide 0 1 }}", "division by zero"),
         ("", "the template is empty"),
+        ("\n", "the template is empty"),
         ("ok\ncaf\udce9", "/t.tmpl:2:4: this is not UTF-8"),
         pytest.param("x" * (2**20 + 1), "at most 1 MiB", id="too-long"),
         ('{{ range loop 99 }}{{ sprig_repeat 999999 "x" }}{{ end }}', "the output is over 16 MiB"),

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from reconciler.core.entry import Entry
+from reconciler.core.entry import SIDECAR_SUFFIX, Entry
 from reconciler.core.finding import Finding, Reason, Verdict
 from reconciler.core.read import Unknown
 from reconciler.core.verdicts.evidence import Evidence
@@ -25,7 +25,9 @@ def judge(entry: Entry, evidence: Evidence) -> Finding:
         if service.change:
             return Finding.on(entry, Verdict.REGISTER, Reason.SERVICE_CHANGED, service.change)
         return Finding.on(entry, Verdict.KEEP, Reason.TASK_RUNNING, "its task runs")
-    serves = evidence.serving.at([entry.address])
+    # A sidecar stays for as long as its parent does.
+    together = {entry.id, entry.id.removesuffix(SIDECAR_SUFFIX)} if entry.parent_service is not None else {entry.id}
+    serves = evidence.serving.at(other.address for other in evidence.node.entries if other.id in together)
     if isinstance(serves, Unknown):
         return Finding.on(entry, Verdict.HOLD, Reason.UNCONFIRMED, f"its task is stopped, but {serves}")
     if serves.value:
