@@ -98,6 +98,11 @@ class Agent(ABC):
         return self._process is not None and self._process.poll() is None
 
     @property
+    def panicked(self) -> bool:
+        process = self._process
+        return process is not None and process.poll() == 2  # Go's exit code for a panic.
+
+    @property
     def pid(self) -> int | None:
         return self._process.pid if self._process and self.running else None
 

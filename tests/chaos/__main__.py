@@ -114,6 +114,7 @@ def main(seed, minutes, count, only, patience, nomad_version, source, logs):
             "excused_removals": world.judge.excused,
             "allocations_replaced": len(world.replaced),
             "consul_agents_restarted": world.agents_restarted,
+            "agent_panics": world.panics,
         }
     click.echo(json.dumps(result))
     problems = [f"{kind}: {line}" for kind in ("wrong_removals", "stale", "missing", "errors") for line in result[kind]]

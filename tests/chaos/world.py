@@ -3,6 +3,7 @@
 import contextlib
 import random
 import shutil
+import threading
 import time
 from collections import Counter
 
@@ -29,6 +30,10 @@ class World(contextlib.ExitStack):
         self.faults, self.changes = Counter(), Counter()
         self.replaced = set()
         self.agents_restarted = 0
+        self.panics = Counter()
+        over = threading.Event()
+        self.callback(over.set)
+        threading.Thread(target=self._restart_after_panics, args=(over,), daemon=True).start()
         self.workload.submit_all()
         self.daemons = {}
         for name in DAEMONS:
@@ -40,6 +45,14 @@ class World(contextlib.ExitStack):
         for name in JOBS:
             self.sandbox.nomad.wait_for(self.workload.job(name), "running", 3)
         self.wait_for_daemons()
+
+    def _restart_after_panics(self, over):
+        """As systemd would: Nomad 1.11.3's server can panic when a job is purged during a plan."""
+        while not over.wait(1):
+            for agent in self.sandbox.agents:
+                if agent.panicked:
+                    self.panics[agent.folder.name] += 1
+                    agent.start(wait=False)
 
     def _keep_logs(self, logs):
         for agent in self.sandbox.agents:
