@@ -1,20 +1,25 @@
 """Apply and verify. One entry's failure never stops the others."""
 
+import asyncio
 import json
 import logging
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
 
 from reconciler.clients.consul import TRANSACTION_SIZE, Consul, Fence
 from reconciler.clients.pacing import CONNECTIONS, for_each
+from reconciler.core.address import Address
 from reconciler.core.entry import Entry, Layer
-from reconciler.core.finding import Finding, Outcome
-from reconciler.core.read import Fault, Found, Unknown
+from reconciler.core.finding import Finding, Outcome, Reason
+from reconciler.core.observation import Dial
+from reconciler.core.read import Fault, Found, Listing, Unknown
+from reconciler.host.ports import dial
 from reconciler.state.journal import Journal
 from reconciler.sweep.progress import Progress
 
 log = logging.getLogger(__name__)
 
 _STILL_THERE = Unknown(Fault.BAD_ANSWER, "the catalog still has it", "the next pass looks again")
+_CLIENT_IS_BACK = Unknown(Fault.LOCAL, "the Nomad client has started meanwhile", "the next pass looks again")
 
 
 async def remove(
@@ -23,12 +28,23 @@ async def remove(
     findings: Sequence[Finding],
     fence: Fence | None = None,
     progress: Progress | None = None,
+    client: Address | None = None,
 ) -> list[Finding]:
     """The same findings, each with its outcome. An entry counts as removed once the catalog no longer has it."""
+    entries = [finding.entry for finding in findings if finding.entry]
+    rebooted = {finding.id for finding in findings if finding.reason is Reason.HOST_REBOOTED}
+    one_at_a_time = asyncio.Lock()
+
+    async def deregister(entry: Entry) -> Listing[None]:
+        if client is None or entry.id not in rebooted:
+            return await consul.deregister(entry)
+        # A `client` that starts now registers the same IDs again, and the agent has no compare-and-set.
+        async with one_at_a_time:
+            down = (await dial([client]))[client] is Dial.REFUSED
+            return await consul.deregister(entry) if down else _CLIENT_IS_BACK
+
     journal.begin(findings)
-    failures = await _apply(
-        consul, [finding.entry for finding in findings if finding.entry], fence, progress or Progress()
-    )
+    failures = await _apply(consul, entries, deregister, fence, progress or Progress())
     results = []
     for finding in findings:
         assert finding.entry is not None
@@ -44,12 +60,18 @@ async def remove(
     return results
 
 
-async def _apply(consul: Consul, entries: list[Entry], fence: Fence | None, progress: Progress) -> dict[str, Unknown]:
+async def _apply(
+    consul: Consul,
+    entries: list[Entry],
+    deregister: Callable[[Entry], Awaitable[Listing[None]]],
+    fence: Fence | None,
+    progress: Progress,
+) -> dict[str, Unknown]:
     """The failures, by entry key."""
     failures: dict[str, Unknown] = {}
     held = {entry.key: entry for entry in entries if Layer.AGENT in entry.layers}
     for wave in _sidecars_first(list(held.values())):
-        answers = await for_each((entry.key for entry in wave), lambda key: consul.deregister(held[key]))
+        answers = await for_each((entry.key for entry in wave), lambda key: deregister(held[key]))
         failures |= {key: answer for key, answer in answers.items() if isinstance(answer, Unknown)}
 
     # A catalog delete is undone while the agent holds the entry.

@@ -7,6 +7,7 @@ from reconciler.clients.agents import Agents
 from reconciler.clients.consul import Agent, Consul, Fence
 from reconciler.clients.nomad_region import read_region
 from reconciler.config.settings import Settings
+from reconciler.core.address import parse_address
 from reconciler.core.finding import Finding, Verdict
 from reconciler.core.memory import Memory
 from reconciler.core.planner import plan
@@ -92,7 +93,7 @@ class Sweep:
         planned = plan(observation, policy)
         if acts:
             planned = replace(
-                planned, findings=await self._apply(self._consul, planned.findings, intent.fence, progress)
+                planned, findings=await self._apply(self._consul, planned.findings, memory, intent.fence, progress)
             )
 
         leaks = None
@@ -156,11 +157,12 @@ class Sweep:
         self._fence = intent.fence
 
     async def _apply(
-        self, consul: Consul, findings: tuple[Finding, ...], fence: Fence | None, progress: Progress
+        self, consul: Consul, findings: tuple[Finding, ...], memory: Memory, fence: Fence | None, progress: Progress
     ) -> tuple[Finding, ...]:
         results: list[Finding] = []
         if stale := [f for f in findings if f.verdict is Verdict.REMOVE and f.outcome is None]:
-            results += await remove(consul, Journal(self._database), stale, fence, progress)
+            client = parse_address(memory.client_address)
+            results += await remove(consul, Journal(self._database), stale, fence, progress, client)
         if self._declared and (wanted := [f for f in findings if f.verdict is Verdict.REGISTER]):
             results += await self._declared.register(wanted)
         done = {(finding.node, finding.id): finding for finding in results}
