@@ -1,6 +1,7 @@
 """Fixtures for real agents. Tests share `cluster`; those that break something take one from `new_sandbox`."""
 
 import os
+import signal
 from contextlib import ExitStack, closing
 
 import pytest
@@ -21,6 +22,8 @@ def pytest_configure():
     # A maintainer's shell must never point a test at a real cluster.
     for name in [name for name in os.environ if name.startswith(("CONSUL_", "NOMAD_"))]:
         del os.environ[name]
+    # A shell's background job ignores SIGINT, and so would the commands that tests interrupt.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.hookimpl(wrapper=True)

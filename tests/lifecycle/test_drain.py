@@ -112,10 +112,14 @@ def test_a_running_drain_is_followed_not_replaced_and_outlives_the_command(box, 
     assert entries & seen.everywhere()
 
 
+@contextlib.contextmanager
 def following(drain):
-    process = drain.popen("drain", stdout=subprocess.DEVNULL, stderr=subprocess.PIPE)
-    assert any("draining" in line for line in process.stderr)
-    return process
+    with drain.popen("drain", stdout=subprocess.DEVNULL, stderr=subprocess.PIPE) as process:
+        try:
+            assert any("draining" in line for line in process.stderr)
+            yield process
+        finally:
+            process.kill()
 
 
 def test_nothing_is_drained_in_a_dry_run_without_the_right_or_from_another_host(box, drain, run, seen):
