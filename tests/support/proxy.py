@@ -164,11 +164,11 @@ class _Handler(BaseHTTPRequestHandler):
     def forward(self, request):
         with contextlib.closing(self.server.agent.api.connection()) as upstream:
             upstream.request(request.method, request.target, request.body or None, request.headers)
-            # A blocking query must end when its caller leaves, as it would without the proxy.
+            # A blocking query must end when its caller leaves, as it would without the proxy. A write is seen through.
             poller = select.poll()
             poller.register(upstream.sock, select.POLLIN)
             poller.register(self.connection, select.POLLIN)
-            if upstream.sock.fileno() not in dict(poller.poll()):
+            if request.method == "GET" and upstream.sock.fileno() not in dict(poller.poll()):
                 raise ConnectionAbortedError
             upstream.sock.settimeout(None)
             answer = upstream.getresponse()
