@@ -12,7 +12,7 @@ SLEEP = ["/bin/sleep", "600"]
 TAGS = [
     "${NOMAD_ALLOC_ID} ${NOMAD_SHORT_ALLOC_ID} ${NOMAD_ALLOC_NAME} ${NOMAD_ALLOC_INDEX}",
     "${NOMAD_JOB_ID} ${NOMAD_JOB_NAME} ${NOMAD_GROUP_NAME} ${NOMAD_NAMESPACE} ${NOMAD_DC} ${NOMAD_REGION}",
-    "${node.unique.id} ${node.unique.name} ${node.datacenter} ${node.class} ${node.region} ${node.pool}",
+    "${node.unique.id} ${node.unique.name} ${node.datacenter} ${node.class} ${node.region}",
     "${attr.kernel.name} ${attr.unique.network.ip-address} ${meta.rack}",
     "${NOMAD_PORT_http} ${NOMAD_ADDR_http} ${NOMAD_IP_http} ${NOMAD_HOST_PORT_http} ${NOMAD_PORT_admin_ui}",
     "${NOMAD_META_tier} ${NOMAD_META_TIER} ${NOMAD_META_owner} ${NOMAD_META_where} ${NOMAD_META_with_dash}",
@@ -21,9 +21,9 @@ TAGS = [
 META = {"version": "${NOMAD_META_version}", "node": "${node.unique.name}"}
 
 
-def shop(version):
+def shop(version, *more_tags):
     def described(name, port="http"):
-        return service(name, port, Tags=TAGS, Meta=META, CanaryTags=["canary-${NOMAD_ALLOC_INDEX}"])
+        return service(name, port, Tags=[*TAGS, *more_tags], Meta=META, CanaryTags=["canary-${NOMAD_ALLOC_INDEX}"])
 
     tasks = [
         task(
@@ -55,8 +55,9 @@ def box(new_module_sandbox, nomad_version):
 
 
 def test_desired_services_equal_what_nomad_registers(box, new_cli):
-    box.run_job(shop("1"))
-    box.nomad.submit(shop("2"))
+    pool = ["${node.pool}"] * (box.nomad.version >= (1, 11))  # 1.6.3 does not interpolate it.
+    box.run_job(shop("1", *pool))
+    box.nomad.submit(shop("2", *pool))
     stubs = box.nomad.wait_for(shop("2"), "running", 3)
     observer, node = Observer(box.host.consul), Node.model_validate(box.host.nomad.node())
 
