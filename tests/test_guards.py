@@ -67,7 +67,7 @@ GUARDS = {
     "a blind token": ("sweep/sight.py", "not all(allowed.value)", "False", f"{READS} -k consul_token"),
     "verify": ("sweep/removal.py", " or entry.id in ids", "", f"{REMOVAL} -k agents_200"),
     "compare-and-set": ("clients/consul.py", '"Verb": "delete-cas"', '"Verb": "delete"', f"{REMOVAL} -k changed_since"),
-    "real sockets": ("host/ports.py", "if state == _LISTEN or", "if True or", "tests/sweep/test_ports.py"),
+    "real sockets": ("host/ports.py", "if state != _LISTEN and", "if False and", "tests/sweep/test_ports.py"),
     "UDP behind NAT": (ROWS, "allocation_id in evidence.observation.memory.had_sockets", "True", f"{STAY} -k cut_off"),
     "a restored server": (ROWS, "if runs.value:", "if False:", f"{STAY} -k restored"),
     "another cluster": (ROWS, "if not lost and not evidence.linked", "if False", f"{STAY} -k another_nomad"),

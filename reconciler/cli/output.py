@@ -64,7 +64,7 @@ def _say_report(report: Report) -> None:
     head = json.dumps(replace(report, findings=()).as_json())
     click.echo(redact(head.removesuffix("]}")), nl=False)
     for at in range(0, len(report.findings), _PART):
-        part = json.dumps([finding.as_json() for finding in report.findings[at : at + _PART]])
+        part = json.dumps([finding.as_json() for finding in report.findings[at : at + _PART]], check_circular=False)
         click.echo((", " * bool(at) + redact(part[1:-1])).encode(), nl=False)  # Text would be searched for styles.
     click.echo("]}")
 

@@ -1,8 +1,8 @@
-import sys
 from typing import Any
 
 import click
 
+from reconciler.cli.one_pass import run_pass
 from reconciler.cli.options import OF_A_PASS, options
 
 
@@ -17,12 +17,4 @@ def command(as_json: bool, deadline: float | None, **flags: Any) -> None:
     Example:
       consul-reconciler plan --json | jq '.findings[] | select(.verdict == "remove")'
     """
-    from reconciler.cli.output import show
-    from reconciler.cli.progress import run_showing_progress
-    from reconciler.cli.wiring import execute, settings_from
-    from reconciler.sweep.sweep import Intent
-
-    intent = Intent(look_only=True)
-    report = execute(settings_from(flags), lambda wiring: run_showing_progress(wiring.sweep(), intent), deadline)
-    show(report, as_json)
-    sys.exit(report.exit_code())
+    run_pass(flags, deadline, as_json, look_only=True)

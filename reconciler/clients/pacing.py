@@ -24,6 +24,8 @@ class Pace:
         self._queue = asyncio.Lock()
 
     async def turn(self) -> None:
+        if not (self._gap or self._penalty or self._queue.locked()):
+            return
         async with self._queue:  # In order of arrival, so that a pass cannot starve the renewal of the lock.
             while (wait := self._next - time.monotonic()) > 0:  # Not booked ahead: the gap may change meanwhile.
                 await asyncio.sleep(wait)

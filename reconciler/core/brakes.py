@@ -1,7 +1,6 @@
 """What stops a removal that the verdict rows allow: the pause key, the breaker, and an entry that keeps returning."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 
 from reconciler.core.allocation import Standing
 from reconciler.core.finding import Finding, Outcome, Reason, Verdict
@@ -37,7 +36,7 @@ def brake(finding: Finding, observation: Observation, policy: Policy, breaker: s
     if policy.scope is Scope.CLUSTER and finding.reason is not Reason.HOST_DEAD:
         # From afar a ghost looks just like an entry that its agent will put back.
         caveat = f"its removal may not last: if the Consul agent on {finding.node} holds it, run node scope there"
-        return replace(finding, detail=f"{finding.detail}; {caveat}")
+        return Finding.on(finding.entry, finding.verdict, finding.reason, f"{finding.detail}; {caveat}")
     return finding
 
 

@@ -53,7 +53,7 @@ class Reason(StrEnum):
     OPERATOR = "operator"
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)  # Never changed, but not frozen: that makes a fleet's findings three times as slow to build.
 class Finding:
     node: str
     id: str

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from enum import StrEnum
 from fnmatch import fnmatchcase
+from functools import cached_property
 
 
 class Scope(StrEnum):
@@ -16,7 +17,7 @@ class Patterns:
     nodes: tuple[str, ...] = ()
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Policy:
     scope: Scope = Scope.NODE
     grace: float = 120.0
@@ -30,8 +31,14 @@ class Policy:
     host_stopping: bool = False
     continuous: bool = False  # A daemon: it sees allocations end before Nomad forgets them.
 
+    @cached_property
+    def _covers_all(self) -> bool:
+        return self.include == self.exclude == Patterns()
+
     def covers(self, node: str, *services: str) -> bool:
         """A sidecar is given under its own name and its parent's, so that the two go or stay together."""
+        if self._covers_all:
+            return True
         if _match(self.exclude.nodes, node) or _match(self.exclude.services, *services):
             return False
         return (not self.include.nodes or _match(self.include.nodes, node)) and (

@@ -28,8 +28,9 @@ def open_ports() -> Listing[frozenset[int]]:
                 next(rows, None)
                 for row in rows:
                     _, local, _, state, _ = row.split(maxsplit=4)
-                    if state == _LISTEN or table.startswith("udp"):
-                        ports.add(int(local.rpartition(":")[2], 16))
+                    if state != _LISTEN and table.startswith("tcp"):
+                        break  # Listeners come first, and a busy host has a hundred thousand connections.
+                    ports.add(int(local.rpartition(":")[2], 16))
         except OSError as error:
             if not (table.endswith("6") and isinstance(error, FileNotFoundError)):  # A kernel without IPv6.
                 return Unknown(Fault.LOCAL, f"this host's sockets cannot be listed: {error.strerror}")
