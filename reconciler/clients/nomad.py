@@ -1,5 +1,6 @@
 """The part of Nomad's API that a pass uses. No read is `stale`: a follower gives 404 for a new allocation."""
 
+import asyncio
 from typing import TypeVar
 
 from pydantic import Field
@@ -96,18 +97,31 @@ class Nomad(Api):
 
     async def pages(self, path: str, shape: type[list[T]], *, needs: str, query: Query) -> Listing[list[T]]:
         """Has the first page's index: pages are separate snapshots."""
+
+        def ask(token: str) -> asyncio.Task[Answer | Unknown]:
+            return asyncio.create_task(
+                self.send("GET", path, {**query, "per_page": _PAGE, "next_token": token}, timeout=30), name="page"
+            )
+
         items: list[T] = []
         indexes, token = [], ""
-        while True:
-            answer = await self.send("GET", path, {**query, "per_page": _PAGE, "next_token": token}, timeout=30)
-            page = self.decode(answer, path, shape, needs)
-            if isinstance(page, Unknown):
-                return page
-            items += page.value
-            indexes.append(page.index)
-            following = answer.headers.get("X-Nomad-NextToken", "") if isinstance(answer, Answer) else ""
-            if not following:
-                return Found(items, indexes[0])
-            if following == token:
-                return self.strange(path, "the same page again")
-            token = following
+        asked = ask(token)
+        try:
+            while True:
+                answer = await asked
+                following = answer.headers.get("X-Nomad-NextToken", "") if isinstance(answer, Answer) else ""
+                if following and following != token:
+                    asked = ask(following)
+                    await asyncio.sleep(0)  # Sends it, so that the servers prepare it while this page is decoded.
+                page = self.decode(answer, path, shape, needs)
+                if isinstance(page, Unknown):
+                    return page
+                items += page.value
+                indexes.append(page.index)
+                if not following:
+                    return Found(items, indexes[0])
+                if following == token:
+                    return self.strange(path, "the same page again")
+                token = following
+        finally:
+            asked.cancel()

@@ -13,7 +13,6 @@ WINDOW = 600.0  # How long a removal counts towards `returned` and the breaker.
 TRIES = 3
 # Rows 8 to 12, which rest on Nomad's not knowing.
 CIRCUMSTANTIAL = {Reason.CATALOG_GHOST, Reason.ALLOCATION_FORGOTTEN, Reason.ALLOCATION_QUIET, Reason.HOST_DEAD}
-_SETTLED = {Standing.LIVE, Standing.FINISHED}
 
 
 def brake(finding: Finding, observation: Observation, policy: Policy, breaker: str) -> Finding:
@@ -82,16 +81,13 @@ def _concerned(evidence: Evidence) -> bool:
         return True
     # A hidden allocation may be a lost one, and that is removed only where an earlier client has been replaced.
     replaced = evidence.link is not None and len(evidence.link.ready) < len(evidence.link.clients)
-    for entry in node.entries:
+    settled = nomad.settled if evidence.dead_in is None else frozenset()
+    for entry in (entry for entry in node.entries if entry.allocation not in settled):
         counts = evidence.dead_in is not None and entry.id.startswith("_nomad-")
-        if (
-            entry.allocation
-            and evidence.ready_clients
-            and (standing := nomad.standing(entry.allocation)) not in _SETTLED
-        ):
+        if entry.allocation and evidence.ready_clients and entry.allocation not in nomad.settled:
             read = nomad.allocation(entry.allocation)
             hidden = isinstance(read, Unknown) and read.fault is Fault.DENIED
-            counts = counts or replaced or not (hidden or standing is Standing.LOST)
+            counts = counts or replaced or not (hidden or nomad.standing(entry.allocation) is Standing.LOST)
         if counts and evidence.policy.covers(node.name, entry.service):
             return True
     return False

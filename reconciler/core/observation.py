@@ -48,6 +48,12 @@ class NomadView:
         return self._standings.get(allocation_id, Standing.UNKNOWN)
 
     @cached_property
+    def settled(self) -> frozenset[str]:
+        """The allocations that are live or finished: nearly all of a fleet's, and never in doubt."""
+        certain = (Standing.LIVE, Standing.FINISHED)
+        return frozenset([key for key, known in self._standings.items() if known in certain])
+
+    @cached_property
     def _standings(self) -> dict[str, Standing]:
         nodes = self.known_nodes
         return {allocation_id: standing(read, nodes) for allocation_id, read in self.allocations.items()}

@@ -54,7 +54,7 @@ class ClusterObserver:
     ) -> tuple[ConsulNode, ...]:
         """Read only where a ready client may still run what its servers have forgotten."""
         nomad = observation.nomad
-        one_witness = {key for key in nomad.allocations if nomad.standing(key) in _ONE_WITNESS}
+        one_witness = {key for key in nomad.allocations.keys() - nomad.settled if nomad.standing(key) in _ONE_WITNESS}
         links = find_links(observation) if one_witness else {}
         doubtful = [
             node.name
