@@ -43,7 +43,7 @@ def _url(value: str) -> str:
         raise ValueError(f"not an address; {hint}") from None
     if "@" in value:
         raise ValueError("an address may not hold a user or password; use CONSUL_HTTP_AUTH or NOMAD_HTTP_AUTH")
-    if not good or "?" in value or "#" in value or not value.isprintable() or " " in value:
+    if not good or re.search(r"[?# ]|://.*://", value) or not value.isprintable():
         raise ValueError(f"not an address; {hint}")
     return value.rstrip("/")
 

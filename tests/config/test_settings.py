@@ -88,11 +88,12 @@ def test_consuls_address_is_read_as_its_own_cli_reads_it(load, env, url):
         ("exclude = { services = 'web' }", "config.toml:1: exclude.services: write a list"),
         ("dry_run = true\nlisten = 127.0.0.1:80", "config.toml:2: not valid TOML"),
         ("[nomad]\naddresses = ['ftp://x']", "config.toml:2: nomad.addresses.url: not an address"),
+        ("[consul]\naddress = 'http://http://['", "config.toml:2: consul.address: not an address"),
         (b"a = 1\n# caf\xe9", "config.toml: line 2 is not UTF-8"),
         ("#" * 2_000_000, "larger than 1024 KiB"),
         ("a = " + "[" * 5000, "not valid TOML"),
     ],
-    ids=range(11),
+    ids=range(12),
 )
 def test_a_bad_file_is_refused_with_its_line_and_the_fix(load, content, message):
     with pytest.raises(ConfigError) as refusal:
