@@ -16,6 +16,7 @@ NODE_READ = 'node { policy = "read" }'
 READ_JOB = 'namespace "*" { capabilities = ["read-job"] }'
 _NO_ALLOCATION = "00000000-0000-0000-0000-000000000000"
 _PAGE = 1000
+_NO_SUCH_CLIENT_OR_ALLOCATION = ("unknown allocation", "unknown node", "no path to node")  # Not a proxy's words.
 
 
 class NodeStub(Payload):
@@ -84,7 +85,7 @@ class Nomad(Api):
             f"/v1/client/allocation/{segment(allocation_id)}/stats",
             _Usage,
             needs=READ_JOB,
-            absent=lambda answer: any(w in answer.text.lower() for w in ("unknown", "no path to node")),
+            absent=lambda answer: any(w in answer.text.lower() for w in _NO_SUCH_CLIENT_OR_ALLOCATION),
         )
         return read if isinstance(read, Unknown) else Found(isinstance(read, Found))
 
