@@ -7,6 +7,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 import click
+import msgspec
 
 from reconciler.config.secrets import redact
 from reconciler.core.finding import Finding, Outcome, Reason, Verdict
@@ -64,9 +65,17 @@ def _say_report(report: Report) -> None:
     head = json.dumps(replace(report, findings=()).as_json())
     click.echo(redact(head.removesuffix("]}")), nl=False)
     for at in range(0, len(report.findings), _PART):
-        part = json.dumps([finding.as_json() for finding in report.findings[at : at + _PART]], check_circular=False)
+        part = _dumps([finding.as_json() for finding in report.findings[at : at + _PART]])
         click.echo((", " * bool(at) + redact(part[1:-1])).encode(), nl=False)  # Text would be searched for styles.
     click.echo("]}")
+
+
+def _dumps(document: object) -> str:
+    """As `json.dumps`, in a fifth of the time where there is nothing but ASCII to write."""
+    try:
+        return msgspec.json.format(msgspec.json.encode(document), indent=0).decode("ascii")
+    except UnicodeError:
+        return json.dumps(document)
 
 
 def _table(report: Report, notable: Sequence[Finding], *, nodes: bool, id_is: str = "ID") -> None:

@@ -1,13 +1,11 @@
 """Typed calls on the transport. Whatever is not the expected answer is Unknown, with its cause and fix."""
 
 from collections.abc import Callable
-from functools import cache
-from typing import Any, TypeVar
+from typing import TypeVar
 from urllib.parse import quote
 
-from pydantic import TypeAdapter, ValidationError
-
 from reconciler.clients.transport import TIMEOUT, Answer, Query, Transport
+from reconciler.core.payload import decoder
 from reconciler.core.read import Absent, Fault, Found, Listing, Read, Unknown
 
 T = TypeVar("T")
@@ -22,11 +20,6 @@ def segment(text: str) -> str:
 def quoted(text: str) -> str:
     """Users' text as a string in an ACL rule or a `filter` expression."""
     return '"' + "".join(c if c.isprintable() and c not in '"\\' else f"\\U{ord(c):08x}" for c in text) + '"'
-
-
-@cache
-def _adapter(shape: Any) -> TypeAdapter[Any]:
-    return TypeAdapter(shape)
 
 
 class Api:
@@ -65,8 +58,8 @@ class Api:
         if isinstance(answer, Unknown) or answer.status != 200:
             return self.failure(answer, path, needs)
         try:
-            value: T = _adapter(shape).validate_json(answer.body)  # type: ignore[arg-type]
-        except ValidationError:  # Its text quotes the body, which may hold a token.
+            value: T = decoder(shape)(answer.body)  # type: ignore[arg-type]
+        except (ValueError, RecursionError):  # Its text quotes the body, which may hold a token.
             return self.strange(path, "a body that is not what its API sends")
         return Found(value, self.index(answer), answer.headers.get("X-Consul-Results-Filtered-By-ACLs") == "true")
 

@@ -1,15 +1,15 @@
 """The part of Consul's API that a pass uses."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
-from pydantic import RootModel
+from msgspec import Raw
 
 from reconciler.clients.api import Api, quoted, segment
 from reconciler.clients.transport import Answer
 from reconciler.core.entry import ConsulService, Entry, addressable
-from reconciler.core.payload import Payload, Slice
+from reconciler.core.payload import Bulk, Payload
 from reconciler.core.read import Absent, Fault, Found, Listing, Read, Unknown
 
 AGENT_READ = 'agent_prefix "" { policy = "read" }'
@@ -17,7 +17,7 @@ NODE_READ = 'node_prefix "" { policy = "read" }'
 SERVICE_READ = 'service_prefix "" { policy = "read" }'
 TRANSACTION_SIZE = 64  # Consul's limit before 1.14.
 # `discovery_max_stale` on the agent would otherwise let any server answer, however far behind.
-_FROM_THE_LEADER = {"consistent": ""}
+FROM_THE_LEADER = {"consistent": ""}
 
 
 def rule(resource: str, name: str, policy: str) -> str:
@@ -46,18 +46,17 @@ class Agent(Payload):
     member: Member
 
 
-class CatalogNode(Payload):
+class CatalogNode(Bulk):
     node: str
     address: str = ""
 
 
-class NodeServices(Payload):
+class _NodeServices(Bulk):
     node: CatalogNode | None = None
-    services: Slice[ConsulService] = ()
+    services: list[Raw] | None = None
 
 
-class _NodeServicesOrNull(RootModel[NodeServices | None]):
-    model_config = {"defer_build": True}
+_NODE_SERVICES_OR_NULL = cast(type[_NodeServices | None], _NodeServices | None)
 
 
 class HealthCheck(Payload):
@@ -98,30 +97,42 @@ class Consul(Api):
         return read
 
     async def agent_services(self) -> Listing[dict[str, ConsulService]]:
-        return await self.get("/v1/agent/services", dict[str, ConsulService], needs=SERVICE_READ)
+        read = await self.get(path := "/v1/agent/services", dict[str, Raw], needs=SERVICE_READ)
+        return read if isinstance(read, Unknown) else self._services(path, read, read.value.values())
 
     async def agent_service(self, entry_id: str) -> Read[ConsulService]:
         if not addressable(entry_id):
             return self._unaddressable(entry_id)
         path = f"/v1/agent/service/{segment(entry_id)}"
-        return await self.find(path, ConsulService, needs=SERVICE_READ, absent=_names_no_service)
+        read = await self.find(path, Raw, needs=SERVICE_READ, absent=_names_no_service)
+        if not isinstance(read, Found):
+            return read
+        one = self._services(path, read, [read.value])
+        return one if isinstance(one, Unknown) else Found(next(iter(one.value.values())))
 
     async def nodes(self) -> Listing[list[CatalogNode]]:
-        return await self.get("/v1/catalog/nodes", list[CatalogNode], needs=NODE_READ, query=_FROM_THE_LEADER)
+        return await self.get("/v1/catalog/nodes", list[CatalogNode], needs=NODE_READ, query=FROM_THE_LEADER)
 
-    async def node_services(self, node: str) -> Read[NodeServices]:
+    async def node_services(self, node: str) -> Read[dict[str, ConsulService]]:
         """Absent also when the token may not read the node: Consul gives the same answer."""
-        read = await self.get(node_services_path(node), _NodeServicesOrNull, needs=NODE_READ, query=_FROM_THE_LEADER)
+        path = node_services_path(node)
+        read = await self.get(path, _NODE_SERVICES_OR_NULL, needs=NODE_READ, query=FROM_THE_LEADER)
         if isinstance(read, Unknown):
             return read
-        found = read.value.root
-        if found is None or found.node is None or not found.node.node:
+        if read.value is None or read.value.node is None or not read.value.node.node:
             return Absent(read.index)
-        return Found(found, read.index, read.filtered)
+        return self._services(path, read, read.value.services or ())
+
+    def _services(self, path: str, read: Found[object], texts: Iterable[Raw]) -> Listing[dict[str, ConsulService]]:
+        """By ID."""
+        try:
+            return Found({service.id: service for service in map(ConsulService.of, texts)}, read.index, read.filtered)
+        except ValueError:
+            return self.strange(path, "a service that is not what its API sends")
 
     async def critical_checks(self, node: str | None = None) -> Listing[list[HealthCheck]]:
         path = f"/v1/health/node/{segment(node)}" if node else "/v1/health/state/critical"
-        query = {**_FROM_THE_LEADER, "filter": 'Status == "critical"'}
+        query = {**FROM_THE_LEADER, "filter": 'Status == "critical"'}
         return await self.get(path, list[HealthCheck], needs=NODE_READ, query=query)
 
     async def key_exists(self, key: str) -> Read[None]:
@@ -130,7 +141,7 @@ class Consul(Api):
             list[dict[str, Any]],
             needs=rule("key", key, "read"),
             absent=lambda answer: self.index(answer) > 0,
-            query=_FROM_THE_LEADER,
+            query=FROM_THE_LEADER,
         )
         return Found(None, read.index) if isinstance(read, Found) else read
 

@@ -1,12 +1,13 @@
 """Draining a Nomad node, and its eligibility."""
 
+import msgspec
 from pydantic import Field
 
 from reconciler.clients.api import segment
 from reconciler.clients.nomad import NODE_READ, Nomad
 from reconciler.core.allocation import Allocation, Node
 from reconciler.core.duration import NANOSECONDS
-from reconciler.core.payload import Map, Payload, Slice
+from reconciler.core.payload import Bulk, Map, Payload, Slice
 from reconciler.core.read import Listing, Read
 
 NODE_WRITE = 'node { policy = "write" }'
@@ -38,12 +39,12 @@ class DrainNode(Node):
         return self.scheduling_eligibility == "eligible" and self.drain_strategy is None
 
 
-class Transition(Payload):
+class Transition(Bulk):
     migrate: bool | None = None
 
 
-class DrainAllocation(Allocation):
-    desired_transition: Transition = Field(default_factory=Transition)  # Left out while it is empty.
+class DrainAllocation(Allocation, kw_only=True):
+    desired_transition: Transition = msgspec.field(default_factory=Transition)  # Left out while it is empty.
 
     @property
     def told_to_leave(self) -> bool:

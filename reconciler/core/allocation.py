@@ -3,11 +3,14 @@
 from collections.abc import Mapping
 from enum import StrEnum
 
+import msgspec
 from pydantic import Field
 
 from reconciler.core.job import Job, TaskGroup
-from reconciler.core.payload import Map, Payload, Slice
+from reconciler.core.payload import Bulk, Map, Payload, Slice
 from reconciler.core.read import Absent, Read, Unknown
+
+ENDED = ("complete", "failed")
 
 
 class Port(Payload):
@@ -25,16 +28,16 @@ class AllocatedResources(Payload):
     shared: SharedResources
 
 
-class TaskState(Payload):
+class TaskState(Bulk):
     state: str
     finished_at: str | None = None
 
 
-class DeploymentStatus(Payload):
+class DeploymentStatus(Bulk):
     canary: bool = False
 
 
-class Allocation(Payload):
+class Allocation(Bulk, kw_only=True):
     """A whole allocation, or a list's stub, which has no job and no resources."""
 
     id: str
@@ -45,11 +48,16 @@ class Allocation(Payload):
     task_group: str = ""
     desired_status: str
     client_status: str
-    task_states: Map[TaskState] = Field(default_factory=dict)  # Left out until a client has reported.
+    reported: dict[str, TaskState] | None = msgspec.field(name="TaskStates", default=None)
     create_index: int = 0
     deployment_status: DeploymentStatus | None = None
     allocated_resources: AllocatedResources | None = None
     job: Job | None = None
+
+    @property
+    def task_states(self) -> Mapping[str, TaskState]:
+        """Empty until a client has reported."""
+        return self.reported or {}
 
     @property
     def group(self) -> TaskGroup | None:
@@ -61,7 +69,7 @@ class Allocation(Payload):
 
     @property
     def ended(self) -> bool:
-        return self.client_status in {"complete", "failed"}
+        return self.client_status in ENDED
 
 
 class Node(Payload):
@@ -89,6 +97,10 @@ class Standing(StrEnum):
     NOT_FOUND = "not found"
     LIVE = "live"
     UNKNOWN = "unknown"
+
+
+# Only one witness: its tasks may serve on after a partition or a restore.
+IN_DOUBT = frozenset({Standing.LOST, Standing.NOT_FOUND})
 
 
 def standing(read: Read[Allocation], nodes: Mapping[str, Node]) -> Standing:

@@ -52,7 +52,8 @@ def index_behind(observation: Observation) -> int | None:
     nomad = observation.nomad
     if not isinstance(nomad.index, Found):
         return None
-    lowest = min([nomad.index.value, *(read.index for read in nomad.allocations.values() if isinstance(read, Absent))])
+    reads = map(nomad.allocation, nomad.unsettled)
+    lowest = min([nomad.index.value, *(read.index for read in reads if isinstance(read, Absent))])
     return lowest if lowest < observation.memory.highest_index else None
 
 
@@ -81,10 +82,10 @@ def _concerned(evidence: Evidence) -> bool:
         return True
     # A hidden allocation may be a lost one, and that is removed only where an earlier client has been replaced.
     replaced = evidence.link is not None and len(evidence.link.ready) < len(evidence.link.clients)
-    settled = nomad.settled if evidence.dead_in is None else frozenset()
-    for entry in (entry for entry in node.entries if entry.allocation not in settled):
-        counts = evidence.dead_in is not None and entry.id.startswith("_nomad-")
-        if entry.allocation and evidence.ready_clients and entry.allocation not in nomad.settled:
+    dead = evidence.dead_in is not None
+    for entry in node.entries:
+        counts = dead and entry.id.startswith("_nomad-")
+        if entry.allocation in nomad.unsettled and evidence.ready_clients:
             read = nomad.allocation(entry.allocation)
             hidden = isinstance(read, Unknown) and read.fault is Fault.DENIED
             counts = counts or replaced or not (hidden or nomad.standing(entry.allocation) is Standing.LOST)

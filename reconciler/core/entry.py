@@ -1,16 +1,13 @@
 """An entry: one service registration on one Consul node. Its ID alone gives its owner."""
 
 import re
-from dataclasses import dataclass
 from enum import StrEnum
-from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import Any
 
-from pydantic import ConfigDict
-from pydantic_core import from_json, to_json
+import msgspec
 
 from reconciler.core.address import Address
-from reconciler.core.payload import Payload
+from reconciler.core.payload import Bulk, decoder, go_name
 
 ALLOCATION_PREFIX = "_nomad-task-"
 CLIENT_PREFIX = "_nomad-client-"
@@ -34,91 +31,74 @@ class Owner(StrEnum):
     OTHER = "someone else"
 
 
-class ConsulService(Payload):
-    """A registration as Consul returns it. The other fields are kept for the journal."""
-
-    model_config = ConfigDict(extra="allow")
-
-    id: str
-    service: str
-    kind: str = ""
-    address: str = ""
-    port: int = 0
-    proxy: dict[str, Any] | None = None
-    create_index: int = 0
-    modify_index: int = 0
+class _Proxy(Bulk):
+    destination_service_name: str = ""
 
 
-@dataclass(slots=True)
-class ListedService:
-    """What a verdict needs of a registration. A fleet's worth of whole ones would double a pass's time and memory."""
-
-    __pydantic_config__ = Payload.model_config
+class ConsulService(Bulk):
+    """A registration as Consul returns it. Only what a verdict needs is decoded until `whole` is asked for."""
 
     id: str
     service: str
     kind: str = ""
     address: str = ""
     port: int = 0
-    proxy: dict[str, Any] | None = None
+    proxy: _Proxy | None = None
     create_index: int = 0
     modify_index: int = 0
+    json: msgspec.Raw = msgspec.Raw(b"{}")
+
+    @classmethod
+    def of(cls, json: msgspec.Raw) -> "ConsulService":
+        """Raises ValueError."""
+        service: ConsulService = decoder(cls)(json)
+        service.json = json
+        return service
+
+    @property
+    def whole(self) -> dict[str, Any]:
+        """Under Consul's own names, and with the fields above even where Consul leaves them out."""
+        named = {go_name(name): getattr(self, name) for name in self.__struct_fields__ if name != "json"}
+        return named | {"Proxy": None} | msgspec.json.decode(self.json, type=dict[str, Any])
 
 
-class Entry(NamedTuple):
+class Entry(msgspec.Struct, frozen=True, gc=False):
     node: str
     id: str
     service: str
-    parent_service: str | None  # What it is the sidecar of. An ordinary port label can imitate the ID's suffix.
-    create_index: int
-    catalog_index: int
+    host: str
     layers: tuple[Layer, ...]
-    address: Address
-    source: ConsulService | bytes  # Its whole registration, or Consul's list of its node's services.
+    registration: ConsulService  # The catalog's copy if there is one: it has the index for `delete-cas`.
     owner: Owner
     allocation: str | None
 
     @classmethod
-    def of(
-        cls,
-        node: str,
-        node_address: str,
-        service: ConsulService | ListedService,
-        layers: tuple[Layer, ...],
-        listing: bytes = b"",
-    ) -> "Entry":
-        """A ListedService comes with the `listing` that it was read from."""
-        return cls(
-            node,
-            service.id,
-            service.service,
-            str((service.proxy or {}).get("DestinationServiceName", "")) if service.kind == "connect-proxy" else None,
-            service.create_index,
-            service.modify_index,
-            layers,
-            Address(service.address or node_address, service.port),
-            listing if isinstance(service, ListedService) else service,
-            *owner_of(service.id),
-        )
+    def of(cls, node: str, node_address: str, service: ConsulService, layers: tuple[Layer, ...]) -> "Entry":
+        host = service.address or node_address
+        return cls(node, service.id, service.service, host, layers, service, *owner_of(service.id))
 
     @property
-    def as_json(self) -> bytes:
-        if isinstance(self.source, bytes):
-            return to_json(_by_id(self.source)[self.id])
-        return to_json(self.source, by_alias=True)
-
-    @property
-    def registration(self) -> ConsulService:
-        return ConsulService.model_validate_json(self.as_json) if isinstance(self.source, bytes) else self.source
+    def address(self) -> Address:
+        return Address(self.host, self.registration.port)
 
     @property
     def key(self) -> str:
         return f"{self.node}/{self.id}"
 
+    @property
+    def parent_service(self) -> str | None:
+        """What it is the sidecar of. An ordinary port label can imitate the ID's suffix."""
+        if self.registration.kind != "connect-proxy":
+            return None
+        return (self.registration.proxy or _Proxy()).destination_service_name
 
-@lru_cache(maxsize=1)  # Findings are in the order of their nodes.
-def _by_id(listing: bytes) -> dict[str, Any]:
-    return {service["ID"]: service for service in from_json(listing)["Services"]}
+    @property
+    def create_index(self) -> int:
+        return self.registration.create_index
+
+    @property
+    def catalog_index(self) -> int:
+        return self.registration.modify_index
 
 
 def owner_of(entry_id: str) -> tuple[Owner, str | None]:

@@ -48,10 +48,10 @@ class NomadView:
         return self._standings.get(allocation_id, Standing.UNKNOWN)
 
     @cached_property
-    def settled(self) -> frozenset[str]:
-        """The allocations that are live or finished: nearly all of a fleet's, and never in doubt."""
+    def unsettled(self) -> frozenset[str]:
+        """The allocations that are neither live nor finished: few of a fleet's."""
         certain = (Standing.LIVE, Standing.FINISHED)
-        return frozenset([key for key, known in self._standings.items() if known in certain])
+        return frozenset([key for key, known in self._standings.items() if known not in certain])
 
     @cached_property
     def _standings(self) -> dict[str, Standing]:

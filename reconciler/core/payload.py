@@ -1,15 +1,18 @@
-"""The base of every model in the shape of Nomad's or Consul's JSON."""
+"""The bases of every model in the shape of Nomad's or Consul's JSON, and how an answer is decoded into one."""
 
 from collections.abc import Callable
-from typing import Annotated, TypeVar
+from functools import cache
+from typing import Annotated, Any, TypeVar, get_args
 
-from pydantic import BaseModel, ConfigDict, GetPydanticSchema
+import msgspec
+from pydantic import BaseModel, ConfigDict, GetPydanticSchema, TypeAdapter
 from pydantic_core import core_schema
 
 T = TypeVar("T")
 _ACRONYMS = {"acl", "cpu", "grpc", "http", "id", "ip", "mb", "tcp", "tls", "ttl"}
 
 
+@cache
 def go_name(field: str) -> str:
     return "".join(word.upper() if word in _ACRONYMS else word.capitalize() for word in field.split("_"))
 
@@ -31,3 +34,24 @@ class Payload(BaseModel):
     """Names only the fields that are used; `node_id` reads `NodeID`."""
 
     model_config = ConfigDict(alias_generator=go_name, populate_by_name=True, frozen=True, defer_build=True)
+
+
+class Bulk(msgspec.Struct, rename=go_name, gc=False):
+    """A Payload that a fleet has 50,000 of: several times as fast to decode, and smaller. Never changed."""
+
+
+@cache
+def decoder(shape: Any) -> Callable[[Any], Any]:
+    """What it gives raises ValueError, whose text may quote the JSON."""
+    if _is_bulk(shape):
+        return msgspec.json.Decoder(shape, dec_hook=_nested_payload).decode
+    return TypeAdapter(shape).validate_json
+
+
+def _is_bulk(shape: Any) -> bool:
+    return any(map(_is_bulk, get_args(shape))) or (isinstance(shape, type) and issubclass(shape, Bulk | msgspec.Raw))
+
+
+def _nested_payload(shape: type, fields: object) -> Payload:
+    assert issubclass(shape, Payload)
+    return shape.model_validate(fields)

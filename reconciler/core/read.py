@@ -4,6 +4,8 @@ from dataclasses import dataclass
 from enum import StrEnum
 from typing import Generic, TypeAlias, TypeVar
 
+import msgspec
+
 from reconciler.core.errors import ReconcilerError
 
 T = TypeVar("T")
@@ -19,8 +21,7 @@ class Fault(StrEnum):
     LOCAL = "local"  # A file, process or socket of this host.
 
 
-@dataclass(frozen=True, slots=True)
-class Found(Generic[T_co]):
+class Found(msgspec.Struct, Generic[T_co], frozen=True):  # A frozen dataclass is ten times as slow to make.
     value: T_co
     index: int = 0
     filtered: bool = False  # Consul 1.11 and later say so when ACLs shortened a list.

@@ -4,13 +4,13 @@ import heapq
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
-from reconciler.core.allocation import Standing
+from reconciler.core.allocation import IN_DOUBT, Standing
 from reconciler.core.brakes import CIRCUMSTANTIAL, WINDOW, index_behind
 from reconciler.core.finding import Finding, Outcome
 from reconciler.core.memory import Memory, Timers
 from reconciler.core.observation import Observation
 from reconciler.core.policy import Policy, Scope
-from reconciler.core.read import Absent, Found
+from reconciler.core.read import Found
 from reconciler.core.verdicts.evidence import Evidence
 
 _NEWEST = 1000  # A restore that loses more allocations than this trips the breaker by its count of nodes.
@@ -25,8 +25,8 @@ def vanished_allocations(observation: Observation, policy: Policy) -> frozenset[
     lately_live = _lately_live(observation)
     vanished = {
         key
-        for key, read in nomad.allocations.items()
-        if isinstance(read, Absent) and (behind or key in lately_live or key in memory.vanished)
+        for key in nomad.unsettled
+        if nomad.standing(key) is Standing.NOT_FOUND and (behind or key in lately_live or key in memory.vanished)
     }
     if not all(node.whole for node in observation.nodes):
         return memory.vanished | vanished
@@ -82,7 +82,7 @@ def _of_the_host(memory: Memory, evidence: Evidence) -> Memory:
         return memory
     allocations = frozenset(entry.allocation for entry in node.entries if entry.allocation)
     had_sockets = frozenset(a for a in allocations if a in memory.had_sockets or serving.has_socket(a))
-    given_up = {a for a in allocations if evidence.observation.nomad.standing(a) in {Standing.LOST, Standing.NOT_FOUND}}
+    given_up = {a for a in allocations if evidence.observation.nomad.standing(a) in IN_DOUBT}
     survivors = (memory.survivors & allocations) | frozenset(filter(serving.has_socket, given_up))
     memory = replace(memory, had_sockets=had_sockets, survivors=survivors)
     if address := serving.client_address:

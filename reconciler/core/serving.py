@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 
 from reconciler.core.address import Address, parse_address
-from reconciler.core.allocation import Standing
+from reconciler.core.allocation import IN_DOUBT, Standing
 from reconciler.core.entry import Owner
 from reconciler.core.links import Link, client_addresses
 from reconciler.core.observation import ConsulNode, Dial, Observation
@@ -78,8 +78,7 @@ class Serving:
         addresses = set(self._any_clients)
         for entry in self._node.entries:
             if entry.allocation:
-                one_witness = nomad.standing(entry.allocation) in {Standing.LOST, Standing.NOT_FOUND}
-                if one_witness or self.from_earlier_boot(entry.allocation):
+                if nomad.standing(entry.allocation) in IN_DOUBT or self.from_earlier_boot(entry.allocation):
                     addresses |= self._addresses[entry.allocation]
             elif declared and (service := declared.services.get(entry.id)):
                 if service.running == Found(False):

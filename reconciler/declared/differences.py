@@ -13,7 +13,7 @@ _AUTOMATIC_ADDRESSES = {"lan_ipv4", "wan_ipv4", "lan_ipv6", "wan_ipv6", "consul-
 
 def service_differences(entry: DeclaredEntry, held: ConsulService) -> list[str]:
     """The fields that differ, of the entry itself or of its sidecar."""
-    got, wanted = held.model_dump(by_alias=True), entry.request
+    got, wanted = held.whole, entry.request
     pairs = _of_parent(wanted, got) if held.id == entry.id else _of_sidecar(wanted, got)
     pairs["name"] = (entry.names[held.id], held.service)
     if wanted["EnableTagOverride"]:

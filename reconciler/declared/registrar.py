@@ -127,7 +127,7 @@ class Registrar:
         """Keeps what is not the job file's to say."""
         request = deepcopy(entry.request)
         if (held := self._services.get(entry.id)) and request["EnableTagOverride"]:
-            request["Tags"] = (held.model_extra or {}).get("Tags") or []
+            request["Tags"] = held.whole.get("Tags") or []
         if (held := self._services.get(entry.id + SIDECAR_SUFFIX)) and held.id in entry.names:
             request["Connect"]["SidecarService"].setdefault("Port", held.port)  # Its proxy listens there.
         return request
@@ -137,7 +137,7 @@ class Registrar:
         if not isinstance(read, Found):
             why = str(read) if isinstance(read, Unknown) else "the catalog does not show the node"
             return {entry.id: Unknown(Fault.BAD_ANSWER, f"it could not be verified: {why}") for entry in entries}
-        catalog = {service.id: service for service in read.value.services}
+        catalog = read.value
         behind = Unknown(Fault.BAD_ANSWER, "the agent took it, but the catalog did not", "see the Consul agent's log")
         return {
             entry.id: behind

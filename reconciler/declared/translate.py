@@ -73,7 +73,6 @@ class _Group:
             task_group=block.label,
             desired_status="run",
             client_status="running",
-            task_states={},
             allocated_resources=AllocatedResources(shared=SharedResources(ports=tuple(self._ports.values()))),
             job=job.model_copy(update={"task_groups": (group,)}),
         )

@@ -80,4 +80,4 @@ def _row(finding: Finding) -> dict[str, Any]:
 
 
 def _registration(finding: Finding) -> str:
-    return redact(finding.entry.as_json.decode()) if finding.entry else "{}"
+    return redact(json.dumps(finding.entry.registration.whole, ensure_ascii=False)) if finding.entry else "{}"

@@ -4,30 +4,18 @@ from collections import defaultdict
 from dataclasses import replace
 from typing import Any
 
-from pydantic import RootModel
-
 from reconciler.clients.api import segment
-from reconciler.clients.consul import NODE_READ, SERVICE_READ, CatalogNode, Consul, HealthCheck, node_services_path
-from reconciler.core.entry import Entry, Layer, ListedService
+from reconciler.clients.consul import FROM_THE_LEADER, NODE_READ, SERVICE_READ, CatalogNode, Consul, HealthCheck
+from reconciler.core.entry import Entry, Layer
 from reconciler.core.observation import ConsulNode
-from reconciler.core.payload import Payload
 from reconciler.core.policy import Policy
-from reconciler.core.read import Found, Listing, Unknown
+from reconciler.core.read import Absent, Found, Listing, Unknown
 from reconciler.sweep.progress import Progress
 from reconciler.sweep.reuse import Reusable
 from reconciler.sweep.sight import Gaps, check_sight, health
 
 NO_NODE = 'Node == ""'  # A filter for when only the index is wanted.
 _LAYERS = (Layer.CATALOG,)
-_FROM_THE_LEADER = {"consistent": ""}
-
-
-class _NodeServices(Payload):
-    services: list[ListedService] | None = None
-
-
-class _NodeServicesOrNull(RootModel[_NodeServices | None]):
-    model_config = {"defer_build": True}
 
 
 class Catalog:
@@ -55,14 +43,14 @@ class Catalog:
 
     async def passing(self, node: str) -> Listing[frozenset[str]]:
         """The IDs of the node's entries that have a check that is not critical."""
-        query = {**_FROM_THE_LEADER, "filter": 'Status != "critical"'}
+        query = {**FROM_THE_LEADER, "filter": 'Status != "critical"'}
         read = await self._consul.get(
             f"/v1/health/node/{segment(node)}", list[HealthCheck], needs=NODE_READ, query=query
         )
         return Found(frozenset(check.service_id for check in read.value)) if isinstance(read, Found) else read
 
     async def _indexes(self) -> list[int]:
-        consul, query = self._consul, _FROM_THE_LEADER
+        consul, query = self._consul, FROM_THE_LEADER
         reads = (
             await consul.get("/v1/catalog/nodes", list[Any], needs=NODE_READ, query={**query, "filter": NO_NODE}),
             await consul.get("/v1/catalog/services", dict[str, Any], needs=SERVICE_READ, query=query),
@@ -88,17 +76,13 @@ class Catalog:
         ]
 
     async def _node(self, listed: CatalogNode) -> Listing[ConsulNode]:
-        name, path = listed.node, node_services_path(listed.node)
-        answer = await self._consul.send("GET", path, _FROM_THE_LEADER)
-        if isinstance(answer, Unknown):
-            return answer
-        read = self._consul.decode(answer, path, _NodeServicesOrNull, NODE_READ)
+        name, read = listed.node, await self._consul.node_services(listed.node)
         if isinstance(read, Unknown):
             return read
-        # Entries that have not changed are shared with the last report, or a daemon would hold the catalog twice.
-        last = self._last.get(name)
-        if not (last and last.entries and last.entries[0].source == answer.body):
-            services = read.value.root.services if read.value.root else None  # None if the node has just left.
-            entries = tuple([Entry.of(name, listed.address, s, _LAYERS, answer.body) for s in services or ()])
-            last = self._last[name] = ConsulNode(name, entries)
-        return Found(last, filtered=read.filtered)
+        if isinstance(read, Absent):  # It has just left.
+            return Found(ConsulNode(name))
+        node = ConsulNode(name, tuple([Entry.of(name, listed.address, s, _LAYERS) for s in read.value.values()]))
+        # A node that has not changed is shared with the last report, or a daemon would hold the catalog twice.
+        if self._last.get(name) != node:
+            self._last[name] = node
+        return Found(self._last[name], filtered=read.filtered)

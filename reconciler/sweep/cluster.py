@@ -1,13 +1,12 @@
 """Observing cluster scope. It starts from Consul's catalog, so hosts that Nomad has forgotten are found."""
 
-import gc
 import time
 from collections.abc import Set
 from dataclasses import replace
 
 from reconciler.clients.consul import Agent, Consul
 from reconciler.clients.nomad import Nomad
-from reconciler.core.allocation import Standing
+from reconciler.core.allocation import IN_DOUBT
 from reconciler.core.links import find_links
 from reconciler.core.memory import Memory
 from reconciler.core.observation import ConsulNode, NomadView, Observation
@@ -18,15 +17,11 @@ from reconciler.sweep.progress import Progress
 from reconciler.sweep.region import RegionTables
 from reconciler.sweep.sight import Gaps, read_pause, read_server_hosts
 
-_ONE_WITNESS = {Standing.LOST, Standing.NOT_FOUND}
-
 
 class ClusterObserver:
     def __init__(self, consul: Consul, nomad: Nomad) -> None:
         self._consul, self._nomad = consul, nomad
         self._catalog, self._region = Catalog(consul), RegionTables(nomad)
-        # A pass makes a million objects that last, and by default the collector would walk them again and again.
-        gc.set_threshold(100_000, 10, 10)
 
     async def observe(
         self, agent: Agent, memory: Memory, policy: Policy, gaps: Gaps, progress: Progress, also: Set[str]
@@ -54,7 +49,7 @@ class ClusterObserver:
     ) -> tuple[ConsulNode, ...]:
         """Read only where a ready client may still run what its servers have forgotten."""
         nomad = observation.nomad
-        one_witness = {key for key in nomad.allocations.keys() - nomad.settled if nomad.standing(key) in _ONE_WITNESS}
+        one_witness = {key for key in nomad.unsettled if nomad.standing(key) in IN_DOUBT}
         links = find_links(observation) if one_witness else {}
         doubtful = [
             node.name

@@ -11,7 +11,7 @@ from reconciler.clients.consul import Agent, Consul, rule
 from reconciler.clients.nomad import Nomad
 from reconciler.clients.pacing import for_each
 from reconciler.core.address import parse_address
-from reconciler.core.allocation import Allocation, Standing
+from reconciler.core.allocation import IN_DOUBT, Allocation
 from reconciler.core.entry import ConsulService, Entry, Layer, addressable
 from reconciler.core.finding import Finding
 from reconciler.core.links import client_addresses
@@ -82,12 +82,12 @@ class NodeObserver:
         filtered = any(isinstance(read, Found) and read.filtered for read in map(gaps.note, (catalog, held)))
         await check_sight(consul, policy, gaps, filtered=filtered)
 
-        in_catalog = {s.id: s for s in catalog.value.services} if isinstance(catalog, Found) else {}
+        in_catalog = catalog.value if isinstance(catalog, Found) else {}
         on_agent = dict(held.value) if isinstance(held, Found) else {}
         by_id = await self._ask_agent(in_catalog.keys() - on_agent.keys(), gaps)
         on_agent |= {key: read.value for key, read in by_id.items() if isinstance(read, Found)}
         entries = []
-        for key, service in (on_agent | in_catalog).items():  # The catalog's copy has the index for `delete-cas`.
+        for key, service in (on_agent | in_catalog).items():
             layers = (Layer.AGENT,) * (key in on_agent) + (Layer.CATALOG,) * (key in in_catalog)
             entries.append(Entry.of(name, agent.member.addr, service, layers))
         whole = isinstance(catalog, Found) and isinstance(held, Found)
@@ -140,8 +140,7 @@ class NodeObserver:
     async def _runs(self, view: NomadView, node: ConsulNode) -> Mapping[str, Listing[bool]]:
         if self._nomad is None or not any(client.status == "ready" for client in view.known_nodes.values()):
             return {}
-        doubtful = {Standing.LOST, Standing.NOT_FOUND}
-        keys = {e.allocation for e in node.entries if e.allocation and view.standing(e.allocation) in doubtful}
+        keys = {e.allocation for e in node.entries if e.allocation and view.standing(e.allocation) in IN_DOUBT}
         return await for_each(keys, self._nomad.client_runs)
 
 

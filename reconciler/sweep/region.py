@@ -1,46 +1,18 @@
 """Reading the allocations and nodes of a whole Nomad region. Each table is read only when its index has moved."""
 
 from collections.abc import Mapping, Set
-from dataclasses import asdict, dataclass
-from typing import Any, ClassVar, TypeVar, cast
 
 from reconciler.clients.nomad import NODE_READ, READ_JOB, NodeStub, Nomad
-from reconciler.core.allocation import Allocation, Node
-from reconciler.core.payload import Payload
+from reconciler.core.allocation import ENDED, Allocation, Node
 from reconciler.core.read import Found, Listing, Read, Unknown
 from reconciler.sweep.progress import Progress
 from reconciler.sweep.reuse import Reusable
 from reconciler.sweep.sight import Gaps, NomadNodes
 
-_ENDED = ("complete", "failed")
-_HAS_ENDED = " or ".join(f'ClientStatus == "{status}"' for status in _ENDED)
+_HAS_ENDED = " or ".join(f'ClientStatus == "{status}"' for status in ENDED)
 _WORTH_A_LIST = 100  # Fewer ended allocations are looked up by ID.
 
-T = TypeVar("T")
 Allocations = dict[str, Read[Allocation]]
-
-
-@dataclass(slots=True)
-class _Stub:
-    """Stands in for an Allocation that has not ended, at a fifth of the memory and half of the time."""
-
-    __pydantic_config__ = Payload.model_config
-
-    id: str
-    name: str
-    namespace: str
-    node_id: str
-    job_id: str
-    task_group: str
-    desired_status: str
-    client_status: str
-    create_index: int
-
-    ended: ClassVar[bool] = False  # One that has is never used: without its tasks it would pass for finished.
-
-    def __getattr__(self, name: str) -> Any:
-        """Whatever a list does not give is as in an Allocation that lacks it."""
-        return getattr(Allocation(**asdict(self), task_states={}), name)
 
 
 class RegionTables:
@@ -72,22 +44,24 @@ class RegionTables:
                 self._allocations.keep(known)
         rest = await progress.for_each("Looking up allocations", wanted - known.keys(), self._nomad.allocation)
         known |= {key: read for key, read in rest.items() if not isinstance(gaps.note(read), Unknown)}
-        return {key: known.get(key) or rest[key] for key in wanted}
+        return {key: read for key, read in known.items() if key in wanted} | rest
 
     async def _list(self, wanted: Set[str]) -> Listing[Allocations]:
         # Task states are two thirds of a stub, and matter only once the allocation has ended.
-        stubs = await self._pages(list[_Stub], task_states="false")
+        stubs = await self._pages(task_states="false")
         if isinstance(stubs, Unknown):
             return stubs
         listed = [stub for stub in stubs.value if stub.id in wanted]
-        reads: Allocations = {s.id: Found(cast(Allocation, s)) for s in listed if s.client_status not in _ENDED}
+        # Without its tasks, one that has ended would pass for finished.
+        reads: Allocations = {stub.id: Found(stub) for stub in listed if not stub.ended}
         ended = len(listed) - len(reads)
         if ended >= _WORTH_A_LIST:
-            with_tasks = await self._pages(list[Allocation], task_states="true", filter=_HAS_ENDED)
+            with_tasks = await self._pages(task_states="true", filter=_HAS_ENDED)
             if isinstance(with_tasks, Unknown):
                 return with_tasks
             reads |= {stub.id: Found(stub) for stub in with_tasks.value if stub.id in wanted}
         return Found(reads)
 
-    async def _pages(self, shape: type[list[T]], **query: str) -> Listing[list[T]]:
-        return await self._nomad.pages("/v1/allocations", shape, needs=READ_JOB, query={"namespace": "*", **query})
+    async def _pages(self, **query: str) -> Listing[list[Allocation]]:
+        query["namespace"] = "*"
+        return await self._nomad.pages("/v1/allocations", list[Allocation], needs=READ_JOB, query=query)

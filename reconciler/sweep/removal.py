@@ -1,7 +1,6 @@
 """Apply and verify. One entry's failure never stops the others."""
 
 import asyncio
-import json
 import logging
 from collections.abc import Awaitable, Callable, Sequence
 
@@ -54,8 +53,7 @@ async def remove(
         results.append(finding.ended(Outcome.REMOVED))
         if log.isEnabledFor(logging.INFO):
             fields = {"node": finding.node, "id": finding.id, "reason": finding.reason, "detail": finding.detail}
-            registration = json.loads(finding.entry.as_json)
-            log.info("service deregistered", extra={**fields, "registration": registration})
+            log.info("service deregistered", extra={**fields, "registration": finding.entry.registration.whole})
     journal.finish(results)
     return results
 
@@ -111,7 +109,7 @@ async def _in_catalog(consul: Consul, entries: list[Entry], progress: Progress) 
     async def ids_on(node: str) -> set[str] | Unknown:
         read = await consul.node_services(node)
         if isinstance(read, Found):
-            return {service.id for service in read.value.services}
+            return set(read.value)
         if isinstance(read, Unknown):
             return Unknown(read.fault, f"it could not be verified: {read.cause}", read.fix, read.source)
         return Unknown(Fault.BAD_ANSWER, "it could not be verified: the catalog does not show the node")

@@ -1,5 +1,6 @@
 """Observations built by hand, for the planner alone."""
 
+import json
 from dataclasses import dataclass, field, replace
 
 from reconciler.core.address import Address
@@ -7,6 +8,7 @@ from reconciler.core.allocation import Allocation, Node
 from reconciler.core.entry import ConsulService, Entry, Layer
 from reconciler.core.memory import Memory
 from reconciler.core.observation import ConsulNode, Dial, HostView, NomadView, Observation
+from reconciler.core.payload import decoder, go_name
 from reconciler.core.planner import plan
 from reconciler.core.policy import Policy, Scope
 from reconciler.core.read import Absent, Fault, Found, Unknown
@@ -33,24 +35,27 @@ def port(number=1):
 
 def entry(key, service="web", at=None, layers=BOTH, node="host", **fields):
     at = at or Address(IP, port())
-    return Entry.of(node, IP, ConsulService(id=key, service=service, address=at.host, port=at.port, **fields), layers)
+    fields |= {"id": key, "service": service, "address": at.host, "port": at.port}
+    return Entry.of(node, IP, ConsulService.of(json.dumps({go_name(k): v for k, v in fields.items()})), layers)
 
 
 def allocation(status="running", task="running", desired="run", *, number=1, node="n1", service="web", on_port=None):
     group = {"Name": "app", "Tasks": [{"Name": "server", "Services": [{"Name": service, "PortLabel": "http"}]}]}
     ports = [{"Label": "http", "Value": on_port or port(number), "HostIP": IP}]
     return Found(
-        Allocation.model_validate(
-            {
-                "ID": allocation_id(number),
-                "NodeID": node,
-                "TaskGroup": "app",
-                "ClientStatus": status,
-                "DesiredStatus": desired,
-                "TaskStates": {"server": {"State": task}},
-                "AllocatedResources": {"Shared": {"Ports": ports}},
-                "Job": {"ID": "web", "Name": "web", "TaskGroups": [group]},
-            }
+        decoder(Allocation)(
+            json.dumps(
+                {
+                    "ID": allocation_id(number),
+                    "NodeID": node,
+                    "TaskGroup": "app",
+                    "ClientStatus": status,
+                    "DesiredStatus": desired,
+                    "TaskStates": {"server": {"State": task}},
+                    "AllocatedResources": {"Shared": {"Ports": ports}},
+                    "Job": {"ID": "web", "Name": "web", "TaskGroups": [group]},
+                }
+            )
         )
     )
 

@@ -4,6 +4,7 @@ import pytest
 
 from reconciler.core.allocation import Allocation, Node
 from reconciler.core.desired import desired_services
+from reconciler.core.payload import decoder
 from reconciler.sandbox.jobs import group, job, service, task
 from tests.support.observer import Observer
 from tests.support.wait import eventually
@@ -64,7 +65,7 @@ def test_desired_services_equal_what_nomad_registers(box, new_cli):
     def equal():
         desired = {}
         for stub in stubs:
-            allocation = Allocation.model_validate(box.nomad.api.get(f"/v1/allocation/{stub['ID']}"))
+            allocation = decoder(Allocation)(box.nomad.api.request("GET", f"/v1/allocation/{stub['ID']}"))
             found = desired_services(allocation, node)
             assert not found.unresolved
             desired |= {

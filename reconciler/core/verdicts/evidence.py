@@ -22,7 +22,7 @@ class Evidence:
     timers: Timers
     vanished: frozenset[str]
 
-    @property
+    @cached_property
     def local(self) -> bool:
         return self.policy.scope is Scope.NODE
 
