@@ -145,8 +145,8 @@ class JobFolder:
         in_use = {*texts.items(), *good.items()}
         self._translated = {key: job for key, job in self._translated.items() if key in in_use}
         self._good = good
-        if remember and good != before:
-            self._remember(good, before)
+        if remember:
+            self._remember(good)
         return Snapshot(jobs, tuple(errors[name] for name in sorted(errors)), whole)
 
     def _job(self, name: str, text: str, node: Node) -> DeclaredJob:
@@ -169,17 +169,17 @@ class JobFolder:
         except OSError:
             return {}
 
-    def _remember(self, good: dict[str, str], before: dict[str, str]) -> None:
+    def _remember(self, good: dict[str, str]) -> None:
         if self._copies is None:
             return
         try:
             with private_folder(self._copies, create=True) as folder:
-                present = set(folder.names())
-                for name, text in good.items():
-                    if name not in present or text != before.get(name):
-                        folder.write(name, text)
-                for name in present - good.keys():
-                    folder.delete(name)
+                # First, since a write may fail: an outdated copy would make what was added since look undeclared.
+                for name in folder.names():
+                    if folder.read(name) != good.get(name):
+                        folder.delete(name)
+                for name in good.keys() - folder.names():
+                    folder.write(name, good[name])
         except OSError as error:
             log.warning(
                 "cannot keep the last good job files", extra={"path": str(self._copies), "cause": error.strerror}

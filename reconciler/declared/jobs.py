@@ -7,7 +7,7 @@ from dataclasses import replace
 from reconciler.clients.consul import Agent, Consul
 from reconciler.config.settings import Settings
 from reconciler.core.allocation import Node
-from reconciler.core.declared_job import Snapshot
+from reconciler.core.declared_job import DeclaredEntry, Snapshot
 from reconciler.core.errors import ConfigError
 from reconciler.core.finding import Finding, Reason, Verdict
 from reconciler.core.observation import ConsulNode, Declared, DeclaredService
@@ -31,6 +31,7 @@ class Jobs:
         if settings.jobs is None:
             raise ConfigError("no folder of job files is named; add --jobs DIR, or set `jobs` in the configuration")
         self._folder = JobFolder(settings.jobs, database.path.parent)
+        self._policy = settings.policy
         self._journal, self._started = Journal(database), time.time()
         self._reading = asyncio.Lock()
         self._read_as: object = None
@@ -47,20 +48,29 @@ class Jobs:
 
     async def refresh(self, node: Node, *, remember: bool) -> Snapshot:
         async with self._reading:
-            self.node, stamps = node, self._folder.stamps()
-            if self.snapshot is not None and (node, stamps) == self._read_as:
+            self.node = node
+            if self.snapshot is not None and (node, self._folder.stamps()) == self._read_as:
                 return self.snapshot
-            for _ in range(_SETTLE_TRIES if self.snapshot else 0):
-                await asyncio.sleep(_SETTLE)
-                if stamps == (stamps := self._folder.stamps()):
-                    break
+            stamps = await self._settled() if self.snapshot else self._folder.stamps()
             snapshot = await asyncio.to_thread(self._folder.read, node, remember=remember)
-            self._read_as = (node, stamps)
+            if stamps == self._folder.stamps():
+                self._read_as = (node, stamps)
+            else:  # In mid-deployment, a file that is not there may be on its way back.
+                self._read_as, snapshot = None, replace(snapshot, whole=False)
             if snapshot != self.snapshot:
                 for event in self._subscribers:
                     event.set()
             self.snapshot = snapshot
             return snapshot
+
+    async def _settled(self) -> object:
+        """The folder's stamps once it is still, or None if it does not come to rest."""
+        for _ in range(_SETTLE_TRIES):
+            stamps = self._folder.stamps()
+            await asyncio.sleep(_SETTLE)
+            if stamps == self._folder.stamps():
+                return stamps
+        return None
 
     async def observe(self, agent: Agent, node: ConsulNode, gaps: Gaps, acts: bool) -> Declared:
         assert self.registrar is not None
@@ -72,11 +82,13 @@ class Jobs:
         groups = [entry.tasks for entry in entries if present & entry.names.keys()]
         doubtful = {t.key for tasks in groups if Found(True) not in map(self.states.last, tasks) for t in tasks}
         states = await self.states.read((task for entry in entries for task in entry.tasks), doubtful)
-        services = {
-            key: DeclaredService(name, any_runs([states[task.key] for task in entry.tasks]), changes.get(key, ""))
-            for entry in entries
-            for key, name in entry.names.items()
-        }
+        services: dict[str, DeclaredService] = {}
+        for entry in entries:
+            runs = any_runs([states[task.key] for task in entry.tasks])
+            services |= {key: DeclaredService(name, runs, changes.get(key, "")) for key, name in entry.names.items()}
+            absent = node.whole and entry.id not in present
+            if absent and runs == Found(False) and self._policy.covers(node.name, entry.service.name):
+                gaps.warnings.append(_stopped(entry))  # With no entry, it gets no verdict.
         return Declared(services, snapshot.whole, snapshot.errors)
 
     async def register(self, findings: list[Finding]) -> list[Finding]:
@@ -96,6 +108,11 @@ class Jobs:
         ]
         stopped, resumed = (read.value[0].time if isinstance(read, Found) and read.value else 0.0 for read in last)
         return stopped > resumed or await host_stopping() == Found(True)
+
+
+def _stopped(entry: DeclaredEntry) -> str:
+    tasks, verb = " and ".join(task.key for task in entry.tasks), "are" if len(entry.tasks) > 1 else "is"
+    return f"{entry.service.name} is not registered, since {tasks} {verb} stopped"
 
 
 async def this_node(consul: Consul | None) -> Node:

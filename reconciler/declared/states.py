@@ -31,12 +31,12 @@ class TaskStates:
         followed, state = self._followed.get(task.key, (None, None))
         return state if followed == task else None
 
-    async def read(self, tasks: Iterable[DeclaredTask], registered: set[str]) -> dict[str, Listing[bool]]:
-        """By key. A pass does not wait for a followed task, unless an old "stopped" would remove a service."""
+    async def read(self, tasks: Iterable[DeclaredTask], doubtful: set[str]) -> dict[str, Listing[bool]]:
+        """By key. A pass waits for no followed task but the `doubtful`, whose old "stopped" would remove a service."""
 
         async def state(task: DeclaredTask) -> Listing[bool]:
             last = self.last(task)
-            if last is not None and (last != Found(False) or task.key not in registered):
+            if last is not None and (last != Found(False) or task.key not in doubtful):
                 return last
             async with self._turns:
                 fresh = await driver_for(task).running()

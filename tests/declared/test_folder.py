@@ -1,11 +1,17 @@
 """The folder of job files, and their last good versions."""
 
+import asyncio
+import errno
 import os
 
 import pytest
 
+from reconciler.config.settings import Settings
 from reconciler.declared.folder import MAX_SIZE, JobFolder
+from reconciler.declared.jobs import Jobs
 from reconciler.declared.node import host_node
+from reconciler.declared.private import PrivateFolder
+from reconciler.state.database import Database
 from tests.declared.samples import HCL
 from tests.declared.site import job, service, write
 from tests.support.needs import needs
@@ -101,3 +107,59 @@ def test_copies_that_the_hooks_user_could_have_written_are_not_used(jobs):
     [copies] = (jobs.parent / "state").iterdir()
     os.chown(copies, 1, 1)
     assert summary(read(jobs)) == ([], 1, False)
+
+
+def test_an_outdated_copy_never_stands_in_for_a_version_that_could_not_be_kept(jobs, monkeypatch):
+    """It would make what the later version added look undeclared. A failing write stands in for a full disk."""
+
+    def no_room(*_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    file = declare(jobs, "a", service_name="old")
+    read(jobs)
+    monkeypatch.setattr(PrivateFolder, "write", no_room)
+    declare(jobs, "a", service_name="live")
+    read(jobs)
+    write(file, "")
+    assert summary(read(jobs)) == ([], 1, False)
+
+
+def following(jobs):
+    """As the daemon reads the folder."""
+    state = jobs.parent / "state"
+    daemon = Jobs(Settings(jobs=jobs), None, Database(state))
+
+    async def refresh():
+        return summary(await daemon.refresh(NODE, remember=True))
+
+    return refresh
+
+
+def test_a_folder_that_is_still_changing_proves_nothing_undeclared(jobs):
+    file, _ = declare(jobs, "a"), declare(jobs, "b")
+
+    async def story():
+        refresh = following(jobs)
+        await refresh()
+        file.unlink()
+        reading = asyncio.create_task(refresh())
+        while not reading.done():
+            declare(jobs, "b")
+            await asyncio.sleep(0.01)
+        assert reading.result() == (["b"], 0, False)
+        assert await refresh() == (["b"], 0, True)
+
+    asyncio.run(story())
+
+
+def test_a_file_that_is_moved_away_just_as_the_folder_is_read_is_not_undeclared(jobs, monkeypatch):
+    file, real = declare(jobs, "a"), JobFolder.read
+
+    def read_in_mid_deployment(*args, **options):
+        file.unlink()
+        snapshot = real(*args, **options)
+        declare(jobs, "a")
+        return snapshot
+
+    monkeypatch.setattr(JobFolder, "read", read_in_mid_deployment)
+    assert asyncio.run(following(jobs)()) == ([], 0, False)

@@ -75,6 +75,13 @@ def test_a_task_service_follows_its_task_and_a_group_service_any_task(site):
     assert not site.catalog()
 
 
+def test_plan_says_why_the_service_of_a_stopped_task_is_not_registered(site):
+    site.declare("a", service("both"), site.task("one", service("web")), site.task("two", service("api")))
+    site.set("one", 1)
+    result = site("plan")
+    assert (result.code, result.json["warnings"]) == (0, ["web is not registered, since a/g/one is stopped"])
+
+
 def test_a_task_whose_state_is_unknown_is_neither_removed_nor_registered(site):
     site.declare("a", site.task("one", service("one")), site.task("two", service("two")))
     site.set("two", 7)
