@@ -96,7 +96,7 @@ class ScriptChecks:
         return result_of(ran)
 
     async def _report(self, check: DeclaredCheck, resend: asyncio.Event) -> None:
-        while await resend.wait():
+        while await resend.wait() and check.id in self.results:  # `keep` drops a result before this task ends.
             resend.clear()
             answer = await update_check(self._consul, check.id, check.service, *self.results[check.id])
             if isinstance(answer, Unknown):
