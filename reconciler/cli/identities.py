@@ -7,7 +7,7 @@ from reconciler.cli.options import options
 
 
 @click.command()
-@options("json", "dry_run", "deadline", "state_dir", "jobs")
+@options("json", "dry_run", "deadline", "state_dir", "jobs", "no_nomad")
 def command(as_json: bool, deadline: float | None, **flags: Any) -> None:
     """Issue and revoke the identity tokens of declared Connect services.
 
@@ -23,14 +23,13 @@ def command(as_json: bool, deadline: float | None, **flags: Any) -> None:
     from reconciler.core.errors import ConfigError
     from reconciler.core.report import JSON_VERSION
     from reconciler.declared.identities import Action, Identities, Step
-    from reconciler.declared.jobs import Jobs, this_node
+    from reconciler.declared.jobs import read_jobs, this_node
 
     async def reconcile(wiring: Wiring) -> tuple[Snapshot, list[Step] | None]:
         consul = wiring.agents.consul
         if consul is None:
             raise ConfigError("identity tokens are Consul's, and no_consul is set; unset it")
-        jobs, node = Jobs(settings, consul, wiring.database), await this_node(consul)
-        snapshot = await jobs.refresh(node, remember=False)
+        snapshot, node = await read_jobs(settings, consul, wiring.database), await this_node(consul)
         return snapshot, await Identities(consul, node, wiring.database, acts=not settings.dry_run).reconcile(snapshot)
 
     settings = settings_from(flags)

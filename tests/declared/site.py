@@ -72,8 +72,7 @@ class Site:
         return write(self.jobs / f"{name}.hcl", job(name, *body, **ports))
 
     def __call__(self, command, *args, **options):
-        flags = [] if command == "identities" else ["--no-nomad"]
-        return self.cli(command, "--json", "--jobs", self.jobs, *flags, *args, **options)
+        return self.cli(command, "--json", "--jobs", self.jobs, "--no-nomad", *args, **options)
 
     def verdicts(self, command="sync", *args, code=0, **options):
         """By service name: the outcome or else the verdict, and the reason."""
