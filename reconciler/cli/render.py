@@ -25,6 +25,7 @@ def command(as_json: bool, deadline: float | None, **flags: Any) -> None:
     """
     from reconciler.cli.output import columns, printable, say, say_json
     from reconciler.cli.wiring import Wiring, execute, settings_from
+    from reconciler.core.report import JSON_VERSION
     from reconciler.declared.jobs import read_jobs
     from reconciler.templates.once import render_once
 
@@ -38,23 +39,28 @@ def command(as_json: bool, deadline: float | None, **flags: Any) -> None:
     # Not for `dry_run` in the configuration file: then nobody has asked to see the text, and this may be a journal.
     reveals = bool(flags["dry_run"])
     if as_json:
-        say_json({"version": 1, "errors": errors, "templates": [_as_json(result, reveals) for result in results]})
+        say_json({"version": JSON_VERSION, "errors": errors, "templates": [_as_json(r, reveals) for r in results]})
     else:
         for result in results if reveals else ():
             for line in result.difference():
                 say(click.style("\t".join(map(printable, line.split("\t"))), fg=_COLOURS.get(line[:1])))
         rows = [[result.outcome, result.output.task, result.output.template.destination] for result in results]
         say("\n".join(columns([["OUTCOME", "TASK", "DESTINATION"], *rows])) if rows else "No job has a template.")
-    for warning in sorted(warnings):
+    for warning in sorted(warnings | {result.warning for result in results if result.warning}):
         say(f"warning: {printable(warning)}", err=True)
     for error in errors:
         say(f"error: {printable(error)}", err=True)
     for result in (result for result in results if result.problem):
-        say(printable(f"error: {result.output.template.destination}: {result.problem}"), err=True)
-        for line in result.validate_printed.splitlines() if reveals else ():
+        say(printable(f"error: {result.output.template.destination}: {_problem(result, reveals)}"), err=True)
+        for line in result.invalid.printed.splitlines() if reveals and result.invalid else ():
             say(f"  {printable(line)}", err=True)
     failed, differs = any(r.problem for r in results), any(r.outcome == "differs" for r in results)
     sys.exit(2 if errors else 1 if failed else 3 if differs else 0)
+
+
+def _problem(result: "Result", reveals: bool) -> str:
+    """Without the advice to run `render --dry-run`, if that is what runs."""
+    return result.invalid.refusal if reveals and result.invalid else result.problem
 
 
 def _as_json(result: "Result", reveals: bool) -> dict[str, object]:
@@ -62,6 +68,6 @@ def _as_json(result: "Result", reveals: bool) -> dict[str, object]:
         "task": result.output.task,
         "destination": result.output.template.destination,
         "outcome": result.outcome,
-        "error": result.problem or None,
+        "error": _problem(result, reveals) or None,
         **({"diff": "\n".join(result.difference())} if reveals else {}),
     }

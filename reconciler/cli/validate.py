@@ -29,7 +29,7 @@ def command(paths: tuple[Path, ...], as_json: bool, **flags: Any) -> None:
     from reconciler.core.report import JSON_VERSION
     from reconciler.declared.folder import read_paths
     from reconciler.declared.node import host_node
-    from reconciler.templates.check import syntax_errors
+    from reconciler.templates.syntax import syntax_errors
 
     folder = settings_from(flags).jobs
     if not paths and folder is None:

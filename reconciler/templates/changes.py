@@ -3,7 +3,7 @@
 from collections.abc import Collection
 
 from reconciler.core.declared_task import ChangeScript, Template
-from reconciler.core.read import Fault, Found, Unknown
+from reconciler.core.read import Fault, Found, Listing, Unknown
 from reconciler.drivers.driver import Driver
 
 
@@ -32,7 +32,7 @@ async def announce(driver: Driver, changed: Collection[Template]) -> tuple[list[
     return [path for path in everything if path not in failures], next(iter(failures.values()), None)
 
 
-async def _run(driver: Driver, script: ChangeScript) -> Found[None] | Unknown:
+async def _run(driver: Driver, script: ChangeScript) -> Listing[None]:
     result = await driver.exec([script.command, *script.args], script.timeout)
     if isinstance(result, Unknown):
         return result

@@ -70,13 +70,14 @@ class Engine:
             await self._workshop.renderer.close()
 
     async def _follow_nomad(self) -> None:
-        placements = self._placements
+        placements, logged = self._placements, set[str]()
         while True:
             await woken(self._moved, _RETRY if placements.problems else _RECHECK)
-            before = set(placements.problems.values())
             await placements.read(list(self._tasks.values()))
-            for problem in set(placements.problems.values()) - before:
-                log.warning("cannot follow a Nomad task", extra={"cause": problem})
+            causes = {placements.problem(task) or placements.warning(task) for task in self._tasks.values()} - {""}
+            for cause in causes - logged:
+                log.warning("cannot follow a Nomad task", extra={"cause": cause})
+            logged = causes
             self._watches.follow(self._moved.set, placements.topics())
             self._arrange()
             if not self._dry_run:

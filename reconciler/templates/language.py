@@ -96,6 +96,8 @@ class Language:
             raise source.fault(_unsupported(message), offset_before(insertions, error.position)) from None
         except RecursionError:
             raise source.fault("it is nested too deeply") from None
+        except ValueError:  # Python's own limit, which gotpl lets through.
+            raise source.fault("a number in it has too many digits") from None
         return _Compiled(template, insertions)
 
     def _execute_template(self, name: str, data: object = None) -> str:

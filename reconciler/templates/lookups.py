@@ -39,10 +39,10 @@ class Lookups:
             "key": self.key,
             "keyExists": self.key_exists,
             "keyOrDefault": self.key_or_default,
-            "ls": self._pairs(lambda key: key != "" and "/" not in key, required=False),
-            "safeLs": self._pairs(lambda key: key != "" and "/" not in key, required=True),
-            "tree": self._pairs(lambda key: key != "" and not key.endswith("/"), required=False),
-            "safeTree": self._pairs(lambda key: key != "" and not key.endswith("/"), required=True),
+            "ls": self._pairs(_at_the_top, required=False),
+            "safeLs": self._pairs(_at_the_top, required=True),
+            "tree": self._pairs(_not_a_folder, required=False),
+            "safeTree": self._pairs(_not_a_folder, required=True),
             "service": self._instances(Kind.SERVICE),
             "connect": self._instances(Kind.CONNECT),
             "services": self.services,
@@ -174,6 +174,14 @@ class Lookups:
         if required and not found and query in self.scope.answers:
             raise Refusal(f"there is nothing under {query.name!r} yet")
         return found
+
+
+def _at_the_top(key: str) -> bool:
+    return key != "" and "/" not in key
+
+
+def _not_a_folder(key: str) -> bool:
+    return key != "" and not key.endswith("/")
 
 
 def _ordered(query: Query, found: list[Record], *fields: str) -> list[Record]:

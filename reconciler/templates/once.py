@@ -27,10 +27,11 @@ class Result:
     output: Output
     outcome: Literal["unchanged", "written", "differs", "unplaced", "failed"] = "unchanged"
     problem: str = ""
+    warning: str = ""
     # Only in a dry run, since they may hold secrets.
     old: bytes | None = None
     new: bytes | None = None
-    validate_printed: str = ""
+    invalid: Invalid | None = None
 
     def difference(self) -> list[str]:
         """The lines of a unified diff."""
@@ -48,7 +49,11 @@ async def render_once(
     workshop = Workshop(Answers(agents), Renderer(), Ledger(database))
     placements = Placements(agents, workshop.ledger)
     await placements.read(tasks)
-    results = [Result(output, problem=placements.problem(t)) for t in tasks for output in placements.outputs(t)]
+    results = [
+        Result(output, problem=placements.problem(task), warning=placements.warning(task))
+        for task in tasks
+        for output in placements.outputs(task)
+    ]
     try:
         await asyncio.gather(*(_render(result, Rendering(workshop), dry_run) for result in results))
     finally:
@@ -77,7 +82,7 @@ async def _render(result: Result, rendering: Rendering, dry_run: bool) -> None:
                 result.outcome = "differs"
     except (TemplateFault, OSError) as error:
         result.outcome, result.problem = "failed", str(unwritable(path, error) if isinstance(error, OSError) else error)
-        result.validate_printed = error.printed if dry_run and isinstance(error, Invalid) else ""
+        result.invalid = error if dry_run and isinstance(error, Invalid) else None
 
 
 async def _tell(key: str, results: list[Result], ledger: Ledger) -> None:

@@ -13,7 +13,7 @@ from reconciler.clients.watches import Topic
 from reconciler.core.allocation import Allocation, Node, Standing, standing
 from reconciler.core.declared_task import DeclaredTask, NomadConfig
 from reconciler.core.job import Job
-from reconciler.core.read import Fault, Found, Listing, Unknown
+from reconciler.core.read import Absent, Fault, Found, Listing, Read, Unknown
 from reconciler.templates import destination
 from reconciler.templates.ledger import Ledger
 from reconciler.templates.outputs import Output, in_nomad, on_host, task_and_allocation, unplaced
@@ -28,6 +28,7 @@ class Placements:
         self._agents, self._ledger = agents, ledger
         self._node: Node | None = None
         self._allocations: list[Allocation] = []
+        self._no_such_job: set[NomadConfig] = set()
         self.problems: dict[NomadConfig, str] = {}
 
     def outputs(self, task: DeclaredTask) -> list[Output]:
@@ -41,6 +42,13 @@ class Placements:
 
     def problem(self, task: DeclaredTask) -> str:
         return self.problems.get(task.config, "") if isinstance(task.config, NomadConfig) else ""
+
+    def warning(self, task: DeclaredTask) -> str:
+        """A job that Nomad lacks is no fault, since its templates may well be deployed first."""
+        if not isinstance(config := task.config, NomadConfig) or config not in self._no_such_job:
+            return ""
+        fix = "submit it, or correct `job` or `namespace` in the task's config"
+        return f"{task.key}: Nomad has no job {config.job} in the namespace {config.namespace}; {fix}"
 
     def topics(self) -> list[Topic]:
         """The same as the sweep's, so they cost no connection."""
@@ -63,8 +71,9 @@ class Placements:
         assert isinstance(node, Found)
         self._node = node.value
         self._allocations = [a for a in listed.value if standing(Found(a), {}) is Standing.LIVE]
-        problems = {config: await self._why_unplaced(nomad, config) for config in configs}
-        self.problems = {config: problem for config, problem in problems.items() if problem}
+        jobs = {config: await self._job(nomad, config) for config in configs}
+        self._no_such_job = {config for config, job in jobs.items() if isinstance(job, Absent)}
+        self.problems = {config: problem for config, job in jobs.items() if (problem := _problem(config, job))}
 
     async def tidy(self, in_use: Collection[str]) -> None:
         """Removes the files, and what was due, of allocations that Nomad's leader says are over."""
@@ -96,24 +105,16 @@ class Placements:
             if config.job in {allocation.job_id, allocation.job.parent_id}
         ]
 
-    async def _why_unplaced(self, nomad: Nomad, config: NomadConfig) -> str:
-        """Having no allocation here is no fault. Being unable to see one, or naming no task of the job, is."""
-        job = next((allocation.job for allocation in self._of(config)), None)
-        if job is None:
-            read = await nomad.find(
-                f"/v1/job/{segment(config.job)}",
-                Job,
-                needs=f'namespace {quoted(config.namespace)} {{ capabilities = ["read-job"] }}',
-                absent=lambda answer: answer.text == "job not found",
-                query={"namespace": config.namespace},
-            )
-            if not isinstance(read, Found):
-                return str(read) if isinstance(read, Unknown) else ""
-            job = read.value
-        names = sorted({task.name for group in job.task_groups for task in group.tasks})
-        if config.task in names:
-            return ""
-        return f"the Nomad job {config.job} has no task {config.task}; it has {', '.join(names)}"
+    async def _job(self, nomad: Nomad, config: NomadConfig) -> Read[Job]:
+        if job := next((allocation.job for allocation in self._of(config)), None):
+            return Found(job)
+        return await nomad.find(
+            f"/v1/job/{segment(config.job)}",
+            Job,
+            needs=f'namespace {quoted(config.namespace)} {{ capabilities = ["read-job"] }}',
+            absent=lambda answer: answer.text == "job not found",
+            query={"namespace": config.namespace},
+        )
 
     async def _this_node(self, nomad: Nomad) -> Listing[Node]:
         known = await nomad.node(self._node.id) if self._node else None
@@ -136,6 +137,16 @@ class Placements:
         reads = [await nomad.node(stub.id) for stub in stubs.value]
         here = [read for read in reads if isinstance(read, Found) and read.value.consul_node == (datacenter, name)]
         return here[0] if len(here) == 1 else None
+
+
+def _problem(config: NomadConfig, job: Read[Job]) -> str:
+    """Having no allocation here is no fault. Being unable to see one, or naming no task of the job, is."""
+    if not isinstance(job, Found):
+        return str(job) if isinstance(job, Unknown) else ""
+    names = sorted({task.name for group in job.value.task_groups for task in group.tasks})
+    if config.task in names:
+        return ""
+    return f"the Nomad job {config.job} has no task {config.task}; it has {', '.join(names)}"
 
 
 async def _by_agent(nomad: Nomad) -> Listing[Node]:

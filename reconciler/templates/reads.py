@@ -5,6 +5,7 @@ An answer is the agent's JSON, None for what does not exist, or Unknown.
 
 import os
 from collections.abc import Collection, Mapping
+from functools import partial
 from typing import Any, TypeAlias
 from urllib.parse import quote
 
@@ -13,7 +14,9 @@ from pydantic import Field
 from reconciler.clients.api import Api, quoted
 from reconciler.clients.consul import NODE_READ, SERVICE_READ, TRANSACTION_SIZE, Consul, rule
 from reconciler.clients.pacing import for_each
+from reconciler.clients.transport import Answer
 from reconciler.clients.watches import Topic
+from reconciler.core.entry import SIDECAR_SUFFIX
 from reconciler.core.payload import Payload, Slice
 from reconciler.core.read import Absent, Found, Unknown
 from reconciler.templates.query import Kind, Parameters, Query
@@ -127,8 +130,7 @@ async def _read(api: Api, query: Query, trusted: Mapping[Query, Any]) -> Any:
         shape,
         needs=needs,
         query=parameters,
-        # A proxy's 404 has no index.
-        absent=lambda a: query.kind in {Kind.KEY, Kind.TREE, Kind.NOMAD_VAR} and f"X-{api.name}-Index" in a.headers,
+        absent=lambda answer: query.kind in {Kind.KEY, Kind.TREE, Kind.NOMAD_VAR} and _has_index(api, answer),
     )
     if isinstance(read, Unknown):
         return read
@@ -137,14 +139,30 @@ async def _read(api: Api, query: Query, trusted: Mapping[Query, Any]) -> Any:
     value = None if isinstance(read, Absent) else read.value
     if query.kind is Kind.KEY:
         return value[0] if value else None
-    if isinstance(api, Consul) and not value and (query not in trusted or trusted[query]):
-        # A list that the token may not read comes back empty, and before Consul 1.11 with no sign of it.
+    if not value and (query not in trusted or trusted[query]):
+        return await _why_empty(api, query, name, needs) or value
+    return value
+
+
+async def _why_empty(api: Api, query: Query, name: str, needs: str) -> Unknown | None:
+    """A list that the token may not read comes back empty, with no sign of it from Nomad or before Consul 1.11."""
+    if isinstance(api, Consul):
         allowed = await api.allowed(_rights(query.kind, name))
         if isinstance(allowed, Unknown):
             return allowed
-        if not all(allowed.value):
-            return api.denied(needs, "may not read it")
-    return value
+        return None if all(allowed.value) else api.denied(needs, "may not read it")
+    if query.kind is not Kind.NOMAD_VAR_LIST:
+        return None
+    # Nomad does refuse a single variable, whether or not it exists, and the right to read includes that to list.
+    below = f"{query.name.rstrip('/')}/any".lstrip("/")
+    where = {key: value for key, value in query.parameters if value != "*"}
+    read = await api.find(f"/v1/var/{quote(below)}", _Json, needs=needs, query=where, absent=partial(_has_index, api))
+    return read if isinstance(read, Unknown) else None
+
+
+def _has_index(api: Api, answer: Answer) -> bool:
+    """A proxy's 404 has none."""
+    return f"X-{api.name}-Index" in answer.headers
 
 
 async def _known_keys(api: Api, queries: list[Query], trusted: Mapping[Query, Any]) -> Answers:
@@ -172,7 +190,8 @@ def _rights(kind: Kind, name: str) -> list[tuple[str, str, str]]:
         return [("key", name and f"{name.rstrip('/')}/", "read")]
     if kind in {Kind.NODE, Kind.NODES}:
         return [("node", name, "read")]
-    return [("service", name, "read"), ("node", "", "read")]
+    names = [name, name + SIDECAR_SUFFIX] if kind is Kind.CONNECT else [name]  # Consul goes by the proxy's own name.
+    return [*(("service", each, "read") for each in names), ("node", "", "read")]
 
 
 def _needs(query: Query, name: str) -> str:
@@ -188,6 +207,7 @@ def _needs(query: Query, name: str) -> str:
             return f'{namespace} {{ capabilities = ["read-job"] }}'
         case Kind.NOMAD_VAR | Kind.NOMAD_VAR_LIST:
             # The rule replaces one for "*", so without read-job it would hide this namespace from the sweep.
-            variables = f'variables {{ path {quoted(name or "*")} {{ capabilities = ["read", "list"] }} }}'
+            path = query.name + "*" * (query.kind is Kind.NOMAD_VAR_LIST)
+            variables = f'variables {{ path {quoted(path)} {{ capabilities = ["read", "list"] }} }}'
             return f'{namespace} {{ capabilities = ["read-job"] {variables} }}'
     return f"{SERVICE_READ} and {NODE_READ}"

@@ -22,9 +22,9 @@ from reconciler.templates.source import Source, TemplateFault
 class Invalid(TemplateFault):
     """`validate` refused the text. What it printed may quote that text, and so is kept out of the message."""
 
-    def __init__(self, message: str, printed: str) -> None:
-        super().__init__(message)
-        self.printed = printed
+    def __init__(self, refusal: str, printed: str) -> None:
+        super().__init__(f"{refusal}; `render --dry-run` shows what it printed")
+        self.refusal, self.printed = refusal, printed
 
 
 @dataclass(frozen=True)
@@ -154,5 +154,5 @@ async def _validate(output: Output, staged: Path) -> None:
         if isinstance(result, Unknown):
             raise TemplateFault(f"{output.template.origin}: validate: {result}")
         if not result.value.ok:
-            ending = f"{command[0]} {result.value.ending}; `render --dry-run` shows what it printed"
+            ending = f"{command[0]} {result.value.ending}"
             raise Invalid(f"{output.template.origin}: validate refused the new text: {ending}", result.value.output)

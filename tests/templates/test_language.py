@@ -50,6 +50,7 @@ def fault(text, **options):
         ("", "the template is empty"),
         ("\n", "the template is empty"),
         ("ok\ncaf\udce9", "/t.tmpl:2:4: this is not UTF-8"),
+        pytest.param("{{ " + "1" * 5000 + " }}", "a number in it has too many digits", id="long-number"),
         pytest.param("x" * (2**20 + 1), "at most 1 MiB", id="too-long"),
         ('{{ range loop 99 }}{{ sprig_repeat 999999 "x" }}{{ end }}', "the output is over 16 MiB"),
         ('{{ range loop 10001 }}{{ keyExists (print "k" .) }}{{ end }}', "at most 10000 things"),

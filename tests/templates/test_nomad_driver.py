@@ -7,10 +7,10 @@ import pytest
 
 from reconciler.sandbox.jobs import group, job, service, task
 from tests.support.needs import needs
-from tests.support.policies import each_rule, without
+from tests.support.policies import each_rule, policy, without
 from tests.support.proxy import Proxy, respond, rewrite
 from tests.support.wait import consistently, eventually
-from tests.templates.declaring import becomes, declare, hup, replace, reports, template, text_of, tokens
+from tests.templates.declaring import HostTask, becomes, declare, hup, replace, reports, template, text_of, tokens
 from tests.templates.traffic import Traffic, get
 
 SHIPPED = Path(__file__).parents[2] / "deploy" / "nomad"
@@ -183,7 +183,15 @@ def test_mistakes_in_attaching_are_named_and_write_nothing(box, new_cli, submit,
     for words in ("share one file", "out of its folder", "no variable NOMAD_ALOC_ID", "no task sever; it has server"):
         assert words in result.stderr
     assert result.code == 1 and "unplaced" in result.stdout and "later" not in result.stderr
+    assert "warning: c/g/t: Nomad has no job not-submitted in the namespace default" in result.stderr
     assert not out.exists() and not (tmp_path / "escaped").exists()
+
+
+def test_the_daemon_logs_a_job_that_nomad_lacks_and_stays_well(without_consul, new_cli, tmp_path):
+    jobs = declare(tmp_path / "jobs", "a", "nomad", {"job": "misspelt", "task": "t"}, hup(tmp_path / "out", data="x"))
+    daemon = new_cli(without_consul, env=tokens(without_consul)).daemon("--no-consul", "--jobs", jobs)
+    eventually(lambda: "a/g/t: Nomad has no job misspelt" in daemon.log, "the warning")
+    reports(daemon)
 
 
 def test_an_allocation_gives_its_upstreams_as_soon_as_it_is_placed(box, new_cli, submit, tmp_path):
@@ -209,6 +217,19 @@ def test_an_allocation_gives_its_upstreams_as_soon_as_it_is_placed(box, new_cli,
         assert new_cli(box, env=tokens(box))("render", "--jobs", jobs, env={"NOMAD_ADDR": proxy.url}).code == 0
     assert text_of(tmp_path / "out") == "127.0.0.1:5432"
     box.nomad.wait_for(spec, "pending", 1)
+
+
+def test_variables_that_the_token_may_not_list_are_an_error_and_never_empty(without_consul, new_cli, tmp_path):
+    box, out, host_task = without_consul, tmp_path / "out", HostTask(tmp_path)
+    box.nomad.api.put("/v1/var/routes/one", {"Items": {"a": "b"}})
+    jobs = host_task.declare(template(out, data='{{ len (nomadVarList "routes") }} {{ len (nomadVarList "none") }}'))
+
+    def render(**env):
+        return new_cli(box, env=env)("render", "--no-consul", "--jobs", jobs)
+
+    assert render(**tokens(box)).code == 0 and text_of(out) == "1 0"
+    result = render(NOMAD_TOKEN=box.nomad.create_token(policy("nomad-read")).secret)
+    assert text_of(out) == "1 0" and result.code == 1 and 'path "routes*"' in result.stderr
 
 
 @each_rule("nomad-templates")

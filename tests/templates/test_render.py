@@ -41,6 +41,7 @@ def test_only_a_dry_run_shows_what_validate_printed(render, task, tmp_path):
     real, dry = render(), render("--dry-run")
     assert (real.code, dry.code) == (1, 1)
     assert "SECRET" not in real.stdout + real.stderr and "  SECRET" in dry.stderr
+    assert "render --dry-run" in real.stderr and "render --dry-run" not in dry.stderr
     assert not list(tmp_path.glob("*out*")) and task.told == []
 
 
@@ -137,6 +138,19 @@ def test_what_the_token_may_not_read_is_an_error_and_never_empty(consul_only, re
     result = render("--json", env={"CONSUL_HTTP_TOKEN": token.secret})
     assert result.code == 1 and not (tmp_path / "out").exists()
     assert {name for name, error in errors(result).items() if "add to its policy" in error} == DENIED.keys()
+
+
+def test_sidecars_that_the_token_may_not_read_are_an_error_and_never_empty(consul_only, render, task, tmp_path):
+    agent, out = consul_only.host.consul, tmp_path / "out"
+    sidecar = {"Kind": "connect-proxy", "Port": 1, "Proxy": {"DestinationServiceName": "meshed"}}
+    agent.register("meshed-sidecar-proxy", "meshed-sidecar-proxy", **sidecar)
+    task.declare(template(out, data='{{ len (connect "meshed|any") }}'))
+    assert render().code == 0 and text_of(out) == "1"
+    rules = " ".join(
+        f'{what} {{ policy = "read" }}' for what in ('agent_prefix ""', 'node_prefix ""', 'service "meshed"')
+    )
+    result = render(env={"CONSUL_HTTP_TOKEN": consul_only.consul.create_token(rules).secret})
+    assert text_of(out) == "1" and result.code == 1 and "add to its policy" in result.stderr
 
 
 def test_a_filtered_list_and_a_proxys_404_are_errors(consul_only, render, task, tmp_path):
