@@ -9,6 +9,7 @@ from reconciler.core.environment import references
 
 MAX_DEPTH = 32
 _TEMPLATE_PART = re.compile(r"\$\$\{|%%\{|\$\{[^{}\n]*\}?|%\{[^{}\n]*\}?")
+_LIKE_A_TOKEN = re.compile("[0-9a-f-]{20,}")  # A UUID, or what is left of one where the parser stopped.
 
 
 class Mistake(Exception):
@@ -83,7 +84,8 @@ def _tight(part: str) -> str:
 
 
 def quoted(text: str) -> str:
-    return f'"{repr(text[:80])[1:-1]}"'
+    """For a message, which goes to the log and to /health."""
+    return f'"{repr(_LIKE_A_TOKEN.sub("[redacted]", text)[:80])[1:-1]}"'
 
 
 def choose(wrong: str, known: list[str]) -> str:

@@ -83,6 +83,7 @@ MISTAKES = [
     ("validate ", "env = true\nvalidate ", 32, "no task is started here"),
     ("validate ", 'source = "x"\nvalidate ', 37, "exactly one"),
     ("/etc/haproxy/", "local/", 31, "absolute path"),
+    ("/etc/haproxy/${MODE}.cfg", "/jobs/edge", 31, "would overwrite this job file"),
     ("SIGUSR2", "USR3", 34, "name of a signal"),
     ("count = 2", "count = " + "[" * 5000 + "]" * 5000, 4, "more than 32 levels"),
     ("count = 2", "update {" * 5000 + "}" * 5000, 4, "more than 32 levels"),
@@ -98,6 +99,14 @@ MISTAKES = [
 def test_a_mistake_is_named_with_its_file_line_and_fix(old, new, line, words):
     with pytest.raises(ConfigError, match=f"^/jobs/edge:{line}: .*{re.escape(words)}"):
         read(HCL.replace(old, new, 1))
+
+
+@pytest.mark.parametrize("written", ["'{}'", "{}", "e{}", "\u201c{}\u201d", '"a" "{}"'])
+def test_a_mistake_does_not_quote_a_token_that_was_written_wrongly(written):
+    token = "3f9c2b7a-51d4-4e08-9b6f-c2a87d10e5b3"
+    with pytest.raises(ConfigError, match=r"^/jobs/edge:28: ") as raised:
+        read(HCL.replace('{ MODE = "deep" }', f"{{ CONSUL_HTTP_TOKEN = {written.format(token)} }}"))
+    assert not [part for part in token.split("-") if part in str(raised.value)]
 
 
 def test_a_task_that_nomad_runs_has_templates_and_leaves_their_variables_to_its_allocations():
