@@ -78,7 +78,7 @@ async def _follow_folder(context: Context, jobs: Jobs, tasks: asyncio.TaskGroup,
                 context.status.troubles["jobs"] = snapshot.errors
             seen = snapshot
             context.wake.set()
-        if jobs.registrar and token != (token := jobs.registrar.token):
+        if jobs.registrar and token != (token := jobs.registrar.token_digest):
             context.wake.set()
         await asyncio.sleep(_FOLDER_POLL)
 

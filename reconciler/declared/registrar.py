@@ -49,8 +49,8 @@ class Registrar:
         self._checks: Mapping[str, list[AgentCheck]] = {}
 
     @property
-    def token(self) -> str:
-        """A digest, or nothing if there is no token."""
+    def token_digest(self) -> str:
+        """Empty if there is no token."""
         token = self._consul.transport.credentials.token()
         return _digest(token.value) if isinstance(token, Found) and token.value else ""
 
@@ -71,7 +71,7 @@ class Registrar:
         for check in checks.value.values():
             self._checks[check.service_id].append(check)
 
-        receipts, token, changes = self._receipts.load() or {}, self.token, {}
+        receipts, token, changes = self._receipts.load() or {}, self.token_digest, {}
         for seen in present:
             if seen.id not in self._services:
                 continue
@@ -91,7 +91,7 @@ class Registrar:
 
     async def register(self, findings: list[Finding]) -> list[Finding]:
         """An entry counts as registered once the catalog has it as it was declared."""
-        journal, token = Journal(self._database), self.token
+        journal, token = Journal(self._database), self.token_digest
         journal.begin(findings)
         entries = {self._entries[finding.id].id: self._entries[finding.id] for finding in findings}
         answers = await for_each(entries, lambda key: self._register(entries[key]))

@@ -21,6 +21,8 @@ from reconciler.declared.services import check_interpolated, name_parts, service
 from reconciler.declared.syntax import Body, Mistake, choose, quoted
 from reconciler.declared.tasks import driver_config, require_command, restart_policy, template_of
 
+_NOMADS_OWN = "Nomad registers the services of its own tasks; move this one to its job"
+
 
 def translate(text: str, file: Path, node: Node) -> DeclaredJob:
     """Raises ConfigError with file, line and fix."""
@@ -106,22 +108,20 @@ class _Group:
         model, known = self._models[block.label], self._known[block.label]
         config = driver_config(block, known)
         task = DeclaredTask(self._job.id, self._block.label, block.label, config, model.env)
-        if isinstance(config, NomadConfig):
-            for service in block.all("service"):
-                raise Mistake(service.line, "Nomad registers the services of its own tasks; move this one to its job")
-        else:
-            block.check_variables(
-                set(variables(self._allocation, self._node, model.model_copy(update={"env": {}}))), "env"
+        in_nomad = isinstance(config, NomadConfig)
+        if not in_nomad:
+            before_env = variables(self._allocation, self._node, model.model_copy(update={"env": {}}))
+            block.check_variables(set(before_env), "env")
+            task = replace(
+                task,
+                env=environment(self._allocation, self._node, model),
+                node_variables=node_variables(self._node, self._job.region),
+                restart=restart_policy(self._block, block),
             )
-            env, of_node = (
-                environment(self._allocation, self._node, model),
-                node_variables(self._node, self._job.region),
-            )
-            task = replace(task, env=env, node_variables=of_node, restart=restart_policy(self._block, block))
-        its_own = None if isinstance(config, NomadConfig) else known
-        return replace(
-            task, templates=tuple(template_of(t, config, its_own, self._file) for t in block.all("template"))
-        )
+        elif service := block.one("service"):
+            raise Mistake(service.line, _NOMADS_OWN)
+        templates = (template_of(t, config, None if in_nomad else known, self._file) for t in block.all("template"))
+        return replace(task, templates=tuple(templates))
 
     def entries(self) -> Iterator[DeclaredEntry]:
         owners = [(None, self._block), *((task.label, task) for task in self._block.all("task"))]
@@ -185,7 +185,7 @@ class _Group:
         local = (task for task in self.tasks.values() if not isinstance(task.config, NomadConfig))
         tasks = (self.tasks[owner],) if owner else tuple(local)
         if not tasks:
-            raise Mistake(block.line, "Nomad registers the services of its own tasks; move this one to its job")
+            raise Mistake(block.line, _NOMADS_OWN)
 
         # Names and not the allocation's ID, so that a proxy's unit can name it, and the same on every host.
         path = [self._job.id, self._block.label, *filter(None, [owner]), service.name]
