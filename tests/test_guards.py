@@ -9,7 +9,7 @@ import pytest
 
 from tests.support.cli import ROOT
 
-PLANNER = "tests/core/test_verdicts.py"
+PLANNER, RESTORES = "tests/core/test_verdicts.py", "tests/core/test_survivors.py"
 ROWS, SERVING, BRAKES = "core/verdicts/allocations.py", "core/serving.py", "core/brakes.py"
 REMOVAL, READS, STAY = (f"tests/sweep/test_{name}.py" for name in ("removal", "failed_reads", "must_stay"))
 
@@ -50,9 +50,11 @@ GUARDS = {
     "10: the client is up": (ROWS, " and evidence.serving.client_address", "", PLANNER),
     "10: the client does not run it": (ROWS, "if runs.value:", "if False:", PLANNER),
     "10: it did not vanish": (ROWS, " and not vanished", "", PLANNER),
+    "10: not under a watching daemon": (ROWS, "(vanished or allocation_id", "(allocation_id", RESTORES),
+    "10: it did not serve meanwhile": (ROWS, " or allocation_id in memory.survivors", "", RESTORES),
     "10: no check passes": (ROWS, "not _may_serve(allocation_id, evidence)", "True", PLANNER),
     "10: after the grace period": (ROWS, "if not left:", "if True:", PLANNER),
-    "11: a socket was seen": (ROWS, "allocation_id in evidence.observation.memory.had_sockets", "True", PLANNER),
+    "11: a socket was seen": (ROWS, "allocation_id in memory.had_sockets", "True", PLANNER),
     "11: after the grace period": (ROWS, 'evidence.timers.left(f"quiet/{allocation_id}")', "0", PLANNER),
     "12: the host is dead": ("core/verdicts/evidence.py", " or self.node.dead_since is None", "", PLANNER),
     "12: after the grace period": (ROWS, "if evidence.dead_in == 0:", "if evidence.dead_in is not None:", PLANNER),
@@ -63,13 +65,15 @@ GUARDS = {
     "returned": (BRAKES, "if tries >= TRIES", "if False", PLANNER),
     "Nomad's own 404": ("clients/nomad.py", 'answer.text == "alloc not found" and ', "", f"{READS} -k nomads_own"),
     "its index": ("clients/nomad.py", ' and "X-Nomad-Index" in answer.headers', "", f"{READS} -k nomads_own"),
+    "the client's own 404": ("clients/nomad.py", "w in answer.text.lower() for", "True for", f"{STAY} -k clients_own"),
     "no redirects": ("clients/transport.py", "allow_redirects=False", "allow_redirects=True", f"{READS} -k redirect"),
     "a blind token": ("sweep/sight.py", "not all(allowed.value)", "False", f"{READS} -k consul_token"),
     "verify": ("sweep/removal.py", " or entry.id in ids", "", f"{REMOVAL} -k agents_200"),
     "compare-and-set": ("clients/consul.py", '"Verb": "delete-cas"', '"Verb": "delete"', f"{REMOVAL} -k changed_since"),
     "real sockets": ("host/ports.py", "if state != _LISTEN and", "if False and", "tests/sweep/test_ports.py"),
-    "UDP behind NAT": (ROWS, "allocation_id in evidence.observation.memory.had_sockets", "True", f"{STAY} -k cut_off"),
+    "UDP behind NAT": (ROWS, "allocation_id in memory.had_sockets", "True", f"{STAY} -k cut_off"),
     "a restored server": (ROWS, "if runs.value:", "if False:", f"{STAY} -k restored"),
+    "a client that disowns": (ROWS, "(vanished or allocation_id", "(allocation_id", f"{STAY} -k disowns"),
     "another cluster": (ROWS, "if not lost and not evidence.linked", "if False", f"{STAY} -k another_nomad"),
 }
 each_guard = pytest.mark.parametrize(("file", "guard", "without", "tests"), GUARDS.values(), ids=GUARDS)

@@ -22,6 +22,10 @@ def quoted(text: str) -> str:
     return '"' + "".join(c if c.isprintable() and c not in '"\\' else f"\\U{ord(c):08x}" for c in text) + '"'
 
 
+def acls_are_off(answer: Answer | Unknown) -> bool:
+    return isinstance(answer, Answer) and answer.status in {400, 401} and "ACL support disabled" in answer.text
+
+
 class Api:
     """`needs` is the ACL rule that a call takes, as the operator would paste it."""
 

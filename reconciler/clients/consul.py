@@ -6,7 +6,7 @@ from typing import Any, cast
 
 from msgspec import Raw
 
-from reconciler.clients.api import Api, quoted, segment
+from reconciler.clients.api import Api, acls_are_off, quoted, segment
 from reconciler.clients.transport import Answer
 from reconciler.core.entry import ConsulService, Entry, addressable
 from reconciler.core.payload import Bulk, Payload
@@ -15,6 +15,7 @@ from reconciler.core.read import Absent, Fault, Found, Listing, Read, Unknown
 AGENT_READ = 'agent_prefix "" { policy = "read" }'
 NODE_READ = 'node_prefix "" { policy = "read" }'
 SERVICE_READ = 'service_prefix "" { policy = "read" }'
+ACL_WRITE = 'acl = "write"'
 TRANSACTION_SIZE = 64  # Consul's limit before 1.14.
 # `discovery_max_stale` on the agent would otherwise let any server answer, however far behind.
 FROM_THE_LEADER = {"consistent": ""}
@@ -150,7 +151,7 @@ class Consul(Api):
         path = "/v1/internal/acl/authorize"
         body = [{"Resource": resource, "Segment": name, "Access": access} for resource, name, access in rights]
         answer = await self.send("POST", path, body=body)
-        if isinstance(answer, Answer) and answer.status == 401 and "ACL support disabled" in answer.text:
+        if acls_are_off(answer):
             return Found([True] * len(rights))
         read = self.decode(answer, path, list[_Allowed], "")
         return Found([right.allow for right in read.value]) if isinstance(read, Found) else read

@@ -2,14 +2,11 @@
 
 from pydantic import SecretStr
 
-from reconciler.clients.api import segment
-from reconciler.clients.consul import Consul
-from reconciler.clients.transport import Answer
+from reconciler.clients.api import acls_are_off, segment
+from reconciler.clients.consul import ACL_WRITE, FROM_THE_LEADER, Consul
 from reconciler.config.secrets import keep_secret
 from reconciler.core.payload import Payload, Slice
 from reconciler.core.read import Absent, Found, Listing, Read, Unknown
-
-_ACL_WRITE = 'acl = "write"'
 
 
 class ServiceIdentity(Payload):
@@ -31,39 +28,35 @@ class Token(Payload):
         return not more and [identity.service_name for identity in self.service_identities] == [service]
 
 
-def _acls_are_off(answer: Answer | Unknown) -> bool:
-    return isinstance(answer, Answer) and answer.status == 401 and "ACL support disabled" in answer.text
-
-
 async def list_tokens(consul: Consul) -> Read[list[Token]]:
     """Absent when ACLs are off."""
-    answer = await consul.send("GET", path := "/v1/acl/tokens", {"consistent": ""})
-    return Absent() if _acls_are_off(answer) else consul.decode(answer, path, list[Token], _ACL_WRITE)
+    answer = await consul.send("GET", path := "/v1/acl/tokens", FROM_THE_LEADER)
+    return Absent() if acls_are_off(answer) else consul.decode(answer, path, list[Token], ACL_WRITE)
 
 
 async def own_token(consul: Consul) -> Read[Token]:
     """Absent when ACLs are off."""
     answer = await consul.send("GET", path := "/v1/acl/token/self")
-    return Absent() if _acls_are_off(answer) else consul.decode(answer, path, Token, "")
+    return Absent() if acls_are_off(answer) else consul.decode(answer, path, Token, "")
 
 
 async def read_secret(consul: Consul, token: Token) -> Listing[str]:
     path = f"/v1/acl/token/{segment(token.accessor_id)}"
-    return _secret(consul, await consul.get(path, Token, needs=_ACL_WRITE))
+    return _secret(consul, await consul.get(path, Token, needs=ACL_WRITE))
 
 
 async def create_token(consul: Consul, description: str, service: str) -> Listing[str]:
     body = {"Description": description, "ServiceIdentities": [{"ServiceName": service}], "Local": True}
     answer = await consul.send("PUT", path := "/v1/acl/token", body=body)
-    return _secret(consul, consul.decode(answer, path, Token, _ACL_WRITE))
+    return _secret(consul, consul.decode(answer, path, Token, ACL_WRITE))
 
 
 async def revoke_token(consul: Consul, token: Token) -> Listing[None]:
-    return await consul.write("DELETE", f"/v1/acl/token/{segment(token.accessor_id)}", needs=_ACL_WRITE)
+    return await consul.write("DELETE", f"/v1/acl/token/{segment(token.accessor_id)}", needs=ACL_WRITE)
 
 
 def _secret(consul: Consul, read: Listing[Token]) -> Listing[str]:
     if isinstance(read, Unknown):
         return read
     secret = read.value.secret_id.get_secret_value()
-    return consul.denied(_ACL_WRITE) if secret in {"", "<hidden>"} else Found(keep_secret(secret))
+    return consul.denied(ACL_WRITE) if secret in {"", "<hidden>"} else Found(keep_secret(secret))

@@ -5,7 +5,7 @@ from urllib.parse import quote
 from pydantic import Base64Bytes
 
 from reconciler.clients.api import segment
-from reconciler.clients.consul import Consul, Fence, rule
+from reconciler.clients.consul import FROM_THE_LEADER, Consul, Fence, rule
 from reconciler.core.payload import Payload
 from reconciler.core.read import Absent, Fault, Found, Listing, Read, Unknown
 
@@ -58,7 +58,7 @@ async def read_lock(consul: Consul, key: str) -> Listing[LockedKey]:
         tuple[LockedKey],
         needs=_needs(key),
         absent=lambda answer: consul.index(answer) > 0,
-        query={"consistent": ""},
+        query=FROM_THE_LEADER,
     )
     return read if isinstance(read, Unknown) else Found(read.value[0] if isinstance(read, Found) else LockedKey())
 

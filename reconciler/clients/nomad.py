@@ -1,6 +1,7 @@
 """The part of Nomad's API that a pass uses. No read is `stale`: a follower gives 404 for a new allocation."""
 
 import asyncio
+from dataclasses import dataclass
 from typing import TypeVar
 
 from pydantic import Field
@@ -35,7 +36,16 @@ class _Member(Payload):
 
 
 class _Members(Payload):
+    server_region: str
     members: Slice[_Member]
+
+
+@dataclass(frozen=True, slots=True)
+class Region:
+    """Nomad's API has no cluster ID, so its servers' IDs stand for one."""
+
+    name: str
+    servers: frozenset[str]
 
 
 class Nomad(Api):
@@ -95,6 +105,15 @@ class Nomad(Api):
             return read
         alive = [member for member in read.value.members if member.status == "alive"]
         return Found(frozenset(host for m in alive for host in (m.addr, m.tags.get("rpc_addr", m.addr))))
+
+    async def region(self) -> Listing[Region]:
+        read = await self.get("/v1/agent/members", _Members, needs=NODE_READ)
+        if isinstance(read, Unknown):
+            return read
+        # This call is not forwarded to another region, but the list has the servers of all that are federated.
+        name = self.always.get("region") or read.value.server_region
+        tags = [member.tags for member in read.value.members]
+        return Found(Region(name, frozenset(t["id"] for t in tags if t.get("region") == name and "id" in t)))
 
     async def pages(self, path: str, shape: type[list[T]], *, needs: str, query: Query) -> Listing[list[T]]:
         """Has the first page's index: pages are separate snapshots."""

@@ -1,7 +1,6 @@
 """The one HTTP transport: a deadline on every call, no redirects, failover, and the connection budget."""
 
 import asyncio
-import ipaddress
 import json
 import logging
 import math
@@ -20,6 +19,7 @@ from reconciler.clients.pacing import CONNECTIONS, Pace
 from reconciler.config.credentials import Credentials
 from reconciler.config.secrets import redact
 from reconciler.config.settings import Endpoint
+from reconciler.core.address import is_loopback
 from reconciler.core.read import Fault, Unknown
 
 log = logging.getLogger(__name__)
@@ -60,6 +60,7 @@ class _Route:
     def __init__(self, endpoint: Endpoint) -> None:
         self.endpoint = endpoint
         self.socket, self.base = endpoint.socket, endpoint.origin
+        self.local = is_loopback(URL(self.base).host or "")
         self.failed_at = -math.inf
         self._session: aiohttp.ClientSession | None = None
         self._context: ssl.SSLContext | None = None
@@ -80,14 +81,6 @@ class _Route:
                 cookie_jar=aiohttp.DummyCookieJar(),
             )
         return self._session
-
-    @property
-    def local(self) -> bool:
-        host = URL(self.base).host or ""
-        try:
-            return ipaddress.ip_address(host).is_loopback
-        except ValueError:
-            return host == "localhost"
 
     async def close(self) -> None:
         session, self._session = self._session, None

@@ -1,5 +1,6 @@
 """`host:port`, as Go writes it."""
 
+import ipaddress
 from typing import NamedTuple
 
 
@@ -20,3 +21,10 @@ def parse_address(text: str) -> Address | None:
     if "[" in host or "]" in host or (":" in host) != bracketed:
         return None
     return Address(host, int(port))
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host.lower() == "localhost"

@@ -18,11 +18,11 @@ _NEWEST = 1000  # A restore that loses more allocations than this trips the brea
 
 def vanished_allocations(observation: Observation, policy: Policy) -> frozenset[str]:
     """Those that a restore may have taken. The index alone shows one only until Nomad's next write."""
-    if policy.force or policy.scope is Scope.NODE:
+    if policy.force:
         return frozenset()
     memory, nomad = observation.memory, observation.nomad
     behind = index_behind(observation) is not None
-    lately_live = _lately_live(observation)
+    lately_live = _lately_live(observation, policy)
     vanished = {
         key
         for key in nomad.unsettled
@@ -34,9 +34,11 @@ def vanished_allocations(observation: Observation, policy: Policy) -> frozenset[
     return frozenset(vanished | {k for k in memory.vanished if k in present and nomad.standing(k) is Standing.UNKNOWN})
 
 
-def _lately_live(observation: Observation) -> set[str | None]:
+def _lately_live(observation: Observation, policy: Policy) -> set[str | None]:
     """Live in a daemon's last pass, or begun since: either way too young for garbage collection."""
     memory = observation.memory
+    if policy.scope is Scope.NODE:  # The host has witnesses of its own, so only what this daemon saw itself counts.
+        return set(memory.newest_live) if policy.continuous else set()
     if not memory.newest_live_at or observation.now - memory.newest_live_at >= WINDOW:
         return set()
     begun = (e.allocation for node in observation.nodes for e in node.entries if e.create_index > memory.newest_entry)
@@ -65,9 +67,9 @@ def remember(observation: Observation, policy: Policy, nodes: Sequence[Evidence]
         # A node without entries contradicts nothing: it may have just left, or the token may be blind to them.
         kept = {e.node.name for e in nodes if not e.node.whole or not e.node.entries}
         memory = replace(memory, links={name: a for name, a in memory.links.items() if name in kept} | links)
-    if policy.scope is Scope.NODE:
-        return _of_the_host(memory, nodes[0]) if nodes else memory
-    return _newest_live(memory, observation) if policy.continuous and isinstance(nomad.index, Found) else memory
+    if policy.continuous and isinstance(nomad.index, Found):
+        memory = _newest_live(memory, observation, policy)
+    return _of_the_host(memory, nodes[0]) if policy.scope is Scope.NODE and nodes else memory
 
 
 def _is_live(allocation: str | None, evidence: Evidence) -> bool:
@@ -78,6 +80,8 @@ def _of_the_host(memory: Memory, evidence: Evidence) -> Memory:
     node, serving = evidence.node, evidence.serving
     if memory.client_boot and serving.any_client_up:
         memory = replace(memory, client_boot=memory.boot)
+    if serving.client_refuses:  # Without its client an allocation is lost and collected unseen.
+        memory = replace(memory, newest_live=frozenset())
     if not node.whole:
         return memory
     allocations = frozenset(entry.allocation for entry in node.entries if entry.allocation)
@@ -90,17 +94,19 @@ def _of_the_host(memory: Memory, evidence: Evidence) -> Memory:
     return memory
 
 
-def _newest_live(memory: Memory, observation: Observation) -> Memory:
+def _newest_live(memory: Memory, observation: Observation, policy: Policy) -> Memory:
     nomad = observation.nomad
     wanted = (
         (read.value.create_index, key)
         for key, read in nomad.allocations.items()
         if isinstance(read, Found) and read.value.desired_status == "run" and nomad.standing(key) is Standing.LIVE
     )
-    watched = _lately_live(observation)
+    watched = _lately_live(observation, policy)
     unread = {key for key in nomad.allocations if key in watched and nomad.standing(key) is Standing.UNKNOWN}
-    entries = [entry for node in observation.nodes for entry in node.entries]
     newest = frozenset(key for _, key in heapq.nlargest(_NEWEST, wanted)) | unread
+    if policy.scope is Scope.NODE:
+        return replace(memory, newest_live=newest)
+    entries = [entry for node in observation.nodes for entry in node.entries]
     whole = all(node.whole for node in observation.nodes)
     newest_entry = max((e.create_index for e in entries if whole), default=memory.newest_entry)
     return replace(memory, newest_live=newest, newest_live_at=observation.now, newest_entry=newest_entry)

@@ -14,6 +14,7 @@ from reconciler.core.payload import Payload, Slice
 from reconciler.core.planner import Plan
 from reconciler.core.policy import Policy
 from reconciler.core.read import Fault, Found, Unknown
+from reconciler.core.verdicts.allocations import VANISHED, Decision
 
 _DESCRIPTION = re.compile(r"_nomad_si \[([^\]]+)\] \[([0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12})\] \[.*\]")
 
@@ -96,7 +97,7 @@ class _Evidence:
     complete: bool  # Nothing was hidden from the pass.
     timers: Timers
 
-    def decide(self, token: IdentityToken, has_entries: bool) -> tuple[Verdict, Reason, str]:
+    def decide(self, token: IdentityToken, has_entries: bool) -> Decision:
         nomad = self.observation.nomad
         read, standing = nomad.allocation(token.allocation), nomad.standing(token.allocation)
         if self.cluster and token.cluster != self.cluster:
@@ -126,7 +127,7 @@ class _Evidence:
             return Verdict.HOLD, Reason.UNCONFIRMED, f"{said}, but it may have entries that were not seen"
         if token.allocation in self.vanished:
             fix = "run `sync --force` if its tasks have stopped"
-            return Verdict.HOLD, Reason.BREAKER, f"{said}, which vanished without ending, as after a restore; {fix}"
+            return Verdict.HOLD, Reason.BREAKER, f"{said}, {VANISHED}; {fix}"
         if left := self.timers.left(f"token/{token.accessor}"):
             return Verdict.HOLD, Reason.UNCONFIRMED, f"{said}; {format_duration(left)} of grace left"
         return Verdict.REMOVE, Reason.ALLOCATION_FORGOTTEN, f"{said}, and it had no entries for the grace period"

@@ -1,7 +1,6 @@
 """The daemon's HTTP endpoints. All are read-only."""
 
 import asyncio
-import ipaddress
 import json
 import os
 from collections.abc import AsyncIterator
@@ -14,6 +13,7 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
 from reconciler.config.secrets import redact
 from reconciler.config.settings import Settings
+from reconciler.core.address import is_loopback
 from reconciler.core.errors import ReconcilerError
 from reconciler.daemon.metrics import Metrics
 from reconciler.daemon.overview import overview
@@ -85,14 +85,7 @@ class _Handlers:
 
 def _names_loopback(authority: str) -> bool:
     host = authority[1:].partition("]")[0] if authority.startswith("[") else authority.partition(":")[0]
-    return host.lower() == "localhost" or _is_loopback(host)
-
-
-def _is_loopback(address: str) -> bool:
-    try:
-        return ipaddress.ip_address(address).is_loopback
-    except ValueError:
-        return False
+    return is_loopback(host)
 
 
 def _json(text: str, status: int = 200) -> web.Response:
@@ -113,7 +106,7 @@ async def endpoints(settings: Settings, status: Status, metrics: Metrics) -> Asy
         except OSError as error:
             cause = os.strerror(error.errno).lower() if error.errno and error.errno > 0 else "no such address"
             raise ReconcilerError(f"cannot listen on {settings.listen}: {cause}; name another with --listen") from None
-        handlers.on_loopback = all(_is_loopback(address[0]) for address in runner.addresses)
+        handlers.on_loopback = all(is_loopback(address[0]) for address in runner.addresses)
         yield
     finally:
         await runner.cleanup()

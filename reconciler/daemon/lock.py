@@ -11,8 +11,7 @@ from pydantic import BaseModel, ValidationError
 from reconciler.clients import consul_locks
 from reconciler.clients.consul import Consul, Fence
 from reconciler.clients.consul_locks import KEY_PREFIX, SESSION_TTL, LockedKey
-from reconciler.clients.nomad import Nomad
-from reconciler.clients.nomad_region import Region, read_region
+from reconciler.clients.nomad import Nomad, Region
 from reconciler.clients.watches import Topic
 from reconciler.core.read import Absent, Fault, Found, Unknown
 from reconciler.daemon.context import Context
@@ -66,7 +65,7 @@ class Lock:
                 await consul_locks.destroy_session(self._consul, self._session)
 
     async def _learn_region(self) -> None:
-        read = await read_region(self._nomad)
+        read = await self._nomad.region()
         if isinstance(read, Found) and read.value != self._region:
             self._region = read.value
             self._changed.set()

@@ -12,6 +12,7 @@ from reconciler.core.address import Address
 from reconciler.core.observation import Dial
 from reconciler.core.read import Fault, Found, Listing, Unknown
 
+_NET = Path("/proc/thread-self/net")
 _LISTEN = "0A"
 _UDP_READS = 4
 _DIAL_TIMEOUT = 1.0
@@ -24,7 +25,7 @@ def open_ports() -> Listing[frozenset[int]]:
     # A read skips rows when other sockets close meanwhile. A dial makes up for that with TCP, and nothing with UDP.
     for table in ("tcp", "tcp6", *("udp", "udp6") * _UDP_READS):
         try:
-            with Path("/proc/thread-self/net", table).open() as rows:
+            with (_NET / table).open() as rows:
                 next(rows, None)
                 for row in rows:
                     _, local, _, state, _ = row.split(maxsplit=4)
@@ -37,26 +38,28 @@ def open_ports() -> Listing[frozenset[int]]:
     return Found(frozenset(ports))
 
 
-def own_addresses(hosts: Iterable[str]) -> frozenset[str]:
+def own_addresses(hosts: Iterable[str]) -> Listing[frozenset[str]]:
     """Those that are addresses of this host. A name is not resolved, and so is not one."""
-    configured = _configured_addresses()
+    try:
+        configured = _configured_addresses()
+    except OSError as error:
+        return Unknown(Fault.LOCAL, f"this host's addresses cannot be listed: {error.strerror}")
     own = set()
     for host in set(hosts):
         with suppress(ValueError):
             address = ipaddress.ip_address("127.0.0.1" if host == "localhost" else host)
             if address.is_loopback or address.is_unspecified or address in configured:
                 own.add(host)
-    return frozenset(own)
+    return Found(frozenset(own))
 
 
 def _configured_addresses() -> set[ipaddress.IPv4Address | ipaddress.IPv6Address]:
     """Trying to bind would not do: load balancers run with ip_nonlocal_bind."""
     addresses: set[ipaddress.IPv4Address | ipaddress.IPv6Address] = set()
-    with suppress(OSError):
-        routes = Path("/proc/thread-self/net/fib_trie").read_text()
-        addresses.update(map(ipaddress.IPv4Address, re.findall(r"-- (\S+)\n(?: +/.*\n)*? +/32 host LOCAL", routes)))
-    with suppress(OSError):
-        rows = Path("/proc/thread-self/net/if_inet6").read_text().splitlines()
+    routes = (_NET / "fib_trie").read_text()
+    addresses.update(map(ipaddress.IPv4Address, re.findall(r"-- (\S+)\n(?: +/.*\n)*? +/32 host LOCAL", routes)))
+    with suppress(FileNotFoundError):  # A kernel without IPv6.
+        rows = (_NET / "if_inet6").read_text().splitlines()
         addresses.update(ipaddress.IPv6Address(bytes.fromhex(row[:32])) for row in rows)
     return addresses
 

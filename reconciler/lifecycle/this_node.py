@@ -62,7 +62,9 @@ async def _at_own_address(nomad: Nomad) -> Listing[list[Node]]:
     if isinstance(stubs, Unknown):
         return stubs
     own = own_addresses(stub.address for stub in stubs.value)
-    reads = await for_each((stub.id for stub in stubs.value if stub.address in own), nomad.node)
+    if isinstance(own, Unknown):
+        return own
+    reads = await for_each((stub.id for stub in stubs.value if stub.address in own.value), nomad.node)
     if failure := next((read for read in reads.values() if isinstance(read, Unknown)), None):
         return failure
     # Several clients may share a host.

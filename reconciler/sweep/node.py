@@ -22,15 +22,7 @@ from reconciler.core.policy import Policy
 from reconciler.core.read import Absent, Fault, Found, Listing, Read, Unknown
 from reconciler.core.verdicts.allocations import expected
 from reconciler.host.ports import dial, open_ports, own_addresses
-from reconciler.sweep.sight import (
-    Gaps,
-    NomadNodes,
-    check_sight,
-    health,
-    look_up_the_rest,
-    read_pause,
-    read_server_hosts,
-)
+from reconciler.sweep.sight import Gaps, NomadNodes, check_sight, health, read_pause, read_server_hosts
 
 
 class DeclaredJobs(Protocol):
@@ -116,7 +108,9 @@ class NodeObserver:
         listed: dict[str, Read[Allocation]] = {}
         for read in map(gaps.note, lists.values()):
             listed |= {a.id: Found(a) for a in read.value} if isinstance(read, Found) else {}
-        allocations = await look_up_the_rest(nomad, listed, [node], gaps)
+        # Lists only save requests: they are filtered, so an allocation that they lack is looked up by ID.
+        rest = await for_each({e.allocation for e in node.entries if e.allocation} - listed.keys(), nomad.allocation)
+        allocations = listed | {key: gaps.note(read) for key, read in rest.items()}
         if not allocations:  # Is the node idle, or the token blind?
             gaps.note(await nomad.reads_some_namespace())
         return NomadView(index, nodes, allocations, await read_server_hosts(nomad, [node]))
@@ -126,14 +120,16 @@ class NodeObserver:
         clients = [observation.memory.client_address, *(client.http_addr for client in view.known_nodes.values())]
         hosts = [a.host for a in (*map(parse_address, clients), *(entry.address for entry in node.entries)) if a]
         own = own_addresses([agent.member.addr, *hosts])
+        if isinstance(own, Unknown):
+            return HostView(own)
         ports = open_ports()
-        beside = agent.member.addr in own or self._consul.transport.local
+        beside = agent.member.addr in own.value or self._consul.transport.local
         if isinstance(ports, Found) and not (beside and agent.member.port in ports.value):
             # Every port would look closed.
             ports = Unknown(Fault.LOCAL, "the host's ports are not visible from here (a container, or another host?)")
         if isinstance(ports, Unknown):
             return HostView(ports)
-        host = HostView(ports, own)
+        host = HostView(ports, own.value)
         [evidence] = gather_evidence(replace(observation, host=host), policy)
         return replace(host, dialled=await dial(evidence.serving.to_dial()), client_runs=await self._runs(view, node))
 

@@ -4,7 +4,7 @@ import asyncio
 import logging
 from collections.abc import Awaitable, Callable, Sequence
 
-from reconciler.clients.consul import TRANSACTION_SIZE, Consul, Fence
+from reconciler.clients.consul import FROM_THE_LEADER, TRANSACTION_SIZE, Consul, Fence
 from reconciler.clients.pacing import CONNECTIONS, for_each
 from reconciler.core.address import Address
 from reconciler.core.entry import Entry, Layer
@@ -133,7 +133,7 @@ async def _not_said_to_be_gone(consul: Consul, entries: list[Entry], progress: P
         gets = [
             {"Service": {"Verb": "get", "Node": e.node, "Service": {"ID": e.id, "Service": e.service}}} for e in batch
         ]
-        refusals = consul.refusals(await consul.send("PUT", "/v1/txn", {"consistent": ""}, gets))
+        refusals = consul.refusals(await consul.send("PUT", "/v1/txn", FROM_THE_LEADER, gets))
         return [entry for number, entry in enumerate(batch) if not refusals.get(number, "").endswith("doesn't exist")]
 
     answers = await progress.for_each("Verifying transactions", range(0, len(entries), TRANSACTION_SIZE), ask)

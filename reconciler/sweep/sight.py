@@ -1,4 +1,4 @@
-"""What both scopes need in order to observe: entries from Consul's lists, Nomad's nodes, and what stayed unseen."""
+"""What both scopes need in order to observe: the pause key, health, Nomad's nodes, and what stayed unseen."""
 
 import re
 from collections.abc import Iterable, Mapping
@@ -8,7 +8,7 @@ from typing import TypeVar
 from reconciler.clients.consul import SERVICE_READ, Consul, HealthCheck
 from reconciler.clients.nomad import Nomad
 from reconciler.clients.pacing import for_each
-from reconciler.core.allocation import Allocation, Node
+from reconciler.core.allocation import Node
 from reconciler.core.entry import SERVER_PREFIX
 from reconciler.core.observation import NOT_ASKED, PAUSE_KEY, ConsulNode
 from reconciler.core.policy import Policy
@@ -71,15 +71,6 @@ class NomadNodes:
         self._known = same | {key: read.value for key, read in reads.items() if isinstance(read, Found)}
         failure = next((read for read in reads.values() if isinstance(read, Unknown)), None)
         return failure or Found(self._known, stubs.index)
-
-
-async def look_up_the_rest(
-    nomad: Nomad, listed: Mapping[str, Read[Allocation]], nodes: Iterable[ConsulNode], gaps: Gaps
-) -> dict[str, Read[Allocation]]:
-    """Lists only save requests: they are filtered, so an allocation that they lack is looked up by ID."""
-    wanted = {entry.allocation for node in nodes for entry in node.entries if entry.allocation}
-    reads = await for_each(wanted - listed.keys(), nomad.allocation)
-    return {**listed, **{key: gaps.note(read) for key, read in reads.items()}}
 
 
 async def read_server_hosts(nomad: Nomad, nodes: Iterable[ConsulNode]) -> Listing[frozenset[str]]:

@@ -5,7 +5,6 @@ from dataclasses import dataclass, replace
 
 from reconciler.clients.agents import Agents
 from reconciler.clients.consul import Agent, Consul, Fence
-from reconciler.clients.nomad_region import read_region
 from reconciler.config.settings import Settings
 from reconciler.core.address import parse_address
 from reconciler.core.finding import Finding, Verdict
@@ -55,6 +54,7 @@ class Sweep:
             self._observer = NodeObserver(agents.consul, agents.nomad, declared)
         self._memories: dict[str, Document[Memory]] = {}
         self._fence: Fence | None = None
+        self._has_remembered = False
         self._nomad, self._region = agents.nomad, ""
 
     async def run(self, intent: Intent = Intent()) -> Report:
@@ -82,6 +82,8 @@ class Sweep:
         memory = recalled = self._recall(document, remembers)
         if intent.standby or (intent.fence and intent.fence != self._fence):
             memory = replace(memory, timers={})  # A new leader starts the grace periods afresh.
+        if scope is Scope.NODE and intent.continuous and not self._has_remembered:
+            memory = replace(memory, newest_live=frozenset())  # They may have ended while no daemon watched.
 
         progress = intent.progress or Progress()
         tokens = await self._tokens.read(gaps) if self._tokens else None  # Like entries, before Nomad is asked.
@@ -128,7 +130,7 @@ class Sweep:
         if self._settings.scope is Scope.NODE or self._nomad is None:
             return agent.config.node_name
         if not self._region:
-            region = await read_region(self._nomad)
+            region = await self._nomad.region()
             if isinstance(region, Unknown):
                 return region
             self._region = region.value.name
@@ -143,6 +145,8 @@ class Sweep:
         own_copy = document.unsaved
         stored = document.load() or Memory()
         memory = stored.in_boot(boot_id())
+        if self._settings.scope is Scope.NODE and memory.boot != stored.boot:  # No task outlives its host's boot.
+            memory = replace(memory, vanished=frozenset())
         # A file that cannot be written may have missed what ended a grace period, or that Nomad has been up.
         emboldens = memory.timers or (memory.recorded and memory.client_boot != memory.boot)
         if emboldens and remembers and not own_copy and not document.save(stored, always=True):
@@ -154,7 +158,7 @@ class Sweep:
         if intent.standby:
             memory = replace(memory, timers=latest.timers)
         document.save(keep_a_reset(memory, recalled, latest))
-        self._fence = intent.fence
+        self._fence, self._has_remembered = intent.fence, True
 
     async def _apply(
         self, consul: Consul, findings: tuple[Finding, ...], memory: Memory, fence: Fence | None, progress: Progress

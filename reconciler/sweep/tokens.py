@@ -3,8 +3,8 @@
 import logging
 from collections.abc import Sequence
 
-from reconciler.clients.api import segment
-from reconciler.clients.consul import Consul, Fence
+from reconciler.clients.api import acls_are_off, segment
+from reconciler.clients.consul import ACL_WRITE, FROM_THE_LEADER, Consul, Fence
 from reconciler.clients.consul_locks import check_fence
 from reconciler.clients.transport import Answer
 from reconciler.config.settings import Settings
@@ -21,7 +21,6 @@ from reconciler.sweep.sight import Gaps
 
 log = logging.getLogger(__name__)
 
-ACL_WRITE = 'acl = "write"'
 _NO_POLICY = "ffffffff-ffff-ffff-ffff-ffffffffffff"
 
 
@@ -90,8 +89,8 @@ class Tokens:
 
     async def _list(self, **query: str) -> Listing[list[IdentityToken]]:
         path = "/v1/acl/tokens"
-        answer = await self._consul.send("GET", path, {"consistent": "", **query}, timeout=30)
-        if isinstance(answer, Answer) and answer.status == 401 and "ACL support disabled" in answer.text:
+        answer = await self._consul.send("GET", path, FROM_THE_LEADER | query, timeout=30)
+        if acls_are_off(answer):
             return Found([])
         if isinstance(answer, Answer) and answer.status == 200 and answer.body.strip() == b"null":
             return Found([], self._consul.index(answer))

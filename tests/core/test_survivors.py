@@ -1,11 +1,12 @@
-"""An allocation that Nomad has forgotten, and that was seen to serve all the same."""
+"""An allocation that Nomad has forgotten, and that may serve all the same."""
 
 from dataclasses import replace
 
 from reconciler.core.policy import Policy
-from tests.core.world import CLIENT, NOT_FOUND, NOW, World, allocation, allocation_id, port
+from tests.core.world import CLIENT, DOWN, NOT_FOUND, NOW, World, allocation, allocation_id, port
 
 SERVING = World(read=NOT_FOUND, ports={CLIENT.port, port()})
+WATCHED = World(policy=Policy(continuous=True))
 
 
 def test_it_is_held_while_its_task_restarts_and_goes_once_quiet_for_the_grace_period():
@@ -26,3 +27,28 @@ def test_its_port_counts_even_if_nomad_gives_it_to_another_allocation():
 def test_a_reboot_forgets_it():
     assert SERVING.plan().memory.survivors
     assert not SERVING.plan().memory.in_boot("next").survivors
+
+
+def test_one_that_vanishes_under_a_daemons_eyes_is_held_without_any_sign_of_life():
+    vanished = WATCHED.then(read=NOT_FOUND)
+    assert vanished.verdict() == vanished.then().then().verdict(NOW + 86_400) == "hold breaker"
+    assert vanished.then(policy=Policy()).verdict() == "hold breaker"
+    assert vanished.then(policy=Policy(force=True)).verdict() == "remove allocation_forgotten"
+
+
+def test_an_outage_of_the_servers_does_not_end_the_watch():
+    outage = WATCHED.then(read=DOWN, clients=DOWN, index=DOWN)
+    assert WATCHED.but(memory=outage.plan().memory, read=NOT_FOUND).verdict() == "hold breaker"
+
+
+def test_one_that_vanished_goes_once_its_ports_were_quiet_for_the_grace_period():
+    quiet = WATCHED.but(ports=SERVING.ports).then(read=NOT_FOUND, ports={CLIENT.port})
+    assert quiet.verdict() == "hold unconfirmed"
+    assert quiet.then().verdict(NOW + Policy().grace) == "remove allocation_quiet"
+
+
+def test_one_that_was_seen_to_stop_or_whose_client_was_down_has_not_vanished():
+    stopping = WATCHED.then(read=allocation(desired="stop"))
+    client_down = WATCHED.then(read=DOWN, clients=DOWN, index=DOWN, ports=frozenset())
+    for before in (stopping, client_down):
+        assert WATCHED.but(memory=before.plan().memory, read=NOT_FOUND).verdict() == "remove allocation_forgotten"

@@ -6,7 +6,9 @@ import subprocess
 import pytest
 
 from reconciler.sandbox.jobs import group, job, service, task, web_job
+from tests.fleet.fleet import more_passes
 from tests.support.observer import Observer
+from tests.support.proxy import Proxy, respond
 from tests.support.wait import eventually
 
 SYNC = ("sync", "--json", "--grace", "0")
@@ -88,6 +90,39 @@ def test_tasks_that_nomads_servers_no_longer_know_are_held(own_network, new_sand
     assert (held.code, held.verdicts([ghost])) == (3, {("hold", "breaker")})
     forced = seasoned(*SYNC, "--force")
     assert (forced.findings[ghost]["outcome"], forced.verdicts(plain | udp)) == ("removed", {("hold", "still_serving")})
+
+
+def test_only_the_clients_own_404_says_that_it_runs_without_an_allocation(new_sandbox, new_cli):
+    box = new_sandbox()
+    key = "_nomad-task-11111111-2222-3333-4444-555555555555-server-old-"
+    box.host.consul.register(key, "old")
+    cli = new_cli(box)
+    with Proxy(box.host.nomad) as proxy:
+        proxy.on("^GET /v1/client/allocation/", respond(404, "unknown route"))
+        assert cli(*SYNC, env={"NOMAD_ADDR": proxy.url}).verdicts([key]) == {("hold", "unconfirmed")}
+    assert cli(*SYNC).verdicts([key]) == {("remove", "allocation_forgotten")}
+
+
+def test_a_daemon_holds_what_a_restore_took_even_if_the_client_disowns_it(new_sandbox, new_cli):
+    """Real clients do that only now and then, so a proxy gives the client's denial."""
+    box = new_sandbox()
+    box.run_job(job("older", group(tasks=[task(command=["/bin/sleep", "600"])], ports=()), Type="batch"))
+    cli, snapshot = new_cli(box), box.nomad.snapshot()
+    portless = task(services=[service("portless", None)], command=["/bin/sleep", "600"])
+    entries = box.entries(*box.run_job(job("portless", group(tasks=[portless], ports=()), Type="batch")))
+    with Proxy(box.host.nomad) as proxy:
+        proxy.on("^GET /v1/client/allocation/", respond(404, "Unknown allocation"))
+        cli.env["NOMAD_ADDR"] = proxy.url
+        daemon = cli.daemon("--grace", "0", "--interval", "500ms")
+        eventually(lambda: daemon.metric("entries", reason="allocation_live") == 1, "the daemon to see it live")
+        box.nomad.restore(snapshot)
+        # It takes Nomad's index past the old one, and leaves the client's own allocations as they are.
+        box.add_host()
+        box.run_job(job("newer", group(), host="host2"))
+        eventually(lambda: daemon.health()[0] == 200 and "index went back" not in daemon.health()[1], "the index")
+        more_passes(daemon)
+        assert daemon.metric("entries", reason="breaker") == 1
+    assert entries <= Observer(box.host.consul).everywhere()
 
 
 def test_another_nomad_clusters_entries_are_untouched(new_sandbox, new_cli):

@@ -21,7 +21,12 @@ def test_only_configured_addresses_are_this_hosts_own(own_network):
     for address in ("192.0.2.1/24", "2001:db8::1/64"):
         subprocess.run(["ip", "address", "add", address, "dev", "lo"], check=True)
     own = {"192.0.2.1", "2001:db8::1", "127.0.0.9", "localhost"}
-    assert own_addresses({*own, "192.0.2.2", "2001:db8::2", "db.example", ""}) == own
+    assert own_addresses({*own, "192.0.2.2", "2001:db8::2", "db.example", ""}).value == own
+
+
+def test_addresses_that_cannot_be_listed_are_unknown_not_foreign(monkeypatch, tmp_path):
+    monkeypatch.setattr("reconciler.host.ports._NET", tmp_path)
+    assert "addresses cannot be listed" in own_addresses({"192.0.2.1"}).cause
 
 
 def test_a_dial_tells_a_listener_from_a_closed_port():

@@ -10,6 +10,7 @@ from reconciler.core.read import Fault, Found, Unknown
 from reconciler.core.verdicts.evidence import Evidence
 
 Decision = tuple[Verdict, Reason, str]
+VANISHED = "which vanished without ending, as after a restore"
 
 
 def judge(entry: Entry, allocation_id: str, evidence: Evidence) -> Finding:
@@ -88,6 +89,7 @@ def _seen_from_the_host(entry: Entry, allocation_id: str, said: str, replaced: b
         return Verdict.HOLD, Reason.UNCONFIRMED, f"{said}, but {serves}"
     if serves.value:
         return Verdict.HOLD, Reason.STILL_SERVING, f"{said}, but one of its ports still serves"
+    memory, vanished = evidence.observation.memory, allocation_id in evidence.vanished
     if replaced and evidence.serving.client_address:
         # After a restore the client runs what its servers forgot, and UDP behind a NAT rule shows no socket.
         runs = evidence.observation.host.client_runs.get(allocation_id)
@@ -96,12 +98,14 @@ def _seen_from_the_host(entry: Entry, allocation_id: str, said: str, replaced: b
         if runs.value:
             return Verdict.HOLD, Reason.STILL_SERVING, f"{said}, but the Nomad client still has it"
         # A client may disown such an allocation and still restart its tasks, so one quiet moment proves nothing.
-        if allocation_id not in evidence.observation.memory.survivors:
+        if not (vanished or allocation_id in memory.survivors):
             return Verdict.REMOVE, Reason.ALLOCATION_FORGOTTEN, f"{said}, and a ready client runs here without it"
-    if allocation_id in evidence.observation.memory.had_sockets:
+    if allocation_id in memory.had_sockets:
         if left := evidence.timers.left(f"quiet/{allocation_id}"):
             return _in_grace(f"{said}, and its ports went quiet", left)
         return Verdict.REMOVE, Reason.ALLOCATION_QUIET, f"{said}, and its ports were quiet for the grace period"
+    if vanished:
+        return Verdict.HOLD, Reason.BREAKER, f"{said}, {VANISHED}; run `sync --force` if its tasks have stopped"
     return Verdict.HOLD, Reason.UNCONFIRMED, f"{said}, but nothing here shows that its tasks have stopped"
 
 
@@ -121,7 +125,7 @@ def _seen_from_afar(allocation_id: str, said: str, replaced: bool, evidence: Evi
     if replaced:
         fix = "run node scope on that host, or `sync --force --grace 0` if its tasks have stopped"
         if vanished:
-            return Verdict.HOLD, Reason.BREAKER, f"{said}, which vanished without ending, as after a restore; {fix}"
+            return Verdict.HOLD, Reason.BREAKER, f"{said}, {VANISHED}; {fix}"
         return Verdict.HOLD, Reason.UNCONFIRMED, f"{said}, but it may still pass a check, as after a restore; {fix}"
     return Verdict.HOLD, Reason.UNCONFIRMED, f"{said}, but its host is alive; node scope there can tell more"
 
