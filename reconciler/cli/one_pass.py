@@ -1,25 +1,51 @@
-"""What `plan` and `sync` share: one pass, its report, and a quick end."""
+"""What `plan`, `sync` and the two hooks share: a quick start, the report, and a quick end."""
 
 import gc
 import os
 import sys
-from typing import Any, NoReturn
+import time
+from collections.abc import Awaitable, Callable
+from typing import TYPE_CHECKING, Any, NoReturn
+
+if TYPE_CHECKING:
+    from reconciler.cli.wiring import Wiring
+    from reconciler.core.report import Report
+
+Work = Callable[["Wiring"], Awaitable["Report"]]
 
 
 def run_pass(flags: dict[str, Any], deadline: float | None, as_json: bool, **intent: Any) -> NoReturn:
-    # A fleet's pass makes a million objects that all live until the end. Searching them for garbage, and then freeing
-    # them one by one, would take a fifth of the run.
+    async def work(wiring: "Wiring") -> "Report":
+        from reconciler.cli.progress import run_showing_progress
+        from reconciler.sweep.sweep import Intent
+
+        return await run_showing_progress(wiring.sweep(), Intent(**intent))
+
+    _run(work, flags, deadline, as_json, hook=False)
+
+
+def run_hook(work: Work, flags: dict[str, Any], deadline: float, as_json: bool) -> NoReturn:
+    _run(work, {**flags, "scope": "node"}, deadline, as_json, hook=True)
+
+
+def _run(work: Work, flags: dict[str, Any], deadline: float | None, as_json: bool, *, hook: bool) -> NoReturn:
+    started = time.monotonic()
+    # Modules, and a fleet's million objects, all live until the end. Searching them for garbage, and every installed
+    # package for plugins, would take a quarter of the run.
     gc.disable()
     os.environ["PYDANTIC_DISABLE_PLUGINS"] = "__all__"
     from reconciler.cli.output import show
-    from reconciler.cli.progress import run_showing_progress
     from reconciler.cli.wiring import execute, settings_from
-    from reconciler.sweep.sweep import Intent
 
     settings = settings_from(flags)
-    report = execute(settings, lambda wiring: run_showing_progress(wiring.sweep(), Intent(**intent)), deadline)
+    if hook:
+        gc.freeze()
+        gc.enable()  # It may wait for Consul for a long time, and each try leaves garbage.
+        # The imports count towards its deadline, but on a machine that crawls they must not use it all up.
+        deadline = deadline and max(deadline - (time.monotonic() - started), deadline / 2)
+    report = execute(settings, work, deadline)
     show(report, as_json)
     left_to_the_system: list[object] = [report]
     left_to_the_system.append(left_to_the_system)  # A frozen cycle is never freed.
     gc.freeze()
-    sys.exit(report.exit_code())
+    sys.exit(report.exit_code(hook=hook))

@@ -2,7 +2,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from reconciler.cli.hook import run_hook
+from reconciler.cli.one_pass import run_hook
 from reconciler.cli.options import Duration, options
 
 if TYPE_CHECKING:

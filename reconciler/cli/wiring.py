@@ -34,9 +34,9 @@ def settings_from(flags: dict[str, Any]) -> Settings:
 def open_jobs(settings: Settings, agents: Agents, database: Database) -> DeclaredJobs | None:
     if settings.jobs is None:
         return None
-    from reconciler.cli.jobs import declared_jobs
+    from reconciler.declared.jobs import Jobs  # The job parser is slow to import.
 
-    return declared_jobs(settings, agents, database)
+    return Jobs(settings, agents.consul, database)
 
 
 @dataclass(frozen=True, slots=True)

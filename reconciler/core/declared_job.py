@@ -4,7 +4,6 @@ from dataclasses import dataclass
 from typing import Any
 
 from reconciler.core.declared_task import DeclaredTask, Origin
-from reconciler.core.entry import SIDECAR_SUFFIX
 from reconciler.core.job import Check, Service
 
 
@@ -29,9 +28,7 @@ class DeclaredEntry:
 
     @property
     def names(self) -> dict[str, str]:
-        """Service names by entry ID: its own, and its sidecar's."""
-        sidecar = self.service.connect and self.service.connect.sidecar_service
-        return {self.id + end: self.service.name + end for end in (["", SIDECAR_SUFFIX] if sidecar else [""])}
+        return self.service.names(self.id)
 
 
 @dataclass(frozen=True, slots=True)

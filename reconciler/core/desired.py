@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from reconciler.core.allocation import Allocation, Node
-from reconciler.core.entry import ALLOCATION_PREFIX, SIDECAR_SUFFIX
+from reconciler.core.entry import ALLOCATION_PREFIX
 from reconciler.core.environment import interpolate, variables
 from reconciler.core.job import Service
 from reconciler.core.payload import Payload
@@ -22,11 +22,7 @@ class Registration:
 
     @property
     def names(self) -> dict[str, str]:
-        """Service names by entry ID: its own, and that of the sidecar which Consul adds."""
-        names = {self.id: self.service.name}
-        if self.service.connect and self.service.connect.sidecar_service:
-            names[self.id + SIDECAR_SUFFIX] = self.service.name + SIDECAR_SUFFIX
-        return names
+        return self.service.names(self.id)
 
 
 @dataclass(frozen=True, slots=True)

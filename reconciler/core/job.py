@@ -4,6 +4,7 @@ from typing import Any
 
 from pydantic import Field
 
+from reconciler.core.entry import SIDECAR_SUFFIX
 from reconciler.core.payload import Map, Payload, Slice
 
 
@@ -94,6 +95,11 @@ class Service(Payload):
     weights: Weights | None = None
     checks: Slice[Check] = ()
     connect: Connect | None = None
+
+    def names(self, entry_id: str) -> dict[str, str]:
+        """Service names by entry ID: its own, and that of the sidecar which Consul adds."""
+        sidecar = self.connect and self.connect.sidecar_service
+        return {entry_id + end: self.name + end for end in (["", SIDECAR_SUFFIX] if sidecar else [""])}
 
 
 class RestartPolicy(Payload):
