@@ -4,10 +4,10 @@ Consul is real, with ACLs; its nodes have no agents and its entries no checks. T
 machine, so Nomad is a stand-in that serves copies of answers recorded from a real one at the start of the run. Each
 entry has an allocation of its own. The commands run as processes, from their start to their last line of `--json`.
 
-The bare reads are the requests that a plan needs, over as many connections, with the bodies thrown away. The script
-uses python-consul2: it reads each node, looks up each allocation, and deregisters what has finished. It takes the same
-time for every node, so it is timed on a tenth of them and multiplied by ten. `python -m benchmarks.fleet` times it on
-all of them, which takes some minutes.
+The bare reads are the requests that a plan needs, over as many connections, with the bodies thrown away. They take
+turns with the plan five times, and the figures are the medians. The script uses python-consul2: it reads each node,
+looks up each allocation, and deregisters what has finished. It takes the same time for every node, so it is timed on a
+tenth of them and multiplied by ten. `python -m benchmarks.fleet` times it on all of them, which takes some minutes.
 """
 
 import asyncio
@@ -33,6 +33,7 @@ from tests.support.cli import Cli
 from tests.support.observer import Observer
 
 NODES = 2000
+ROUNDS = 5
 MEGABYTES = 300
 # A child inherits its parent's peak size, so a small process starts the command and reports on it.
 _MEASURE = """
@@ -142,9 +143,9 @@ def _measure(box, recorded, nodes, *, script_nodes=0):
         closing(Cli(box, env=fleet_env(box) | {"NOMAD_ADDR": nomad.url})) as cli,
     ):
         asyncio.run(_bare_reads(cli.env, nodes))  # The stand-in renders its answers.
-        rounds = [(asyncio.run(_bare_reads(cli.env, nodes)), _command(cli, "plan", stale=stale)) for _ in range(2)]
-        found.reads = min(reads for reads, _ in rounds)
-        found.plan = min((plan for _, plan in rounds), key=lambda plan: plan.seconds)
+        rounds = [(asyncio.run(_bare_reads(cli.env, nodes)), _command(cli, "plan", stale=stale)) for _ in range(ROUNDS)]
+        found.reads = sorted(reads for reads, _ in rounds)[ROUNDS // 2]
+        found.plan = sorted((plan for _, plan in rounds), key=lambda plan: plan.seconds)[ROUNDS // 2]
         if script_nodes:
             found.script = _script(box, nomad.url, script_nodes) * nodes / script_nodes
             _register(box, entry, range(script_nodes), only_finished=True)
