@@ -1,17 +1,22 @@
 """What only `doctor` asks of the agents. No model here has a field for a token's secret, which `self` returns."""
 
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager
 from datetime import datetime
-from typing import Annotated
+from typing import Annotated, TypeVar
 
 from pydantic import Field
 
-from reconciler.clients.api import Api, segment
+from reconciler.clients.api import Api, acls_are_off, segment
 from reconciler.clients.consul import AGENT_READ, Agent, Consul
 from reconciler.clients.nomad import Nomad
-from reconciler.clients.transport import Answer
+from reconciler.clients.transport import Answer, Transport
+from reconciler.config.credentials import Credentials
+from reconciler.config.settings import Endpoint
 from reconciler.core.payload import Payload, Slice
 from reconciler.core.read import Absent, Found, Listing, Read, Unknown
 
+A = TypeVar("A", bound=Api)
 NOMAD_AGENT_READ = 'agent { policy = "read" }'
 
 
@@ -93,6 +98,17 @@ class NomadAgent(Payload):
         return self.stats.get("client", {}).get("node_id", "")
 
 
+@asynccontextmanager
+async def apart(shared: A, endpoints: Sequence[Endpoint], credentials: Credentials) -> AsyncIterator[A]:
+    """A client like `shared`, for trying other addresses or another token."""
+    api = type(shared)(Transport(shared.source, endpoints, credentials))
+    api.transport.deadline, api.always = shared.transport.deadline, shared.always
+    try:
+        yield api
+    finally:
+        await api.transport.close()
+
+
 async def consul_agent(consul: Consul) -> Listing[ConsulAgent]:
     return await consul.get("/v1/agent/self", ConsulAgent, needs=AGENT_READ)
 
@@ -101,16 +117,11 @@ async def nomad_agent(nomad: Nomad) -> Listing[NomadAgent]:
     return await nomad.get("/v1/agent/self", NomadAgent, needs=NOMAD_AGENT_READ)
 
 
-async def leader(api: Api) -> Listing[str]:
-    """Takes no right. Empty while there is none."""
-    return await api.get("/v1/status/leader", str, needs="")
-
-
 async def own_token(api: Api) -> Read[Token]:
     """Absent with ACLs off. A NomadToken from Nomad."""
     path = "/v1/acl/token/self"
     answer = await api.send("GET", path)
-    if isinstance(answer, Answer) and answer.status in {400, 401} and "ACL support disabled" in answer.text:
+    if acls_are_off(answer):
         return Absent()
     read: Listing[Token] = api.decode(answer, path, NomadToken if api.source == "nomad" else Token, "")
     return Absent() if isinstance(read, Found) and read.value.accessor_id == "acls-disabled" else read

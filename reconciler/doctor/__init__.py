@@ -1,1 +1,1 @@
-"""Diagnosis of connections, tokens and set-up. It changes nothing."""
+"""What `doctor`, `explain` and `remove` find out about the agents and the entries. Nothing here changes anything."""

@@ -44,6 +44,10 @@ def failed(name: str, read: Unknown) -> Check:
     return fault(name, read.cause, read.fix)
 
 
+def add(rules: str) -> str:
+    return f"add to its policy: {rules}"
+
+
 def some(names: Iterable[str]) -> str:
     """The first few, so that a check stays one line."""
     ordered = sorted(set(names))

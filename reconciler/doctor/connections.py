@@ -11,6 +11,7 @@ from urllib.parse import urlsplit
 from reconciler.clients.diagnosis import ConsulAgent, ConsulLimits
 from reconciler.clients.pacing import CONNECTIONS
 from reconciler.core.address import parse_address
+from reconciler.core.read import Found
 from reconciler.doctor.check import Check, fault, ok, skipped, warning
 from reconciler.host.ports import own_addresses
 
@@ -24,7 +25,7 @@ _EFFECT = "templates hang, and Nomad cannot register or deregister"
 def check_connections(url: str, agent: ConsulAgent | None, *, answers: bool) -> Check:
     """Counted on this host's sockets, since an agent at its limit does not answer."""
     address, config = urlsplit(url), agent.debug_config if agent else ConsulLimits()
-    if address.scheme != "unix" and not own_addresses([address.hostname or ""]):
+    if address.scheme != "unix" and own_addresses([address.hostname or ""]) == Found(frozenset()):
         return skipped(_NAME, "they can only be counted on the Consul agent's own host")
     listeners = (parse_address(text.partition("://")[2]) for text in config.http_addrs + config.https_addrs)
     counts = _established({listener.port for listener in listeners if listener} or {address.port or 0})

@@ -9,17 +9,17 @@ from reconciler.core.allocation import Node
 from reconciler.core.duration import format_duration, parse_duration
 from reconciler.core.read import Fault, Unknown
 from reconciler.doctor.check import Check, fault, ok, skipped, warning
-from reconciler.doctor.systemd import Unit, Units
-from reconciler.doctor.versions import parse_version
+from reconciler.doctor.systemd import Unit, Units, edit_unit
+from reconciler.doctor.versions import before, parse_version, release_of
 from reconciler.lifecycle.units import DRAIN
 
 _NAME = "drain_on_shutdown"
 _INSTEAD = f"or drop drain_on_shutdown and enable {DRAIN}"
-_DEFAULT_DEADLINE = 3600.0
+_DEFAULT_DEADLINE = "1h"
 _NOMADS_MARGIN = 5.0  # What the agent waits beyond the deadline.
 
 
-async def check_drain(nomad: Nomad, client: Node, units: Units | None, restores: bool) -> list[Check]:
+async def check_drain(nomad: Nomad, client: Node, units: Units | None, *, restores: bool) -> list[Check]:
     agent = await nomad_agent(nomad)
     if isinstance(agent, Unknown):
         needs = f"reading Nomad's configuration takes a token with {NOMAD_AGENT_READ}"
@@ -54,15 +54,14 @@ def _signal(config: NomadConfig, unit: Unit | None) -> Iterator[Check]:
 
 
 def _release(client: Node) -> Iterator[Check]:
-    text = client.attributes.get("nomad.version", "")
-    version = parse_version(text)
-    if version and version < (1, 10, 1):
+    text = release_of(client)
+    if before(text, (1, 10, 1)):
         detail = f"Nomad {text} exits 5s into the drain, whatever the deadline, and leaves its services registered"
         yield fault(_NAME, detail, f"upgrade to 1.10.3 or later, {_INSTEAD}")
-    elif version and version < (1, 10, 3):
+    elif before(text, (1, 10, 3)):
         detail = f"Nomad {text} can stop waiting for the drain when journald closes its log"
         yield warning(_NAME, detail, f"upgrade to 1.10.3 or later, {_INSTEAD}")
-    elif version == (1, 11, 0):
+    elif parse_version(text) == (1, 11, 0):
         yield fault(_NAME, f"Nomad {text} refuses a node's drain of itself", f"upgrade to 1.11.1 or later, {_INSTEAD}")
 
 
@@ -70,8 +69,8 @@ def _settings(drain: DrainOnShutdown, unit: Unit | None, restores: bool) -> Iter
     if drain.force:
         yield warning(_NAME, "Nomad ignores its `force`", "use a short `deadline` instead")
     try:
-        needed = (parse_duration(drain.deadline) if drain.deadline else _DEFAULT_DEADLINE) + _NOMADS_MARGIN
-    except ValueError:  # Go takes a sign too.
+        needed = parse_duration((drain.deadline or _DEFAULT_DEADLINE).removeprefix("+")) + _NOMADS_MARGIN
+    except ValueError:  # A negative one.
         needed = _NOMADS_MARGIN
     if unit and unit.stop_timeout < needed:
         detail = f"systemd kills Nomad after {format_duration(unit.stop_timeout)}, before the drain's deadline"
@@ -84,5 +83,5 @@ def _settings(drain: DrainOnShutdown, unit: Unit | None, restores: bool) -> Iter
 def _order(units: Units, nomad: Unit) -> Iterator[Check]:
     for consul in units.running("consul"):
         if not units.starts_after(nomad.name, consul.name):
-            fix = f"run `systemctl edit {nomad.name}`, and add under [Unit]: After={consul.name}"
+            fix = edit_unit(nomad.name, f"After={consul.name}")
             yield fault(_NAME, f"{consul.name} may stop during the drain, and Nomad then cannot deregister", fix)

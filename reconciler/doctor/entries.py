@@ -1,5 +1,6 @@
-"""Where Nomad, the agent and the catalog disagree, and why."""
+"""What a pass finds: where Nomad, the agent and the catalog disagree and why, and what holds removals back."""
 
+import asyncio
 import shlex
 from collections.abc import Iterator, Sequence
 
@@ -8,15 +9,46 @@ from reconciler.core.entry import Layer
 from reconciler.core.finding import Finding, Outcome, Reason, Verdict
 from reconciler.core.observation import PAUSE_KEY
 from reconciler.core.policy import Scope
-from reconciler.core.read import Unknown
+from reconciler.core.read import Found, Unknown
 from reconciler.core.report import Report
 from reconciler.core.verdicts.evidence import Evidence
-from reconciler.doctor.check import Check, fault, ok, some, warning
-from reconciler.doctor.links import OWN_TOKEN, cut_off_from_consul
-from reconciler.doctor.versions import Version, parse_version
+from reconciler.doctor.check import Check, Status, fault, ok, skipped, some, warning
+from reconciler.doctor.links import OWN_TOKEN, check_links, cut_off_from_consul
+from reconciler.doctor.versions import before, release_of
+from reconciler.sweep.sweep import Intent, Sweep
+
+_SETTLING = 1.0  # Longer than a registration takes to travel from Nomad to the catalog.
 
 
-def disagreements(report: Report) -> dict[str, Finding]:
+async def look_twice(sweep: Sweep) -> tuple[Report, list[Finding]]:
+    """A pass without its writes, and the disagreements that a second one confirms."""
+    report = await sweep.run(Intent(look_only=True))
+    if not (first := _disagreements(report)):
+        return report, []
+    await asyncio.sleep(_SETTLING)
+    report = await sweep.run(Intent(look_only=True))
+    return report, [finding for key, finding in _disagreements(report).items() if key in first]
+
+
+def check_entries(
+    report: Report, lasting: Sequence[Finding], nodes: Sequence[Evidence], consul_release: str, *, acls: bool
+) -> Iterator[Check]:
+    if report.observation is None or not any(evidence.node.whole for evidence in nodes):
+        yield skipped("entries", "Consul's entries could not be read")
+        return
+    knows_nomad = isinstance(report.observation.nomad.nodes, Found)
+    yield from check_links(nodes) if knows_nomad else [skipped("link", "Nomad's nodes were not read")]
+    if report.scope is Scope.CLUSTER:
+        yield skipped("ghosts", "only node scope can compare an agent with the catalog and with Nomad")
+    else:
+        [here] = nodes
+        for check in (_ghosts(lasting, here, consul_release, acls), *_registrations(lasting, here, report)):
+            partial = check.status is Status.OK and not report.complete  # Then finding nothing proves nothing.
+            yield skipped(check.name, "not everything could be seen") if partial else check
+    yield from _removals(report)
+
+
+def _disagreements(report: Report) -> dict[str, Finding]:
     """By ID, what one of the three lacks. For a moment, any registration or deregistration looks like this."""
     if report.scope is not Scope.NODE or report.observation is None:
         return {}
@@ -31,36 +63,33 @@ def disagreements(report: Report) -> dict[str, Finding]:
     }
 
 
-def check_ghosts(
-    lasting: Sequence[Finding], evidence: Evidence, version: Version | None, acls: bool
-) -> Iterator[Check]:
+def _ghosts(lasting: Sequence[Finding], evidence: Evidence, consul_release: str, acls: bool) -> Check:
     ghosts = [f for f in lasting if f.entry and Layer.AGENT not in f.entry.layers]
     if not ghosts:
-        yield ok("ghosts", "the catalog has nothing that the agent lacks")
-        return
-    why, cure = _why_not_deleted(evidence.node.name, version, acls)
+        return ok("ghosts", "the catalog has nothing that the agent lacks")
+    why, cure = _why_not_deleted(evidence.node.name, consul_release, acls)
     by_hand = [f.id for f in ghosts if not f.stale and f.reason is not Reason.ALLOCATION_LIVE]
     steps = ["`sync` removes those that are stale"] if any(f.stale for f in ghosts) else []
     if by_hand:
         steps.append(f"clear each that no longer runs, as in `consul-reconciler remove {shlex.quote(by_hand[0])}`")
     detail = f"the catalog has entries of {some(f.service for f in ghosts)} that the agent lacks: {why}"
-    yield fault("ghosts", detail, "; ".join([*steps, cure]))
+    return fault("ghosts", detail, "; ".join([*steps, cure]))
 
 
-def _why_not_deleted(node: str, version: Version | None, acls: bool) -> tuple[str, str]:
+def _why_not_deleted(node: str, consul_release: str, acls: bool) -> tuple[str, str]:
     """Which token the agent deletes with depends on its release. Only its log has the refusal itself."""
     if not acls:
         why = "they were written straight into the catalog, or the agent's delete did not reach the servers"
         return why, "the agent's next full sync should drop them; if not, see its log"
     logged = "the agent logs `Service deregistration blocked by ACLs`"
     agent_token = f"give the agent's own token (acl.tokens.agent) {rule('node', node, 'write')}"
-    if version is None or version >= (1, 15):
+    if not before(consul_release, (1, 15)):
         return f"the agent deletes with its own token, which is gone or may not write this node ({logged})", agent_token
     why = f"the agent deletes with the token that registered each, which was probably revoked ({logged})"
     return why, "to prevent it, revoke a token only after its services are gone, or upgrade Consul to 1.15"
 
 
-def check_registrations(lasting: Sequence[Finding], evidence: Evidence, report: Report) -> Iterator[Check]:
+def _registrations(lasting: Sequence[Finding], evidence: Evidence, report: Report) -> Iterator[Check]:
     name = "registrations"
     missing = sorted({f.service for f in lasting if f.verdict is Verdict.MISSING})
     unsynced = {f.service for f in lasting if f.entry and Layer.CATALOG not in f.entry.layers}
@@ -78,15 +107,13 @@ def _register(missing: Sequence[str], evidence: Evidence, report: Report) -> str
     if cut_off_from_consul(evidence):
         return f"repair {OWN_TOKEN}, and restart Nomad"
     fix = f"check that {OWN_TOKEN}, or the workload's, is valid and has {rule('service', missing[0], 'write')}"
-    versions = [
-        parse_version(c.attributes.get("nomad.version", "")) for c in (evidence.link.ready if evidence.link else ())
-    ]
-    if any(version and version < (1, 9, 1) for version in versions) and any(f.stale for f in report.findings):
+    clients = evidence.link.ready if evidence.link else ()
+    if any(before(release_of(client), (1, 9, 1)) for client in clients) and any(f.stale for f in report.findings):
         return f"run `sync`: before 1.9.1, one entry that Nomad cannot remove blocks the rest; or {fix}"
     return f"{fix}; Nomad's log has Consul's refusal"
 
 
-def check_pass(report: Report) -> Iterator[Check]:
+def _removals(report: Report) -> Iterator[Check]:
     name = "entries"
     if stale := [f for f in report.findings if f.stale]:
         detail = f"{len(stale)} of {len(report.findings)} are stale: {some(f.service for f in stale)}"
@@ -97,6 +124,7 @@ def check_pass(report: Report) -> Iterator[Check]:
         yield fault(name, f"entries of {some(f.service for f in returned)} keep coming back", returned[0].detail)
     if report.paused:
         yield warning("brakes", "removals are paused", f"to resume: consul kv delete {PAUSE_KEY}")
+    # It also holds single entries, whose allocations vanished.
     if held := report.breaker or next((f.detail for f in report.findings if f.reason is Reason.BREAKER), ""):
         cause, _, fix = held.rpartition("; ")
         yield warning("brakes", f"the breaker is open: {cause}", fix)

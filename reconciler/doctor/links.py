@@ -14,10 +14,8 @@ _WRONG_CLUSTER = "point NOMAD_ADDR or nomad.addresses at the Nomad cluster that 
 
 
 def check_links(nodes: Sequence[Evidence]) -> Iterator[Check]:
-    """Nomad's nodes must have been read."""
+    """Nomad's nodes must have been read, and one of these in whole."""
     whole = [evidence for evidence in nodes if evidence.node.whole]
-    if not whole:
-        return
     yield _this_host(whole[0]) if whole[0].local else _the_cluster(whole)
     if blind := [client.name for evidence in whole for client in cut_off_from_consul(evidence)]:
         detail = f"the Nomad client {some(blind)} cannot read its Consul agent, so it cannot register or deregister"

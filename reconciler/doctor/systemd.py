@@ -37,6 +37,12 @@ class Units:
         found = [unit for unit in found if unit.active] or found
         return [unit for unit in found if "server" not in unit.name] or found
 
+    @property
+    def drains(self) -> bool:
+        """The drain unit is installed with the others, and optional."""
+        unit = self.by_name.get(DRAIN)
+        return unit is not None and (unit.active or unit.enabled)
+
     def starts_after(self, later: str, earlier: str) -> bool:
         """Directly, or through other units."""
         seen: set[str] = set()
@@ -47,6 +53,10 @@ class Units:
             seen |= new
             queue += new
         return earlier in seen
+
+
+def edit_unit(name: str, line: str) -> str:
+    return f"run `systemctl edit {name}`, and add under [Unit]: {line}"
 
 
 async def read_units() -> Read[Units]:

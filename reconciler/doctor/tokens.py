@@ -6,13 +6,14 @@ from contextlib import suppress
 
 from reconciler.clients.api import Api
 from reconciler.clients.diagnosis import Token, own_token
+from reconciler.clients.nomad import Nomad
 from reconciler.config.settings import Agent
 from reconciler.core.read import Absent, Fault, Found, Read, Unknown
-from reconciler.doctor.check import Check, failed, fault, ok, warning
+from reconciler.doctor.check import Check, failed, ok, warning
 from reconciler.doctor.expiry import expires_soon
 
 # ACLs are on, and the agent will not describe the token: none is set, or it is a workload identity.
-UNDESCRIBED = Found(Token(accessor_id=""))
+_UNDESCRIBED = Found(Token(accessor_id=""))
 
 
 async def check_token(api: Api, settings: Agent) -> tuple[list[Check], Read[Token]]:
@@ -24,16 +25,17 @@ async def check_token(api: Api, settings: Agent) -> tuple[list[Check], Read[Toke
     if isinstance(token, Absent):
         return [ok(name, "ACLs are off, so none is needed")], token
     if not secret.value:
-        return [ok(name, "none is set, so the agent's default applies")], UNDESCRIBED
-    if api.source == "nomad" and secret.value.startswith("eyJ"):
-        return [ok(name, "a workload identity")], UNDESCRIBED
+        return [ok(name, "none is set, so the agent's default applies")], _UNDESCRIBED
+    if isinstance(api, Nomad):
+        # Nomad describes no workload identity, and old releases describe an expired token. This read refuses a bad one.
+        if isinstance(accepted := await api.allocations_index(), Unknown):
+            return [failed(name, accepted)], accepted
+        if secret.value.startswith("eyJ"):
+            return [ok(name, "a workload identity")], _UNDESCRIBED
     if isinstance(token, Found):
         return list(_valid(name, token.value, settings)), token
-    if token.fault is Fault.DENIED:  # Any valid token may read itself.
-        where = settings.token_file or f"the variable, or in {api.source}.token_file"
-        detail = f"{api.name} does not know the token: it is wrong, revoked or expired"
-        return [fault(name, detail, f"put a valid one in {where}")], token
-    return [failed(name, token)], token
+    # Any valid token may read itself.
+    return [failed(name, api.unknown_token() if token.fault is Fault.DENIED else token)], token
 
 
 def _valid(name: str, token: Token, settings: Agent) -> Iterator[Check]:

@@ -9,7 +9,7 @@ from pathlib import Path
 from reconciler.config.settings import Settings
 from reconciler.core.read import Absent, Read, Unknown
 from reconciler.doctor.check import Check, fault, ok, skipped, some, warning
-from reconciler.doctor.systemd import Units
+from reconciler.doctor.systemd import Units, edit_unit
 from reconciler.lifecycle.units import DAEMON, DRAIN, HOOKS
 
 _NAME = "units"
@@ -35,7 +35,7 @@ def _armed(units: Units) -> Iterator[Check]:
         (DRAIN, "this host will not drain at shutdown", fault),
     ):
         unit = units.by_name.get(name)
-        if unit is None or (name == DRAIN and not unit.active and not unit.enabled):  # That one is optional.
+        if unit is None or (name == DRAIN and not units.drains):
             continue
         if not unit.active:
             yield report(_NAME, f"{name} is not active, so {effect}", f"systemctl enable --now {name}")
@@ -51,21 +51,19 @@ def _order(units: Units) -> Iterator[Check]:
         yield fault(_NAME, f"{some(cycle)} are ordered in a cycle, so systemd drops one of them at boot", fix)
         return
 
-    def edit(name: str, line: str) -> str:
-        return f"run `systemctl edit {name}`, and add under [Unit]: {line}"
-
     consuls, nomads = ([unit.name for unit in units.running(program)] for program in ("consul", "nomad"))
     for consul in consuls:
         if not units.starts_after(HOOKS, consul):
-            yield fault(_NAME, f"{consul} may stop before the shutdown hook has run", edit(HOOKS, f"After={consul}"))
+            yield fault(
+                _NAME, f"{consul} may stop before the shutdown hook has run", edit_unit(HOOKS, f"After={consul}")
+            )
     for nomad in nomads:
         if not units.starts_after(nomad, HOOKS):
             detail = f"{nomad} may still run after the shutdown hook, and register its services again"
-            yield fault(_NAME, detail, edit(HOOKS, f"Before={nomad}"))
-    drain = units.by_name.get(DRAIN)
-    for agent in (*consuls, *nomads) if drain and (drain.active or drain.enabled) else ():
+            yield fault(_NAME, detail, edit_unit(HOOKS, f"Before={nomad}"))
+    for agent in (*consuls, *nomads) if units.drains else ():
         if not units.starts_after(DRAIN, agent):
-            yield fault(_NAME, f"{agent} may stop before the drain has ended", edit(DRAIN, f"After={agent}"))
+            yield fault(_NAME, f"{agent} may stop before the drain has ended", edit_unit(DRAIN, f"After={agent}"))
 
 
 def _files(units: Units, settings: Settings) -> Iterator[Check]:

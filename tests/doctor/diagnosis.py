@@ -1,5 +1,7 @@
 """`doctor --json`, read for a test."""
 
+import json
+import subprocess
 from uuid import uuid4
 
 
@@ -27,6 +29,14 @@ class Diagnosis:
 def diagnose(cli, *args, **env):
     result = cli("doctor", "--json", *args, env=env)
     return Diagnosis(result.code, result.json)
+
+
+def diagnose_under(wrapper, cli, *args, **env):
+    """`wrapper` is a command that runs its arguments, such as `unshare`."""
+    argv = [*wrapper, *cli.argv("doctor", "--json", *args)]
+    done = subprocess.run(argv, env=cli.environment(env), capture_output=True, check=False, timeout=120)
+    assert done.stdout, done.stderr
+    return Diagnosis(done.returncode, json.loads(done.stdout))
 
 
 def unique(prefix):

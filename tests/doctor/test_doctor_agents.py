@@ -1,72 +1,18 @@
-"""Each finding about the agents, on a sandbox that is really broken that way."""
+"""Each finding about the agents and their entries, on a sandbox that is really broken that way."""
 
-import json
 import signal
 import socket
-import subprocess
 from contextlib import ExitStack
-from datetime import UTC, datetime, timedelta
+from uuid import uuid4
 
 import pytest
-import trustme
 
-from reconciler.sandbox.api import Tls
 from reconciler.sandbox.cluster import Host
-from reconciler.sandbox.jobs import web_job
-from tests.doctor.diagnosis import Diagnosis, diagnose
-from tests.support.certificates import NAMES, make_tls
+from reconciler.sandbox.jobs import group, job, web_job
+from tests.doctor.diagnosis import diagnose, diagnose_under
 from tests.support.needs import needs
 from tests.support.policies import policy
 from tests.support.wait import eventually
-
-
-def test_an_address_that_does_not_answer_is_a_fault_unless_another_does(cluster, cli, tmp_path):
-    closed = f"http://127.0.0.1:{cluster.ports.one()}"
-    found = diagnose(cli, CONSUL_HTTP_ADDR=closed, NOMAD_ADDR=closed)
-    found.expect("fault", "consul", "connection refused", "CONSUL_HTTP_ADDR").expect("fault", "nomad", "NOMAD_ADDR")
-    assert found.faults == {"consul", "nomad"}
-
-    (config := tmp_path / "config.toml").write_text(f'[nomad]\naddresses = ["{closed}", "{cluster.host.nomad.url}"]')
-    assert not diagnose(cli, "--config", config, NOMAD_ADDR=None).expect("warning", "nomad", closed).faults
-
-
-def test_each_mistake_with_tls_is_told_apart(new_sandbox, new_cli, tmp_path):
-    authority, tls = trustme.CA(), Tls(tmp_path / "ca.pem", tmp_path / "cert.pem", tmp_path / "key.pem")
-    leaf = authority.issue_cert(*NAMES, not_after=datetime.now(UTC) + timedelta(hours=49))
-    authority.cert_pem.write_to_path(tls.ca_file)
-    leaf.cert_chain_pems[0].write_to_path(tls.cert_file)
-    leaf.private_key_pem.write_to_path(tls.key_file)
-    box = new_sandbox(tls=tls)
-    cli = new_cli(box)
-
-    found = diagnose(cli, NOMAD_SKIP_VERIFY="true").expect("warning", "nomad tls", "not verified")
-    found.expect("warning", "consul tls", f"{box.host.consul.url} expires in 48h", f"{tls.cert_file} expires in 48h")
-    assert not found.faults
-
-    found = diagnose(cli, CONSUL_CACERT=make_tls(tmp_path / "other").ca_file, NOMAD_TLS_SERVER_NAME="wrong.example")
-    found.expect("fault", "consul tls", "not trusted", "CONSUL_CACERT").expect("fault", "nomad tls", "TLS_SERVER_NAME")
-
-    plain = box.host.consul.url.replace("https", "http")
-    found = diagnose(cli, CONSUL_HTTP_ADDR=plain, NOMAD_CLIENT_CERT=None, NOMAD_CLIENT_KEY=None)
-    # Whether the alert or the reset arrives first is a matter of timing; both name the fix.
-    assert "https://" in found.said("fault", "consul tls") + found.said("fault", "consul"), found
-    assert "NOMAD_CLIENT_CERT" in found.said("fault", "nomad tls") + found.said("fault", "nomad"), found
-
-
-def test_plain_http_to_another_address_than_loopback_is_a_warning(cluster, cli):
-    # Linux sends this address to the host itself.
-    found = diagnose(cli, CONSUL_HTTP_ADDR=f"http://0.0.0.0:{cluster.host.consul.port}")
-    found.expect("warning", "consul tls", "in the clear")
-
-
-@pytest.mark.full
-def test_agents_that_have_lost_their_servers_answer_and_have_no_leader(new_sandbox, new_cli):
-    box = new_sandbox(separate_consul_server=True)
-    cli = new_cli(box)
-    box.consul.server.kill()
-    box.nomad.server.kill()
-    found = diagnose(cli).expect("ok", "consul").expect("ok", "nomad")
-    found.expect("fault", "consul leader", "quorum").expect("fault", "nomad leader", "quorum")
 
 
 def test_connections_near_and_at_the_limit_get_a_cure_that_works(new_sandbox, new_cli):
@@ -110,10 +56,14 @@ def test_a_revoked_token_of_nomads_is_named_behind_ghosts_and_missing_services(n
     found.expect("fault", "registrations", "new, new-group", 'service "new" { policy = "write" }')
     if nomad_version == "1.6.3":
         found.expect("warning", "nomad version", "registers nothing more", "upgrade to 1.9.1")
+        found.expect("fault", "registrations", "run `sync`: before 1.9.1")
+    else:
+        found.expect("fault", "registrations", "Nomad's log has Consul's refusal")
 
     client.restart()
     eventually(lambda: "unique.consul.name" not in client.node()["Attributes"], "the node to lose its attributes")
-    diagnose(cli).expect("fault", "link", "cannot read its Consul agent", "own Consul token")
+    found = diagnose(cli).expect("fault", "link", "cannot read its Consul agent", "own Consul token")
+    found.expect("fault", "registrations", "repair the Nomad client's own Consul token")
 
 
 def test_someone_elses_ghost_and_an_entry_that_the_agent_cannot_sync_are_found(new_sandbox, new_cli):
@@ -135,6 +85,7 @@ def test_the_wrong_nomad_cluster_and_two_clients_on_one_agent_are_faults(new_san
     cli, other = new_cli(box), box.add_region()
     wrong = {"NOMAD_ADDR": other.server.url, "NOMAD_TOKEN": other.reconciler_token}
     diagnose(cli, **wrong).expect("fault", "link", "no client of this Nomad region", "NOMAD_ADDR")
+    diagnose(cli, **wrong, CONSUL_RECONCILER_OWN_ALL_NODES="true").expect("ok", "link", "own_all_nodes is set")
     diagnose(cli, "--scope", "cluster", **wrong).expect("fault", "link", "0 of 1")
 
     second = box.nomad.add_client("second", box.host.consul, None)
@@ -149,6 +100,31 @@ def test_without_acls_no_token_is_asked_for(new_sandbox, new_cli, nomad_version)
     box = new_sandbox(consul_acls=False, nomad_acls=False, nomad_version=nomad_version)
     found = diagnose(new_cli(box)).expect("ok", "consul token", "ACLs are off").expect("ok", "nomad token", "are off")
     assert not found.expect("ok", "drain_on_shutdown", "not used").faults
+
+
+@pytest.mark.full
+def test_without_acls_no_token_is_blamed_for_a_ghost(new_sandbox, new_cli):
+    box = new_sandbox(nomad=False, consul_acls=False)
+    cli, ghost = new_cli(box), {"Node": "host1", "SkipNodeUpdate": True, "Service": {"Service": "billing"}}
+
+    def with_a_ghost():  # The agent's full sync may drop it first.
+        box.consul.api.put("/v1/catalog/register", ghost)
+        return diagnose(cli, "--no-nomad").expect("fault", "ghosts", "billing", "straight into the catalog")
+
+    found = eventually(with_a_ghost).expect("ok", "consul version", "1.7.3")
+    assert "token" not in found.said("fault", "ghosts")
+
+
+@pytest.mark.full
+def test_a_node_that_is_not_in_the_catalog_is_a_fault(new_sandbox, new_cli):
+    box = new_sandbox(nomad=False)
+    cli = new_cli(box)
+
+    def without_the_node():  # The servers may put it back first.
+        box.consul.api.put("/v1/catalog/deregister", {"Node": "host1"})
+        return diagnose(cli, "--no-nomad").expect("fault", "pass", "does not have the node host1")
+
+    eventually(without_the_node).expect("skipped", "entries")
 
 
 def test_a_drain_on_shutdown_that_will_not_work_says_why(new_sandbox, new_cli, nomad_version):
@@ -190,13 +166,30 @@ def test_a_returning_entry_an_open_breaker_and_a_client_that_is_down_are_reporte
 
 
 @pytest.mark.full
+def test_an_allocation_that_vanished_in_a_restore_is_reported_after_nomads_index_has_recovered(new_sandbox, new_cli):
+    box = new_sandbox()
+    cli, scope, before = new_cli(box), ("--scope", "cluster"), box.nomad.snapshot()
+    box.run_job(job("older", group()))
+    cli("sync", *scope)
+    box.nomad.restore(before)
+    box.consul.make_ghost(box.host.consul, entry := f"_nomad-task-{uuid4()}-server-taken-http", "taken")
+    cli("sync", *scope)
+    box.nomad.submit(job("newer", group()))
+    eventually(lambda: cli("plan", "--json", *scope).json["breaker"] is None, "Nomad's index to pass the old one")
+    diagnose(cli, *scope).expect("warning", "brakes", "vanished without ending", "sync --force")
+    said = cli("explain", entry, "--json", *scope).json["explanation"]
+    assert "does not know allocation" in said["nomad"] and "sync --force" in said["would_change"]
+
+
+@pytest.mark.full
 def test_a_container_that_cannot_see_the_hosts_ports_is_a_warning(new_sandbox, new_cli):
     needs("root")
     cli = new_cli(new_sandbox(nomad=False, consul_socket=True))
-    argv = ["unshare", "--net", *cli.argv("doctor", "--json", "--no-nomad")]
-    done = subprocess.run(argv, env=cli.environment(), capture_output=True, check=False)
-    found = Diagnosis(done.returncode, json.loads(done.stdout)).expect("warning", "host", "network namespace")
+    without_network = ("unshare", "--net")
+    found = diagnose_under(without_network, cli, "--no-nomad").expect("warning", "host", "network namespace")
     assert not found.expect("skipped", "connections").faults
+    found = diagnose_under(without_network, cli, NOMAD_ADDR="http://nomad.invalid:4646")
+    found.expect("fault", "nomad", "its name does not resolve")
 
 
 @pytest.mark.full

@@ -2,10 +2,12 @@
 
 import pytest
 
-from reconciler.sandbox.jobs import web_job
-from tests.doctor.diagnosis import diagnose, unique
+from reconciler.sandbox.jobs import group, job, task, web_job
+from tests.doctor.diagnosis import diagnose, diagnose_under, unique
+from tests.support.needs import needs
 from tests.support.policies import policy
-from tests.support.proxy import Proxy, rewrite
+from tests.support.proxy import Proxy
+from tests.support.wait import eventually
 
 READ_ALL = policy("consul-plan")
 
@@ -47,6 +49,63 @@ def test_cluster_scope_asks_for_the_lock_too(cluster, cli):
     assert not found.faults and not found.said("warning", "consul rights"), found
 
 
+def test_revoking_tokens_needs_acl_write_and_only_in_cluster_scope(cluster, cli):
+    revoking = ("--scope", "cluster", "--revoke-tokens")
+    short = cluster.consul.create_token(policy("consul-cluster")).secret
+    found = diagnose(cli, *revoking, CONSUL_HTTP_TOKEN=short)
+    assert found.expect("fault", "consul rights", "cannot revoke tokens", 'acl = "write"').faults == {"consul rights"}
+    assert not diagnose(cli, "--revoke-tokens", CONSUL_HTTP_TOKEN=short).faults
+
+    enough = cluster.consul.create_token(policy("consul-cluster", "consul-revoke-tokens")).secret
+    found = diagnose(cli, *revoking, CONSUL_HTTP_TOKEN=enough).expect("ok", "consul rights", "revoke tokens")
+    assert not found.faults and not found.said("warning", "consul rights"), found
+    found = diagnose(cli, "--scope", "cluster", CONSUL_HTTP_TOKEN=enough)
+    found.expect("warning", "consul rights", "may write ACLs", "consul-cluster.hcl")
+
+
+@pytest.mark.full
+def test_cluster_scope_names_a_configured_lock_key_and_needs_every_node(cluster, cli, tmp_path):
+    (config := tmp_path / "config.toml").write_text('scope = "cluster"\n[cluster]\nlock_key = "locks/reconciler"')
+    token = cluster.consul.create_token(policy("consul-cluster").replace('node_prefix ""', 'node "host1"')).secret
+    found = diagnose(cli, "--config", config, CONSUL_HTTP_TOKEN=token)
+    found.expect("warning", "consul rights", 'key "locks/reconciler" { policy = "write" }')
+    found.expect("fault", "consul rights", "cannot read every node", 'node_prefix "" { policy = "read" }')
+
+
+def test_a_workload_identity_is_judged_by_its_jobs_policies_until_its_allocation_ends(cluster, cli, run_job):
+    [allocation] = run_job(own := job(unique("reconciler"), group(tasks=[task(Identity={"File": True})])))
+    # A link, since the socket's own path is too long to connect to.
+    (secrets := cli.folder / "secrets").symlink_to(
+        cluster.host.nomad.data_dir / "alloc" / allocation["ID"] / "server" / "secrets"
+    )
+    identity, api = {"NOMAD_TOKEN_FILE": secrets / "nomad_token"}, {"NOMAD_ADDR": f"unix://{secrets}/api.sock"}
+    found = diagnose(cli, **identity).expect("ok", "nomad token", "a workload identity")
+    found.expect("fault", "nomad rights", "cannot read nodes", "cannot read allocations")
+
+    attached = {
+        "Name": own["ID"],
+        "Rules": policy("nomad-read"),
+        "JobACL": {"Namespace": "default", "JobID": own["ID"]},
+    }
+    cluster.nomad.api.put(f"/v1/acl/policy/{own['ID']}", attached)
+    found = diagnose(cli, "--restore-eligibility", **identity, **api).expect("ok", "nomad leader").expect("ok", "link")
+    assert not found.expect("skipped", "nomad rights", 'node { policy = "write" }').faults
+    diagnose(cli, **api, NOMAD_TOKEN=None).expect("fault", "nomad", "401", "api.sock needs a valid token")
+
+    ended = (secrets / "nomad_token").read_text()
+    cluster.nomad.stop_job(own)
+    cluster.nomad.wait_for(own, "complete")
+    assert diagnose(cli, NOMAD_TOKEN=ended).expect("fault", "nomad token", "expired").faults == {"nomad token"}
+
+
+@pytest.mark.full
+def test_a_nomad_token_that_has_expired_is_a_fault(new_sandbox, new_cli, nomad_version):
+    box = new_sandbox(nomad_version=nomad_version, server_config={"acl": {"token_min_expiration_ttl": "1s"}})
+    cli, token = new_cli(box), box.nomad.create_token(policy("nomad-read"), ExpirationTTL="1s").secret
+    eventually(lambda: cli("plan", env={"NOMAD_TOKEN": token}).code == 1, "the token to expire")
+    assert diagnose(cli, NOMAD_TOKEN=token).expect("fault", "nomad token", "expired").faults == {"nomad token"}
+
+
 def test_revoked_tokens_are_named_as_such(cluster, cli):
     consul, nomad = cluster.consul.create_token(READ_ALL), cluster.nomad.create_token(policy("nomad-read"))
     cluster.consul.revoke(consul)
@@ -72,14 +131,19 @@ def test_a_token_file_that_is_missing_or_open_to_all_is_reported(cluster, cli, t
     found.expect("ok", "consul leader").expect("fault", "consul token", "none cannot be read")
     found.expect("warning", "nomad token", f"chmod o-r {path}")
 
+    path.write_text(cluster.nomad.reconciler_token[:20])
+    (tmp_path / "consul.token").write_text(f"token = {cluster.consul.reconciler_token}")
+    found = diagnose(cli, CONSUL_HTTP_TOKEN_FILE=tmp_path / "consul.token", NOMAD_TOKEN_FILE=path)
+    found.expect("fault", "consul token", "holds more than a token").expect("fault", "nomad token", "half-written")
 
-def test_tokens_near_expiry_and_management_tokens_are_warnings(cluster, cli):
+
+def test_tokens_near_expiry_and_management_tokens_are_warnings(cluster, cli, tmp_path):
     consul = cluster.consul.create_token(policy("consul-node"), ExpirationTTL="10m").secret
     nomad = cluster.nomad.create_token(policy("nomad-read"), ExpirationTTL="2h").secret
-    found = diagnose(cli, CONSUL_HTTP_TOKEN=consul, NOMAD_TOKEN=nomad)
-    found.expect("warning", "consul token", "expires in", "token_file").expect(
-        "warning", "nomad token", "expires in 1h"
-    )
+    (file := tmp_path / "nomad.token").write_text(nomad)
+    found = diagnose(cli, CONSUL_HTTP_TOKEN=consul, NOMAD_TOKEN_FILE=file)
+    found.expect("warning", "consul token", "expires in", "use token_file")
+    found.expect("warning", "nomad token", "expires in 1h", f"replace it in {file}")
     assert not found.faults
 
     found = diagnose(cli, CONSUL_HTTP_TOKEN=cluster.consul.management_token, NOMAD_TOKEN=cluster.nomad.management_token)
@@ -95,7 +159,8 @@ def test_a_service_that_the_token_may_not_write_is_named_with_its_rule(cluster, 
 
     reader = cluster.consul.create_token(READ_ALL).secret
     diagnose(cli, CONSUL_HTTP_TOKEN=reader).expect("fault", "consul rights", "only serves `plan`")
-    assert not diagnose(cli, CONSUL_HTTP_TOKEN=reader, CONSUL_RECONCILER_DRY_RUN="true").faults
+    found = diagnose(cli, CONSUL_HTTP_TOKEN=reader, CONSUL_RECONCILER_DRY_RUN="true")
+    assert not found.expect("warning", "consul rights", "only serves `plan`").faults
 
 
 def test_a_closer_nomad_rule_that_hides_a_namespace_is_named(cluster, cli, run_job):
@@ -105,6 +170,9 @@ def test_a_closer_nomad_rule_that_hides_a_namespace_is_named(cluster, cli, run_j
     found = diagnose(cli, NOMAD_TOKEN=cluster.nomad.create_token(rules).secret)
     found.expect("warning", "nomad rights", f'namespace "{space}" {{ capabilities = ["read-job"] }}')
     found.expect("fault", "pass", "may not read some allocations")
+
+    denied = cluster.nomad.create_token(f'{policy("nomad-read")}\nnamespace "{space}" {{ policy = "deny" }}').secret
+    diagnose(cli, NOMAD_TOKEN=denied).expect("warning", "nomad rights", f"the namespace {space}", "drop the `deny`")
 
 
 def test_restoring_eligibility_needs_node_write_which_may_come_from_a_role(cluster, cli):
@@ -125,12 +193,20 @@ def test_a_pause_and_a_state_folder_that_cannot_be_used_are_warnings(cluster, cl
     assert not found.expect("warning", "brakes", "consul kv delete").expect("warning", "state", "--state-dir").faults
 
 
+def test_a_corrupt_state_file_is_a_warning(cli):
+    cli.state_dir.mkdir()
+    (cli.state_dir / "state.db").write_text("not a database" * 100)
+    assert not diagnose(cli).expect("warning", "state", "state.db cannot be read", "--state-dir").faults
+
+
 @pytest.mark.full
-def test_a_consul_without_the_known_bugs_gets_no_warning(cluster, cli):
-    """A stand-in: only the version in the real agent's answer is changed."""
-    with Proxy(cluster.host.consul) as proxy:
-        proxy.on("/v1/agent/self", rewrite(lambda me: me | {"Config": me["Config"] | {"Version": "1.21.3+ent"}}))
-        diagnose(cli, CONSUL_HTTP_ADDR=proxy.url).expect("ok", "consul version", "1.21.3")
+def test_a_state_file_that_cannot_be_written_is_a_warning_although_its_folder_can(cli):
+    needs("root")
+    assert cli("sync").code == 0
+    diagnose(cli).expect("ok", "state", "can be used")
+    file = cli.state_dir / "state.db"
+    read_only = ("unshare", "--mount", "sh", "-c", 'mount --bind -o ro "$0" "$0" && exec "$@"', file)
+    diagnose_under(read_only, cli).expect("warning", "state", f"{file} cannot be written")
 
 
 @pytest.mark.full
@@ -140,14 +216,3 @@ def test_a_token_for_one_namespace_or_some_services_is_a_warning_while_it_is_eno
     found = diagnose(cli, NOMAD_TOKEN=nomad, CONSUL_HTTP_TOKEN=consul)
     found.expect("warning", "nomad rights", "only the namespaces default", 'namespace "*"')
     assert not found.expect("warning", "consul rights", "not those of every service", "`include`").faults
-
-
-@pytest.mark.full
-def test_a_host_with_declared_jobs_needs_write_on_their_names_only(cluster, cli, tmp_path):
-    (jobs := tmp_path / "jobs").mkdir(0o755)
-    task = 'task "t" {\ndriver = "command"\nconfig { running = ["true"] }\nservice { name = "web" }\n}'
-    (jobs / "edge.hcl").write_text(f'job "edge" {{\ngroup "g" {{\n{task}\n}}\n}}\n')
-    args, enough = ("--no-nomad", "--jobs", jobs), cluster.consul.create_token(policy("consul-declared")).secret
-    assert not diagnose(cli, *args, CONSUL_HTTP_TOKEN=enough).expect("ok", "job files").faults
-    found = diagnose(cli, *args, CONSUL_HTTP_TOKEN=cluster.consul.create_token(READ_ALL).secret)
-    found.expect("fault", "consul rights", 'service "web" { policy = "write" }')

@@ -29,6 +29,10 @@ def test_units_that_are_missing_unarmed_or_out_of_order_are_found(new_sandbox, t
         )
         found.expect("warning", "drain_on_shutdown", "kills Nomad after 20s", "TimeoutStopSec=75")
 
+        machine.add_unit("nomad.service.d/stop.conf", "[Service]\nKillSignal=SIGTERM\nTimeoutStopSec=75\n")
+        found = diagnose(machine, **box.environment() | {"NOMAD_TOKEN": token})
+        assert "never runs" not in repr(found) and "kills Nomad" not in repr(found)
+
         install(machine, box)
         assert not diagnose(machine).expect("ok", "units").faults
         machine.path(f"/etc/systemd/system/multi-user.target.wants/{DAEMON}").unlink()
@@ -52,6 +56,9 @@ def test_units_that_are_missing_unarmed_or_out_of_order_are_found(new_sandbox, t
         found.expect("fault", "units", "will not drain at shutdown", "may stop before the drain has ended")
         found.expect("fault", "units", "the shutdown hook will not run", f"may not read {ETC}/consul.token")
         found.expect("fault", "units", "After=discovery.service", "Before=nomad-client.service")
+
+        found = diagnose(machine, NOMAD_TOKEN=box.nomad.reconciler_token)
+        found.expect("fault", "nomad rights", "cannot drain this node")
 
         machine.add_unit(f"{HOOKS}.d/order.conf", "[Unit]\nAfter=discovery.service\nBefore=nomad-client.service\n")
         assert f"systemctl edit {HOOKS}" not in diagnose(machine).said("fault", "units")

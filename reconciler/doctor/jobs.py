@@ -1,0 +1,84 @@
+"""The declared jobs: their files, what their templates read, and the tokens of their Connect services."""
+
+import re
+from collections.abc import Iterable
+from dataclasses import replace
+from pathlib import Path
+
+from pydantic import SecretStr
+
+from reconciler.clients.agents import Agents
+from reconciler.clients.consul import Consul
+from reconciler.clients.consul_identities import own_token
+from reconciler.clients.diagnosis import apart
+from reconciler.config.credentials import Credentials
+from reconciler.config.settings import ConsulSettings, Settings
+from reconciler.core.declared_task import DeclaredTask
+from reconciler.core.errors import ReconcilerError
+from reconciler.core.read import Fault, Found, Unknown
+from reconciler.declared.identities import declared_identities, stored_secret, token_file
+from reconciler.declared.jobs import read_jobs
+from reconciler.doctor.check import Check, failed, fault, ok, skipped, warning
+from reconciler.state.database import Database
+from reconciler.templates.once import render_once
+
+_ISSUE = 'run `consul-reconciler identities` with a token that has acl = "write"'
+_DENIED = re.compile(r"(.*); (add to its policy: .*|set .* to one with: .*)")  # The two fixes of Api.denied.
+
+
+async def check_jobs(settings: Settings, agents: Agents, database: Database, *, acls: bool) -> list[Check]:
+    """`acls`: whether Consul has them on."""
+    try:
+        snapshot = await read_jobs(settings, agents.consul, database)
+    except ReconcilerError as error:
+        return [skipped("job files", str(error))]
+    checks = [fault("job files", error, "`consul-reconciler validate` checks them") for error in snapshot.errors]
+    checks = checks or [ok("job files", f"{len(snapshot.jobs)} jobs in {settings.jobs}")]
+    checks += await _templates(snapshot.tasks, agents, database)
+    if agents.consul and acls:
+        for key, service in declared_identities(snapshot).items():
+            checks.append(await _identity(agents.consul, settings.consul, service, token_file(database, key)))
+    return checks
+
+
+async def _templates(tasks: Iterable[DeclaredTask], agents: Agents, database: Database) -> list[Check]:
+    """What a template reads depends on its data, so each is rendered: in memory, and without its `validate` command."""
+    name, checks = "templates", []
+    tasks = [replace(task, templates=tuple(replace(t, validate=()) for t in task.templates)) for task in tasks]
+    results = await render_once(tasks, agents, database, dry_run=True)
+    for result in results:
+        problem = f"{result.output.template.destination}: {result.problem}"
+        if denied := _DENIED.fullmatch(problem):
+            checks.append(fault(name, *denied.groups()))
+        elif result.problem:  # Such as a key that is yet to be written.
+            checks.append(
+                warning(name, problem, "the file stays as it is meanwhile; try a change with `render --dry-run`")
+            )
+    if checks or not results:
+        return checks
+    rendered = sum(result.outcome != "unplaced" for result in results)
+    waiting = "" if rendered == len(results) else "; the others have no allocation on this node"
+    return [ok(name, f"{rendered} of {len(results)} can be rendered{waiting}")]
+
+
+async def _identity(consul: Consul, settings: ConsulSettings, service: str, file: Path) -> Check:
+    """The token is asked about itself, which takes no right."""
+    name = f"identity of {service}"
+    try:
+        secret, private = stored_secret(file)
+    except FileNotFoundError:
+        secret, private = "", True
+    except OSError as error:
+        return skipped(name, f"{file} cannot be read: {error.strerror}; run doctor as the user who ran `identities`")
+    if not secret:
+        return fault(name, f"its token is missing from {file}", _ISSUE)
+    credentials = Credentials("consul", settings.model_copy(update={"token": SecretStr(secret), "token_file": None}))
+    async with apart(consul, settings.endpoints, credentials) as as_service:
+        token = await own_token(as_service)
+    if isinstance(token, Unknown) and token.fault is not Fault.TOKEN:
+        return failed(name, token)
+    if not isinstance(token, Found):
+        return fault(name, f"the token in {file} is revoked, or was never Consul's", _ISSUE)
+    if not token.value.is_only(service):
+        return fault(name, f"the token in {file} is not the identity of {service} alone", _ISSUE)
+    return ok(name, str(file)) if private else fault(name, f"the mode of {file} is not 0600", _ISSUE)
