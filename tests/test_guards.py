@@ -52,6 +52,7 @@ GUARDS = {
     "10: it did not vanish": (ROWS, " and not vanished", "", PLANNER),
     "10: not under a watching daemon": (ROWS, "(vanished or allocation_id", "(allocation_id", RESTORES),
     "10: it did not serve meanwhile": (ROWS, " or allocation_id in memory.survivors", "", RESTORES),
+    "10: it was not lost on a live host": (ROWS, "if survived and", "if False and", RESTORES),
     "10: no check passes": (ROWS, "not _may_serve(allocation_id, evidence)", "True", PLANNER),
     "10: after the grace period": (ROWS, "if not left:", "if True:", PLANNER),
     "11: a socket was seen": (ROWS, "allocation_id in memory.had_sockets", "True", PLANNER),
@@ -74,6 +75,7 @@ GUARDS = {
     "UDP behind NAT": (ROWS, "allocation_id in memory.had_sockets", "True", f"{STAY} -k cut_off"),
     "a restored server": (ROWS, "if runs.value:", "if False:", f"{STAY} -k restored"),
     "a client that disowns": (ROWS, "(vanished or allocation_id", "(allocation_id", f"{STAY} -k disowns"),
+    "a lost task": (ROWS, "if survived and", "if False and", "tests/fleet/test_restore.py -k collected"),
     "another cluster": (ROWS, "if not lost and not evidence.linked", "if False", f"{STAY} -k another_nomad"),
 }
 each_guard = pytest.mark.parametrize(("file", "guard", "without", "tests"), GUARDS.values(), ids=GUARDS)

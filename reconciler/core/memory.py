@@ -9,7 +9,7 @@ class Memory:
     boot: str = ""
     timers: dict[str, float] = field(default_factory=dict)  # When each grace period began.
     had_sockets: frozenset[str] = frozenset()  # Allocations.
-    survivors: frozenset[str] = frozenset()  # Allocations that had a socket while lost or not found.
+    survivors: frozenset[str] = frozenset()  # Allocations that seemed to serve while lost or not found.
     removals: dict[str, tuple[float, ...]] = field(default_factory=dict)  # By entry key.
     cleaned: dict[str, float] = field(default_factory=dict)  # Consul nodes, for the breaker.
     newest_live: frozenset[str] = frozenset()  # Allocations: the ones that a restored snapshot would lack.

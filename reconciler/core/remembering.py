@@ -69,7 +69,9 @@ def remember(observation: Observation, policy: Policy, nodes: Sequence[Evidence]
         memory = replace(memory, links={name: a for name, a in memory.links.items() if name in kept} | links)
     if policy.continuous and isinstance(nomad.index, Found):
         memory = _newest_live(memory, observation, policy)
-    return _of_the_host(memory, nodes[0]) if policy.scope is Scope.NODE and nodes else memory
+    if policy.scope is Scope.NODE:
+        return _of_the_host(memory, nodes[0]) if nodes else memory
+    return replace(memory, survivors=_lost_on_live_hosts(observation))
 
 
 def _is_live(allocation: str | None, evidence: Evidence) -> bool:
@@ -92,6 +94,15 @@ def _of_the_host(memory: Memory, evidence: Evidence) -> Memory:
     if address := serving.client_address:
         return replace(memory, client_boot=memory.boot, client_address=str(address), recorded=allocations)
     return memory
+
+
+def _lost_on_live_hosts(observation: Observation) -> frozenset[str]:
+    """Their client was cut off or killed, which stops no task. Each stays for as long as it has an entry there."""
+    nomad, known = observation.nomad, observation.memory.survivors
+    lost = known | {key for key in nomad.unsettled if nomad.standing(key) is Standing.LOST}
+    alive = [node for node in observation.nodes if lost and node.dead_since is None]
+    seen = frozenset(entry.allocation for node in alive for entry in node.entries if entry.allocation in lost)
+    return seen if observation.nodes and all(node.whole for node in observation.nodes) else seen | known
 
 
 def _newest_live(memory: Memory, observation: Observation, policy: Policy) -> Memory:

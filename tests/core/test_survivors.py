@@ -2,8 +2,21 @@
 
 from dataclasses import replace
 
-from reconciler.core.policy import Policy
-from tests.core.world import CLIENT, DOWN, NOT_FOUND, NOW, World, allocation, allocation_id, port
+from reconciler.core.policy import Policy, Scope
+from tests.core.world import (
+    BOTH,
+    CLIENT,
+    DOWN,
+    LOST,
+    NOT_FOUND,
+    NOW,
+    World,
+    allocation,
+    allocation_id,
+    client,
+    entry_id,
+    port,
+)
 
 SERVING = World(read=NOT_FOUND, ports={CLIENT.port, port()})
 WATCHED = World(policy=Policy(continuous=True))
@@ -52,3 +65,16 @@ def test_one_that_was_seen_to_stop_or_whose_client_was_down_has_not_vanished():
     client_down = WATCHED.then(read=DOWN, clients=DOWN, index=DOWN, ports=frozenset())
     for before in (stopping, client_down):
         assert WATCHED.but(memory=before.plan().memory, read=NOT_FOUND).verdict() == "remove allocation_forgotten"
+
+
+def test_from_afar_one_that_was_lost_on_a_live_host_is_held_once_it_is_collected():
+    cut_off = World(read=LOST, clients=(client("down"),), policy=Policy(Scope.CLUSTER, grace=0))
+    back = cut_off.then(read=NOT_FOUND, clients=(client(),))
+    assert back.verdict() == back.then().verdict() == "hold unconfirmed"
+    assert back.then(whole=False, layers=()).then(whole=True, layers=BOTH).verdict() == "hold unconfirmed"
+
+    gone = "remove allocation_forgotten"
+    assert back.but(failing={entry_id()}).verdict() == gone
+    assert back.but(policy=replace(back.policy, force=True)).verdict() == gone
+    assert back.then(dead_since=7).then(dead_since=None).verdict() == gone
+    assert cut_off.then(clients=(client("down"), client(key="n2"))).verdict() == gone

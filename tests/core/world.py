@@ -85,6 +85,7 @@ class World:
     other_reads: dict = field(default_factory=dict)
     whole: bool = True
     dead_since: int | None = None
+    failing: object = frozenset()
     passing: object = frozenset()
     index: object = Found(100)
     pause: object = Absent()
@@ -95,7 +96,7 @@ class World:
     def observation(self, now=NOW):
         entries = (entry(entry_id(), at=self.at, layers=self.layers), *self.others) if self.layers else self.others
         on_agent = {entry_id(): self.on_agent} if self.on_agent else {}
-        node = ConsulNode("host", entries, self.whole, on_agent, self.dead_since, passing=self.passing)
+        node = ConsulNode("host", entries, self.whole, on_agent, self.dead_since, self.failing, self.passing)
         nodes = self.clients if isinstance(self.clients, Unknown) else Found({c.id: c for c in self.clients})
         nomad = NomadView(self.index, nodes, {allocation_id(): self.read, **self.other_reads})
         dials = {address: Dial.REFUSED for address in (CLIENT, *(e.address for e in entries)) if address.host == IP}

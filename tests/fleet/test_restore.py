@@ -1,5 +1,7 @@
 """Nomad's servers forget allocations that go on serving."""
 
+import shutil
+
 import pytest
 
 from reconciler.sandbox.api import Api, ApiError
@@ -46,3 +48,23 @@ def test_allocations_that_the_servers_forgot_are_held_with_and_without_earlier_s
         serving = Api(f"http://127.0.0.1:{before[entry]['Port']}").request("GET", "/").decode()
         with pytest.raises(ApiError, match="alloc not found"):
             box.nomad.api.get(f"/v1/allocation/{serving}")
+
+
+def test_what_was_lost_on_a_live_host_and_then_collected_is_held_beside_a_ready_client(new_sandbox, new_cli):
+    box, quiet = new_sandbox(heartbeat="3s"), job("quiet", group(services=[service("quiet")]))
+    [allocation] = box.run_job(quiet)
+    [entry], client = box.entries(allocation), box.host.nomad
+    cli = new_cli(box, env=fleet_env(box))
+    client.kill()
+    box.nomad.wait_for(quiet, "lost")
+    assert cli("sync", *CLUSTER, "--json", "--grace", "0").verdicts([entry]) == {("hold", "unconfirmed")}
+
+    box.nomad.stop_job(quiet, purge=True)
+    eventually(lambda: box.nomad.collect_garbage() or not box.nomad.api.get("/v1/allocations"), "it to be collected")
+    # Without its data the client never gets round to stopping the task.
+    shutil.rmtree(client.data_dir / "client")
+    client.start()
+
+    assert cli("sync", *CLUSTER, "--json", "--grace", "0").verdicts([entry]) == {("hold", "unconfirmed")}
+    port = box.consul.catalog(box.host.name)[entry]["Port"]
+    assert Api(f"http://127.0.0.1:{port}").request("GET", "/").decode() == allocation["ID"]

@@ -126,14 +126,23 @@ def _seen_from_afar(allocation_id: str, said: str, replaced: bool, evidence: Evi
         fix = "run node scope on that host, or `sync --force --grace 0` if its tasks have stopped"
         if vanished:
             return Verdict.HOLD, Reason.BREAKER, f"{said}, {VANISHED}; {fix}"
-        return Verdict.HOLD, Reason.UNCONFIRMED, f"{said}, but it may still pass a check, as after a restore; {fix}"
+        return (
+            Verdict.HOLD,
+            Reason.UNCONFIRMED,
+            f"{said}, but it may serve on after a restore or a partition; {fix}",
+        )
     return Verdict.HOLD, Reason.UNCONFIRMED, f"{said}, but its host is alive; node scope there can tell more"
 
 
 def _may_serve(allocation_id: str, evidence: Evidence) -> bool:
-    """A client runs what restored servers forgot until they give it newer work. From afar only a check shows that."""
     nomad, passing = evidence.observation.nomad, evidence.node.passing
     entries = evidence.by_allocation[allocation_id]
+    # A client that returns stops what was lost and collected two at a time, and may die again before it is done.
+    survived = allocation_id in evidence.observation.memory.survivors
+    collected = nomad.standing(allocation_id) is Standing.NOT_FOUND
+    if survived and collected and not any(entry.id in evidence.node.failing for entry in entries):
+        return True
+    # A client runs what restored servers forgot until they give it newer work. From afar only a check shows that.
     if passing is not None and not any(entry.id in passing for entry in entries):
         return False
     registered = max(entry.create_index for entry in entries)
