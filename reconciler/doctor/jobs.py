@@ -18,7 +18,7 @@ from reconciler.core.errors import ReconcilerError
 from reconciler.core.read import Fault, Found, Unknown
 from reconciler.declared.identities import declared_identities, stored_secret, token_file
 from reconciler.declared.jobs import read_jobs
-from reconciler.doctor.check import Check, failed, fault, ok, skipped, warning
+from reconciler.doctor.check import Check, fault, ok, skipped, warning
 from reconciler.state.database import Database
 from reconciler.templates.once import render_once
 
@@ -76,7 +76,7 @@ async def _identity(consul: Consul, settings: ConsulSettings, service: str, file
     async with apart(consul, settings.endpoints, credentials) as as_service:
         token = await own_token(as_service)
     if isinstance(token, Unknown) and token.fault is not Fault.TOKEN:
-        return failed(name, token)
+        return skipped(name, f"Consul would not say: {token.cause}")
     if not isinstance(token, Found):
         return fault(name, f"the token in {file} is revoked, or was never Consul's", _ISSUE)
     if not token.value.is_only(service):

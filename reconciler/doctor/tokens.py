@@ -8,7 +8,7 @@ from reconciler.clients.api import Api
 from reconciler.clients.diagnosis import Token, own_token
 from reconciler.clients.nomad import Nomad
 from reconciler.config.settings import Agent
-from reconciler.core.read import Absent, Fault, Found, Read, Unknown
+from reconciler.core.read import Absent, Found, Read, Unknown
 from reconciler.doctor.check import Check, failed, ok, warning
 from reconciler.doctor.expiry import expires_soon
 
@@ -34,8 +34,7 @@ async def check_token(api: Api, settings: Agent) -> tuple[list[Check], Read[Toke
             return [ok(name, "a workload identity")], _UNDESCRIBED
     if isinstance(token, Found):
         return list(_valid(name, token.value, settings)), token
-    # Any valid token may read itself.
-    return [failed(name, api.unknown_token() if token.fault is Fault.DENIED else token)], token
+    return [failed(name, token)], token
 
 
 def _valid(name: str, token: Token, settings: Agent) -> Iterator[Check]:

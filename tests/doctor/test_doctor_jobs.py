@@ -42,6 +42,10 @@ def test_a_host_with_declared_jobs_needs_write_on_their_names_only(cluster, cli,
     found = with_rules(policy("consul-declared") + 'acl = "write"')
     found.expect("warning", "consul rights", "may write ACLs", "consul-declared.hcl")
 
+    declare(jobs, *(f'service {{ name = "web{n}" }}' for n in range(11)))
+    found = with_rules(policy("consul-plan"))
+    found.expect("fault", "consul rights", "and 6 more", 'service_prefix "" { policy = "write" }')
+
 
 def test_the_rules_that_templates_lack_are_named_and_are_enough(cluster, cli, jobs, tmp_path):
     key, variable, out = f"{unique('app')}/port", f"{unique('app')}/login", tmp_path / "out"

@@ -50,6 +50,8 @@ def test_units_that_are_missing_unarmed_or_out_of_order_are_found(new_sandbox, t
             unit.unlink()
             machine.add_unit(f"{new}.service", text)
             machine.systemctl("start", f"{new}.service")
+        for agent in box.host.agents:
+            agent.wait_ready()
         machine.enable(DRAIN)
         machine.systemctl("daemon-reload")
         found = diagnose(machine).expect("warning", "units", f"{DAEMON} is not active")
