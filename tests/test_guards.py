@@ -9,7 +9,7 @@ import pytest
 
 from tests.support.cli import ROOT
 
-PLANNER, RESTORES = "tests/core/test_verdicts.py", "tests/core/test_survivors.py"
+PLANNER, RESTORES = "tests/core/test_verdicts.py", "tests/core/test_restores.py"
 ROWS, SERVING, BRAKES = "core/verdicts/allocations.py", "core/serving.py", "core/brakes.py"
 REMOVAL, READS, STAY = (f"tests/sweep/test_{name}.py" for name in ("removal", "failed_reads", "must_stay"))
 
@@ -34,6 +34,11 @@ GUARDS = {
     "5: the agent lacks it": (ROWS, "        if evidence.node.agent_lacks(entry.id):", "        if True:", PLANNER),
     "5: every name is resolved": (ROWS, " and not desired.unresolved", "", PLANNER),
     "5: it is undeclared": (ROWS, "entry.id in r.names for", "False for", PLANNER),
+    "5a: it was told to stop": (SERVING, ' and read.value.desired_status != "run"', "", RESTORES),
+    "5a: Nomad has withdrawn it": (SERVING, " and self._node.agent_lacks(entry.id)", "", RESTORES),
+    "5a: it had a socket": (ROWS, "allocation.id in evidence.observation.memory.had_sockets", "True", RESTORES),
+    "5a: it is quiet": (ROWS, "evidence.serving.serves(allocation.id) == Found(False)", "True", RESTORES),
+    "5a: and has been": (ROWS, 'evidence.timers.left(f"quiet/{allocation.id}")', "0", RESTORES),
     "6: live is kept": (ROWS, "Found) and standing is Standing.LIVE", "Found) and False", PLANNER),
     "7: the node is linked": (ROWS, "if not lost and not evidence.linked", "if False", PLANNER),
     "7: not by coincidence": ("core/links.py", "addresses &= advertised", "pass", PLANNER),

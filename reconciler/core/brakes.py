@@ -11,7 +11,7 @@ from reconciler.core.verdicts.evidence import Evidence
 
 WINDOW = 600.0  # How long a removal counts towards `returned` and the breaker.
 TRIES = 3
-# Rows 8 to 12, which rest on Nomad's not knowing.
+# Rows 5a and 8 to 12, which rest on Nomad's not knowing.
 CIRCUMSTANTIAL = {Reason.CATALOG_GHOST, Reason.ALLOCATION_FORGOTTEN, Reason.ALLOCATION_QUIET, Reason.HOST_DEAD}
 
 

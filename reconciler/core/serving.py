@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 from reconciler.core.address import Address, parse_address
 from reconciler.core.allocation import IN_DOUBT, Standing
-from reconciler.core.entry import Owner
+from reconciler.core.entry import Entry, Owner
 from reconciler.core.links import Link, client_addresses
 from reconciler.core.observation import ConsulNode, Dial, Observation
 from reconciler.core.read import Fault, Found, Listing, Unknown
@@ -67,6 +67,12 @@ class Serving:
         memory = self._observation.memory
         return bool(memory.boot) and memory.client_boot not in {"", memory.boot} and allocation in memory.recorded
 
+    def withdrawn(self, entry: Entry) -> bool:
+        """Its allocation is still stopping, and Nomad has taken it from the agent."""
+        nomad, key = self._observation.nomad, entry.allocation or ""
+        stopping = isinstance(read := nomad.allocation(key), Found) and read.value.desired_status != "run"
+        return stopping and nomad.standing(key) is Standing.LIVE and self._node.agent_lacks(entry.id)
+
     @property
     def client_refuses(self) -> bool:
         refused = self._last_client is not None and self._host.dialled.get(self._last_client) is Dial.REFUSED
@@ -78,7 +84,8 @@ class Serving:
         addresses = set(self._any_clients)
         for entry in self._node.entries:
             if entry.allocation:
-                if nomad.standing(entry.allocation) in IN_DOUBT or self.from_earlier_boot(entry.allocation):
+                in_doubt = nomad.standing(entry.allocation) in IN_DOUBT
+                if in_doubt or self.from_earlier_boot(entry.allocation) or self.withdrawn(entry):
                     addresses |= self._addresses[entry.allocation]
             elif declared and (service := declared.services.get(entry.id)):
                 if service.running == Found(False):

@@ -43,7 +43,7 @@ RULES: dict[Reason, tuple[str, str]] = {
         "a lost or unknown allocation is over if a ready client runs on its host without it",
         _NEXT_PASS,
     ),
-    Reason.ALLOCATION_QUIET: ("a lost or unknown allocation is over once its ports have stayed quiet", _NEXT_PASS),
+    Reason.ALLOCATION_QUIET: ("an allocation that Nomad has given up is over once its ports stay quiet", _NEXT_PASS),
     Reason.HOST_DEAD: (
         "entries go once both Nomad and Consul have given their host up for the grace period",
         "it stays if the host returns before the next pass",

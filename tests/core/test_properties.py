@@ -141,6 +141,10 @@ def test_no_observation_removes_a_live_allocations_declared_service(rng):
             if finding.reason == "host_rebooted":  # Nomad has not yet heard of the reboot.
                 assert seen.memory.client_boot == "earlier"
                 assert seen.host.ports.value.isdisjoint({4646})
+            elif finding.reason == "allocation_quiet":  # Nomad may never hear that it has stopped.
+                assert read.value.desired_status != "run"
+                assert Layer.AGENT not in finding.entry.layers
+                assert finding.allocation in seen.memory.had_sockets
             else:
                 assert read.value.group.tasks[0].services[0].name == "api"
                 assert Layer.AGENT not in finding.entry.layers

@@ -129,3 +129,26 @@ def test_when_nomad_stays_down_entries_go_once_their_ports_were_quiet_for_the_gr
     # The timer that the earlier run started has been running since.
     assert cli("sync", "--json", "--grace", "100ms").verdicts(stale) == {("remove", "allocation_quiet")}
     assert not stale & observer.anywhere()
+
+
+def test_ghosts_go_when_restored_servers_never_hear_that_their_allocation_ended(new_sandbox, new_cli):
+    box, web = new_sandbox(), web_job(Type="batch")
+    cli = new_cli(box)
+    [allocation] = box.run_job(web)
+    entries = box.entries(allocation)
+    eventually(lambda: Observer(box.host.consul).client.health.service(web["ID"], passing=True)[1], "it to listen")
+    assert cli("sync").code == 0
+    snapshot = box.nomad.snapshot()
+    box.consul.revoke(box.host.nomad.consul_token)
+    box.nomad.stop_job(web)
+    box.nomad.wait_for(web, "complete")
+    for entry in entries:  # As Nomad does once it has a new token.
+        box.host.consul.api.put(f"/v1/agent/service/deregister/{entry}")
+    box.nomad.restore(snapshot)
+    assert cli("sync", "--json", "--grace", "0").verdicts(entries) == {("keep", "allocation_live")}
+
+    box.nomad.stop_job(web)
+    eventually(lambda: box.nomad.allocations(web)[0]["DesiredStatus"] == "stop", "it to be told to stop")
+    assert cli("sync", "--json", "--grace", "0").verdicts(entries) == {("remove", "allocation_quiet")}
+    assert box.nomad.allocations(web, "running")
+    assert not entries & Observer(box.host.consul).anywhere()

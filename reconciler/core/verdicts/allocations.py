@@ -49,6 +49,9 @@ def _rebooted(allocation_id: str, evidence: Evidence) -> bool:
 
 def _live(entry: Entry, allocation: Allocation, evidence: Evidence) -> Decision:
     detail = f"allocation {allocation.client_status}"
+    if _stopped_unheard(entry, allocation, evidence):
+        said = "told to stop, only in the catalog"
+        return Verdict.REMOVE, Reason.ALLOCATION_QUIET, f"{said}, and its ports were quiet for the grace period"
     desired = evidence.desired.get(allocation.id)
     if desired and not desired.unresolved and not any(entry.id in r.names for r in desired.registrations):
         # The job changes before the client acts on it, so what the agent holds may be the only live registration.
@@ -58,6 +61,18 @@ def _live(entry: Entry, allocation: Allocation, evidence: Evidence) -> Decision:
     elif evidence.node.whole and Layer.CATALOG not in entry.layers:
         detail += "; the agent has not put it in the catalog"
     return Verdict.KEEP, Reason.ALLOCATION_LIVE, detail
+
+
+def _stopped_unheard(entry: Entry, allocation: Allocation, evidence: Evidence) -> bool:
+    """A client reports an allocation's end once. Servers that are restored to before that wait for it for ever."""
+    return (
+        allocation.id in evidence.observation.memory.had_sockets
+        and evidence.node.whole
+        and isinstance(evidence.observation.nomad.index, Found)
+        and evidence.serving.withdrawn(entry)
+        and evidence.serving.serves(allocation.id) == Found(False)
+        and not evidence.timers.left(f"quiet/{allocation.id}")
+    )
 
 
 def _one_witness(entry: Entry, allocation_id: str, lost: Allocation | None, evidence: Evidence) -> Decision:

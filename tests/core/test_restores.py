@@ -1,8 +1,11 @@
-"""An allocation that Nomad has forgotten, and that may serve all the same."""
+"""Allocations of which Nomad's servers have lost track, after a restore or a partition."""
 
 from dataclasses import replace
 
+from reconciler.core.entry import Layer
+from reconciler.core.observation import Dial
 from reconciler.core.policy import Policy, Scope
+from reconciler.core.read import Absent
 from tests.core.world import (
     BOTH,
     CLIENT,
@@ -78,3 +81,20 @@ def test_from_afar_one_that_was_lost_on_a_live_host_is_held_once_it_is_collected
     assert back.but(policy=replace(back.policy, force=True)).verdict() == gone
     assert back.then(dead_since=7).then(dead_since=None).verdict() == gone
     assert cut_off.then(clients=(client("down"), client(key="n2"))).verdict() == gone
+
+
+def test_a_ghost_of_an_allocation_that_never_ends_goes_only_once_told_to_stop_and_quiet_for_the_grace_period():
+    ghost = World(read=allocation(desired="stop"), layers=(Layer.CATALOG,), on_agent=Absent())
+    quiet = ghost.but(ports=SERVING.ports).then(ports=ghost.ports)
+    later, kept = NOW + Policy().grace, "keep allocation_live"
+    assert (quiet.verdict(), quiet.then().verdict(later)) == (kept, "remove allocation_quiet")
+
+    assert ghost.then().verdict(later) == kept
+    for change in (
+        {"read": allocation()},
+        {"layers": BOTH, "on_agent": None},
+        {"on_agent": DOWN},
+        {"ports": SERVING.ports},
+        {"dials": {ghost.at: Dial.ACCEPTED}},
+    ):
+        assert quiet.then(**change).verdict(later) == kept, change
