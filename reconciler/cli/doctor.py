@@ -3,7 +3,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from reconciler.cli.options import options
+from reconciler.cli.options import OF_A_PASS, options
 
 if TYPE_CHECKING:
     from reconciler.doctor.check import Check
@@ -12,9 +12,7 @@ _COLOURS = {"ok": "green", "warning": "yellow", "fault": "red"}
 
 
 @click.command()
-@options(
-    "scope", "json", "deadline", "restore_eligibility", "revoke_tokens", "state_dir", "jobs", "no_consul", "no_nomad"
-)
+@options("scope", "json", "deadline", "dry_run", "restore_eligibility", "revoke_tokens", *OF_A_PASS)
 def command(as_json: bool, deadline: float | None, **flags: Any) -> None:
     """Check connections, tokens and set-up, and name the fix for each fault.
 

@@ -46,6 +46,8 @@ def command(jobs: Path | None, dry_run: bool, remove: bool) -> None:
             _remove(dry_run)
         else:
             _install(jobs and jobs.absolute(), dry_run)
+    except BrokenPipeError:
+        raise
     except OSError as error:
         raise ReconcilerError(f"cannot read {error.filename}: {error.strerror}; run it as root") from error
 

@@ -1,3 +1,4 @@
+import signal
 from typing import Any
 
 import click
@@ -16,6 +17,7 @@ def command(**flags: Any) -> None:
     Example:
       consul-reconciler run --dry-run --listen 127.0.0.1:9746
     """
+    signal.signal(signal.SIGHUP, signal.SIG_IGN)  # Until the daemon takes it; the configuration is yet to be read.
     import asyncio
 
     from reconciler.cli.wiring import open_jobs, read_settings, settings_from

@@ -16,6 +16,7 @@ T = TypeVar("T")
 NODE_READ = 'node { policy = "read" }'
 READ_JOB = 'namespace "*" { capabilities = ["read-job"] }'
 _NO_ALLOCATION = "00000000-0000-0000-0000-000000000000"
+_HIDDEN = """may not read some allocations' namespace (a rule for one namespace replaces the rule for "*")"""
 _PAGE = 1000
 _NO_SUCH_CLIENT_OR_ALLOCATION = ("unknown allocation", "unknown node", "no path to node")  # Not a proxy's words.
 
@@ -58,7 +59,7 @@ class Nomad(Api):
             if answer.status == 404 and answer.text == "alloc not found" and "X-Nomad-Index" in answer.headers:
                 return Absent(self.index(answer))
             if answer.status == 500 and "Unknown allocation" in answer.text:
-                return self.denied(READ_JOB, "may not read some allocations' namespace")
+                return self.denied(READ_JOB, _HIDDEN)
         read = self.decode(answer, path, Allocation, READ_JOB)
         if isinstance(read, Found) and read.value.id != allocation_id:
             return self.strange(path, "another allocation")

@@ -32,7 +32,8 @@ def _text(value: object) -> str:
     """Quoted unless plain, so that a service's name cannot forge a line."""
     if isinstance(value, str) and _BARE.fullmatch(value):
         return value
-    return json.dumps(value, default=str, separators=(",", ":"))
+    text = json.dumps(value, default=str, separators=(",", ":"), ensure_ascii=False)
+    return text if text.isprintable() else json.dumps(value, default=str, separators=(",", ":"))
 
 
 def configure_logging(level: str, log_format: str) -> None:

@@ -61,7 +61,7 @@ def breaker_cause(observation: Observation, policy: Policy, nodes: Sequence[Evid
     """Why rows 8 to 12 are held, or nothing."""
     if policy.force:
         return ""
-    fix = "if those tasks have really stopped, run `sync --force`"
+    fix = policy.how_to_force
     if (index := index_behind(observation)) is not None:
         return f"Nomad's index went back from {observation.memory.highest_index} to {index}, as after a restore; {fix}"
     if policy.scope is Scope.NODE:

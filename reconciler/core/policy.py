@@ -31,6 +31,11 @@ class Policy:
     host_stopping: bool = False
     continuous: bool = False  # A daemon: it sees allocations end before Nomad forgets them.
 
+    @property
+    def how_to_force(self) -> str:
+        flags = "--scope cluster --force --grace 0" if self.scope is Scope.CLUSTER else "--force"
+        return f"if the tasks have really stopped, run `sync {flags}`"
+
     @cached_property
     def _covers_all(self) -> bool:
         return self.include == self.exclude == Patterns()

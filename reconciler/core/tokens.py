@@ -126,8 +126,7 @@ class _Evidence:
         if not self.complete or datacenter != self.observation.datacenter:
             return Verdict.HOLD, Reason.UNCONFIRMED, f"{said}, but it may have entries that were not seen"
         if token.allocation in self.vanished:
-            fix = "run `sync --force` if its tasks have stopped"
-            return Verdict.HOLD, Reason.BREAKER, f"{said}, {VANISHED}; {fix}"
+            return Verdict.HOLD, Reason.BREAKER, f"{said}, {VANISHED}; {self.policy.how_to_force}"
         if left := self.timers.left(f"token/{token.accessor}"):
             return Verdict.HOLD, Reason.UNCONFIRMED, f"{said}; {format_duration(left)} of grace left"
         return Verdict.REMOVE, Reason.ALLOCATION_FORGOTTEN, f"{said}, and it had no entries for the grace period"

@@ -11,10 +11,12 @@ from typing import Any
 from reconciler import __version__
 from reconciler.clients.agents import Agents, connect
 from reconciler.clients.watches import Watches
+from reconciler.config.credentials import Credentials
 from reconciler.config.logs import configure_logging
 from reconciler.config.settings import Settings
 from reconciler.core.errors import ReconcilerError
 from reconciler.core.policy import Scope
+from reconciler.core.read import require
 from reconciler.daemon import passes
 from reconciler.daemon.context import Context
 from reconciler.daemon.endpoints import endpoints
@@ -69,6 +71,7 @@ class Daemon:
             running = [tasks.create_task(part(context), name=part.__module__) for part in parts]
             running.append(tasks.create_task(feed_watchdog(), name="watchdog"))
             if settings is not self._settings:
+                log.info("configuration reloaded", extra={"changed": True})
                 self._settings = settings
                 self._status.troubles.clear()
             configure_logging(settings.log_level, settings.log_format)
@@ -86,12 +89,13 @@ class Daemon:
         while await self._signals.get() is signal.SIGHUP:
             try:
                 settings = self._reload()
+                _try_credentials(settings, context.settings)
             except ReconcilerError as error:
                 self._keep_the_old(error)
                 continue
-            log.info("configuration reloaded", extra={"changed": settings != context.settings})
             if settings != context.settings:
                 return settings
+            log.info("configuration reloaded", extra={"changed": False})
             self._status.troubles.pop("configuration", None)
             context.wake.set()
         notify("STOPPING=1")
@@ -100,6 +104,19 @@ class Daemon:
     def _keep_the_old(self, error: ReconcilerError) -> None:
         log.error("keeping the old configuration", extra={"cause": str(error)})
         self._status.troubles["configuration"] = (f"the old configuration is still in force: {error}",)
+
+
+def _try_credentials(new: Settings, old: Settings) -> None:
+    """A mistyped path must not cost the daemon the token and certificates that work."""
+    for source, agent, before, unused in (
+        ("consul", new.consul, old.consul, new.no_consul),
+        ("nomad", new.nomad, old.nomad, new.no_nomad),
+    ):
+        if agent != before and not unused:
+            credentials = Credentials(source, agent)
+            require(credentials.token())
+            if any(endpoint.url.startswith("https:") for endpoint in agent.endpoints):
+                require(credentials.tls())
 
 
 def _parts(settings: Settings) -> Iterator[Part]:

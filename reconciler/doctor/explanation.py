@@ -78,7 +78,7 @@ RULES: dict[Reason, tuple[str, str]] = {
     ),
     Reason.BREAKER: (
         "removals that rest on Nomad's not knowing stop when Nomad itself may be wrong",
-        "it is removed by `sync --force`, once you know that those tasks have stopped",
+        "it is removed by `sync --force --grace 0` in this scope, once you know that those tasks have stopped",
     ),
     Reason.OPERATOR: ("an operator's `remove` overrides the other rules", "nothing"),
 }

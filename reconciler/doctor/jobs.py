@@ -33,7 +33,9 @@ async def check_jobs(settings: Settings, agents: Agents, database: Database, *, 
     except ReconcilerError as error:
         return [skipped("job files", str(error))]
     checks = [fault("job files", error, "`consul-reconciler validate` checks them") for error in snapshot.errors]
-    checks = checks or [ok("job files", f"{len(snapshot.jobs)} jobs in {settings.jobs}")]
+    checks = checks or [
+        ok("job files", f"{len(snapshot.jobs)} job{'s' * (len(snapshot.jobs) != 1)} in {settings.jobs}")
+    ]
     checks += await _templates(snapshot.tasks, agents, database)
     if agents.consul and acls:
         for key, service in declared_identities(snapshot).items():

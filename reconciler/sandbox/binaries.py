@@ -50,7 +50,8 @@ def _install(spec: str, prefix: Path, variable: str) -> None:
         import rattler
     except ImportError:
         raise SandboxError(
-            f"fetching {spec} needs the demo extra; install 'consul-reconciler[demo]', or set {variable} to a binary"
+            f"fetching {spec} needs the demo extra; install 'consul-reconciler[demo]' ('.[demo]' in a checkout), "
+            f"or set {variable} to a binary"
         ) from None
 
     async def install() -> None:

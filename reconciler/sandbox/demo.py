@@ -19,6 +19,10 @@ from reconciler.sandbox.wait import SandboxError, until
 
 Say = Callable[[str], None]
 _COUNT = 2
+_ANY_CONSUL = """constraint {
+     attribute = "${attr.consul.version}"
+     semver    = ">= 1.7.0"
+   }"""
 _JOB = job("web", group(tasks=[task(services=[service("web", check="tcp")])], count=_COUNT))
 
 
@@ -99,6 +103,9 @@ class _Demo:
                 file = self._sandbox.folder / name.lower()
                 file.write_text(part.management_token or "")
                 self._note(f'export {name}="$(cat {shlex.quote(str(file))})"')
+            if self._sandbox.consul.version < (1, 8):
+                self._say("\nNomad wants Consul 1.8 for a service, so give its group and its task this:\n")
+                self._note(_ANY_CONSUL)
             self._say("\nThe daemon logs here. Ctrl-C stops everything.")
             raise SandboxError(f"the daemon exited with {daemon.wait()}")
 

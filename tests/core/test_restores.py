@@ -75,9 +75,10 @@ def test_from_afar_one_that_was_lost_on_a_live_host_is_held_once_it_is_collected
     back = cut_off.then(read=NOT_FOUND, clients=(client(),))
     assert back.verdict() == back.then().verdict() == "hold unconfirmed"
     assert back.then(whole=False, layers=()).then(whole=True, layers=BOTH).verdict() == "hold unconfirmed"
+    # A check stays critical for good if its token is revoked before it first passes.
+    assert back.but(failing={entry_id()}).verdict() == "hold unconfirmed"
 
     gone = "remove allocation_forgotten"
-    assert back.but(failing={entry_id()}).verdict() == gone
     assert back.but(policy=replace(back.policy, force=True)).verdict() == gone
     assert back.then(dead_since=7).then(dead_since=None).verdict() == gone
     assert cut_off.then(clients=(client("down"), client(key="n2"))).verdict() == gone

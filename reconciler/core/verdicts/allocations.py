@@ -120,7 +120,7 @@ def _seen_from_the_host(entry: Entry, allocation_id: str, said: str, replaced: b
             return _in_grace(f"{said}, and its ports went quiet", left)
         return Verdict.REMOVE, Reason.ALLOCATION_QUIET, f"{said}, and its ports were quiet for the grace period"
     if vanished:
-        return Verdict.HOLD, Reason.BREAKER, f"{said}, {VANISHED}; run `sync --force` if its tasks have stopped"
+        return Verdict.HOLD, Reason.BREAKER, f"{said}, {VANISHED}; {evidence.policy.how_to_force}"
     return Verdict.HOLD, Reason.UNCONFIRMED, f"{said}, but nothing here shows that its tasks have stopped"
 
 
@@ -138,7 +138,7 @@ def _seen_from_afar(allocation_id: str, said: str, replaced: bool, evidence: Evi
     if left:
         return _in_grace(f"{said}, and a ready client runs there", left)
     if replaced:
-        fix = "run node scope on that host, or `sync --force --grace 0` if its tasks have stopped"
+        fix = f"run node scope on that host or, {evidence.policy.how_to_force}"
         if vanished:
             return Verdict.HOLD, Reason.BREAKER, f"{said}, {VANISHED}; {fix}"
         return (
@@ -154,8 +154,7 @@ def _may_serve(allocation_id: str, evidence: Evidence) -> bool:
     entries = evidence.by_allocation[allocation_id]
     # A client that returns stops what was lost and collected two at a time, and may die again before it is done.
     survived = allocation_id in evidence.observation.memory.survivors
-    collected = nomad.standing(allocation_id) is Standing.NOT_FOUND
-    if survived and collected and not any(entry.id in evidence.node.failing for entry in entries):
+    if survived and nomad.standing(allocation_id) is Standing.NOT_FOUND:
         return True
     # A client runs what restored servers forgot until they give it newer work. From afar only a check shows that.
     if passing is not None and not any(entry.id in passing for entry in entries):
