@@ -56,6 +56,7 @@ GUARDS = {
     "10: the client does not run it": (ROWS, "if runs.value:", "if False:", PLANNER),
     "10: it did not vanish": (ROWS, " and not vanished", "", PLANNER),
     "10: not under a watching daemon": (ROWS, "(vanished or allocation_id", "(allocation_id", RESTORES),
+    "10: even with no entry": ("core/remembering.py", "newest | unaccounted", "newest", RESTORES),
     "10: it did not serve meanwhile": (ROWS, " or allocation_id in memory.survivors", "", RESTORES),
     "10: it was not lost on a live host": (ROWS, "if survived and", "if False and", RESTORES),
     "10: no check passes": (ROWS, "not _may_serve(allocation_id, evidence)", "True", PLANNER),

@@ -113,10 +113,12 @@ def _newest_live(memory: Memory, observation: Observation, policy: Policy) -> Me
         if isinstance(read, Found) and read.value.desired_status == "run" and nomad.standing(key) is Standing.LIVE
     )
     watched = _lately_live(observation, policy)
-    unread = {key for key in nomad.allocations if key in watched and nomad.standing(key) is Standing.UNKNOWN}
-    newest = frozenset(key for _, key in heapq.nlargest(_NEWEST, wanted)) | unread
+    newest = frozenset(key for _, key in heapq.nlargest(_NEWEST, wanted))
     if policy.scope is Scope.NODE:
-        return replace(memory, newest_live=newest)
+        # One that vanishes while it is pending has no entry yet, and its client may start it all the same.
+        unaccounted = {key for key in watched if key and not isinstance(nomad.allocation(key), Found)}
+        return replace(memory, newest_live=newest | unaccounted)
+    newest |= {key for key in nomad.allocations if key in watched and nomad.standing(key) is Standing.UNKNOWN}
     entries = [entry for node in observation.nodes for entry in node.entries]
     whole = all(node.whole for node in observation.nodes)
     newest_entry = max((e.create_index for e in entries if whole), default=memory.newest_entry)

@@ -98,14 +98,18 @@ def test_a_token_revoked_before_its_file_changes_fails_by_name_and_then_recovers
 
 
 def test_sighup_applies_a_good_configuration_and_keeps_the_old_for_a_bad_one(yard, new_cli, tmp_path):
-    (config := tmp_path / "config.toml").write_text("dry_run = true\n")
-    daemon = new_cli(yard.box).daemon("--config", config)
+    cli = new_cli(yard.box)
+    (tmp_path / "nomad.token").write_text(cli.env.pop("NOMAD_TOKEN"))
+    token = f"[nomad]\ntoken_file = '{tmp_path}/nomad.token'\n"
+    (config := tmp_path / "config.toml").write_text(f"dry_run = true\n{token}")
+    daemon = cli.daemon("--config", config)
     entry = yard.stale()
     eventually(lambda: daemon.metric("entries", verdict="remove") >= 1)
 
     for text, why in (
         ("dry_run = false\nintervall = '5s'\n", "config.toml:2: unknown setting"),
         ("[", "not valid TOML"),
+        (f"[nomad]\ntoken_file = '{tmp_path}/typo'\n", "typo cannot be read"),
     ):
         config.write_text(text)
         daemon.send(signal.SIGHUP)
@@ -116,7 +120,7 @@ def test_sighup_applies_a_good_configuration_and_keeps_the_old_for_a_bad_one(yar
     assert health(daemon)["status"] == "degraded"
     consistently(lambda: entry in yard.catalog(), "dry_run to stay in force", seconds=1)
 
-    config.write_text("dry_run = false\n")
+    config.write_text(f"dry_run = false\n{token}")
     daemon.send(signal.SIGHUP)
     eventually(lambda: entry not in yard.catalog() and health(daemon)["status"] == "ok", "the new one to act")
 

@@ -9,6 +9,7 @@ from collections import Counter
 
 from reconciler.sandbox.api import ApiError
 from reconciler.sandbox.cluster import Layout, Sandbox
+from reconciler.sandbox.wait import SandboxError, until
 from tests.chaos.daemons import Daemon
 from tests.chaos.faults import DAEMONS, FAULTS, insist
 from tests.chaos.judge import BY_HAND, Judge
@@ -52,6 +53,10 @@ class World(contextlib.ExitStack):
             for agent in self.sandbox.agents:
                 if agent.panicked:
                     self.panics[agent.folder.name] += 1
+                    if "client.(*Client).restoreState" in agent.log[-4000:]:
+                        # After a restore, 1.6.3 can store an allocation without its job, and never starts again.
+                        agent.power_cut()
+                        (agent.data_dir / "client" / "state.db").unlink()
                     agent.start(wait=False)
 
     def _keep_logs(self, logs):
@@ -88,8 +93,8 @@ class World(contextlib.ExitStack):
 
     def settle(self, patience):
         """Wait for Consul to equal the truth. Returns what is still stale and missing when patience runs out."""
-        for agent in self.sandbox.agents:
-            agent.wait_ready()
+        for agent in self.sandbox.agents:  # One that has just panicked is about to be started again.
+            until(lambda a=agent: [a.wait_ready()], f"{agent.folder.name} to be ready", tolerate=(SandboxError,))
         self._restart_agents_that_refuse_good_tokens()
         started, agreed = time.monotonic(), 0
         while agreed < 3:

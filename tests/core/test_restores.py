@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from reconciler.core.entry import Layer
 from reconciler.core.observation import Dial
+from reconciler.core.planner import plan
 from reconciler.core.policy import Policy, Scope
 from reconciler.core.read import Absent
 from tests.core.world import (
@@ -50,6 +51,13 @@ def test_one_that_vanishes_under_a_daemons_eyes_is_held_without_any_sign_of_life
     assert vanished.verdict() == vanished.then().then().verdict(NOW + 86_400) == "hold breaker"
     assert vanished.then(policy=Policy()).verdict() == "hold breaker"
     assert vanished.then(policy=Policy(force=True)).verdict() == "remove allocation_forgotten"
+
+
+def test_one_that_vanishes_before_it_has_an_entry_is_held_once_it_has_one():
+    pending = WATCHED.but(read=allocation("pending", "pending"), layers=())
+    unlisted = pending.observation()
+    unlisted = replace(unlisted, memory=pending.plan().memory, nomad=replace(unlisted.nomad, allocations={}))
+    assert WATCHED.but(read=NOT_FOUND, memory=plan(unlisted, WATCHED.policy).memory).verdict() == "hold breaker"
 
 
 def test_an_outage_of_the_servers_does_not_end_the_watch():

@@ -127,6 +127,10 @@ AT_ONCE = {
     "lost on the node that is ready again": (World(LOST), "hold unconfirmed"),
     "lost on an earlier node": (World(LOST, (client("down"), client(key="n2"))), "remove allocation_forgotten"),
     "the index went back": (FORGOTTEN.but(memory=Memory(highest_index=101)), "hold breaker"),
+    "it went back, for a ghost": (
+        World(NOT_FOUND, layers=(Layer.CATALOG,), on_agent=Absent(), memory=Memory(highest_index=101)),
+        "hold breaker",
+    ),
     "it went back during the pass": (World(Absent(50), memory=Memory(highest_index=100)), "hold breaker"),
     "it went back, with proof": (World(FINISHED, memory=Memory(highest_index=101)), "remove allocation_finished"),
     "it went back, with --force": (

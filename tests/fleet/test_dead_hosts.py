@@ -114,7 +114,8 @@ def test_the_breaker_holds_when_half_of_the_fleet_fails_and_is_noticed_host_by_h
     assert (result.code, result.verdicts(held)) == (3, {("hold", "breaker")})
     assert "2 of 4 nodes" in result.json["breaker"] and held <= box.consul.catalog(second.name).keys()
 
-    assert cli("sync", *flags, "--force", "--grace", "0").code == 0
+    advised = result.json["breaker"].split("`")[1].split()
+    assert cli(*advised, *flags[flags.index("--config") :]).code == 0
     assert not held & box.consul.catalog(second.name).keys()
     more_passes(daemon)
     assert daemon.metric("breaker_open") == 0

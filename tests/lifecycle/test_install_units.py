@@ -133,3 +133,8 @@ def test_with_jobs_only_the_daemon_is_root_and_the_state_stays_the_hooks(machine
     assert (status["Uid"].split()[1], status["Seccomp"], status["NoNewPrivs"]) == ("0", "0", "0")
     assert status["CapEff"] in machine.path("/proc/1/status").read_text()
     assert machine.show(HOOKS, "User") == machine.run("stat", "-c", "%U", STATE).stdout.strip() == "consul-reconciler"
+
+
+def test_a_closed_pipe_ends_a_dry_run_quietly(machine):
+    done = machine.run("sh", "-c", f"{PROGRAM} install-units --dry-run | true")
+    assert done.stderr == ""
