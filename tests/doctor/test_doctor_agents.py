@@ -176,7 +176,7 @@ def test_an_allocation_that_vanished_in_a_restore_is_reported_after_nomads_index
     cli("sync", *scope)
     box.nomad.submit(job("newer", group()))
     eventually(lambda: cli("plan", "--json", *scope).json["breaker"] is None, "Nomad's index to pass the old one")
-    diagnose(cli, *scope).expect("warning", "brakes", "vanished without ending", "sync --force")
+    diagnose(cli, *scope).expect("warning", "brakes", "vanished without ending", "sync --scope cluster --force")
     said = cli("explain", entry, "--json", *scope).json["explanation"]
     assert "does not know allocation" in said["nomad"] and "sync --force" in said["would_change"]
 

@@ -19,6 +19,7 @@ from tests.operate.scene import stale
 from tests.support.needs import needs
 
 COMMANDS = group.list_commands(click.Context(group))
+COLOUR = re.compile(r"\x1b\[(?:[0-9]+;)*[349][0-9](?:;[0-9]+)*m")
 ESCAPE = "\x1b"
 
 
@@ -90,10 +91,11 @@ def on_a_terminal(cli, args, env):
 @pytest.mark.parametrize("args", [("plan", *CLUSTER), ("doctor",)], ids=lambda args: args[0])
 def test_colour_is_for_terminals_without_no_color(box, finished, cli, args):
     stale(box, finished, "web")
-    assert ESCAPE in on_a_terminal(cli, args, {"NO_COLOR": None})
+    assert COLOUR.search(on_a_terminal(cli, args, {"NO_COLOR": None}))
     plain, piped = on_a_terminal(cli, args, {"NO_COLOR": "1"}), cli(*args, env={"NO_COLOR": None})
     assert plain.strip() and piped.stdout.strip()
-    assert ESCAPE not in plain + piped.stdout + piped.stderr
+    assert not COLOUR.search(plain)  # A slow pass draws its progress, which moves the cursor.
+    assert ESCAPE not in piped.stdout + piped.stderr
 
 
 def test_a_reader_that_has_gone_causes_no_traceback(box, finished, cli):
