@@ -6,8 +6,7 @@ entry has an allocation of its own. The commands run as processes, from their st
 
 The bare reads are the requests that a plan needs, over as many connections, with the bodies thrown away. They take
 turns with the plan five times, and the figures are the medians. The script uses python-consul2: it reads each node,
-looks up each allocation, and deregisters what has finished. It takes the same time for every node, so it is timed on a
-tenth of them and multiplied by ten. `python -m benchmarks.fleet` times it on all of them, which takes some minutes.
+looks up each allocation, and deregisters what has finished.
 """
 
 import asyncio
@@ -25,7 +24,7 @@ import aiohttp
 import requests
 
 from benchmarks.fleet_nomad import PER_NODE, allocation_id, is_finished, node_id, node_name, record, stand_in
-from benchmarks.table import Row, table
+from benchmarks.table import Row
 from reconciler.clients.pacing import CONNECTIONS
 from reconciler.sandbox.cluster import Layout, Sandbox
 from tests.fleet.fleet import CLUSTER, fleet_env, more_passes
@@ -135,7 +134,7 @@ def _daemon_megabytes(box, cli, nomad, entry):
         return int(re.search(r"VmHWM:\s+(\d+)", Path(f"/proc/{daemon.pid}/status").read_text())[1]) * 1024 / 1e6
 
 
-def _measure(box, recorded, nodes, *, script_nodes=0):
+def _measure(box, recorded, nodes):
     entry, stale, found = recorded["entry"], nodes * PER_NODE // 5, SimpleNamespace()
     _register(box, entry, range(nodes))
     with (
@@ -146,32 +145,31 @@ def _measure(box, recorded, nodes, *, script_nodes=0):
         rounds = [(asyncio.run(_bare_reads(cli.env, nodes)), _command(cli, "plan", stale=stale)) for _ in range(ROUNDS)]
         found.reads = sorted(reads for reads, _ in rounds)[ROUNDS // 2]
         found.plan = sorted((plan for _, plan in rounds), key=lambda plan: plan.seconds)[ROUNDS // 2]
-        if script_nodes:
-            found.script = _script(box, nomad.url, script_nodes) * nodes / script_nodes
-            _register(box, entry, range(script_nodes), only_finished=True)
+        if nodes == NODES:
+            found.script = _script(box, nomad.url, nodes)
+            _register(box, entry, range(nodes), only_finished=True)
         found.sync = _command(cli, "sync", stale=stale)
         assert len(box.consul.catalog(node_name(nodes - 1))) == PER_NODE * 4 // 5
-        if script_nodes:
+        if nodes == NODES:
             _register(box, entry, range(nodes), only_finished=True)
             found.daemon = _daemon_megabytes(box, cli, nomad, entry)
     return found
 
 
-def run(script_nodes=NODES // 10):
+def run():
     with Sandbox(Layout(nomad_acls=False)) as box:
         recorded = record(box)
         for agent in (box.host.nomad, box.nomad.server):
             agent.kill()
         small = _measure(box, recorded, NODES // 10)
-        full = _measure(box, recorded, NODES, script_nodes=script_nodes)
+        full = _measure(box, recorded, NODES)
 
     def ratio(what, unit, ours, baseline, baseline_is, most):
         return Row(what, unit, ours, baseline, baseline_is, f"ratio at most {most}", ours <= most * baseline)
 
-    script = "serial script" + (f", timed on {script_nodes} nodes" if script_nodes < NODES else "")
     rows = [
         ratio("Fleet: `plan`", "s", full.plan.seconds, full.reads, "bare reads", 3),
-        ratio("Fleet: `sync`", "s", full.sync.seconds, full.script, script, 0.1),
+        ratio("Fleet: `sync`", "s", full.sync.seconds, full.script, "serial script", 0.1),
     ]
     for name in ("plan", "sync"):
         ours, tenth = getattr(full, name), getattr(small, name)
@@ -187,7 +185,3 @@ def run(script_nodes=NODES // 10):
         Row(f"Fleet: peak memory of `{name}`", "MB", peak, None, "", f"under {MEGABYTES}", peak < MEGABYTES)
         for name, peak in peaks.items()
     ]
-
-
-if __name__ == "__main__":
-    print(table(run(script_nodes=NODES)))

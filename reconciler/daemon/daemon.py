@@ -1,7 +1,6 @@
 """The process: its signals, its configuration, and the parts that run under it."""
 
 import asyncio
-import gc
 import logging
 import signal
 from collections.abc import Callable, Coroutine, Iterator
@@ -15,7 +14,6 @@ from reconciler.config.credentials import Credentials
 from reconciler.config.logs import configure_logging
 from reconciler.config.settings import Settings
 from reconciler.core.errors import ReconcilerError
-from reconciler.core.policy import Scope
 from reconciler.core.read import require
 from reconciler.daemon import passes
 from reconciler.daemon.context import Context
@@ -56,9 +54,6 @@ class Daemon:
     async def _run_with(self, settings: Settings) -> Settings | None:
         """Until the daemon is stopped, or is given other settings."""
         async with AsyncExitStack() as stack:
-            if settings.scope is Scope.CLUSTER:
-                # A fleet's pass makes objects that last, and by default the collector would walk them again and again.
-                gc.set_threshold(100_000, 10, 10)
             parts = list(_parts(settings))
             await stack.enter_async_context(endpoints(settings, self._status, self._metrics))
             agents = await stack.enter_async_context(connect(settings))
