@@ -11,6 +11,7 @@ from tests.support.cli import ROOT
 
 PLANNER, RESTORES = "tests/core/test_verdicts.py", "tests/core/test_restores.py"
 ROWS, SERVING, BRAKES = "core/verdicts/allocations.py", "core/serving.py", "core/brakes.py"
+EVIDENCE = "core/verdicts/evidence.py"
 REMOVAL, READS, STAY = (f"tests/sweep/test_{name}.py" for name in ("removal", "failed_reads", "must_stay"))
 
 # The guard's name: its file, its text, what replaces it, and the tests that must then fail.
@@ -50,8 +51,8 @@ GUARDS = {
     "9: by a NAT rule": (SERVING, " or dial is Dial.ACCEPTED", "", PLANNER),
     "9: the ports are visible": (SERVING, "return self._host.ports\n", "return Found(False)\n", PLANNER),
     "9: the dial was refused": (SERVING, "return doubt or ", "return ", PLANNER),
-    "10: a client is ready": (ROWS, "bool(evidence.ready_clients) and ", "", PLANNER),
-    "10: on another node": (ROWS, " and not (lost and lost.node_id in evidence.ready_clients)", "", PLANNER),
+    "10: a client is ready": (EVIDENCE, "bool(self.ready_clients) and ", "", PLANNER),
+    "10: on another node": (EVIDENCE, "read.value.node_id in self.ready_clients", "False", PLANNER),
     "10: the client is up": (ROWS, " and evidence.serving.client_address", "", PLANNER),
     "10: the client does not run it": (ROWS, "if runs.value:", "if False:", PLANNER),
     "10: it did not vanish": (ROWS, " and not vanished", "", PLANNER),
@@ -63,7 +64,7 @@ GUARDS = {
     "10: after the grace period": (ROWS, "if not left:", "if True:", PLANNER),
     "11: a socket was seen": (ROWS, "allocation_id in memory.had_sockets", "True", PLANNER),
     "11: after the grace period": (ROWS, 'evidence.timers.left(f"quiet/{allocation_id}")', "0", PLANNER),
-    "12: the host is dead": ("core/verdicts/evidence.py", " or self.node.dead_since is None", "", PLANNER),
+    "12: the host is dead": (EVIDENCE, " or self.node.dead_since is None", "", PLANNER),
     "12: after the grace period": (ROWS, "if evidence.dead_in == 0:", "if evidence.dead_in is not None:", PLANNER),
     "exclude": ("core/planner.py", "if not evidence.policy.covers(entry", "if False and (entry", PLANNER),
     "pause": (BRAKES, "if isinstance(pause, Found):", "if False:", PLANNER),

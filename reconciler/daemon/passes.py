@@ -20,7 +20,7 @@ from reconciler.sweep.sweep import Intent, Sweep
 
 log = logging.getLogger(__name__)
 
-_NODE_GAP = 0.05  # Changes come in bursts.
+_NODE_GAP = 0.01  # Short, since proof may have come during the last pass. The watches space their wake-ups.
 _FIRST_RETRY = 0.25
 _LONG = 10.0  # A pass logs its progress this often.
 _OVERDUE = 120.0  # Beyond the interval, and beyond what the last pass took.

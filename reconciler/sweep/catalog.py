@@ -12,7 +12,7 @@ from reconciler.core.policy import Policy
 from reconciler.core.read import Absent, Found, Listing, Unknown
 from reconciler.sweep.progress import Progress
 from reconciler.sweep.reuse import Reusable
-from reconciler.sweep.sight import Gaps, check_sight, health
+from reconciler.sweep.sight import Gaps, ask_sight, check_sight, health
 
 NO_NODE = 'Node == ""'  # A filter for when only the index is wanted.
 _LAYERS = (Layer.CATALOG,)
@@ -67,9 +67,8 @@ class Catalog:
         listed = {node.node: node for node in read.value}
         self._last = {name: last for name, last in self._last.items() if name in listed}
         reads = await progress.for_each("Reading Consul's nodes", listed, lambda name: self._node(listed[name]))
-        await check_sight(
-            consul, policy, gaps, filtered=any(isinstance(r, Found) and r.filtered for r in reads.values())
-        )
+        filtered = any(isinstance(read, Found) and read.filtered for read in reads.values())
+        check_sight(consul, policy, gaps, await ask_sight(consul, policy), filtered=filtered)
         return [
             node.value if isinstance(node := gaps.note(reads[name]), Found) else ConsulNode(name, whole=False)
             for name in listed

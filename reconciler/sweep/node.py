@@ -21,8 +21,9 @@ from reconciler.core.planner import gather_evidence
 from reconciler.core.policy import Policy
 from reconciler.core.read import Absent, Fault, Found, Listing, Read, Unknown
 from reconciler.core.verdicts.allocations import expected
+from reconciler.core.verdicts.evidence import Evidence
 from reconciler.host.ports import dial, open_ports, own_addresses
-from reconciler.sweep.sight import Gaps, NomadNodes, check_sight, health, read_pause, read_server_hosts
+from reconciler.sweep.sight import Gaps, NomadNodes, ask_sight, check_sight, health, read_pause, read_server_hosts
 
 
 class DeclaredJobs(Protocol):
@@ -66,13 +67,13 @@ class NodeObserver:
 
     async def _consul_node(self, agent: Agent, policy: Policy, gaps: Gaps) -> ConsulNode:
         consul, name = self._consul, agent.config.node_name
-        catalog, held, checks = await asyncio.gather(
-            consul.node_services(name), consul.agent_services(), consul.critical_checks(name)
+        catalog, held, checks, sight = await asyncio.gather(
+            consul.node_services(name), consul.agent_services(), consul.critical_checks(name), ask_sight(consul, policy)
         )
         if isinstance(catalog, Absent):
             catalog = await self._why_no_node(name)
         filtered = any(isinstance(read, Found) and read.filtered for read in map(gaps.note, (catalog, held)))
-        await check_sight(consul, policy, gaps, filtered=filtered)
+        check_sight(consul, policy, gaps, sight, filtered=filtered)
 
         in_catalog = catalog.value if isinstance(catalog, Found) else {}
         on_agent = dict(held.value) if isinstance(held, Found) else {}
@@ -100,13 +101,19 @@ class NodeObserver:
         if self._nomad is None or self._nomad_nodes is None:
             return NomadView()
         nomad = self._nomad
-        index = gaps.note(await nomad.allocations_index())
+        # At once, with the last pass's nodes: on a host that has just booted, every round trip is slow.
+        index, nodes, lists = await asyncio.gather(
+            nomad.allocations_index(),
+            self._nomad_nodes.read(nodes_on(node)),
+            for_each(self._nomad_nodes.last_ids, nomad.node_allocations),
+        )
         if isinstance(index, Unknown):
-            return NomadView(index, index)
-        nodes = gaps.note(await self._nomad_nodes.read(nodes_on(node)))
-        lists = await for_each(nodes.value if isinstance(nodes, Found) else (), nomad.node_allocations)
+            return NomadView(gaps.note(index), index)
+        here = nodes.value.keys() if isinstance(nodes, Found) else set[str]()
+        gaps.note(nodes)
+        lists |= await for_each(here - lists.keys(), nomad.node_allocations)
         listed: dict[str, Read[Allocation]] = {}
-        for read in map(gaps.note, lists.values()):
+        for read in (gaps.note(lists[key]) for key in sorted(here)):
             listed |= {a.id: Found(a) for a in read.value} if isinstance(read, Found) else {}
         # Lists only save requests: they are filtered, so an allocation that they lack is looked up by ID.
         rest = await for_each({e.allocation for e in node.entries if e.allocation} - listed.keys(), nomad.allocation)
@@ -131,12 +138,14 @@ class NodeObserver:
             return HostView(ports)
         host = HostView(ports, own.value)
         [evidence] = gather_evidence(replace(observation, host=host), policy)
-        return replace(host, dialled=await dial(evidence.serving.to_dial()), client_runs=await self._runs(view, node))
+        return replace(host, dialled=await dial(evidence.serving.to_dial()), client_runs=await self._runs(evidence))
 
-    async def _runs(self, view: NomadView, node: ConsulNode) -> Mapping[str, Listing[bool]]:
-        if self._nomad is None or not any(client.status == "ready" for client in view.known_nodes.values()):
+    async def _runs(self, evidence: Evidence) -> Mapping[str, Listing[bool]]:
+        """Only where row 10 could apply."""
+        if self._nomad is None:
             return {}
-        keys = {e.allocation for e in node.entries if e.allocation and view.standing(e.allocation) in IN_DOUBT}
+        view = evidence.observation.nomad
+        keys = [key for key in evidence.by_allocation if view.standing(key) in IN_DOUBT and evidence.replaced(key)]
         return await for_each(keys, self._nomad.client_runs)
 
 

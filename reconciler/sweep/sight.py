@@ -38,11 +38,14 @@ async def read_pause(consul: Consul, gaps: Gaps) -> Read[None]:
     return gaps.note(pause)
 
 
-async def check_sight(consul: Consul, policy: Policy, gaps: Gaps, *, filtered: bool) -> None:
+async def ask_sight(consul: Consul, policy: Policy) -> Listing[list[bool]]:
     """Consul shortens lists without a word, so ask whether the token reads every service that is to be covered."""
     # No rule for one name matches these, only a rule for a prefix.
     names = [re.sub(r"[*?\[].*", "?", pattern) for pattern in policy.include.services[:64]] or ["?"]
-    allowed = await consul.allowed([("service", name, "read") for name in names])
+    return await consul.allowed([("service", name, "read") for name in names])
+
+
+def check_sight(consul: Consul, policy: Policy, gaps: Gaps, allowed: Listing[list[bool]], *, filtered: bool) -> None:
     if (filtered and not policy.include.services) or (isinstance(allowed, Found) and not all(allowed.value)):
         gaps.note(consul.denied(SERVICE_READ, "cannot see every service"))
 
@@ -60,6 +63,10 @@ class NomadNodes:
     def __init__(self, nomad: Nomad) -> None:
         self._nomad = nomad
         self._known: dict[str, Node] = {}
+
+    @property
+    def last_ids(self) -> list[str]:
+        return list(self._known)
 
     async def read(self, expression: str = "") -> Listing[Mapping[str, Node]]:
         stubs = await self._nomad.nodes(expression)

@@ -90,7 +90,7 @@ def _one_witness(entry: Entry, allocation_id: str, lost: Allocation | None, evid
             fix = "point the reconciler at this host's own Nomad cluster, or set own_all_nodes if there is only one"
             return Verdict.HOLD, Reason.NODE_UNLINKED, f"{unlinked}; {fix}"
         return Verdict.KEEP, Reason.OTHER_CLUSTER, unlinked
-    replaced = bool(evidence.ready_clients) and not (lost and lost.node_id in evidence.ready_clients)
+    replaced = evidence.replaced(allocation_id)
     if evidence.local:
         return _seen_from_the_host(entry, allocation_id, said, replaced, evidence)
     return _seen_from_afar(allocation_id, said, replaced, evidence)

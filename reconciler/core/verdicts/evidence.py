@@ -38,6 +38,11 @@ class Evidence:
     def ready_clients(self) -> frozenset[str]:
         return frozenset(client.id for client in self.link.ready) if self.link else frozenset()
 
+    def replaced(self, allocation_id: str) -> bool:
+        """A ready client runs here, and it is not the one that the allocation was placed on."""
+        read = self.observation.nomad.allocation(allocation_id)
+        return bool(self.ready_clients) and not (isinstance(read, Found) and read.value.node_id in self.ready_clients)
+
     @cached_property
     def by_allocation(self) -> dict[str, list[Entry]]:
         entries: dict[str, list[Entry]] = {}
