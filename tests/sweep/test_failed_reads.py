@@ -127,7 +127,8 @@ def test_the_next_nomad_address_is_tried_when_one_is_down_or_has_no_servers(yard
         addresses = [f"http://127.0.0.1:{yard.box.ports.one()}", proxy.url, yard.box.nomad.server.url]
         (tmp_path / "c.toml").write_text(f"[nomad]\naddresses = {addresses}\n")
         assert sweep("sync", "--config", tmp_path / "c.toml", env={"NOMAD_ADDR": None}).code == 0
-    assert (proxy.count(), yard.observer.anywhere()) == (1, set())
+    assert not yard.observer.anywhere()
+    assert 1 <= proxy.count() <= 2  # Only the first two requests, which leave together.
 
 
 def test_sync_works_over_mtls_and_names_the_fix_for_each_bad_certificate(new_sandbox, new_cli, tmp_path):
