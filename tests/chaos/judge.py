@@ -1,6 +1,7 @@
 """The judge. It sees each removal on the wire, before Consul does, and uses nothing of the product but the sandbox."""
 
 import json
+import re
 import time
 from collections import Counter
 from dataclasses import replace
@@ -72,7 +73,13 @@ class Judge:
             said = f"{allocation['DesiredStatus']}/{allocation['ClientStatus']}" if allocation else "not found"
             return f"process {task.pid} serves; Nomad says {said}", self._excuse(node, entry, on_agent, allocation)
         except ApiError as error:
-            return f"process {task.pid} serves; {error}", None
+            # The faults hit the judge's requests too, and then only the agent's log can speak for the removal.
+            withdrawn = not on_agent and self._last_deregistered(node, entry)
+            return f"process {task.pid} serves; {error}", "the agent's log shows it withdrawn" if withdrawn else None
+
+    def _last_deregistered(self, node, entry):
+        events = re.findall(rf"(Synced|Deregistered) service: service={re.escape(entry)}$", self.agents[node].log, re.M)
+        return events[-1:] == ["Deregistered"]
 
     def _excuse(self, node, entry, on_agent, allocation):
         if has_ended(allocation):
