@@ -80,7 +80,7 @@ def _is_live(allocation: str | None, evidence: Evidence) -> bool:
 
 def _of_the_host(memory: Memory, evidence: Evidence) -> Memory:
     node, serving = evidence.node, evidence.serving
-    if memory.client_boot and serving.any_client_up:
+    if memory.client_boot and (serving.any_client_up or serving.registered_again):
         memory = replace(memory, client_boot=memory.boot)
     if serving.client_refuses:  # Without its client an allocation is lost and collected unseen.
         memory = replace(memory, newest_live=frozenset())

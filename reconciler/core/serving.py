@@ -2,10 +2,11 @@
 
 from collections import defaultdict
 from collections.abc import Iterable
+from functools import cached_property
 
 from reconciler.core.address import Address, parse_address
 from reconciler.core.allocation import IN_DOUBT, Standing
-from reconciler.core.entry import Entry, Owner
+from reconciler.core.entry import Entry, Layer, Owner
 from reconciler.core.links import Link, client_addresses
 from reconciler.core.observation import ConsulNode, Dial, Observation
 from reconciler.core.read import Fault, Found, Listing, Unknown
@@ -63,8 +64,16 @@ class Serving:
     def any_client_up(self) -> bool:
         return self.at(self._any_clients) == Found(True)
 
+    @cached_property
+    def registered_again(self) -> bool:
+        """The agent has an entry back that was removed in this boot: a client has run, however briefly."""
+        removed = self._observation.memory.removals
+        return any(e.allocation and Layer.AGENT in e.layers and e.key in removed for e in self._node.entries)
+
     def from_earlier_boot(self, allocation: str) -> bool:
         memory = self._observation.memory
+        if self.registered_again:
+            return False
         return bool(memory.boot) and memory.client_boot not in {"", memory.boot} and allocation in memory.recorded
 
     def withdrawn(self, entry: Entry) -> bool:

@@ -1,4 +1,4 @@
-"""Allocations of which Nomad's servers have lost track, after a restore or a partition."""
+"""Allocations of which Nomad's servers have lost track, after a restore, a partition or a reboot."""
 
 from dataclasses import replace
 
@@ -107,3 +107,10 @@ def test_a_ghost_of_an_allocation_that_never_ends_goes_only_once_told_to_stop_an
         {"dials": {ghost.at: Dial.ACCEPTED}},
     ):
         assert quiet.then(**change).verdict(later) == kept, change
+
+
+def test_an_entry_that_is_back_after_a_reboots_removal_shows_that_the_client_has_run():
+    rebooted = World().rebooted()
+    assert rebooted.verdict() == "remove host_rebooted"
+    back = rebooted.but(memory=replace(rebooted.memory, removals={f"host/{entry_id()}": (NOW,)}))
+    assert back.verdict() == back.then(NOW + 3600).verdict(NOW + 3600) == "hold nomad_unavailable"
