@@ -114,6 +114,7 @@ def main(seed, minutes, count, only, patience, nomad_version, source, logs):
             "excused_removals": world.judge.excused,
             "allocations_replaced": len(world.replaced),
             "consul_agents_restarted": world.agents_restarted,
+            "nomad_clients_restarted": world.clients_restarted,
             "agent_panics": world.panics,
         }
     click.echo(json.dumps(result))

@@ -30,7 +30,7 @@ class World(contextlib.ExitStack):
         self.workload = Workload(self.sandbox)
         self.faults, self.changes = Counter(), Counter()
         self.replaced = set()
-        self.agents_restarted = 0
+        self.agents_restarted = self.clients_restarted = 0
         self.panics = Counter()
         over = threading.Event()
         self.callback(over.set)
@@ -93,6 +93,7 @@ class World(contextlib.ExitStack):
 
     def settle(self, patience):
         """Wait for Consul to equal the truth. Returns what is still stale and missing when patience runs out."""
+        self._restart_clients_whose_node_was_collected()
         for agent in self.sandbox.agents:  # One that has just panicked is about to be started again.
             until(lambda a=agent: [a.wait_ready()], f"{agent.folder.name} to be ready", tolerate=(SandboxError,))
         self._restart_agents_that_refuse_good_tokens()
@@ -107,6 +108,14 @@ class World(contextlib.ExitStack):
             if waited > patience / 3:
                 self._replace_what_nomad_got_wrong(stale | (missing - self.judge.removed))
         return set(), set()
+
+    def _restart_clients_whose_node_was_collected(self):
+        """With ACLs, a 1.6.3 client whose node was collected while it was cut off never registers again."""
+        known = {node["ID"] for node in insist(lambda: self.sandbox.nomad.api.get("/v1/nodes"))}
+        for host in self.hosts.values():
+            if host.nomad.node_id not in known:
+                host.nomad.restart(wait=False)
+                self.clients_restarted += 1
 
     def _restart_agents_that_refuse_good_tokens(self):
         """A 1.7.3 agent that could not fetch a token's policy goes on denying that token."""
