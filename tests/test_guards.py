@@ -48,6 +48,7 @@ GUARDS = {
     "8: Nomad's nodes were read": (ROWS, "(nomad.index, nomad.nodes)", "()", PLANNER),
     "8: only a 404 is absence": ("core/observation.py", "get(entry_id), Absent)", "get(entry_id), object)", PLANNER),
     "9: it serves": (ROWS, "if serves.value:", "if False:", PLANNER),
+    "9: on a port that was given away": (SERVING, "memory.survivors | vanished", "memory.survivors", RESTORES),
     "9: by a socket": (SERVING, "address.port in self._ports or dial", "dial", PLANNER),
     "9: by a NAT rule": (SERVING, " or dial is Dial.ACCEPTED", "", PLANNER),
     "9: the ports are visible": (SERVING, "return self._host.ports\n", "return Found(False)\n", PLANNER),

@@ -24,10 +24,13 @@ class Serving:
                 for port in read.value.ports:
                     holders[Address(port.host_ip, port.value)].add(key)
         self._addresses: defaultdict[str, set[Address]] = defaultdict(set)
+        memory = observation.memory
+        vanished = {key for key in memory.vanished | memory.newest_live if nomad.standing(key) is Standing.NOT_FOUND}
+        may_run_on = memory.survivors | vanished
         for entry in node.entries:
             # A socket on a port that has passed to another allocation says nothing of this one.
-            # But restored servers hand out the ports of what they have forgotten.
-            held_by = None if entry.allocation in observation.memory.survivors else holders.get(entry.address)
+            # But servers hand out the ports of what they have forgotten, which may still have them.
+            held_by = None if entry.allocation in may_run_on else holders.get(entry.address)
             if entry.allocation and entry.address.port and (not held_by or entry.allocation in held_by):
                 self._addresses[entry.allocation].add(entry.address)
 

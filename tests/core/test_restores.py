@@ -41,6 +41,12 @@ def test_its_port_counts_even_if_nomad_gives_it_to_another_allocation():
     assert reused.verdict() == "remove allocation_forgotten"
 
 
+def test_the_port_of_one_that_vanished_counts_even_if_nomad_gives_it_away_at_once():
+    reused = {allocation_id(2): allocation(number=2, on_port=port())}
+    vanished = WATCHED.but(ports=SERVING.ports).then(read=NOT_FOUND, other_reads=reused)
+    assert vanished.verdict() == vanished.then().verdict(NOW + Policy().grace) == "hold still_serving"
+
+
 def test_a_reboot_forgets_it():
     assert SERVING.plan().memory.survivors
     assert not SERVING.plan().memory.in_boot("next").survivors
