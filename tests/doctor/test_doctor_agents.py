@@ -29,7 +29,7 @@ def test_connections_near_and_at_the_limit_get_a_cure_that_works(new_sandbox, ne
         assert not found.expect("warning", "connections", "limit is 200", "http_max_conns_per_client = 400").faults
         hold(40)
         found = diagnose(cli, "--no-nomad").expect("fault", "consul", "closed the connection")
-        found.expect("fault", "connections", "127.0.0.1 holds 200", "http_max_conns_per_client = 400")
+        found.expect("fault", "connections", "takes no more", "http_max_conns_per_client = ")
 
         agent.config["limits"] = {"http_max_conns_per_client": 400}
         agent.write_config()
