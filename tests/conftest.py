@@ -12,6 +12,7 @@ from reconciler.sandbox.cluster import Layout, Sandbox
 pytest.register_assert_rewrite("tests.support")
 
 from tests.support.cli import Cli  # noqa: E402
+from tests.support.needs import needs_containers  # noqa: E402
 from tests.support.observer import Observer  # noqa: E402
 from tests.support.wait import eventually  # noqa: E402
 
@@ -44,6 +45,8 @@ def _sandboxes(request):
     with ExitStack() as stack:
 
         def new(*, start=True, **layout):
+            if layout.get("containers"):
+                needs_containers()
             sandbox = stack.enter_context(closing(Sandbox(Layout(**layout))))
             request.config.stash.setdefault(_FOLDERS, []).append(sandbox.folder)
             return sandbox.start() if start else sandbox
@@ -69,7 +72,7 @@ def cluster(new_session_sandbox):
 
 @pytest.fixture
 def new_cli():
-    """`new_cli(sandbox, host=None, env=None)`; whatever it starts ends with the test."""
+    """`new_cli(sandbox, host=None, **options)`; whatever it starts ends with the test."""
     with ExitStack() as stack:
         yield lambda *args, **options: stack.enter_context(closing(Cli(*args, **options)))
 

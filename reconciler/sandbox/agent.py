@@ -12,6 +12,8 @@ from typing import Any, TypeVar
 
 from reconciler.sandbox import processes
 from reconciler.sandbox.api import Api, ApiError, Tls
+from reconciler.sandbox.machine import PATH, Machine
+from reconciler.sandbox.network import Network
 from reconciler.sandbox.ports import Ports
 from reconciler.sandbox.wait import SandboxError, until
 
@@ -37,6 +39,12 @@ class Site:
     folder: Path
     ports: Ports
     tls: Tls | None
+    network: Network | None = None
+
+    @property
+    def address(self) -> str:
+        """Where the servers listen, and whatever else the hosts must reach."""
+        return self.network.address if self.network else LOOPBACK
 
 
 @dataclass(frozen=True)
@@ -51,8 +59,19 @@ class Agent(ABC):
 
     config_flag: str
 
-    def __init__(self, site: Site, binary: Path, folder: Path, config: Json, management_token: str | None) -> None:
+    def __init__(
+        self,
+        site: Site,
+        binary: Path,
+        folder: Path,
+        config: Json,
+        management_token: str | None,
+        machine: Machine | None = None,
+    ) -> None:
         self.site = site
+        self.machine = machine
+        self.address = machine.address if machine else site.address
+        self.paused = False
         self.binary = binary
         self.folder = folder
         self.data_dir = folder / "data"
@@ -77,7 +96,12 @@ class Agent(ABC):
 
     @property
     def url(self) -> str:
-        return f"{'https' if self.site.tls else 'http'}://{LOOPBACK}:{self.port}"
+        return f"{'https' if self.site.tls else 'http'}://{self.address}:{self.port}"
+
+    @property
+    def local_url(self) -> str:
+        """Its address for a program on its own host."""
+        return f"http://{LOOPBACK}:{self.port}" if self.machine else self.url
 
     @property
     def api(self) -> Api:
@@ -117,10 +141,15 @@ class Agent(ABC):
         """Start the agent on whatever data it has, unless it runs already."""
         if not self.running:
             self.write_config()
+            self.paused = False
+            environment = processes.clean_environment()
+            if self.machine:
+                self.machine.boot()
+                environment = {"PATH": PATH}
             with self.log_file.open("ab") as log:
-                self._process = subprocess.Popen(
+                self._process = (self.machine.popen if self.machine else subprocess.Popen)(
                     self.argv,
-                    env=processes.clean_environment() | self.environment,
+                    env=environment | self.environment,
                     cwd=self.folder,
                     stdin=subprocess.DEVNULL,
                     stdout=log,
@@ -149,7 +178,7 @@ class Agent(ABC):
             self._process = None
 
     def power_cut(self) -> None:
-        """SIGKILL for the agent and for all that it ever started."""
+        """SIGKILL for the agent and for all that it ever started. Containers are Docker's, and go on."""
         processes.cut_power(self.folder)
         self.kill()
 
@@ -165,10 +194,12 @@ class Agent(ABC):
         processes.remove_folder(self.data_dir)
 
     def pause(self) -> None:
+        self.paused = True
         self.send(signal.SIGSTOP)
 
     def resume(self) -> None:
         self.send(signal.SIGCONT)
+        self.paused = False
 
     def send(self, signum: int) -> None:
         if self._process:

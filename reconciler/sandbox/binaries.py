@@ -6,6 +6,7 @@ import os
 import re
 import shutil
 import subprocess
+from collections.abc import Callable
 from functools import cache
 from pathlib import Path
 
@@ -28,7 +29,12 @@ def fetch(package: str, version: str | None = None, *, program: str | None = Non
             raise SandboxError(f"{variable}={own} is not a program; give the path of a {program} binary, or unset it")
         return Path(found).absolute()
 
-    name = f"{package}-{version or 'any'}"
+    spec = f"{package}=={version}" if version else package
+    return cached(f"{package}-{version or 'any'}", lambda prefix: _install(spec, prefix, variable)) / "bin" / program
+
+
+def cached(name: str, install: Callable[[Path], None]) -> Path:
+    """A folder of the cache, which `install` fills once, however many processes ask."""
     prefix = cache_folder() / name
     complete = prefix / ".complete"
     if not complete.exists():
@@ -38,11 +44,11 @@ def fetch(package: str, version: str | None = None, *, program: str | None = Non
                 fcntl.flock(lock, fcntl.LOCK_EX)
                 if not complete.exists():
                     shutil.rmtree(prefix, ignore_errors=True)
-                    _install(f"{package}=={version}" if version else package, prefix, variable)
+                    install(prefix)
                     complete.touch()
         except OSError as error:
-            raise SandboxError(f"cannot install {package}: {error}; set XDG_CACHE_HOME to a writable folder") from error
-    return prefix / "bin" / program
+            raise SandboxError(f"cannot install {name}: {error}; set XDG_CACHE_HOME to a writable folder") from error
+    return prefix
 
 
 def _install(spec: str, prefix: Path, variable: str) -> None:

@@ -1,25 +1,31 @@
 """The sandbox: a Consul datacenter, a Nomad region, and the hosts that run both."""
 
+import contextlib
 import tempfile
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Self, TypeVar
+from typing import Self
 
-from reconciler.sandbox import processes
+from reconciler.sandbox import binaries, docker, processes
 from reconciler.sandbox.agent import Agent, Json, Site, merged
 from reconciler.sandbox.api import ApiError, Tls
 from reconciler.sandbox.binaries import NOMAD_VERSION
 from reconciler.sandbox.consul import NOMAD_POLICY, ConsulAgent, ConsulCluster
+from reconciler.sandbox.host import Host, present
+from reconciler.sandbox.machine import Machine, lacking
+from reconciler.sandbox.network import Network
 from reconciler.sandbox.nomad import NomadAgent, NomadCluster
 from reconciler.sandbox.ports import Ports
 from reconciler.sandbox.wait import SandboxError, until
-
-T = TypeVar("T")
 
 
 @dataclass(frozen=True, kw_only=True)
 class Layout:
     hosts: int = 1
+    # Of each kind. Several are always apart from the hosts.
+    servers: int = 1
+    # Each host is a machine with Docker, CNI bridges and `exec`, on a network of the sandbox's own. Needs root.
+    containers: bool = False
     consul: bool = True
     nomad: bool = True
     consul_acls: bool = True
@@ -40,43 +46,14 @@ class Layout:
     client_config: Json | None = None
     server_config: Json | None = None
 
+    def __post_init__(self) -> None:
+        if self.combined and (self.containers or self.servers > 1):
+            raise SandboxError("a combined agent needs a sandbox with one server and no containers")
+        if self.containers and (self.tls or self.consul_socket):
+            raise SandboxError("a sandbox with containers has neither TLS nor a Consul socket")
 
-def _present(part: T | None, name: str) -> T:
-    if part is None:
-        raise SandboxError(f"this sandbox has no {name}")
-    return part
-
-
-class Host:
-    """A machine with a Consul agent and a Nomad client."""
-
-    def __init__(
-        self, name: str, consul: ConsulAgent | None, nomad: NomadAgent | None, region: NomadCluster | None
-    ) -> None:
-        self.name = name
-        self._consul, self._nomad, self._region = consul, nomad, region
-        self.agents: list[Agent] = [agent for agent in (consul, nomad) if agent]
-
-    @property
-    def consul(self) -> ConsulAgent:
-        return _present(self._consul, "Consul")
-
-    @property
-    def nomad(self) -> NomadAgent:
-        return _present(self._nomad, "Nomad")
-
-    @property
-    def region(self) -> NomadCluster:
-        return _present(self._region, "Nomad")
-
-    def power_cut(self) -> None:
-        processes.cut_power(*(agent.folder for agent in self.agents))
-        for agent in self.agents:
-            agent.kill()
-
-    def start(self) -> None:
-        for agent in self.agents:
-            agent.start()
+    def server_names(self, first: str) -> list[str]:
+        return [first, *(f"server{number}" for number in range(2, self.servers + 1))]
 
 
 class Sandbox:
@@ -87,7 +64,7 @@ class Sandbox:
         self.folder = Path(tempfile.mkdtemp(prefix="sandbox-")).resolve()
         self._janitor = processes.Janitor(self.folder)
         self.ports = Ports()
-        self._site = Site(self.folder, self.ports, layout.tls)
+        self.network: Network | None = None
         self.hosts: list[Host] = []
         self.regions: list[NomadCluster] = []
         self._consul: ConsulCluster | None = None
@@ -99,37 +76,51 @@ class Sandbox:
 
     def _configure(self) -> None:
         layout = self.layout
+        if layout.containers:
+            self._enter_network()
+        self._site = Site(self.folder, self.ports, layout.tls, self.network)
         if layout.consul:
             self._consul = ConsulCluster(
                 self._site, acls=layout.consul_acls, unix_socket=layout.consul_socket, config=layout.consul_config
             )
-            self._consul.add_agent("server" if layout.separate_consul_server or not layout.hosts else "host1")
+            apart = layout.separate_consul_server or layout.containers or layout.servers > 1 or not layout.hosts
+            self._consul.add_servers(layout.server_names("server" if apart else "host1"))
         if layout.nomad:
             self._add_region("nomad", combined=layout.combined)
         for _ in range(layout.hosts):
             self.add_host(start=False)
 
+    def _enter_network(self) -> None:
+        if missing := lacking():
+            raise SandboxError(f"a sandbox with containers needs {' and '.join(missing)}")
+        # Nothing can be fetched from inside.
+        docker.programs()
+        binaries.fetch("consul", binaries.CONSUL_VERSION)
+        binaries.fetch("nomad", self.layout.nomad_version)
+        self.network = Network()
+
     def _add_region(self, name: str, *, combined: bool = False) -> NomadCluster:
         layout = self.layout
         region = NomadCluster(self._site, name, version=layout.nomad_version, acls=layout.nomad_acls)
         self.regions.append(region)
-        region.add_server(
-            "host1" if combined else "server",
-            self._consul.server if self._consul else None,
-            merged({}, layout.server_config, layout.client_config if combined else None),
-            heartbeat=layout.heartbeat,
-            relay=layout.relay,
-            client=combined,
-        )
+        for index, server in enumerate(layout.server_names("host1" if combined else "server")):
+            region.add_server(
+                server,
+                self._consul.servers[index] if self._consul else None,
+                merged({}, layout.server_config, layout.client_config if combined else None),
+                heartbeat=layout.heartbeat,
+                relay=layout.relay and not layout.containers,
+                client=combined,
+            )
         return region
 
     @property
     def consul(self) -> ConsulCluster:
-        return _present(self._consul, "Consul")
+        return present(self._consul, "Consul")
 
     @property
     def nomad(self) -> NomadCluster:
-        return _present(self.regions[0] if self.regions else None, "Nomad")
+        return present(self.regions[0] if self.regions else None, "Nomad")
 
     @property
     def host(self) -> Host:
@@ -151,16 +142,17 @@ class Sandbox:
     ) -> Host:
         name = name or f"host{len(self.hosts) + 1}"
         consul, client = None, None
+        machine = Machine(name, self.folder / f"machine-{name}", self.network) if self.network else None
         if self._consul:
             is_server = self._consul.server.name == name
-            consul = self._consul.server if is_server else self._consul.add_agent(name, consul_config)
+            consul = self._consul.server if is_server else self._consul.add_agent(name, consul_config, machine)
         if self.regions:
             region = region or self.nomad
         if region and nomad:
             is_server = region.server.config["name"] == name
             config = merged({}, self.layout.client_config, client_config)
-            client = region.server if is_server else region.add_client(name, consul, config)
-        self.hosts.append(host := Host(name, consul, client, region))
+            client = region.server if is_server else region.add_client(name, consul, config, machine)
+        self.hosts.append(host := Host(name, consul, client, region, machine))
         if start:
             self._start(host.agents)
         return host
@@ -168,7 +160,7 @@ class Sandbox:
     def add_region(self) -> NomadCluster:
         """Start a second Nomad cluster on the same Consul. Give it hosts with `add_host(region=...)`."""
         region = self._add_region(f"nomad{len(self.regions) + 1}")
-        self._start([region.server])
+        self._start([*region.servers])
         return region
 
     def start(self) -> Self:
@@ -179,7 +171,10 @@ class Sandbox:
         consuls = [agent for agent in agents if isinstance(agent, ConsulAgent)]
         nomads = [agent for agent in agents if isinstance(agent, NomadAgent)]
         servers = [agent for agent in nomads if "server" in agent.config]
-        _start_together([agent for agent in consuls if agent is self.consul.server])
+        for agent in agents:
+            if agent.machine:
+                agent.machine.boot(wait=False)
+        _start_together([agent for agent in consuls if agent in self.consul.servers])
         for consul in consuls:
             consul.start(wait=False)
         self.give_nomad_tokens()
@@ -195,15 +190,16 @@ class Sandbox:
 
     def environment(self, host: Host | None = None) -> dict[str, str]:
         """The official variables that lead to a host's agents, with tokens that may do what a sweep needs."""
-        agents = (host or self.host).agents if self.hosts else []
+        # Only a program inside a machine may take that host's agents for its own.
+        agents = host.agents if host else self.host.agents if self.hosts and not self.network else []
         variables: dict[str, str | None] = {}
         if self._consul:
             consul = next((agent for agent in agents if isinstance(agent, ConsulAgent)), self._consul.server)
-            variables |= {"CONSUL_HTTP_ADDR": consul.url, "CONSUL_HTTP_TOKEN": self._consul.reconciler_token}
+            variables |= {"CONSUL_HTTP_ADDR": consul.local_url, "CONSUL_HTTP_TOKEN": self._consul.reconciler_token}
         if self.regions:
             region = host.region if host else self.nomad
             nomad = next((agent for agent in agents if isinstance(agent, NomadAgent)), region.server)
-            variables |= {"NOMAD_ADDR": nomad.url, "NOMAD_TOKEN": region.reconciler_token}
+            variables |= {"NOMAD_ADDR": nomad.local_url, "NOMAD_TOKEN": region.reconciler_token}
         if tls := self.layout.tls:
             files = {"CACERT": tls.ca_file, "CLIENT_CERT": tls.cert_file, "CLIENT_KEY": tls.key_file}
             variables |= {f"{tool}_{name}": str(path) for tool in ("CONSUL", "NOMAD") for name, path in files.items()}
@@ -226,6 +222,15 @@ class Sandbox:
         return allocations
 
     def close(self) -> None:
+        with contextlib.ExitStack() as stack:
+            if self.network:
+                stack.callback(self.network.close)
+            stack.callback(self._close_the_rest)
+            for host in self.hosts:
+                if host.machine:
+                    stack.callback(host.machine.power_cut)
+
+    def _close_the_rest(self) -> None:
         self._janitor.finish()
         for agent in self.agents:
             agent.kill()

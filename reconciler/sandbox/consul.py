@@ -1,11 +1,12 @@
-"""A Consul datacenter: one server, and any number of client agents."""
+"""A Consul datacenter: its servers, and any number of client agents."""
 
 from functools import cached_property
 from uuid import uuid4
 
 from reconciler.sandbox import binaries
-from reconciler.sandbox.agent import LOOPBACK, Agent, Json, Site, Token, merged
-from reconciler.sandbox.api import Api
+from reconciler.sandbox.agent import Agent, Json, Site, Token, merged
+from reconciler.sandbox.machine import Machine
+from reconciler.sandbox.servers import Servers
 from reconciler.sandbox.wait import SandboxError, until
 
 RECONCILER_POLICY = """
@@ -71,33 +72,44 @@ class ConsulAgent(Agent):
         )
 
 
-class ConsulCluster:
+class ConsulCluster(Servers[ConsulAgent]):
     def __init__(self, site: Site, *, acls: bool, unix_socket: bool, config: Json | None) -> None:
+        super().__init__()
         self._site = site
         self._unix_socket = unix_socket
         self._config = config
         self.binary = binaries.fetch("consul", binaries.CONSUL_VERSION)
         self.version = binaries.version_of(self.binary)
         self.management_token = str(uuid4()) if acls else None
-        self.agents: list[ConsulAgent] = []
 
-    @property
-    def server(self) -> ConsulAgent:
-        return self.agents[0]
+    def _raft_address(self, server: ConsulAgent) -> str:
+        return f"{server.address}:{server.config['ports']['server']}"
 
-    @property
-    def api(self) -> Api:
-        return self.server.api
+    def _gossip_addresses(self) -> list[str]:
+        return [f"{server.address}:{server.config['ports']['serf_lan']}" for server in self.servers]
 
-    def add_agent(self, name: str, config: Json | None = None) -> ConsulAgent:
-        """Configure an agent without starting it. The first one is the server."""
+    def add_servers(self, names: list[str]) -> None:
+        alone = {"bootstrap": True}
+        # A server that is down stays a peer, so that the majority is always the same.
+        together = {"bootstrap_expect": len(names), "autopilot": {"cleanup_dead_servers": False}}
+        role: Json = {"server": True, **(together if names[1:] else alone)}
+        self.servers = [self._add(name, role, None, None) for name in names]
+        for server in self.servers if names[1:] else ():
+            server.config |= {"retry_join": self._gossip_addresses(), "retry_interval": "1s"}
+
+    def add_agent(self, name: str, config: Json | None = None, machine: Machine | None = None) -> ConsulAgent:
+        """Configure a client agent without starting it."""
+        return self._add(name, {"retry_join": self._gossip_addresses(), "retry_interval": "1s"}, config, machine)
+
+    def _add(self, name: str, role: Json, config: Json | None, machine: Machine | None) -> ConsulAgent:
+        address = machine.address if machine else self._site.address
         ports, tls = self._site.ports, self._site.tls
         folder = self._site.folder / f"consul-{name}"
         base: Json = {
             "node_name": name,
-            "bind_addr": LOOPBACK,
-            "advertise_addr": LOOPBACK,
-            "client_addr": LOOPBACK,
+            "bind_addr": address,
+            "advertise_addr": address,
+            "client_addr": "0.0.0.0" if machine else address,
             "disable_update_check": True,
             "disable_coordinates": True,
             "performance": {"raft_multiplier": 1},
@@ -106,13 +118,10 @@ class ConsulCluster:
         }
         if self.version >= (1, 14):
             base["ports"]["grpc_tls"] = -1
-        if self.agents:
-            base |= {"retry_join": [f"{LOOPBACK}:{self.server.config['ports']['serf_lan']}"], "retry_interval": "1s"}
-        else:
-            base |= {"server": True, "bootstrap": True}
+        base |= role
         if self.management_token:
             first = "initial_management" if self.version >= (1, 11) else "master"
-            tokens = dict.fromkeys(["agent"] if self.agents else ["agent", first], self.management_token)
+            tokens = dict.fromkeys(["agent", first] if "server" in role else ["agent"], self.management_token)
             base["primary_datacenter"] = "dc1"
             # Without a cache, a revoked token stops working on every agent at once.
             base["acl"] = {"enabled": True, "default_policy": "deny", "tokens": tokens, "token_ttl": "1ms"}
@@ -123,7 +132,8 @@ class ConsulCluster:
             base["verify_incoming_https"] = tls.mutual
         elif self._unix_socket:
             base["addresses"] = {"http": f"unix://{folder}/http.sock"}
-        agent = ConsulAgent(self._site, self.binary, folder, merged(base, self._config, config), self.management_token)
+        config = merged(base, self._config, config)
+        agent = ConsulAgent(self._site, self.binary, folder, config, self.management_token, machine)
         self.agents.append(agent)
         return agent
 

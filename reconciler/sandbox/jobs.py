@@ -4,9 +4,13 @@ import sys
 from collections.abc import Sequence
 from uuid import uuid4
 
+from reconciler.sandbox import docker
 from reconciler.sandbox.agent import Json, merged
 
 SECOND = 1_000_000_000
+SHAPES = ("raw_exec", "exec", "docker_ports", "bridge", "alloc_address", "no_port")
+# What a task with a network namespace of its own listens on.
+INNER_PORT = 8080
 
 # Answers with its allocation's ID: over HTTP on each `tcp:LABEL`, and in a datagram on each `udp:LABEL`.
 _LISTENER = """
@@ -15,7 +19,8 @@ name, sockets = os.environ["NOMAD_ALLOC_ID"].encode(), []
 for kind, label in (argument.split(":") for argument in sys.argv[1:]):
     s = socket.socket(type=socket.SOCK_STREAM if kind == "tcp" else socket.SOCK_DGRAM)
     s.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-    s.bind(("127.0.0.1", int(os.environ["NOMAD_PORT_" + label.replace("-", "_")])))
+    label = label.replace("-", "_")
+    s.bind((os.environ["NOMAD_IP_" + label], int(os.environ["NOMAD_PORT_" + label])))
     kind == "tcp" and s.listen()
     sockets.append(s)
 while True:
@@ -102,6 +107,52 @@ def web_job(name: str | None = None, *, count: int = 1, host: str | None = None,
     name = name or f"web-{uuid4().hex[:8]}"
     server = task(services=[service(name, check="tcp")])
     return job(name, group(tasks=[server], services=[service(f"{name}-group")], count=count), host=host, **fields)
+
+
+def shaped_job(
+    shape: str, name: str | None = None, *, host: str | None = None, count: int = 1, **fields: object
+) -> Json:
+    """A job of one of `SHAPES`, for a sandbox with containers. Its task answers HTTP with its allocation's ID."""
+    name = name or f"{shape.replace('_', '-')}-{uuid4().hex[:8]}"
+    return job(name, shaped_group(shape, name, count=count), host=host, **fields)
+
+
+def shaped_group(shape: str, name: str, *, count: int = 1) -> Json:
+    """Its services are `name`, with a check unless it has no port, and `<name>-group`, with none.
+
+    The first belongs to the task, except in bridge mode, where the port is the group's.
+    """
+    if shape not in SHAPES:
+        raise ValueError(f"{shape!r} is not one of {', '.join(SHAPES)}")
+    port = None if shape == "no_port" else "http"
+    own, shared = service(name, port, check="tcp" if port else None), service(f"{name}-group", port)
+    if shape == "alloc_address":
+        for addressed in (own, shared, *own["Checks"]):
+            addressed |= {"AddressMode": "alloc", "PortLabel": str(INNER_PORT)}
+    bridged = shape in ("bridge", "alloc_address")
+    mapped = [{"Label": "http", "To": INNER_PORT}]
+    networks = {
+        "raw_exec": [{"DynamicPorts": [{"Label": "http"}]}],
+        "exec": [{"DynamicPorts": [{"Label": "http"}]}],
+        "docker_ports": [{"DynamicPorts": mapped}],
+        "bridge": [{"Mode": "bridge", "DynamicPorts": mapped}],
+        "alloc_address": [{"Mode": "bridge"}],
+        "no_port": [],
+    }
+    server = _busybox_task(shape, [] if bridged else [own])
+    return group(tasks=[server], services=[own, shared] if bridged else [shared], count=count, Networks=networks[shape])
+
+
+def _busybox_task(shape: str, services: Sequence[Json]) -> Json:
+    driver = shape if shape in ("raw_exec", "exec") else "docker"
+    port = INNER_PORT if driver == "docker" else "$NOMAD_PORT_http"
+    script = f"cd $NOMAD_TASK_DIR && printf $NOMAD_ALLOC_ID >index.html && exec {docker.BUSYBOX} httpd -f -p {port}"
+    config: Json = {"image": docker.IMAGE} if driver == "docker" else {}
+    if shape == "docker_ports":
+        config["ports"] = ["http"]
+    command = [docker.BUSYBOX, "sh", "-c", script]
+    # As PID 1 of a container, httpd would ignore SIGTERM.
+    return task(services=services, command=command, Driver=driver, Config=config, KillSignal="SIGKILL")
 
 
 def _constraints(services: Sequence[Json]) -> list[Json]:

@@ -17,6 +17,8 @@ import time
 from pathlib import Path
 
 MARK = "SANDBOX_OWNER"
+# In a machine's folder: its cgroups, one a line.
+CGROUP_LIST = "cgroups"
 
 
 def clean_environment() -> dict[str, str]:
@@ -73,6 +75,29 @@ def _holds_files(pid: int) -> bool:
     return "State:\tZ" not in status or "Threads:\t1\n" not in status
 
 
+def thaw(freezer: Path) -> None:
+    """runc freezes a container for a moment now and then, and SIGKILL does not end a frozen process."""
+    for folder, _, _ in os.walk(freezer):
+        with contextlib.suppress(OSError):
+            if (state := Path(folder, "freezer.state")).exists():
+                state.write_text("THAWED")
+
+
+def remove_cgroups(machine: Path) -> None:
+    """Its processes must have been killed. A cgroup is busy until the last of them has gone."""
+    deadline = time.monotonic() + 30
+    left = [Path(line) for line in (machine / CGROUP_LIST).read_text().splitlines()]
+    while True:
+        for top in left:
+            thaw(top)
+            for folder, _, _ in os.walk(top, topdown=False):
+                with contextlib.suppress(OSError):
+                    Path(folder).rmdir()
+        if not (left := [top for top in left if top.exists()]) or time.monotonic() > deadline:
+            return
+        time.sleep(0.02)
+
+
 def remove_folder(folder: Path) -> None:
     # As root, Nomad mounts a tmpfs for each task's secrets.
     points = [line.split()[1].replace("\\040", " ") for line in Path("/proc/mounts").read_text().splitlines()]
@@ -99,4 +124,6 @@ if __name__ == "__main__":
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     sys.stdin.readline()
     cut_power(Path(sys.argv[1]))
+    for listed in Path(sys.argv[1]).glob(f"machine-*/{CGROUP_LIST}"):
+        remove_cgroups(listed.parent)
     remove_folder(Path(sys.argv[1]))

@@ -17,11 +17,13 @@ from prometheus_client.parser import text_string_to_metric_families
 from reconciler.cli.main import cli as commands
 from reconciler.sandbox import processes
 from reconciler.sandbox.api import Api
+from reconciler.sandbox.machine import PATH
+from tests.support import unprivileged
 from tests.support.needs import unavailable
+from tests.support.unprivileged import BOOT_ID
 from tests.support.wait import eventually
 
 ROOT = Path(__file__).parents[2]
-BOOT_ID = "/proc/sys/kernel/random/boot_id"
 
 
 @dataclass
@@ -69,14 +71,31 @@ class Cli:
     """`cli("sync", "--json")`. It has a state folder of its own, and sees only the agents of one sandbox host.
 
     `env` adds variables, and removes those set to None. After `reboot()`, commands see another boot ID.
+    `python` names another interpreter, which then runs the product that is installed in it.
+
+    On a host with containers it runs inside that machine, as a user with no privilege. Put its files in `cli.folder`,
+    or name their folders in `reveal`. `hidepid` hides the processes of other users from it.
     """
 
-    def __init__(self, sandbox, host=None, *, env=None, state_dir=None, source=ROOT):
+    def __init__(
+        self, sandbox, host=None, *, env=None, state_dir=None, source=None, python=None, hidepid=False, reveal=()
+    ):
         self.sandbox = sandbox
+        self.machine = host.machine if host else None
+        assert self.machine or not hidepid, "hidepid needs a host with containers"
         self.folder = sandbox.folder / f"cli-{uuid4().hex[:8]}"
         self.folder.mkdir()
         self.state_dir = state_dir or self.folder / "state"
-        self.source = source
+        self.source = source or (None if python else ROOT)
+        self.python = str(python or sys.executable)
+        self.hidepid = hidepid
+        self.reveal = [*reveal, self.folder, *filter(None, [self.source, state_dir])]
+        if self.machine:
+            self.reveal += unprivileged.folders_of(self.python)
+            for folder in filter(None, [self.folder, state_dir]):
+                unprivileged.give(folder)
+            if self.source:
+                unprivileged.compile_source(self.source)
         self.boot_id = None
         self.daemons = []
         # An agent that the sandbox lacks gets a closed port: the default address might be a real one.
@@ -89,31 +108,45 @@ class Cli:
         self.boot_id = str(uuid4())
 
     def argv(self, *args):
+        return self.machine.argv(self._command(args)) if self.machine else self._command(args)
+
+    def _command(self, args):
         args = [str(argument) for argument in args]
         if args and self.state_dir and "--state-dir" not in args and _takes_state_dir(args[0]):
             args[1:1] = ["--state-dir", str(self.state_dir)]
-        argv = [sys.executable, "-P", "-m", "reconciler", *args]
-        if not self.boot_id:
-            return argv
-        boot_file = self.folder / f"boot-{self.boot_id}"
-        boot_file.write_text(f"{self.boot_id}\n")
-        return _with_boot_id(boot_file, argv)
+        argv = [self.python, "-P", "-m", "reconciler", *args]
+        boot_file = None
+        if self.boot_id:
+            boot_file = self.folder / f"boot-{self.boot_id}"
+            boot_file.write_text(f"{self.boot_id}\n")
+        if self.machine:
+            boot_file = boot_file or self.machine.boot_file
+            return unprivileged.command(
+                argv, reveal=self.reveal, boot_file=boot_file, hidepid=self.hidepid, cwd=self.folder
+            )
+        return _with_boot_id(boot_file, argv) if boot_file else argv
 
     def environment(self, env=None):
-        own = {processes.MARK: str(self.folder), "PYTHONPATH": str(self.source), "HOME": str(self.folder)}
+        own = {processes.MARK: str(self.folder), "PYTHONPATH": self.source, "HOME": str(self.folder)}
+        if self.machine:
+            own["PATH"] = PATH
         unset = dict.fromkeys(["PYTHONDONTWRITEBYTECODE", "XDG_STATE_HOME", "FORCE_COLOR"])
         variables = processes.clean_environment() | own | unset | self.env | (env or {})
         return {name: str(value) for name, value in variables.items() if value is not None}
 
     def __call__(self, *args, env=None, timeout=120, stdin=""):
-        argv, started = self.argv(*args), time.monotonic()
-        done = subprocess.run(
-            argv, env=self.environment(env), input=stdin, capture_output=True, text=True, timeout=timeout, check=False
-        )
-        assert "Traceback (most recent call last)" not in done.stderr, done.stderr
-        return Result(done.returncode, done.stdout, done.stderr, time.monotonic() - started)
+        started, pipes = time.monotonic(), dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.PIPE)
+        with self.popen(*args, env=env, **pipes) as process:
+            try:
+                stdout, stderr = process.communicate(stdin, timeout)
+            finally:
+                process.kill()
+        assert "Traceback (most recent call last)" not in stderr, stderr
+        return Result(process.returncode, stdout, stderr, time.monotonic() - started)
 
     def popen(self, *args, env=None, **options):
+        if self.machine:
+            return self.machine.popen(self._command(args), env=self.environment(env), text=True, **options)
         return subprocess.Popen(self.argv(*args), env=self.environment(env), text=True, **options)
 
     def daemon(self, *args, env=None, wait=True, port=None):
@@ -133,11 +166,12 @@ class Cli:
 class Daemon:
     def __init__(self, cli, args, env, port):
         self.port = port
-        self.url = f"http://127.0.0.1:{port}"
+        address = f"{cli.machine.address if cli.machine else '127.0.0.1'}:{port}"
+        self.url = f"http://{address}"
         self.log_file = cli.folder / f"daemon-{len(cli.daemons)}.log"
         with self.log_file.open("w") as log:
             self.process = cli.popen(
-                "run", "--listen", f"127.0.0.1:{port}", *args, env=env, stdin=subprocess.DEVNULL, stdout=log, stderr=log
+                "run", "--listen", address, *args, env=env, stdin=subprocess.DEVNULL, stdout=log, stderr=log
             )
         self.pid = self.process.pid
 

@@ -5,11 +5,19 @@ import shutil
 
 import pytest
 
+from reconciler.sandbox import machine
+
 
 def needs(*requirements):
     """Call inside a test or fixture with "root" or programs' names. Skips where one is lacking, but fails in CI."""
     lacking = [name for name in requirements if not (os.geteuid() == 0 if name == "root" else shutil.which(name))]
     if lacking:
+        unavailable(f"needs {' and '.join(lacking)}")
+
+
+def needs_containers():
+    """For `Layout(containers=True)`. The `new_sandbox` fixtures call it themselves."""
+    if lacking := machine.lacking():
         unavailable(f"needs {' and '.join(lacking)}")
 
 

@@ -15,6 +15,7 @@ class Observer:
         with mock.patch.dict("os.environ", clean_environment(), clear=True), warnings.catch_warnings():
             warnings.simplefilter("ignore", DeprecationWarning)
             self.client = consul.Consul(
+                host=agent.address,
                 port=agent.port,
                 token=agent.api.token,
                 scheme="https" if tls else "http",

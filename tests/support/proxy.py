@@ -91,9 +91,9 @@ class Proxy(ThreadingHTTPServer):
     request_queue_size = 256
 
     def __init__(self, agent, *, record=True):
-        super().__init__(("127.0.0.1", 0), _Handler)
+        super().__init__((agent.site.address, 0), _Handler)
         self.agent = agent
-        self.url = f"http://127.0.0.1:{self.server_address[1]}"
+        self.url = f"http://{agent.site.address}:{self.server_address[1]}"
         self.rules = []
         # A rule that sees whatever reaches the agent, whichever other rule acts.
         self.witness = lambda request, forward: forward()
