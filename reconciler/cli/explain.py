@@ -9,7 +9,14 @@ if TYPE_CHECKING:
     from reconciler.cli.wiring import Wiring
     from reconciler.state.journal import Record
 
-_LABELS = {"owner": "Owner", "nomad": "Nomad", "agent": "Agent", "catalog": "Catalog", "host": "Host"}
+_LABELS = {
+    "owner": "Owner",
+    "nomad": "Nomad",
+    "client": "Nomad client",
+    "agent": "Agent",
+    "catalog": "Catalog",
+    "host": "Host",
+}
 _RECORDS = 5
 
 

@@ -16,6 +16,7 @@ AGENT_READ = 'agent_prefix "" { policy = "read" }'
 NODE_READ = 'node_prefix "" { policy = "read" }'
 SERVICE_READ = 'service_prefix "" { policy = "read" }'
 ACL_WRITE = 'acl = "write"'
+_ALIVE = 1
 TRANSACTION_SIZE = 64  # Consul's limit before 1.14.
 # `discovery_max_stale` on the agent would otherwise let any server answer, however far behind.
 FROM_THE_LEADER = {"consistent": ""}
@@ -33,6 +34,7 @@ def node_services_path(node: str) -> str:
 class AgentConfig(Payload):
     node_name: str
     datacenter: str
+    node_id: str = ""
     version: str = ""
     partition: str = ""
 
@@ -50,6 +52,7 @@ class Agent(Payload):
 class CatalogNode(Bulk):
     node: str
     address: str = ""
+    id: str = ""
 
 
 class _NodeServices(Bulk):
@@ -66,6 +69,12 @@ class HealthCheck(Payload):
     status: str
     service_id: str = ""
     modify_index: int = 0
+
+
+class _Gossip(Bulk):
+    name: str
+    status: int
+    tags: dict[str, str] | None = None
 
 
 class _Allowed(Payload):
@@ -114,7 +123,22 @@ class Consul(Api):
     async def nodes(self) -> Listing[list[CatalogNode]]:
         return await self.get("/v1/catalog/nodes", list[CatalogNode], needs=NODE_READ, query=FROM_THE_LEADER)
 
-    async def node_services(self, node: str) -> Read[dict[str, ConsulService]]:
+    async def living_members(self) -> Listing[frozenset[str]]:
+        """The names that this agent's gossip has alive. Only a whole list can show that one is not."""
+        read = await self.get("/v1/agent/members", list[_Gossip], needs=NODE_READ)
+        allowed = await self.allowed([("node", "?", "read")])
+        if isinstance(read, Unknown) or isinstance(allowed, Unknown):
+            return read if isinstance(read, Unknown) else cast(Unknown, allowed)
+        if read.filtered or allowed.value != [True]:
+            return self.denied(NODE_READ, "cannot see every member")
+        alive = [member for member in read.value if member.status == _ALIVE]
+        if not any((member.tags or {}).get("role") == "consul" for member in alive):
+            return Unknown(
+                Fault.UNREACHABLE, "the Consul agent sees no server", "check that it has joined", self.source
+            )
+        return Found(frozenset(member.name for member in alive))
+
+    async def node_services(self, node: str, node_id: str = "") -> Read[dict[str, ConsulService]]:
         """Absent also when the token may not read the node: Consul gives the same answer."""
         path = node_services_path(node)
         read = await self.get(path, _NODE_SERVICES_OR_NULL, needs=NODE_READ, query=FROM_THE_LEADER)
@@ -122,6 +146,14 @@ class Consul(Api):
             return read
         if read.value is None or read.value.node is None or not read.value.node.node:
             return Absent(read.index)
+        if node_id and (listed := read.value.node).id not in {"", node_id}:
+            # The servers refuse a second agent of one name, but it reads that name's entries as if they were its own.
+            cause = (
+                f"the Consul node name {node} belongs to another agent: the catalog has node ID {listed.id} "
+                f"at {listed.address}, and this agent has node ID {node_id}"
+            )
+            fix = "give this agent a node_name of its own, or force-leave the other if it is gone for good"
+            return Unknown(Fault.CLASH, cause, fix, self.source)
         return self._services(path, read, read.value.services or ())
 
     def _services(self, path: str, read: Found[object], texts: Iterable[Raw]) -> Listing[dict[str, ConsulService]]:
@@ -136,6 +168,11 @@ class Consul(Api):
         query = {**FROM_THE_LEADER, "filter": 'Status == "critical"'}
         return await self.get(path, list[HealthCheck], needs=NODE_READ, query=query)
 
+    async def has_serf_health(self, node: str) -> Listing[bool]:
+        query = {**FROM_THE_LEADER, "filter": 'CheckID == "serfHealth"'}
+        read = await self.get(f"/v1/health/node/{segment(node)}", list[HealthCheck], needs=NODE_READ, query=query)
+        return Found(bool(read.value)) if isinstance(read, Found) else read
+
     async def key_exists(self, key: str) -> Read[None]:
         read = await self.find(
             f"/v1/kv/{key}",
@@ -147,7 +184,7 @@ class Consul(Api):
         return Found(None, read.index) if isinstance(read, Found) else read
 
     async def allowed(self, rights: Sequence[tuple[str, str, str]]) -> Listing[list[bool]]:
-        """Whether the token has each (resource, name, access). The endpoint is internal: for diagnosis only."""
+        """Whether the token has each (resource, name, access). The endpoint is internal, and may be refused."""
         path = "/v1/internal/acl/authorize"
         body = [{"Resource": resource, "Segment": name, "Access": access} for resource, name, access in rights]
         answer = await self.send("POST", path, body=body)

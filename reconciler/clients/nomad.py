@@ -8,7 +8,9 @@ from pydantic import Field
 
 from reconciler.clients.api import Api, segment
 from reconciler.clients.transport import Answer, Query
+from reconciler.core.address import Address, parse_address
 from reconciler.core.allocation import Allocation, Node
+from reconciler.core.observation import Server
 from reconciler.core.payload import Map, Payload, Slice
 from reconciler.core.read import Absent, Fault, Found, Listing, Read, Unknown
 
@@ -18,7 +20,6 @@ READ_JOB = 'namespace "*" { capabilities = ["read-job"] }'
 _NO_ALLOCATION = "00000000-0000-0000-0000-000000000000"
 _HIDDEN = """may not read some allocations' namespace (a rule for one namespace replaces the rule for "*")"""
 _PAGE = 1000
-_NO_SUCH_CLIENT_OR_ALLOCATION = ("unknown allocation", "unknown node", "no path to node")  # Not a proxy's words.
 
 
 class NodeStub(Payload):
@@ -26,14 +27,16 @@ class NodeStub(Payload):
     modify_index: int
 
 
-class _Usage(Payload):
-    timestamp: int
-
-
 class _Member(Payload):
     addr: str
+    port: int = 0
     status: str
     tags: Map[str] = Field(default_factory=dict)
+
+    def server(self, region: str) -> Server:
+        gossip, host = Address(self.addr, self.port), self.tags.get("rpc_addr", self.addr)
+        port = parse_address(f":{self.tags.get('port')}") or gossip
+        return Server(gossip, Address(host, port.port), self.status == "alive", self.tags.get("region") == region)
 
 
 class _Members(Payload):
@@ -50,6 +53,13 @@ class Region:
 
 
 class Nomad(Api):
+    pin_is_a_guess = False  # No region had a ready client on this host, so the next pass looks again.
+
+    @property
+    def pinned(self) -> str:
+        """The region that every request names; empty until it is known."""
+        return self.always.get("region", "")
+
     async def allocation(self, allocation_id: str) -> Read[Allocation]:
         """The only read that tells an absent allocation from a hidden one."""
         path = f"/v1/allocation/{segment(allocation_id)}"
@@ -90,29 +100,24 @@ class Nomad(Api):
         path = f"/v1/node/{segment(node_id)}"
         return await self.find(path, Node, needs=NODE_READ, absent=lambda answer: answer.text == "node not found")
 
-    async def client_runs(self, allocation_id: str) -> Listing[bool]:
-        """True if the client that is asked still has it, whatever its servers say. False proves nothing."""
-        read = await self.find(
-            f"/v1/client/allocation/{segment(allocation_id)}/stats",
-            _Usage,
-            needs=READ_JOB,
-            absent=lambda answer: any(w in answer.text.lower() for w in _NO_SUCH_CLIENT_OR_ALLOCATION),
-        )
-        return read if isinstance(read, Unknown) else Found(isinstance(read, Found))
+    async def regions(self) -> Listing[list[str]]:
+        return await self.get("/v1/regions", list[str], needs="")
 
-    async def server_hosts(self) -> Listing[frozenset[str]]:
+    async def servers(self) -> Listing[tuple[Server, ...]]:
+        """Those of every federated region."""
         read = await self.get("/v1/agent/members", _Members, needs=NODE_READ)
         if isinstance(read, Unknown):
             return read
-        alive = [member for member in read.value.members if member.status == "alive"]
-        return Found(frozenset(host for m in alive for host in (m.addr, m.tags.get("rpc_addr", m.addr))))
+        name = self.pinned or read.value.server_region
+        return Found(tuple(member.server(name) for member in read.value.members))
 
     async def region(self) -> Listing[Region]:
+        """Pins the region of the first agent to answer: the next answer may come from another region's."""
         read = await self.get("/v1/agent/members", _Members, needs=NODE_READ)
         if isinstance(read, Unknown):
             return read
         # This call is not forwarded to another region, but the list has the servers of all that are federated.
-        name = self.always.get("region") or read.value.server_region
+        name = self.always.setdefault("region", read.value.server_region)
         tags = [member.tags for member in read.value.members]
         return Found(Region(name, frozenset(t["id"] for t in tags if t.get("region") == name and "id" in t)))
 

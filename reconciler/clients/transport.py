@@ -93,6 +93,7 @@ class Transport:
         self.source = source
         self.credentials = credentials
         self.deadline = math.inf  # Of the whole command, on the monotonic clock.
+        self.endpoints = tuple(endpoints)
         self._routes = [_Route(endpoint) for endpoint in endpoints]
         self._connections = asyncio.Semaphore(CONNECTIONS)
         self._pace = Pace(rate)
@@ -104,7 +105,14 @@ class Transport:
 
     @property
     def urls(self) -> list[str]:
-        return [route.endpoint.url for route in self._routes]
+        return [endpoint.url for endpoint in self.endpoints]
+
+    async def fall_back_on(self, endpoints: Sequence[Endpoint]) -> None:
+        """Addresses to try after the configured ones, in place of those given before."""
+        old = {route.endpoint: route for route in self._routes}
+        self._routes = [old.pop(e) if e in old else _Route(e) for e in dict.fromkeys((*self.endpoints, *endpoints))]
+        for route in old.values():
+            await route.close()
 
     async def request(
         self, method: str, path: str, query: Query | None = None, body: object = None, timeout: float = TIMEOUT

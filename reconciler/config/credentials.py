@@ -15,6 +15,7 @@ log = logging.getLogger(__name__)
 _UUID = "00000000-0000-0000-0000-000000000000"
 _SIGNATURES = {43, 64, 86, 128, 176, 342, 512, 683}  # The lengths, in base64, that a JWT's algorithms give.
 _LIMIT = 64 * 1024
+_SECRETS = ("token", "token_file", "http_auth")
 
 
 class Credentials:
@@ -30,6 +31,10 @@ class Credentials:
             user, _, password = settings.http_auth.get_secret_value().partition(":")
             pair = f"{user}:{keep_secret(password)}".encode(errors="surrogateescape")
             self.authorization = "Basic " + keep_secret(base64.b64encode(pair).decode())
+
+    def anonymous(self) -> "Credentials":
+        """The same certificates, with no token and no password."""
+        return Credentials(self._source, self._settings.model_copy(update=dict.fromkeys(_SECRETS)))
 
     def token(self, *, afresh: bool = False) -> Listing[str]:
         """Empty when none is configured. A file that is caught empty or half-written leaves the last good token."""

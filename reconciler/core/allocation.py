@@ -50,6 +50,7 @@ class Allocation(Bulk, kw_only=True):
     client_status: str
     reported: dict[str, TaskState] | None = msgspec.field(name="TaskStates", default=None)
     create_index: int = 0
+    modify_index: int = 0
     deployment_status: DeploymentStatus | None = None
     allocated_resources: AllocatedResources | None = None
     job: Job | None = None
@@ -80,6 +81,8 @@ class Node(Payload):
     node_class: str = ""
     node_pool: str = ""
     http_addr: str = ""
+    tls_enabled: bool = False
+    status_updated_at: int = 0
     attributes: Map[str] = Field(default_factory=dict)
     meta: Map[str] = Field(default_factory=dict)
     modify_index: int = 0

@@ -1,9 +1,10 @@
-"""What stops a removal that the verdict rows allow: the pause key, the breaker, and an entry that keeps returning."""
+"""What stops a removal that has a proof: the pause key, the breaker, and an entry that keeps returning."""
 
 from collections.abc import Sequence
 
 from reconciler.core.allocation import Standing
 from reconciler.core.finding import Finding, Outcome, Reason, Verdict
+from reconciler.core.links import Link
 from reconciler.core.observation import PAUSE_KEY, Observation
 from reconciler.core.policy import Policy, Scope
 from reconciler.core.read import Absent, Fault, Found, Unknown
@@ -11,11 +12,14 @@ from reconciler.core.verdicts.evidence import Evidence
 
 WINDOW = 600.0  # How long a removal counts towards `returned` and the breaker.
 TRIES = 3
-# Rows 5a and 8 to 12, which rest on Nomad's not knowing.
+_TEARING_DOWN = 60.0  # A client that has just started registers entries again while it ends their allocations.
+# The reasons that rest on Nomad's having given an allocation up.
 CIRCUMSTANTIAL = {Reason.CATALOG_GHOST, Reason.ALLOCATION_FORGOTTEN, Reason.ALLOCATION_QUIET, Reason.HOST_DEAD}
 
 
-def brake(finding: Finding, observation: Observation, policy: Policy, breaker: str) -> Finding:
+def brake(
+    finding: Finding, observation: Observation, policy: Policy, breaker: str, link: Link | None = None
+) -> Finding:
     if finding.verdict is not Verdict.REMOVE:
         return finding
     pause = observation.pause
@@ -29,7 +33,8 @@ def brake(finding: Finding, observation: Observation, policy: Policy, breaker: s
         return finding.held(Reason.BREAKER, breaker)
     if finding.entry is None:  # A token.
         return finding
-    tries = sum(observation.now - at < WINDOW for at in observation.memory.removals.get(finding.entry.key, ()))
+    removed = observation.memory.removals.get(finding.entry.key, ())
+    tries = _tries(removed, observation, link) if removed else 0
     if tries >= TRIES and finding.reason is not Reason.HOST_STOPPING:
         return finding.ended(Outcome.RETURNED, f"it came back {tries} times; {_likely_cause(finding, policy)}")
     if policy.scope is Scope.CLUSTER and finding.reason is not Reason.HOST_DEAD:
@@ -37,6 +42,11 @@ def brake(finding: Finding, observation: Observation, policy: Policy, breaker: s
         caveat = f"its removal may not last: if the Consul agent on {finding.node} holds it, run node scope there"
         return Finding.on(finding.entry, finding.verdict, finding.reason, f"{finding.detail}; {caveat}")
     return finding
+
+
+def _tries(removed: Sequence[float], observation: Observation, link: Link | None) -> int:
+    uptimes = [observation.clock - client.status_updated_at - _TEARING_DOWN for client in (link.ready if link else ())]
+    return sum(observation.now - at < min([WINDOW, *uptimes]) for at in removed)
 
 
 def _likely_cause(finding: Finding, policy: Policy) -> str:
@@ -58,7 +68,7 @@ def index_behind(observation: Observation) -> int | None:
 
 
 def breaker_cause(observation: Observation, policy: Policy, nodes: Sequence[Evidence]) -> str:
-    """Why rows 8 to 12 are held, or nothing."""
+    """Why the breaker is open, or nothing."""
     if policy.force:
         return ""
     fix = policy.how_to_force

@@ -1,6 +1,6 @@
 """A job in the shape of Nomad's API. Job files are translated into it. Durations are nanoseconds, as in the API."""
 
-from typing import Any
+from typing import Annotated, Any
 
 from pydantic import Field
 
@@ -114,6 +114,10 @@ class Resources(Payload):
     memory_mb: int = 0
 
 
+class DriverConfig(Payload):
+    runtime: Annotated[Any, Field(alias="runtime")] = None
+
+
 class TaskTemplate(Payload):
     envvars: bool = False
 
@@ -121,12 +125,19 @@ class TaskTemplate(Payload):
 class Task(Payload):
     name: str
     driver: str = ""
+    config: DriverConfig | None = None
     env: Map[str] = Field(default_factory=dict)
     meta: Map[str] = Field(default_factory=dict)
     services: Slice[Service] = ()
     templates: Slice[TaskTemplate] = ()
     resources: Resources | None = None
     restart_policy: RestartPolicy | None = None
+
+    @property
+    def runs_under(self) -> str:
+        """Its driver. A container under another runtime, such as Kata, has no process on the host."""
+        runtime = self.config.runtime if self.config else None
+        return self.driver if runtime in (None, "", "runc", "crun", "nvidia") else f"{self.driver}/{runtime}"
 
 
 class TaskGroup(Payload):

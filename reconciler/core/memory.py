@@ -5,31 +5,37 @@ from dataclasses import dataclass, field, replace
 
 @dataclass(frozen=True, slots=True)
 class Memory:
-    # True for one boot only.
+    # Evidence that is true for one boot only.
     boot: str = ""
     timers: dict[str, float] = field(default_factory=dict)  # When each grace period began.
     had_sockets: frozenset[str] = frozenset()  # Allocations.
-    survivors: frozenset[str] = frozenset()  # Allocations that seemed to serve while lost or not found.
-    removals: dict[str, tuple[float, ...]] = field(default_factory=dict)  # By entry key.
-    cleaned: dict[str, float] = field(default_factory=dict)  # Consul nodes, for the breaker.
-    newest_live: frozenset[str] = frozenset()  # Allocations: the ones that a restored snapshot would lack.
-    newest_live_at: float = 0.0
-    newest_entry: int = 0  # The catalog's highest CreateIndex then.
+    processes: dict[str, frozenset[str]] = field(default_factory=dict)  # By allocation whose tasks were seen.
 
     # Written only while the local Nomad client is up.
     client_boot: str = ""
     client_address: str = ""
     recorded: frozenset[str] = frozenset()  # Allocations that had entries here.
+    server_urls: tuple[str, ...] = ()  # To ask when that client is down.
 
-    links: dict[str, frozenset[str]] = field(default_factory=dict)  # Nomad's HTTP addresses, by Consul node.
+    region: str = ""
+    links: dict[str, frozenset[str]] = field(default_factory=dict)  # Nomad clients' HTTP addresses, by Consul node.
+    servers: dict[str, frozenset[str]] = field(default_factory=dict)  # Nomad servers' addresses, by Consul node.
+
+    # For the brakes.
+    removals: dict[str, tuple[float, ...]] = field(default_factory=dict)  # By entry key.
+    cleaned: dict[str, float] = field(default_factory=dict)  # Consul nodes.
     highest_index: int = 0
-    vanished: frozenset[str] = frozenset()  # Allocations that a restore, not garbage collection, may have taken.
 
     def in_boot(self, boot: str) -> "Memory":
         if boot == self.boot:
             return self
-        unseen = replace(self, had_sockets=frozenset(), survivors=frozenset())
-        return replace(unseen, boot=boot, timers={}, removals={}, cleaned={}, newest_live_at=0.0)
+        return replace(self, boot=boot, timers={}, had_sockets=frozenset(), processes={}, removals={}, cleaned={})
+
+    def in_region(self, region: str) -> "Memory":
+        """One region's links and index must never be read as another's."""
+        if region and self.region and region != self.region:
+            return replace(self, region=region, links={}, servers={}, server_urls=(), highest_index=0)
+        return replace(self, region=region or self.region)
 
 
 class Timers:

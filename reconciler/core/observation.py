@@ -1,6 +1,6 @@
 """Everything that one pass read. Node scope is the case of one Consul node, with the host's own evidence."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Set
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from functools import cached_property
@@ -13,6 +13,7 @@ from reconciler.core.read import Absent, Fault, Found, Listing, Read, Unknown
 
 PAUSE_KEY = "consul-reconciler/paused"
 NOT_ASKED = Unknown(Fault.UNREACHABLE, "Nomad was not asked")
+NOT_SCANNED = Unknown(Fault.LOCAL, "this host's processes were not read")
 
 
 @dataclass(frozen=True, slots=True)
@@ -22,12 +23,30 @@ class ConsulNode:
     whole: bool = True  # False when a list of its entries failed.
     # The agent's answer by ID, for what its list lacks. Only that can prove absence: lists are filtered.
     on_agent: Mapping[str, Read[None]] = field(default_factory=dict)
-    dead_since: int | None = None  # The index at which `serfHealth` turned critical.
-    failing: frozenset[str] = frozenset()  # Entries with a critical check.
-    passing: frozenset[str] | None = None  # Entries with a check that is not. Read only where row 10 needs it.
+    dead_since: int | None = None  # The index at which `serfHealth` turned critical; 0 without check or member.
+    failing: frozenset[str] | None = frozenset()  # Entries with a critical check; None if unread. Never evidence.
+    address: str = ""
 
     def agent_lacks(self, entry_id: str) -> bool:
         return isinstance(self.on_agent.get(entry_id), Absent)
+
+
+@dataclass(frozen=True, slots=True)
+class Server:
+    """A member of the Nomad servers' gossip."""
+
+    gossip: Address
+    rpc: Address
+    alive: bool
+    in_region: bool
+
+    @property
+    def addresses(self) -> set[str]:
+        return {str(self.gossip), str(self.rpc)}
+
+    @property
+    def hosts(self) -> set[str]:
+        return {self.gossip.host, self.rpc.host}
 
 
 @dataclass(frozen=True)
@@ -35,7 +54,7 @@ class NomadView:
     index: Listing[int] = NOT_ASKED  # Of the allocations table: garbage collection cannot lower it.
     nodes: Listing[Mapping[str, Node]] = NOT_ASKED
     allocations: Mapping[str, Read[Allocation]] = field(default_factory=dict)
-    server_hosts: Listing[frozenset[str]] = NOT_ASKED
+    servers: Listing[tuple[Server, ...]] = NOT_ASKED
 
     @property
     def known_nodes(self) -> Mapping[str, Node]:
@@ -66,13 +85,35 @@ class Dial(Enum):
 
 
 @dataclass(frozen=True, slots=True)
+class ProcessTable:
+    """The host's whole table. A process is named by its PID and start time."""
+
+    tasks: Mapping[str, frozenset[str]]  # By allocation.
+    traces: frozenset[str]  # Allocations with an executor or a mount.
+    all: frozenset[str]
+    has_containers: bool = True  # False where the container engine runs outside this table.
+
+    def shows(self, drivers: Set[str] | None, *, surely: bool = False) -> bool:
+        """Whether tasks of these drivers show here; `surely`, even once their executor has been killed."""
+        shown = {"exec", *["docker"] * self.has_containers}
+        if not surely:
+            shown |= {"raw_exec", "java", "qemu", *["podman"] * self.has_containers}
+        return drivers is not None and drivers <= shown
+
+
+@dataclass(frozen=True, slots=True)
 class HostView:
-    """What only this host can tell."""
+    """What only this host can tell. Cluster scope has only `dialled`."""
 
     ports: Listing[frozenset[int]] = Unknown(Fault.LOCAL, "this host's sockets were not read")
     addresses: frozenset[str] = frozenset()  # Those in the entries that are this host's own.
     dialled: Mapping[Address, Dial] = field(default_factory=dict)
-    client_runs: Mapping[str, Listing[bool]] = field(default_factory=dict)  # The Nomad client's word, by allocation.
+    processes: Listing[ProcessTable] = NOT_SCANNED
+    bridged: frozenset[str] = frozenset()  # Those in the entries that are on this host's own bridges.
+
+    @property
+    def reachable(self) -> frozenset[str]:
+        return self.addresses | self.bridged
 
 
 @dataclass(frozen=True, slots=True)
@@ -99,3 +140,7 @@ class Observation:
     nomad: NomadView = NomadView()
     host: HostView = HostView()
     declared: Declared | None = None
+    # By Nomad node, whether its client has each allocation that it was asked about.
+    clients: Mapping[str, Listing[Mapping[str, Listing[bool]]]] = field(default_factory=dict)
+    members: Listing[frozenset[str]] = Unknown(Fault.LOCAL, "Consul's members were not read")  # Those alive.
+    clock: float = 0.0  # Unix time at `now`. For a brake only.

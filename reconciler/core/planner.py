@@ -10,7 +10,7 @@ from reconciler.core.links import find_links
 from reconciler.core.memory import Memory, Timers
 from reconciler.core.observation import Observation
 from reconciler.core.policy import Policy
-from reconciler.core.remembering import remember, vanished_allocations
+from reconciler.core.remembering import remember
 from reconciler.core.verdicts import agents, allocations, declared
 from reconciler.core.verdicts.evidence import Evidence
 
@@ -24,16 +24,16 @@ class Plan:
 
 
 def gather_evidence(observation: Observation, policy: Policy, timers: Timers | None = None) -> list[Evidence]:
-    links, vanished = find_links(observation), vanished_allocations(observation, policy)
+    links = find_links(observation)
     timers = timers or Timers(observation.memory.timers, observation.now, policy.grace)
-    return [Evidence(observation, policy, node, links.get(node.name), timers, vanished) for node in observation.nodes]
+    return [Evidence(observation, policy, node, links.get(node.name), timers) for node in observation.nodes]
 
 
 def plan(observation: Observation, policy: Policy) -> Plan:
     timers = Timers(observation.memory.timers, observation.now, policy.grace)
     nodes = gather_evidence(observation, policy, timers)
     breaker = breaker_cause(observation, policy, nodes)
-    findings = tuple(brake(finding, observation, policy, breaker) for node in nodes for finding in _findings(node))
+    findings = tuple(brake(f, observation, policy, breaker, node.link) for node in nodes for f in _findings(node))
     return Plan(findings, remember(observation, policy, nodes, timers), breaker, timers.next_end)
 
 
@@ -56,8 +56,6 @@ def _judge(entry: Entry, evidence: Evidence) -> Finding:
         return Finding.on(entry, Verdict.KEEP, Reason.EXCLUDED, "left out by the `include` or `exclude` setting")
     if entry.owner is Owner.NOMAD_AGENT:
         return agents.judge(entry, evidence)
-    if evidence.local and evidence.policy.host_stopping:
-        return Finding.on(entry, Verdict.REMOVE, Reason.HOST_STOPPING, "the host is going down")
     if entry.allocation:
         return allocations.judge(entry, entry.allocation, evidence)
     return declared.judge(entry, evidence)

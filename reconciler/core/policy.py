@@ -29,7 +29,6 @@ class Policy:
     force: bool = False
     acts: bool = True  # False for `plan`, a dry run and a standby.
     host_stopping: bool = False
-    continuous: bool = False  # A daemon: it sees allocations end before Nomad forgets them.
 
     @property
     def how_to_force(self) -> str:

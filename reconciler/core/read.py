@@ -18,6 +18,7 @@ class Fault(StrEnum):
     TOKEN = "token"  # Unknown, expired or unreadable.
     DENIED = "denied"  # The token is valid and lacks a right.
     BAD_ANSWER = "bad_answer"
+    CLASH = "node_clash"  # Another Consul agent has this one's node name.
     LOCAL = "local"  # A file, process or socket of this host.
 
 

@@ -54,6 +54,11 @@ class Report:
         )
 
     @cached_property
+    def held(self) -> tuple[Finding, ...]:
+        """Entries that are in Consul and may be live or dead. What a brake holds has a proof, and is stale."""
+        return tuple(f for f in self.notable if f.verdict is Verdict.HOLD and f.entry and not f.stale)
+
+    @cached_property
     def counts(self) -> Counter[tuple[Verdict, Reason]]:
         """What is in Consul, or missing from it, after the pass."""
         return Counter((f.verdict, f.reason) for f in self.findings if f.outcome is not Outcome.REMOVED)
@@ -70,9 +75,17 @@ class Report:
         return (*causes, *self.job_errors)
 
     def passing(self, finding: Finding) -> bool:
-        """Whether Consul still routes traffic to it."""
+        """Whether Consul may still route traffic to it. A node with no `serfHealth` at all is routed to."""
         node = self._nodes.get(finding.node)
-        return bool(finding.entry and node and node.dead_since is None and finding.id not in node.failing)
+        return bool(finding.entry and node and not node.dead_since and finding.id not in (node.failing or ()))
+
+    def traffic(self, finding: Finding) -> str:
+        """That in words, or nothing."""
+        if not self.passing(finding):
+            return ""
+        # A removal that failed may only have gone unverified.
+        unsure = self._nodes[finding.node].failing is None or finding.outcome is Outcome.FAILED
+        return "it may still take traffic" if unsure else "it still takes traffic"
 
     def exit_code(self, *, hook: bool = False) -> int:
         """For the two hooks, Nomad being down is no fault."""

@@ -14,7 +14,6 @@ from reconciler.core.payload import Payload, Slice
 from reconciler.core.planner import Plan
 from reconciler.core.policy import Policy
 from reconciler.core.read import Fault, Found, Unknown
-from reconciler.core.verdicts.allocations import VANISHED, Decision
 
 _DESCRIPTION = re.compile(r"_nomad_si \[([^\]]+)\] \[([0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12})\] \[.*\]")
 
@@ -75,7 +74,7 @@ def judge_tokens(
     gone = {Outcome.REMOVED, None}
     in_use = {f.allocation for f in planned.findings if f.verdict is not Verdict.REMOVE or f.outcome not in gone}
     timers = Timers(observation.memory.timers, observation.now, policy.grace)
-    evidence = _Evidence(observation, policy, planned.memory.vanished, cluster, complete, timers)
+    evidence = _Evidence(observation, policy, cluster, complete, timers)
     findings = [
         Finding(
             "", token.accessor, token.service, token.allocation, *evidence.decide(token, token.allocation in in_use)
@@ -92,12 +91,11 @@ def judge_tokens(
 class _Evidence:
     observation: Observation
     policy: Policy
-    vanished: frozenset[str]
     cluster: str
     complete: bool  # Nothing was hidden from the pass.
     timers: Timers
 
-    def decide(self, token: IdentityToken, has_entries: bool) -> Decision:
+    def decide(self, token: IdentityToken, has_entries: bool) -> tuple[Verdict, Reason, str]:
         nomad = self.observation.nomad
         read, standing = nomad.allocation(token.allocation), nomad.standing(token.allocation)
         if self.cluster and token.cluster != self.cluster:
@@ -125,8 +123,6 @@ class _Evidence:
             return Verdict.HOLD, Reason.UNCONFIRMED, f"{said}, but it still has entries"
         if not self.complete or datacenter != self.observation.datacenter:
             return Verdict.HOLD, Reason.UNCONFIRMED, f"{said}, but it may have entries that were not seen"
-        if token.allocation in self.vanished:
-            return Verdict.HOLD, Reason.BREAKER, f"{said}, {VANISHED}; {self.policy.how_to_force}"
         if left := self.timers.left(f"token/{token.accessor}"):
             return Verdict.HOLD, Reason.UNCONFIRMED, f"{said}; {format_duration(left)} of grace left"
         return Verdict.REMOVE, Reason.ALLOCATION_FORGOTTEN, f"{said}, and it had no entries for the grace period"

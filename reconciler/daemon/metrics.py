@@ -92,9 +92,13 @@ class Metrics(Collector):
         yield _gauge("info", "The version and mode of this daemon.", list(self._info), {tuple(self._info.values()): 1})
         yield _gauge("entries", "Findings of the last pass.", ["verdict", "reason"], report.counts if report else {})
 
-        passing = [report.passing(f) for f in report.notable if f.stale] if report else []
-        stale = {("true",): passing.count(True), ("false",): passing.count(False)}
-        yield _gauge("stale_entries", "Known to be stale, and still in Consul.", ["passing"], stale)
+        stale = [report.passing(f) for f in report.notable if f.stale] if report else []
+        held = [report.passing(f) for f in report.held] if report else []
+        for name, meaning, passing in (
+            ("stale_entries", "Known to be stale, and still in Consul.", stale),
+            ("held_entries", "Not known to be live or stale, and still in Consul.", held),
+        ):
+            yield _gauge(name, meaning, ["passing"], {("true",): passing.count(True), ("false",): passing.count(False)})
 
         faults = [problem.fault for problem in status.problems]
         problems = {(fault,): faults.count(fault) for fault in Fault}
@@ -107,6 +111,7 @@ class Metrics(Collector):
         leaked = sum(token.stale for token in report.tokens or ()) if report else 0
         for name, meaning, value in (
             ("leaked_tokens", "Identity tokens of allocations that have ended.", leaked),
+            ("oldest_hold_seconds", "The age of the oldest hold on an entry that takes traffic.", status.oldest_hold),
             ("last_success_timestamp_seconds", "When the last complete pass ended.", status.last_success),
             ("last_attempt_timestamp_seconds", "When the last pass ended.", status.last_attempt),
             ("healthy", "Whether /health answers 200.", not status.failures),

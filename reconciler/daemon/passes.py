@@ -88,7 +88,7 @@ class _Passes:
 
     async def _one_pass(self, *, look_only: bool = False) -> Report:
         context, fence = self._context, self._lock.fence if self._lock else None
-        intent = Intent(look_only=look_only, continuous=True, standby=bool(self._lock and not fence), fence=fence)
+        intent = Intent(look_only=look_only, standby=bool(self._lock and not fence), fence=fence)
         try:
             report = await self._logging_progress(intent)
         except Exception as error:  # A fault in one pass must not end the checks and templates too.

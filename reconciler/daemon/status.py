@@ -30,6 +30,7 @@ class Status:
     standby: bool = False
     leader: str = ""  # Who holds the cluster's lock, if that is known.
     lock_problem: Unknown | None = None
+    held_since: dict[tuple[str, str], float] = field(default_factory=dict)  # By node and ID, on the monotonic clock.
     templates: tuple[TemplateState, ...] = ()
     troubles: dict[str, tuple[str, ...]] = field(default_factory=dict)  # By the part of the daemon that has them.
 
@@ -37,6 +38,17 @@ class Status:
         self.report, self.last_attempt = report, time.time()
         if report.complete:
             self.last_success = self.last_attempt
+        now = time.monotonic()
+        held = {(f.node, f.id): self.held_since.get((f.node, f.id), now) for f in report.held}
+        # An entry that a pass could not see may still be held.
+        self.held_since = held if report.complete else self.held_since | held
+
+    @property
+    def oldest_hold(self) -> float:
+        """For how long this daemon has held an entry that takes traffic."""
+        report, now = self.report, time.monotonic()
+        held = (finding for finding in report.held if report.passing(finding)) if report else ()
+        return max((now - self.held_since[finding.node, finding.id] for finding in held), default=0.0)
 
     def stand_by(self, leader: str = "", problem: Unknown | None = None) -> None:
         """Its findings are dropped, or they would age beside the leader's."""

@@ -10,7 +10,7 @@ from reconciler.core.observation import PAUSE_KEY
 from reconciler.core.policy import Scope
 from reconciler.core.report import Report
 from reconciler.sweep.catalog import NO_NODE
-from reconciler.sweep.node import nodes_on
+from reconciler.sweep.own_region import nodes_on
 
 
 def topics(agents: Agents, report: Report, *, standby: bool = False) -> Iterator[Topic]:

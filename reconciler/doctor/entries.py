@@ -9,7 +9,7 @@ from reconciler.core.entry import Layer
 from reconciler.core.finding import Finding, Outcome, Reason, Verdict
 from reconciler.core.observation import PAUSE_KEY
 from reconciler.core.policy import Scope
-from reconciler.core.read import Found, Unknown
+from reconciler.core.read import Found
 from reconciler.core.report import Report
 from reconciler.core.verdicts.evidence import Evidence
 from reconciler.doctor.check import Check, Status, fault, ok, skipped, some, warning
@@ -124,11 +124,6 @@ def _removals(report: Report) -> Iterator[Check]:
         yield fault(name, f"entries of {some(f.service for f in returned)} keep coming back", returned[0].detail)
     if report.paused:
         yield warning("brakes", "removals are paused", f"to resume: consul kv delete {PAUSE_KEY}")
-    # It also holds single entries, whose allocations vanished.
-    if held := report.breaker or next((f.detail for f in report.findings if f.reason is Reason.BREAKER), ""):
-        cause, _, fix = held.rpartition("; ")
+    if report.breaker:
+        cause, _, fix = report.breaker.rpartition("; ")
         yield warning("brakes", f"the breaker is open: {cause}", fix)
-    ports = report.observation.host.ports if report.observation and report.scope is Scope.NODE else None
-    if isinstance(ports, Unknown):
-        detail = f"{ports.cause}, so entries of lost and forgotten allocations are held"
-        yield warning("host", detail, "run node scope on the agent's own host, in its network namespace")

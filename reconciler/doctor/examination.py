@@ -18,6 +18,7 @@ from reconciler.doctor.connections import check_connections
 from reconciler.doctor.consul_rights import check_consul_rights
 from reconciler.doctor.drain import check_drain
 from reconciler.doctor.entries import check_entries, look_twice
+from reconciler.doctor.host import check_clients_answer, check_host
 from reconciler.doctor.nomad_rights import check_nomad_rights
 from reconciler.doctor.reach import check_reach
 from reconciler.doctor.state import check_state
@@ -63,6 +64,10 @@ async def examine(settings: Settings, agents: Agents, database: Database, sweep:
         checks += await _check_nomad(agents.nomad, nomad.token, settings, clients, own_units)
     if agents.consul:
         checks += check_entries(report, lasting, nodes, release, acls=acls)
+    if local and nodes and nodes[0].node.whole:
+        checks += check_host(nodes[0], agents.nomad, units.value if isinstance(units, Found) else None)
+    if agents.nomad and nomad.usable:
+        checks += await check_clients_answer(agents.nomad, nodes)
     checks += _not_yet_said([p for p in report.problems if nomad.usable or p.source != "nomad"], checks)
     if settings.jobs and (consul.usable or not agents.consul):
         from reconciler.doctor.jobs import check_jobs  # It loads the parser and the template engine.

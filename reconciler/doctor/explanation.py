@@ -2,9 +2,10 @@
 
 from reconciler.core.entry import Layer, Owner, owner_of
 from reconciler.core.finding import Finding, Reason
-from reconciler.core.observation import PAUSE_KEY
+from reconciler.core.observation import NOT_SCANNED, PAUSE_KEY
 from reconciler.core.read import Absent, Found, Unknown
 from reconciler.core.verdicts.evidence import Evidence
+from reconciler.doctor.check import some
 
 _NEXT_PASS = "nothing needs to: `sync` or the daemon removes it. The `exclude` setting would keep it"
 
@@ -14,7 +15,7 @@ RULES: dict[Reason, tuple[str, str]] = {
     Reason.ALLOCATION_FINISHED: ("an allocation that has ended, with every task dead, never runs again", _NEXT_PASS),
     Reason.HOST_REBOOTED: (
         "an entry from an earlier boot is stale until the Nomad client has run in this one",
-        "it is judged by its allocation again once the Nomad client is up, or one of its ports serves",
+        "it is judged by its allocation again once the Nomad client is up, or one of its tasks runs",
     ),
     Reason.NOMAD_UNAVAILABLE: ("without Nomad's word an entry is held", "it is judged once Nomad's leader answers"),
     Reason.ALLOCATION_HIDDEN: (
@@ -40,10 +41,10 @@ RULES: dict[Reason, tuple[str, str]] = {
         "it is removed once its tasks have stopped and its ports no longer serve",
     ),
     Reason.ALLOCATION_FORGOTTEN: (
-        "a lost or unknown allocation is over if a ready client runs on its host without it",
+        "a lost or unknown allocation is over if the client on its host lacks it, and nothing of it runs",
         _NEXT_PASS,
     ),
-    Reason.ALLOCATION_QUIET: ("an allocation that Nomad has given up is over once its ports stay quiet", _NEXT_PASS),
+    Reason.ALLOCATION_QUIET: ("a lost or unknown allocation is over once its tasks stay stopped", _NEXT_PASS),
     Reason.HOST_DEAD: (
         "entries go once both Nomad and Consul have given their host up for the grace period",
         "it stays if the host returns before the next pass",
@@ -51,7 +52,7 @@ RULES: dict[Reason, tuple[str, str]] = {
     Reason.UNCONFIRMED: (
         "one witness is not enough: tasks serve on after a partition or a restore",
         "it is removed once a second witness agrees: the client reports the allocation ended or returns without it, "
-        "its ports go quiet, or in cluster scope its host stays dead for the grace period",
+        "its tasks stay stopped for the grace period, or in cluster scope its host stays dead for the grace period",
     ),
     Reason.NOT_REGISTERED: (
         "a service that runs and is declared should be in Consul",
@@ -77,7 +78,7 @@ RULES: dict[Reason, tuple[str, str]] = {
         f"it is removed after `consul kv delete {PAUSE_KEY}`",
     ),
     Reason.BREAKER: (
-        "removals that rest on Nomad's not knowing stop when Nomad itself may be wrong",
+        "after a restore of Nomad, or when many hosts fail at once, entries of lost or unknown allocations are held",
         "it is removed by `sync --force --grace 0` in this scope, once you know that those tasks have stopped",
     ),
     Reason.OPERATOR: ("an operator's `remove` overrides the other rules", "nothing"),
@@ -89,6 +90,7 @@ def explain(finding: Finding, evidence: Evidence) -> dict[str, str]:
     return {
         "owner": owner_of(finding.id)[0],
         "nomad": _nomad(finding, evidence),
+        "client": _client(finding, evidence),
         "agent": _agent(finding, evidence),
         "catalog": _catalog(finding, evidence),
         "host": _host(finding, evidence),
@@ -135,20 +137,48 @@ def _catalog(finding: Finding, evidence: Evidence) -> str:
     if finding.entry is None or Layer.CATALOG not in finding.entry.layers:
         return "does not have it" if node.whole else "unknown: it could not be read"
     if node.dead_since is not None:
-        return f"has it at {finding.entry.address}; the node's serfHealth is critical"
+        gossip = (
+            "the node's serfHealth is critical" if node.dead_since else "the node has no serfHealth and is no member"
+        )
+        return f"has it at {finding.entry.address}; {gossip}"
+    if node.failing is None:
+        return f"has it at {finding.entry.address}; its checks could not be read"
     health = "one of its checks is critical" if finding.id in node.failing else "no check is critical: it takes traffic"
     return f"has it at {finding.entry.address}; {health}"
 
 
+def _client(finding: Finding, evidence: Evidence) -> str:
+    has = evidence.client_has(finding.allocation) if finding.allocation else None
+    if has is None:
+        return "was not asked"
+    return f"unknown: {has}" if isinstance(has, Unknown) else f"{'has' if has.value else 'lacks'} the allocation"
+
+
 def _host(finding: Finding, evidence: Evidence) -> str:
     if not evidence.local:
-        return "was not looked at"
+        sign = evidence.host.sign_of_life(finding.allocation or "")
+        return sign.value if isinstance(sign, Found) and sign.value else "was not looked at"
+    return "; ".join(filter(None, (_port(finding, evidence), _processes(finding, evidence))))
+
+
+def _port(finding: Finding, evidence: Evidence) -> str:
     if finding.entry is None or not finding.entry.address.port:
         return "has no port of it to look at"
     address, host = finding.entry.address, evidence.observation.host
     if isinstance(host.ports, Unknown):
         return f"unknown: {host.ports}"
-    if address.host not in host.addresses:
+    if address.host not in host.reachable:
         return f"does not have the address {address.host}"
-    serves = evidence.serving.at([address]) == Found(True)
+    serves = evidence.host.at([address]) == Found(True)
     return f"serves on port {address.port}" if serves else f"has no socket on port {address.port}"
+
+
+def _processes(finding: Finding, evidence: Evidence) -> str:
+    table = evidence.observation.host.processes
+    if not finding.allocation or table is NOT_SCANNED:
+        return ""
+    if isinstance(table, Unknown):
+        return str(table)
+    if processes := evidence.host.processes(finding.allocation):
+        return f"runs its tasks as PID {some(name.partition(':')[0] for name in processes)}"
+    return "shows no task of it" + ", only an executor or a mount" * (finding.allocation in table.value.traces)

@@ -72,7 +72,7 @@ def _running_clients(evidence: Evidence) -> set[str]:
     addresses = {client.http_addr for client in evidence.link.ready} if evidence.link else set()
     for entry in evidence.node.entries:
         if entry.id.startswith(CLIENT_PREFIX):
-            passes = entry.id not in evidence.node.failing and evidence.node.dead_since is None
-            if evidence.serving.at([entry.address]) == Found(True) if evidence.local else passes:
+            passes = entry.id not in (evidence.node.failing or ()) and evidence.node.dead_since is None
+            if evidence.host.at([entry.address]) == Found(True) if evidence.local else passes:
                 addresses.add(str(entry.address))
     return addresses

@@ -10,7 +10,7 @@ from reconciler.core.read import Absent, Fault, Found, Read, Unknown
 from reconciler.host import processes
 from reconciler.lifecycle.units import DAEMON, DRAIN, HOOKS
 
-_PROPERTIES = "Id,LoadState,ActiveState,WantedBy,After,ExecStart,KillSignal,TimeoutStopUSec,User"
+_PROPERTIES = "Id,LoadState,ActiveState,WantedBy,After,ExecStart,KillSignal,TimeoutStopUSec,User,ProtectProc"
 _SECONDS = {"us": 1e-6, "ms": 1e-3, "s": 1, "min": 60, "h": 3600, "d": 86400, "w": 604800}
 
 
@@ -24,6 +24,7 @@ class Unit:
     kill_signal: str
     stop_timeout: float
     user: str
+    hides_processes: bool
 
 
 @dataclass(frozen=True, slots=True)
@@ -85,4 +86,5 @@ def _unit(shown: Mapping[str, str]) -> Unit:
         kill_signal=shown.get("KillSignal", ""),
         stop_timeout=sum(float(number) * _SECONDS.get(unit, math.inf) for number, unit in parts) or math.inf,
         user=shown.get("User", ""),
+        hides_processes=shown.get("ProtectProc", "default") != "default",
     )

@@ -1,4 +1,4 @@
-"""This host's sockets and addresses. No other host is ever dialled."""
+"""This host's sockets, addresses and bridges, and whether an address accepts a connection."""
 
 import asyncio
 import ipaddress
@@ -64,7 +64,27 @@ def _configured_addresses() -> set[ipaddress.IPv4Address | ipaddress.IPv6Address
     return addresses
 
 
-async def dial(addresses: Iterable[Address]) -> dict[Address, Dial]:
+def on_own_bridges(hosts: Iterable[str]) -> Listing[frozenset[str]]:
+    """Those that are on a bridge with no gateway, as containers' own IPv4 addresses are."""
+    try:
+        routes = [row.split() for row in (_NET / "route").read_text().splitlines()[1:]]
+    except OSError as error:
+        return Unknown(Fault.LOCAL, f"this host's routes cannot be listed: {error.strerror}")
+    uplinks = {device for device, _, gateway, *_ in routes if int(gateway, 16)}
+    networks = [
+        (socket.ntohl(int(row[1], 16)), socket.ntohl(int(row[7], 16)))
+        for row in routes
+        if row[0] not in uplinks and int(row[7], 16) and Path("/sys/class/net", row[0], "bridge").is_dir()
+    ]
+    bridged = set()
+    for host in set(hosts):
+        with suppress(ValueError):
+            if any(int(ipaddress.IPv4Address(host)) & mask == network for network, mask in networks):
+                bridged.add(host)
+    return Found(frozenset(bridged))
+
+
+async def dial(addresses: Iterable[Address], timeout: float = _DIAL_TIMEOUT) -> dict[Address, Dial]:
     slots = asyncio.Semaphore(_DIALS_AT_ONCE)
 
     async def one(address: Address) -> tuple[Address, Dial]:
@@ -72,7 +92,7 @@ async def dial(addresses: Iterable[Address]) -> dict[Address, Dial]:
             try:
                 with socket.socket(socket.AF_INET6 if ":" in address.host else socket.AF_INET) as connection:
                     connection.setblocking(False)
-                    async with asyncio.timeout(_DIAL_TIMEOUT):
+                    async with asyncio.timeout(timeout):
                         await asyncio.get_running_loop().sock_connect(connection, address)
             except ConnectionRefusedError:
                 return address, Dial.REFUSED

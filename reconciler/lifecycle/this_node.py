@@ -15,8 +15,9 @@ from reconciler.core.payload import Payload
 from reconciler.core.read import Fault, Found, Listing, Unknown
 from reconciler.host.listeners import listeners
 from reconciler.host.ports import own_addresses
-from reconciler.sweep.node import nodes_on
+from reconciler.sweep.own_region import nodes_on, pin_region
 from reconciler.sweep.sight import NomadNodes
+from reconciler.sweep.witnesses import with_renamed_nodes
 
 
 class _Stub(Payload):
@@ -50,10 +51,12 @@ async def _linked(consul: Consul, nomad: Nomad) -> Listing[list[Node]] | None:
     config, address = agent.value.config, agent.value.member.addr
     entries = (Entry.of(config.node_name, address, service, (Layer.AGENT,)) for service in held.value.values())
     node = ConsulNode(config.node_name, tuple(entries))
-    clients = await NomadNodes(nomad).read(nodes_on(node))
+    region = await pin_region(nomad, node, config.datacenter)
+    clients = region if isinstance(region, Unknown) else await NomadNodes(nomad).read(nodes_on(node))
     if isinstance(clients, Unknown):
         return clients
-    link = find_links(Observation(0, config.datacenter, (node,), Memory(), nomad=NomadView(nodes=clients)))
+    observation = Observation(0, config.datacenter, (node,), Memory(), nomad=NomadView(nodes=clients))
+    link = find_links(await with_renamed_nodes(consul, observation))
     return Found(list(link[node.name].clients) if link else [])
 
 

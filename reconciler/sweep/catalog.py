@@ -4,7 +4,6 @@ from collections import defaultdict
 from dataclasses import replace
 from typing import Any
 
-from reconciler.clients.api import segment
 from reconciler.clients.consul import FROM_THE_LEADER, NODE_READ, SERVICE_READ, CatalogNode, Consul, HealthCheck
 from reconciler.core.entry import Entry, Layer
 from reconciler.core.observation import ConsulNode
@@ -35,19 +34,11 @@ class Catalog:
 
         checks = gaps.note(await self._consul.critical_checks())
         if isinstance(checks, Unknown):
-            return tuple(replace(node, whole=False) for node in nodes)
+            return tuple(replace(node, whole=False, failing=None) for node in nodes)
         critical: defaultdict[str, list[HealthCheck]] = defaultdict(list)
         for check in checks.value:
             critical[check.node].append(check)
-        return tuple(ConsulNode(n.name, n.entries, n.whole, {}, *health(critical[n.name])) for n in nodes)
-
-    async def passing(self, node: str) -> Listing[frozenset[str]]:
-        """The IDs of the node's entries that have a check that is not critical."""
-        query = {**FROM_THE_LEADER, "filter": 'Status != "critical"'}
-        read = await self._consul.get(
-            f"/v1/health/node/{segment(node)}", list[HealthCheck], needs=NODE_READ, query=query
-        )
-        return Found(frozenset(check.service_id for check in read.value)) if isinstance(read, Found) else read
+        return tuple(ConsulNode(n.name, n.entries, n.whole, {}, *health(critical[n.name]), n.address) for n in nodes)
 
     async def _indexes(self) -> list[int]:
         consul, query = self._consul, FROM_THE_LEADER
@@ -80,7 +71,11 @@ class Catalog:
             return read
         if isinstance(read, Absent):  # It has just left.
             return Found(ConsulNode(name))
-        node = ConsulNode(name, tuple([Entry.of(name, listed.address, s, _LAYERS) for s in read.value.values()]))
+        node = ConsulNode(
+            name,
+            tuple([Entry.of(name, listed.address, s, _LAYERS) for s in read.value.values()]),
+            address=listed.address,
+        )
         # A node that has not changed is shared with the last report, or a daemon would hold the catalog twice.
         if self._last.get(name) != node:
             self._last[name] = node

@@ -6,16 +6,21 @@ from dataclasses import replace
 
 from reconciler.clients.consul import Agent, Consul
 from reconciler.clients.nomad import Nomad
-from reconciler.core.allocation import IN_DOUBT
-from reconciler.core.links import find_links
+from reconciler.core.address import Address, parse_address
+from reconciler.core.entry import SERVER_PREFIX, Owner
 from reconciler.core.memory import Memory
-from reconciler.core.observation import ConsulNode, NomadView, Observation
+from reconciler.core.observation import NOT_ASKED, ConsulNode, HostView, NomadView, Observation
+from reconciler.core.planner import gather_evidence
 from reconciler.core.policy import Policy
-from reconciler.core.read import Found, Unknown
+from reconciler.core.read import Unknown
+from reconciler.core.verdicts import agents
+from reconciler.core.verdicts.evidence import Evidence
+from reconciler.host.ports import dial
 from reconciler.sweep.catalog import Catalog
 from reconciler.sweep.progress import Progress
 from reconciler.sweep.region import RegionTables
-from reconciler.sweep.sight import Gaps, read_pause, read_server_hosts
+from reconciler.sweep.sight import Gaps, read_pause
+from reconciler.sweep.witnesses import ask_clients, with_departed_hosts, with_renamed_nodes
 
 
 class ClusterObserver:
@@ -29,9 +34,16 @@ class ClusterObserver:
         """`also` are allocations to ask about although they may have no entry."""
         nodes = await self._catalog.read(policy, gaps, progress)
         view = await self._nomad_view(nodes, gaps, progress, also)
-        observation = Observation(time.monotonic(), agent.config.datacenter, nodes, memory, nomad=view)
-        nodes = await self._with_passing_checks(observation, gaps, progress)
-        return replace(observation, nodes=nodes, pause=await read_pause(self._consul, gaps))
+        observation = Observation(
+            time.monotonic(), agent.config.datacenter, nodes, memory, nomad=view, clock=time.time()
+        )
+        observation = await with_renamed_nodes(self._consul, observation)
+        evidence = gather_evidence(observation, policy)
+        observation = await with_departed_hosts(self._consul, observation, evidence, gaps)
+        progress.begin("Asking Nomad's clients")
+        clients = await ask_clients(self._nomad, evidence)
+        host = HostView(dialled=await dial({address for node in evidence for address in _to_dial(node)}))
+        return replace(observation, clients=clients, host=host, pause=await read_pause(self._consul, gaps))
 
     async def _nomad_view(
         self, nodes: tuple[ConsulNode, ...], gaps: Gaps, progress: Progress, also: Set[str]
@@ -42,23 +54,20 @@ class ClusterObserver:
         clients = gaps.note(await self._region.nodes(progress))
         wanted = {entry.allocation for node in nodes for entry in node.entries if entry.allocation} | also
         allocations = await self._region.allocations(index.value, wanted, gaps, progress)
-        return NomadView(index, clients, allocations, await read_server_hosts(self._nomad, nodes))
-
-    async def _with_passing_checks(
-        self, observation: Observation, gaps: Gaps, progress: Progress
-    ) -> tuple[ConsulNode, ...]:
-        """Read only where a ready client may still run what its servers have forgotten."""
-        nomad = observation.nomad
-        one_witness = {key for key in nomad.unsettled if nomad.standing(key) in IN_DOUBT}
-        links = find_links(observation) if one_witness else {}
-        doubtful = [
-            node.name
-            for node in observation.nodes
-            if node.name in links and links[node.name].ready
-            if any(entry.allocation in one_witness for entry in node.entries)
-        ]
-        reads = await progress.for_each("Reading nodes' checks", doubtful, self._catalog.passing)
-        return tuple(
-            replace(node, passing=read.value) if isinstance(read := gaps.note(reads.get(node.name)), Found) else node
-            for node in observation.nodes
+        has_servers = any(e.id.startswith(SERVER_PREFIX) for n in nodes for e in n.entries if not e.allocation)
+        return NomadView(
+            index, clients, allocations, gaps.note(await self._nomad.servers()) if has_servers else NOT_ASKED
         )
+
+
+def _to_dial(evidence: Evidence) -> set[Address]:
+    """Only on that host's own addresses: a container's would lead to another one, beside the reconciler."""
+    node, link = evidence.node, evidence.link
+    agent_entries = [entry for entry in node.entries if entry.owner is Owner.NOMAD_AGENT]
+    addresses = {entry.address for entry in agent_entries if agents.successor(entry, evidence)}
+    addresses.update(*map(evidence.host.addresses, evidence.in_doubt))
+    if not addresses:
+        return addresses
+    clients = (parse_address(client.http_addr) for client in (link.ready if link else ()) if evidence.host.runs(client))
+    hosts = {node.address, *(client.host for client in clients if client)}
+    return {address for address in addresses if address.host in hosts}

@@ -2,28 +2,26 @@
 
 import asyncio
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from dataclasses import replace
 from typing import Protocol
 
-from reconciler.clients.api import quoted
 from reconciler.clients.consul import Agent, Consul, rule
 from reconciler.clients.nomad import Nomad
 from reconciler.clients.pacing import for_each
-from reconciler.core.address import parse_address
-from reconciler.core.allocation import IN_DOUBT, Allocation
-from reconciler.core.entry import ConsulService, Entry, Layer, addressable
+from reconciler.core.allocation import Allocation
+from reconciler.core.entry import SERVER_PREFIX, ConsulService, Entry, Layer, addressable
 from reconciler.core.finding import Finding
-from reconciler.core.links import client_addresses
 from reconciler.core.memory import Memory
-from reconciler.core.observation import ConsulNode, Declared, HostView, NomadView, Observation
+from reconciler.core.observation import NOT_ASKED, ConsulNode, Declared, NomadView, Observation
 from reconciler.core.planner import gather_evidence
 from reconciler.core.policy import Policy
-from reconciler.core.read import Absent, Fault, Found, Listing, Read, Unknown
+from reconciler.core.read import Absent, Fault, Found, Read, Unknown
 from reconciler.core.verdicts.allocations import expected
-from reconciler.core.verdicts.evidence import Evidence
-from reconciler.host.ports import dial, open_ports, own_addresses
-from reconciler.sweep.sight import Gaps, NomadNodes, ask_sight, check_sight, health, read_pause, read_server_hosts
+from reconciler.sweep.host import HostObserver
+from reconciler.sweep.own_region import ServerAddresses, nodes_on, pin_region
+from reconciler.sweep.sight import Gaps, NomadNodes, ask_sight, check_sight, health, read_pause
+from reconciler.sweep.witnesses import ask_clients, with_renamed_nodes
 
 
 class DeclaredJobs(Protocol):
@@ -35,23 +33,21 @@ class DeclaredJobs(Protocol):
         """The same findings, each with its outcome."""
 
 
-def nodes_on(node: ConsulNode) -> str:
-    """Nomad's filter for the nodes that may run on this Consul node."""
-    name = f'("unique.consul.name" in Attributes and Attributes["unique.consul.name"] == {quoted(node.name)})'
-    return " or ".join([name, *(f"HTTPAddr == {quoted(address)}" for address in sorted(client_addresses(node)))])
-
-
 class NodeObserver:
     def __init__(self, consul: Consul, nomad: Nomad | None, declared: DeclaredJobs | None) -> None:
         self._consul, self._nomad, self._declared = consul, nomad, declared
         self._nomad_nodes = NomadNodes(nomad) if nomad else None
+        self._servers = ServerAddresses(consul, nomad) if nomad else None
+        self._host = HostObserver()
 
     async def observe(self, agent: Agent, memory: Memory, policy: Policy, gaps: Gaps) -> Observation:
         node, pause = await asyncio.gather(self._consul_node(agent, policy, gaps), read_pause(self._consul, gaps))
-        observation = Observation(time.monotonic(), agent.config.datacenter, (node,), memory, pause)
-        if policy.host_stopping:
+        observation = Observation(time.monotonic(), agent.config.datacenter, (node,), memory, pause, clock=time.time())
+        if policy.host_stopping or any(problem.fault is Fault.CLASH for problem in gaps.problems):
             return observation
-        observation = replace(observation, nomad=await self._nomad_view(node, gaps))
+        view = await self._nomad_view(observation, gaps)
+        memory = memory.in_region(self._nomad.pinned if self._nomad else "")
+        observation = await with_renamed_nodes(self._consul, replace(observation, nomad=view, memory=memory))
         if self._declared:
             observation = replace(observation, declared=await self._declared.observe(agent, node, gaps, policy.acts))
 
@@ -62,14 +58,20 @@ class NodeObserver:
             wanted |= observation.declared.services.keys() - {e.id for e in node.entries if Layer.AGENT in e.layers}
         later = await self._ask_agent(wanted - node.on_agent.keys(), gaps)
         node = replace(node, on_agent={**node.on_agent, **{key: _bare(read) for key, read in later.items()}})
-        observation = replace(observation, nodes=(node,))
-        return replace(observation, host=await self._host_view(agent, observation, policy))
+        return await self._with_witnesses(agent, replace(observation, nodes=(node,)), policy)
 
     async def _consul_node(self, agent: Agent, policy: Policy, gaps: Gaps) -> ConsulNode:
         consul, name = self._consul, agent.config.node_name
         catalog, held, checks, sight = await asyncio.gather(
-            consul.node_services(name), consul.agent_services(), consul.critical_checks(name), ask_sight(consul, policy)
+            consul.node_services(name, agent.config.node_id),
+            consul.agent_services(),
+            consul.critical_checks(name),
+            ask_sight(consul, policy),
         )
+        if isinstance(catalog, Unknown) and catalog.fault is Fault.CLASH:
+            # Not even the agent's own entries may go: it would pass each removal on to the other's catalog node.
+            gaps.note(catalog)
+            return ConsulNode(name, whole=False)
         if isinstance(catalog, Absent):
             catalog = await self._why_no_node(name)
         filtered = any(isinstance(read, Found) and read.filtered for read in map(gaps.note, (catalog, held)))
@@ -84,7 +86,7 @@ class NodeObserver:
             layers = (Layer.AGENT,) * (key in on_agent) + (Layer.CATALOG,) * (key in in_catalog)
             entries.append(Entry.of(name, agent.member.addr, service, layers))
         whole = isinstance(catalog, Found) and isinstance(held, Found)
-        _, failing = health(checks.value if isinstance(checks, Found) else ())
+        failing = health(checks.value)[1] if isinstance(checks := gaps.note(checks), Found) else None
         return ConsulNode(name, tuple(entries), whole, {key: _bare(r) for key, r in by_id.items()}, failing=failing)
 
     async def _why_no_node(self, name: str) -> Unknown:
@@ -97,10 +99,14 @@ class NodeObserver:
         reads = await for_each(filter(addressable, entry_ids), self._consul.agent_service)
         return {key: gaps.note(read) for key, read in reads.items()}
 
-    async def _nomad_view(self, node: ConsulNode, gaps: Gaps) -> NomadView:
-        if self._nomad is None or self._nomad_nodes is None:
+    async def _nomad_view(self, observation: Observation, gaps: Gaps) -> NomadView:
+        if self._nomad is None or self._nomad_nodes is None or self._servers is None:
             return NomadView()
-        nomad = self._nomad
+        nomad, [node], memory = self._nomad, observation.nodes, observation.memory
+        await self._servers.use(memory)
+        region = gaps.note(await pin_region(nomad, node, observation.datacenter, memory.region))
+        if isinstance(region, Unknown):
+            return NomadView(region, region)
         # At once, with the last pass's nodes: on a host that has just booted, every round trip is slow.
         index, nodes, lists = await asyncio.gather(
             nomad.allocations_index(),
@@ -120,33 +126,19 @@ class NodeObserver:
         allocations = listed | {key: gaps.note(read) for key, read in rest.items()}
         if not allocations:  # Is the node idle, or the token blind?
             gaps.note(await nomad.reads_some_namespace())
-        return NomadView(index, nodes, allocations, await read_server_hosts(nomad, [node]))
+        moved = len({entry.address.host for entry in node.entries if entry.id.startswith(SERVER_PREFIX)}) > 1
+        return NomadView(index, nodes, allocations, await nomad.servers() if moved else NOT_ASKED)
 
-    async def _host_view(self, agent: Agent, observation: Observation, policy: Policy) -> HostView:
-        [node], view = observation.nodes, observation.nomad
-        clients = [observation.memory.client_address, *(client.http_addr for client in view.known_nodes.values())]
-        hosts = [a.host for a in (*map(parse_address, clients), *(entry.address for entry in node.entries)) if a]
-        own = own_addresses([agent.member.addr, *hosts])
-        if isinstance(own, Unknown):
-            return HostView(own)
-        ports = open_ports()
-        beside = agent.member.addr in own.value or self._consul.transport.local
-        if isinstance(ports, Found) and not (beside and agent.member.port in ports.value):
-            # Every port would look closed.
-            ports = Unknown(Fault.LOCAL, "the host's ports are not visible from here (a container, or another host?)")
-        if isinstance(ports, Unknown):
-            return HostView(ports)
-        host = HostView(ports, own.value)
-        [evidence] = gather_evidence(replace(observation, host=host), policy)
-        return replace(host, dialled=await dial(evidence.serving.to_dial()), client_runs=await self._runs(evidence))
-
-    async def _runs(self, evidence: Evidence) -> Mapping[str, Listing[bool]]:
-        """Only where row 10 could apply."""
-        if self._nomad is None:
-            return {}
-        view = evidence.observation.nomad
-        keys = [key for key in evidence.by_allocation if view.standing(key) in IN_DOUBT and evidence.replaced(key)]
-        return await for_each(keys, self._nomad.client_runs)
+    async def _with_witnesses(self, agent: Agent, observation: Observation, policy: Policy) -> Observation:
+        """The processes are read last, so that as little as possible can start between that and a removal."""
+        host = await self._host.sockets(agent, observation, policy, beside=self._consul.transport.local)
+        [evidence] = gather_evidence(observation := replace(observation, host=host), policy)
+        if self._nomad and self._servers:
+            memory = observation.memory
+            if client := next(filter(evidence.host.runs, evidence.link.ready if evidence.link else ()), None):
+                memory = replace(memory, server_urls=await self._servers.learn(client, memory.server_urls))
+            observation = replace(observation, memory=memory, clients=await ask_clients(self._nomad, [evidence]))
+        return replace(observation, host=await self._host.processes(evidence))
 
 
 def _bare(read: Read[ConsulService]) -> Read[None]:

@@ -9,8 +9,7 @@ from reconciler.clients.consul import SERVICE_READ, Consul, HealthCheck
 from reconciler.clients.nomad import Nomad
 from reconciler.clients.pacing import for_each
 from reconciler.core.allocation import Node
-from reconciler.core.entry import SERVER_PREFIX
-from reconciler.core.observation import NOT_ASKED, PAUSE_KEY, ConsulNode
+from reconciler.core.observation import PAUSE_KEY
 from reconciler.core.policy import Policy
 from reconciler.core.read import Fault, Found, Listing, Read, Unknown
 
@@ -46,6 +45,8 @@ async def ask_sight(consul: Consul, policy: Policy) -> Listing[list[bool]]:
 
 
 def check_sight(consul: Consul, policy: Policy, gaps: Gaps, allowed: Listing[list[bool]], *, filtered: bool) -> None:
+    if isinstance(allowed, Unknown):
+        gaps.warnings.append(f"could not check that the Consul token sees every service: {allowed}")
     if (filtered and not policy.include.services) or (isinstance(allowed, Found) and not all(allowed.value)):
         gaps.note(consul.denied(SERVICE_READ, "cannot see every service"))
 
@@ -78,12 +79,3 @@ class NomadNodes:
         self._known = same | {key: read.value for key, read in reads.items() if isinstance(read, Found)}
         failure = next((read for read in reads.values() if isinstance(read, Unknown)), None)
         return failure or Found(self._known, stubs.index)
-
-
-async def read_server_hosts(nomad: Nomad, nodes: Iterable[ConsulNode]) -> Listing[frozenset[str]]:
-    """Asked only where a server's entry could be stale. Without an answer those entries are kept."""
-    for node in nodes:
-        hosts = {entry.address.host for entry in node.entries if entry.id.startswith(SERVER_PREFIX)}
-        if len(hosts) > 1 or (hosts and node.dead_since is not None):
-            return await nomad.server_hosts()
-    return NOT_ASKED

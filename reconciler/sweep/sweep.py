@@ -34,7 +34,6 @@ class Intent:
     look_only: bool = False  # `plan` and `explain`: not even the state is written.
     force: bool = False
     host_stopping: bool = False
-    continuous: bool = False
     standby: bool = False  # Another replica holds the lock.
     fence: Fence | None = None
     progress: Progress | None = None
@@ -54,7 +53,6 @@ class Sweep:
             self._observer = NodeObserver(agents.consul, agents.nomad, declared)
         self._memories: dict[str, Document[Memory]] = {}
         self._fence: Fence | None = None
-        self._has_remembered = False
         self._nomad, self._region = agents.nomad, ""
 
     async def run(self, intent: Intent = Intent()) -> Report:
@@ -69,21 +67,18 @@ class Sweep:
         # A dry run with --force shows what would go, and must not reset the breaker.
         remembers = not (intent.look_only or intent.host_stopping or (intent.force and not acts))
         subject = gaps.note(await self._subject(agent.value))
-        if isinstance(subject, Unknown):  # Without its memory the breaker is blind.
+        if isinstance(subject, Unknown):  # No region is pinned yet.
             subject, acts, remembers = "", False, False
         policy = replace(
             self._settings.policy,
             acts=acts,
             force=intent.force,
             host_stopping=intent.host_stopping,
-            continuous=intent.continuous,
         )
         document = self._memory_of(f"memory/{scope}/{agent.value.config.datacenter}/{subject}")
         memory = recalled = self._recall(document, remembers)
         if intent.standby or (intent.fence and intent.fence != self._fence):
             memory = replace(memory, timers={})  # A new leader starts the grace periods afresh.
-        if scope is Scope.NODE and intent.continuous and not self._has_remembered:
-            memory = replace(memory, newest_live=frozenset())  # They may have ended while no daemon watched.
 
         progress = intent.progress or Progress()
         tokens = await self._tokens.read(gaps) if self._tokens else None  # Like entries, before Nomad is asked.
@@ -142,11 +137,9 @@ class Sweep:
         return self._memories[name]
 
     def _recall(self, document: Document[Memory], remembers: bool) -> Memory:
-        own_copy = document.unsaved
+        own_copy = document.unsaved  # This process has seen every pass since.
         stored = document.load() or Memory()
         memory = stored.in_boot(boot_id())
-        if self._settings.scope is Scope.NODE and memory.boot != stored.boot:  # No task outlives its host's boot.
-            memory = replace(memory, vanished=frozenset())
         # A file that cannot be written may have missed what ended a grace period, or that Nomad has been up.
         emboldens = memory.timers or (memory.recorded and memory.client_boot != memory.boot)
         if emboldens and remembers and not own_copy and not document.save(stored, always=True):
@@ -158,7 +151,7 @@ class Sweep:
         if intent.standby:
             memory = replace(memory, timers=latest.timers)
         document.save(keep_a_reset(memory, recalled, latest))
-        self._fence, self._has_remembered = intent.fence, True
+        self._fence = intent.fence
 
     async def _apply(
         self, consul: Consul, findings: tuple[Finding, ...], memory: Memory, fence: Fence | None, progress: Progress

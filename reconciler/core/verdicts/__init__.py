@@ -1,1 +1,1 @@
-"""The verdict rows, one file for each kind of owner. docs/removals.md has them as a table."""
+"""The verdicts. proofs.py has every ground for removing an allocation's entry; docs/removals.md explains them."""

@@ -10,6 +10,8 @@ from reconciler.core.verdicts.evidence import Evidence
 
 def judge(entry: Entry, evidence: Evidence) -> Finding:
     declared = evidence.observation.declared
+    if evidence.local and evidence.policy.host_stopping:
+        return Finding.on(entry, Verdict.REMOVE, Reason.HOST_STOPPING, "the host is going down")
     if declared is None:
         return Finding.on(entry, Verdict.KEEP, Reason.DECLARED_JOB, "a declared job's entry; this pass has no --jobs")
     service = declared.services.get(entry.id)
@@ -27,7 +29,7 @@ def judge(entry: Entry, evidence: Evidence) -> Finding:
         return Finding.on(entry, Verdict.KEEP, Reason.TASK_RUNNING, "its task runs")
     # A sidecar stays for as long as its parent does.
     together = {entry.id, entry.id.removesuffix(SIDECAR_SUFFIX)} if entry.parent_service is not None else {entry.id}
-    serves = evidence.serving.at(other.address for other in evidence.node.entries if other.id in together)
+    serves = evidence.host.at(other.address for other in evidence.node.entries if other.id in together)
     if isinstance(serves, Unknown):
         return Finding.on(entry, Verdict.HOLD, Reason.UNCONFIRMED, f"its task is stopped, but {serves}")
     if serves.value:

@@ -1,16 +1,16 @@
-"""What the rows know of one Consul node."""
+"""What the witnesses said about one Consul node."""
 
 from dataclasses import dataclass
 from functools import cached_property
 
+from reconciler.core.allocation import Node, Standing
 from reconciler.core.desired import Desired, desired_services
-from reconciler.core.entry import Entry
-from reconciler.core.links import Link
+from reconciler.core.links import Link, own_servers
 from reconciler.core.memory import Timers
-from reconciler.core.observation import ConsulNode, Observation
+from reconciler.core.observation import NOT_ASKED, ConsulNode, Observation
 from reconciler.core.policy import Policy, Scope
-from reconciler.core.read import Found
-from reconciler.core.serving import Serving
+from reconciler.core.read import Found, Listing, Unknown
+from reconciler.core.verdicts.host import Host
 
 
 @dataclass(frozen=True)
@@ -20,7 +20,6 @@ class Evidence:
     node: ConsulNode
     link: Link | None
     timers: Timers
-    vanished: frozenset[str]
 
     @cached_property
     def local(self) -> bool:
@@ -31,33 +30,66 @@ class Evidence:
         return self.link is not None or self.policy.own_all_nodes
 
     @cached_property
-    def serving(self) -> Serving:
-        return Serving(self.observation, self.node, self.link)
+    def host(self) -> Host:
+        return Host(self.observation, self.node, self.link, local=self.local)
 
     @cached_property
     def ready_clients(self) -> frozenset[str]:
         return frozenset(client.id for client in self.link.ready) if self.link else frozenset()
 
-    def replaced(self, allocation_id: str) -> bool:
-        """A ready client runs here, and it is not the one that the allocation was placed on."""
-        read = self.observation.nomad.allocation(allocation_id)
-        return bool(self.ready_clients) and not (isinstance(read, Found) and read.value.node_id in self.ready_clients)
+    @cached_property
+    def _all_read(self) -> bool:
+        """Without a list, an entry or a client that contradicts the others may be missing."""
+        nomad = self.observation.nomad
+        return self.node.whole and isinstance(nomad.index, Found) and isinstance(nomad.nodes, Found)
+
+    def given_up(self, allocation: str) -> bool:
+        standing = self.observation.nomad.standing(allocation)
+        return (standing is Standing.LOST or (standing is Standing.NOT_FOUND and self.linked)) and self._all_read
+
+    def stopping(self, allocation: str) -> bool:
+        nomad = self.observation.nomad
+        told = isinstance(read := nomad.allocation(allocation), Found) and read.value.desired_status != "run"
+        return told and nomad.standing(allocation) is Standing.LIVE and self._all_read
 
     @cached_property
-    def by_allocation(self) -> dict[str, list[Entry]]:
-        entries: dict[str, list[Entry]] = {}
-        for entry in self.node.entries:
-            if entry.allocation:
-                entries.setdefault(entry.allocation, []).append(entry)
-        return entries
+    def in_doubt(self) -> frozenset[str]:
+        """The allocations whose verdict depends on whether their tasks run."""
+        if not self.local:
+            keys = self.observation.nomad.unsettled.intersection(entry.allocation for entry in self.node.entries)
+            return frozenset(key for key in keys if self.given_up(key) and self.clients_to_ask(key))
+        return frozenset(
+            key
+            for entry in self.node.entries
+            if (key := entry.allocation)
+            if self.given_up(key)
+            or self.host.from_earlier_boot(key)
+            or (self.stopping(key) and self.node.agent_lacks(entry.id))
+        )
+
+    def clients_to_ask(self, allocation: str) -> tuple[Node, ...]:
+        """None if it was placed on one of them: that client will report its end to the servers."""
+        read, clients = self.observation.nomad.allocation(allocation), self.link.ready if self.link else ()
+        placed_here = isinstance(read, Found) and read.value.node_id in self.ready_clients
+        return clients if self.given_up(allocation) and not placed_here and any(map(self.host.runs, clients)) else ()
+
+    def client_has(self, allocation: str) -> Listing[bool] | None:
+        """The word of this host's ready clients. One with a new node ID lacks what was placed on the old one."""
+        lost, answers = self.observation.nomad.standing(allocation) is Standing.LOST, list[Listing[bool]]()
+        for client in self.clients_to_ask(allocation):
+            said = self.observation.clients.get(client.id, NOT_ASKED)
+            unasked: Listing[bool] = Found(False) if lost else NOT_ASKED
+            answers.append(said if isinstance(said, Unknown) else said.value.get(allocation, unasked))
+        return next((answer for answer in answers if answer != Found(False)), Found(False)) if answers else None
 
     @cached_property
     def dead_in(self) -> float | None:
-        """The grace that is left before the host counts as dead, or None if it passes `serfHealth`."""
-        if self.local or self.node.dead_since is None or not self.linked:
+        """The grace that is left before the host counts as dead, or None if it is alive."""
+        node = self.node
+        if self.local or node.dead_since is None or not (self.linked or own_servers(self.observation, node)):
             return None
         # With the index in the key, a host that flapped between two passes starts again.
-        return self.timers.left(f"dead/{self.node.name}/{self.node.dead_since}")
+        return self.timers.left(f"dead/{node.name}/{node.dead_since}")
 
     @cached_property
     def desired(self) -> dict[str, Desired]:

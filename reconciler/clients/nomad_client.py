@@ -1,0 +1,53 @@
+"""Asking a Nomad client itself, at its own address and with no token. A server's 404 is not the client's word."""
+
+from collections.abc import Collection, Mapping
+from typing import Any
+
+from reconciler.clients.api import Api, segment
+from reconciler.clients.nomad import Nomad
+from reconciler.clients.transport import Answer, Transport
+from reconciler.config.settings import Endpoint
+from reconciler.core.allocation import Node
+from reconciler.core.read import Fault, Found, Listing, Unknown
+
+_TIMEOUT = 2.0  # A client that hangs must not hold up the removals that do not need it.
+_HEALTH = "/v1/agent/health"
+
+
+async def ask_client(nomad: Nomad, node: Node, allocations: Collection[str]) -> Listing[Mapping[str, Listing[bool]]]:
+    """Whether it has each of these allocations, which its servers do not know. Unknown if no client answers there."""
+    try:
+        url = f"{'https' if node.tls_enabled else 'http'}://{node.http_addr}"
+        endpoint = Endpoint(url=url, tls_server_name=f"client.{nomad.pinned}.nomad")
+    except ValueError:
+        return Unknown(Fault.BAD_ANSWER, f"the Nomad client {node.name} has no usable address", source="nomad")
+    client = Api(Transport("nomad", [endpoint], nomad.transport.credentials.anonymous()))
+    client.transport.deadline, client.always = nomad.transport.deadline, nomad.always
+    try:
+        health = client.decode(await client.send("GET", _HEALTH, timeout=_TIMEOUT), _HEALTH, dict[str, Any], "")
+        if isinstance(health, Unknown) or "client" not in health.value:
+            return _unanswered(node, health.cause if isinstance(health, Unknown) else "that agent is no client")
+        answers: dict[str, Listing[bool]] = {}
+        for allocation in allocations:
+            failed = [a for a in answers.values() if isinstance(a, Unknown) and a.fault is Fault.UNREACHABLE]
+            answers[allocation] = failed[0] if failed else await _has(client, node, allocation)
+        return Found(answers)
+    finally:
+        await client.transport.close()
+
+
+async def _has(client: Api, node: Node, allocation: str) -> Listing[bool]:
+    # The client looks for the allocation before it looks at the token, and asks its servers only if it lacks it.
+    answer = await client.send("GET", f"/v1/client/allocation/{segment(allocation)}/stats", timeout=_TIMEOUT)
+    if not isinstance(answer, Answer):
+        return _unanswered(node, answer.cause)
+    if answer.status == 404 and "Unknown allocation" in answer.text:  # Not a proxy's words.
+        return Found(False)
+    if answer.status == 200 or (answer.status == 403 and "Permission denied" in answer.text):
+        return Found(True)
+    return _unanswered(node, f"{answer.status} {answer.text}", Fault.BAD_ANSWER)
+
+
+def _unanswered(node: Node, why: str, fault: Fault = Fault.UNREACHABLE) -> Unknown:
+    cause = f"the Nomad client {node.name} could not be asked ({why})"
+    return Unknown(fault, cause, f"let the reconciler reach {node.http_addr}", "nomad")

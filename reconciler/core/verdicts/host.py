@@ -1,0 +1,132 @@
+"""The host as a witness: its processes, then its ports. From afar there are only ports that answer."""
+
+from collections.abc import Iterable
+from functools import cached_property
+
+from reconciler.core.address import Address, is_loopback, parse_address
+from reconciler.core.allocation import Node, Standing
+from reconciler.core.entry import Layer
+from reconciler.core.links import Link, client_addresses
+from reconciler.core.observation import ConsulNode, Dial, Observation
+from reconciler.core.read import Fault, Found, Listing, Unknown
+from reconciler.core.verdicts.proofs import Fact
+
+
+class Host:
+    def __init__(self, observation: Observation, node: ConsulNode, link: Link | None, *, local: bool) -> None:
+        self._observation, self._node, self._link, self._local = observation, node, link, local
+        self._view, self._memory = observation.host, observation.memory
+        self._ports = self._view.ports.value if isinstance(self._view.ports, Found) else frozenset()
+        self._table = self._view.processes.value if isinstance(self._view.processes, Found) else None
+        last = parse_address(self._memory.client_address)
+        known = [*(client.http_addr for client in (link.ready if link else ())), *client_addresses(node)]
+        self.clients = {address for address in (last, *map(parse_address, known)) if address}
+        self._last_client_refuses = last is not None and self._view.dialled.get(last) is Dial.REFUSED
+
+    def facts(self, allocation: str) -> frozenset[Fact]:
+        if self.sign_of_life(allocation) != Found(""):
+            return frozenset()
+        table, addresses = self._table, self.addresses(allocation)
+        closed = self.at(addresses) == Found(False)
+        sees_tasks = table and (
+            allocation in self._memory.processes or table.shows(self.drivers(allocation), surely=True)
+        )
+        observed = {
+            Fact.NO_SIGN_OF_LIFE: True,
+            Fact.COULD_LOOK: table or any(address.host in self._view.reachable for address in addresses),
+            Fact.NO_TASK_RUNS: sees_tasks or (closed and allocation in self._memory.had_sockets),
+            Fact.NO_TRACE: table
+            and allocation not in table.traces
+            and self.at(addresses - self._given_away) == Found(False),
+            Fact.EARLIER_BOOT: self.from_earlier_boot(allocation),
+            Fact.NO_CLIENT_YET: self._last_client_refuses
+            and self.at(self.clients) == Found(False)
+            and not self.client_has_run,
+        }
+        return frozenset(fact for fact, holds in observed.items() if holds)
+
+    def sign_of_life(self, allocation: str) -> Listing[str]:
+        """What shows that a task runs, or nothing. Unknown if a look that could have shown it failed."""
+        addresses, processes = self.addresses(allocation), self._view.processes
+        if not self._local:
+            answers = any(self._view.dialled.get(a) is Dial.ACCEPTED for a in addresses - self._given_away)
+            return Found("one of its ports still serves" * answers)
+        if self.processes(allocation):
+            return Found("one of its tasks still runs")
+        # With no process table to go by, a port that Nomad has given away may still be this allocation's.
+        serves = self.at(addresses - self._given_away if self._table else addresses)
+        if serves == Found(True):
+            return Found("one of its ports still serves")
+        if isinstance(processes, Unknown) and processes.fault is not Fault.DENIED:
+            return processes
+        # A dead container's address neither accepts nor refuses, so the table decides where it can.
+        return serves if isinstance(serves, Unknown) and (serves is self._view.ports or not self._table) else Found("")
+
+    def processes(self, allocation: str) -> frozenset[str]:
+        """A task outlives its killed executor, and may then be known only as a process that was seen before."""
+        table, none = self._table, frozenset[str]()
+        return (
+            table.tasks.get(allocation, none) | (self._memory.processes.get(allocation, none) & table.all)
+            if table
+            else none
+        )
+
+    def drivers(self, allocation: str) -> set[str] | None:
+        read = self._observation.nomad.allocation(allocation)
+        return (
+            {task.runs_under for task in read.value.group.tasks}
+            if isinstance(read, Found) and read.value.group
+            else None
+        )
+
+    def addresses(self, allocation: str) -> set[Address]:
+        return {entry.address for entry in self._node.entries if entry.allocation == allocation and entry.address.port}
+
+    @cached_property
+    def _given_away(self) -> set[Address]:
+        """Those of this node's live allocations: what answers there says nothing of another."""
+        nomad, here = self._observation.nomad, {client.id for client in self._link.clients} if self._link else set()
+        taken = {
+            e.address for e in self._node.entries if e.allocation and nomad.standing(e.allocation) is Standing.LIVE
+        }
+        for key, read in nomad.allocations.items() if self._local else ():
+            if isinstance(read, Found) and nomad.standing(key) is Standing.LIVE and read.value.node_id in here:
+                taken.update(Address(port.host_ip, port.value) for port in read.value.ports)
+        return taken
+
+    def at(self, addresses: Iterable[Address]) -> Listing[bool]:
+        """Whether one of them serves. A socket with the port of a container's own address is another program's."""
+        if isinstance(self._view.ports, Unknown):
+            return self._view.ports
+        doubt = None
+        for address in addresses:
+            dial = self._view.dialled.get(address)
+            if dial is Dial.ACCEPTED or (address.port in self._ports and address.host not in self._view.bridged):
+                return Found(True)
+            if address.port and address.host in self._view.reachable and dial is not Dial.REFUSED:
+                doubt = Unknown(Fault.LOCAL, f"{address} neither accepted nor refused a connection")
+        return doubt or Found(False)
+
+    def has_socket(self, allocation: str) -> bool:
+        live = self._observation.nomad.standing(allocation) is Standing.LIVE
+        addresses = self.addresses(allocation) - (set() if live else self._given_away)
+        return any(a.port in self._ports and a.host in self._view.addresses for a in addresses)
+
+    def runs(self, client: Node) -> bool:
+        """Whether that client is this host's. From afar, a loopback address would be the reconciler's own host."""
+        address = parse_address(client.http_addr)
+        if not (address and self._link and client.http_addr in self._link.addresses):
+            return False
+        if self._local:
+            return self.at([address]) == Found(True)
+        return is_loopback(self._node.address) or not is_loopback(address.host)
+
+    def from_earlier_boot(self, allocation: str) -> bool:
+        memory = self._memory
+        return bool(memory.boot) and memory.client_boot not in {"", memory.boot} and allocation in memory.recorded
+
+    @cached_property
+    def client_has_run(self) -> bool:
+        """It is up, or the agent has an entry back that was removed in this boot."""
+        back = (e.allocation and Layer.AGENT in e.layers and e.key in self._memory.removals for e in self._node.entries)
+        return self.at(self.clients) == Found(True) or any(back)

@@ -1,0 +1,69 @@
+"""Asking the second witnesses, and only about what is in doubt: the hosts' Nomad clients, and Consul's gossip."""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+from reconciler.clients.consul import Consul
+from reconciler.clients.nomad import Nomad
+from reconciler.clients.nomad_client import ask_client
+from reconciler.clients.pacing import for_each
+from reconciler.core.allocation import Standing
+from reconciler.core.entry import Owner
+from reconciler.core.links import may_be_renamed
+from reconciler.core.observation import Observation
+from reconciler.core.read import Found, Listing, Unknown
+from reconciler.core.verdicts import agents
+from reconciler.core.verdicts.evidence import Evidence
+from reconciler.sweep.sight import Gaps
+
+ClientAnswers = dict[str, Listing[Mapping[str, Listing[bool]]]]
+
+
+async def ask_clients(nomad: Nomad, nodes: Sequence[Evidence]) -> ClientAnswers:
+    clients, unknown_to_servers = {}, defaultdict[str, list[str]](list)
+    for evidence in nodes:
+        for allocation in sorted(evidence.in_doubt):
+            for client in evidence.clients_to_ask(allocation):
+                clients[client.id] = client
+                if evidence.observation.nomad.standing(allocation) is Standing.NOT_FOUND:
+                    unknown_to_servers[client.id].append(allocation)
+    answers: ClientAnswers = {}
+
+    async def ask(key: str) -> None:  # Returns nothing, so that clients which are down do not end the round.
+        answers[key] = await ask_client(nomad, clients[key], unknown_to_servers[key])
+
+    await for_each(clients, ask)
+    return answers
+
+
+async def with_renamed_nodes(consul: Consul, observation: Observation) -> Observation:
+    """Without the member list a renamed node stays unlinked, which its entries' findings report."""
+    return replace(observation, members=await consul.living_members()) if may_be_renamed(observation) else observation
+
+
+async def with_departed_hosts(
+    consul: Consul, observation: Observation, nodes: Sequence[Evidence], gaps: Gaps
+) -> Observation:
+    """A host can stay in the catalog with no `serfHealth`. It is dead if it is no living member either."""
+    suspects = [e.node.name for e in nodes if e.node.dead_since is None and e.node.whole and _given_up_anything(e)]
+    if not suspects:
+        return observation
+    members = observation.members if isinstance(observation.members, Found) else await consul.living_members()
+    if isinstance(members, Unknown):
+        gaps.warnings.append(f"hosts that have left Consul were not looked for: {members}")
+        return observation
+    checked = await for_each((name for name in suspects if name not in members.value), consul.has_serf_health)
+    departed = {name for name, read in checked.items() if gaps.note(read) == Found(False)}
+    return replace(
+        observation, nodes=tuple(replace(n, dead_since=0) if n.name in departed else n for n in observation.nodes)
+    )
+
+
+def _given_up_anything(evidence: Evidence) -> bool:
+    unsettled = evidence.observation.nomad.unsettled
+    return any(
+        evidence.given_up(entry.allocation) if entry.allocation in unsettled else agents.given_up(entry, evidence)
+        for entry in evidence.node.entries
+        if entry.allocation in unsettled or entry.owner is Owner.NOMAD_AGENT
+    )
