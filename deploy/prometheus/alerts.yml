@@ -73,6 +73,19 @@ groups:
           summary: Stale entries in {{ $labels.datacenter }} are not being removed. They take no traffic.
           runbook: docs/monitoring.md#stale-entries-staying
 
+      - alert: ConsulReconcilerEntriesHeld
+        # While passes are incomplete, every entry may be held, and another alert names the cause.
+        expr: |
+          max by (datacenter) (
+            consul_reconciler_oldest_hold_seconds > 15 * 60
+              unless on (instance) consul_reconciler_healthy == 0
+          )
+        labels:
+          severity: warning
+        annotations:
+          summary: Entries in {{ $labels.datacenter }} take traffic although Nomad has given their allocations up.
+          runbook: docs/monitoring.md#entries-held
+
       - alert: ConsulReconcilerServicesMissing
         expr: sum by (datacenter) (consul_reconciler_entries{verdict=~"missing|register"}) > 0
         for: 10m

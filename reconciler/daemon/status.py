@@ -38,10 +38,11 @@ class Status:
         self.report, self.last_attempt = report, time.time()
         if report.complete:
             self.last_success = self.last_attempt
-        now = time.monotonic()
-        held = {(f.node, f.id): self.held_since.get((f.node, f.id), now) for f in report.held}
-        # An entry that a pass could not see may still be held.
-        self.held_since = held if report.complete else self.held_since | held
+        now, nodes = time.monotonic(), report.observation.nodes if report.observation else ()
+        # An entry that this pass could not see may still be held.
+        unread = {node.name for node in nodes if not node.whole}
+        unseen = {key: since for key, since in self.held_since.items() if not nodes or key[0] in unread}
+        self.held_since = unseen | {(f.node, f.id): self.held_since.get((f.node, f.id), now) for f in report.held}
 
     @property
     def oldest_hold(self) -> float:

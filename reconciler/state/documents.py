@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import sqlite3
 from typing import Any, Generic, TypeVar
 
 from pydantic import TypeAdapter, ValidationError
@@ -27,18 +28,21 @@ class Document(Generic[T]):
     def load(self) -> T | None:
         if self.unsaved and not self._unread:
             return self._value
-        query = "SELECT content FROM documents WHERE name = ?"
-        read = self._database.read(lambda connection: connection.execute(query, [self._name]).fetchone())
+        read = self._database.read(self._select)
         if isinstance(read, Unknown):
             self._unread = True
             return self._value
-        self._unread, content = False, read.value[0] if isinstance(read, Found) and read.value else None
+        self._unread, content = False, read.value if isinstance(read, Found) else None
         if content is None and self._stored is not None:
             self._database.warnings.add(f"the state in {self._database.path} was lost; going on from memory")
             self.unsaved = True
         elif content is not None and content != self._stored:
             self._take(content)
         return self._value
+
+    def _select(self, connection: sqlite3.Connection) -> str | None:
+        row = connection.execute("SELECT content FROM documents WHERE name = ?", [self._name]).fetchone()
+        return row[0] if row else None
 
     def _take(self, content: str) -> None:
         try:
@@ -62,10 +66,14 @@ class Document(Generic[T]):
         if self._other_releases and value is not None:
             content = json.dumps(self._other_releases | json.loads(content))
 
-        # After a failed read it is written only where there is none, as in the file that replaces a corrupt one.
-        statement = f"INSERT OR {'IGNORE' if self._unread else 'REPLACE'} INTO documents VALUES (?, ?)"
-        written = self._database.write(lambda db: db.execute(statement, [self._name, content]).rowcount)
-        self._value, self.unsaved = value, written != Found(1)
+        def write(connection: sqlite3.Connection) -> bool:
+            # After a failed read there may be nothing to lose, as in the file that replaces a corrupt one.
+            if self._unread and self._select(connection) not in {None, self._stored}:
+                return False
+            connection.execute("INSERT OR REPLACE INTO documents VALUES (?, ?)", [self._name, content])
+            return True
+
+        self._value, self.unsaved = value, self._database.write(write) != Found(True)
         if not self.unsaved:
             self._stored, self._unread = content, False
         return not self.unsaved

@@ -30,19 +30,16 @@ def test_allocations_that_the_servers_forgot_are_held_with_and_without_earlier_s
         # A client registers again only when something about its node changes.
         box.hosts[1].nomad.api.request("POST", "/v1/client/metadata", b'{"Meta": {"rebuilt": "yes"}}')
     box.hosts[1].nomad.wait_ready()
-    eventually(lambda: daemon.metric("entries", reason="breaker") == 3, "the daemon to hold them")
+    eventually(lambda: daemon.metric("entries", reason="still_serving") == 3, "the daemon to hold them")
 
-    stateless = new_cli(box, env=cli.env)
-    without_checks = config(stateless, 'exclude = { services = ["quiet"] }')
-    result = stateless("sync", *CLUSTER, "--json", "--grace", "0", *without_checks)
-    assert result.verdicts(checked) == {("hold", "unconfirmed")}
-    assert all("restore" in result.findings[entry]["detail"] for entry in checked)
+    result = new_cli(box, env=cli.env)("sync", *CLUSTER, "--json", "--grace", "0")
+    assert result.verdicts(checked | unchecked) == {("hold", "still_serving")}
 
     if loss == "restore":
         finished_allocation(box, "host1")  # Takes Nomad's index past the old one.
         eventually(lambda: "index went back" not in daemon.health()[1], "the plainest sign of a restore to go")
     more_passes(daemon)
-    assert daemon.metric("entries", reason="breaker") == 3
+    assert (daemon.metric("held_entries"), daemon.metric("stale_entries")) == (3, 0)
     assert box.consul.catalog("host2") == before
     for entry in checked | unchecked:
         serving = Api(f"http://127.0.0.1:{before[entry]['Port']}").request("GET", "/").decode()
@@ -65,6 +62,6 @@ def test_what_was_lost_on_a_live_host_and_then_collected_is_held_beside_a_ready_
     shutil.rmtree(client.data_dir / "client")
     client.start()
 
-    assert cli("sync", *CLUSTER, "--json", "--grace", "0").verdicts([entry]) == {("hold", "unconfirmed")}
+    assert cli("sync", *CLUSTER, "--json", "--grace", "0").verdicts([entry]) == {("hold", "still_serving")}
     port = box.consul.catalog(box.host.name)[entry]["Port"]
     assert Api(f"http://127.0.0.1:{port}").request("GET", "/").decode() == allocation["ID"]

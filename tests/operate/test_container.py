@@ -1,7 +1,7 @@
 """Where the host's ports are not visible, every port looks closed. No row may take that for evidence.
 
 The container is a network namespace that reaches the agents through unix sockets. It gets a copy of the host's state,
-so it knows that the ports were once open and the client once up: all that rows 3 and 11 need besides a closed port.
+so it knows that the ports were once open and the client once up: all that a removal needs besides a closed port.
 """
 
 import shutil

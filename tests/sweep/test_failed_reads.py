@@ -164,3 +164,22 @@ def test_sync_works_over_a_unix_socket_and_without_acls(new_sandbox, new_cli):
     result = new_cli(box)("sync", "--json")
     assert (result.code, result.stderr.count("\n"), result.findings[forgotten]["outcome"]) == (0, 1, "removed")
     assert result.verdicts(live) == {("keep", "allocation_live")}
+
+
+def test_checks_that_cannot_be_read_are_reported_and_not_taken_for_passing(yard, sweep):
+    stale = yard.stale()
+    with Proxy(yard.host.consul) as proxy:
+        proxy.on("^GET /v1/health/node/", respond(500, "No cluster leader"))
+        planned, explained = (
+            sweep(*args, env={"CONSUL_HTTP_ADDR": proxy.url}) for args in (["plan"], ["explain", stale])
+        )
+    refused(planned, "No cluster leader")
+    assert "it may still take traffic" in planned.stdout
+    assert "its checks could not be read" in explained.stdout and "no check is critical" not in explained.stdout
+
+
+def test_rights_that_cannot_be_checked_are_a_warning(yard, sweep):
+    with Proxy(yard.host.consul) as proxy:
+        proxy.on("^POST /v1/internal/acl/authorize", respond(403, "Access is restricted"))
+        [warning] = sweep("plan", "--json", env={"CONSUL_HTTP_ADDR": proxy.url}).json["warnings"]
+    assert "could not check that the Consul token sees every service" in warning

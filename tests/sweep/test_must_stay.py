@@ -6,9 +6,8 @@ import subprocess
 import pytest
 
 from reconciler.sandbox.jobs import group, job, service, task, web_job
-from tests.fleet.fleet import more_passes
 from tests.support.observer import Observer
-from tests.support.proxy import Proxy, respond
+from tests.support.proxy import Proxy, respond, rewrite
 from tests.support.wait import eventually
 
 SYNC = ("sync", "--json", "--grace", "0")
@@ -52,8 +51,7 @@ def test_a_cut_off_clients_lost_allocations_are_held_even_udp_behind_nat(own_net
 
     for _ in ("lost", "lost and then collected"):
         result = cli(*SYNC)
-        assert (result.code, result.verdicts(plain | tcp)) == (0, {("hold", "still_serving")})
-        assert result.verdicts(udp) == {("hold", "unconfirmed")}
+        assert (result.code, result.verdicts(plain | tcp | udp)) == (0, {("hold", "still_serving")})
         box.nomad.collect_garbage()
     assert answers()
     assert plain | tcp | udp <= Observer(box.host.consul).everywhere()
@@ -92,36 +90,48 @@ def test_tasks_that_nomads_servers_no_longer_know_are_held(own_network, new_sand
     assert (forced.findings[ghost]["outcome"], forced.verdicts(plain | udp)) == ("removed", {("hold", "still_serving")})
 
 
-def test_only_the_clients_own_404_says_that_it_runs_without_an_allocation(new_sandbox, new_cli):
-    box = new_sandbox()
+UNADVERTISED = {"consul": {"auto_advertise": False}}  # Its own entry would contradict the proxy's address.
+
+
+def in_front_of_the_client(box):
+    """A proxy that Nomad seems to have as the client's address."""
+    proxy = Proxy(box.host.nomad)
+    proxy.on(r"^GET /v1/node/[^/]+\?", rewrite(lambda node: node | {"HTTPAddr": proxy.url.removeprefix("http://")}))
+    return proxy
+
+
+def test_only_the_clients_own_404_says_that_it_lacks_an_allocation_and_it_is_sent_no_token(new_sandbox, new_cli):
+    box = new_sandbox(client_config=UNADVERTISED)
     key = "_nomad-task-11111111-2222-3333-4444-555555555555-server-old-"
     box.host.consul.register(key, "old")
-    cli = new_cli(box)
-    with Proxy(box.host.nomad) as proxy:
-        proxy.on("^GET /v1/client/allocation/", respond(404, "unknown route"))
-        assert cli(*SYNC, env={"NOMAD_ADDR": proxy.url}).verdicts([key]) == {("hold", "unconfirmed")}
-    assert cli(*SYNC).verdicts([key]) == {("remove", "allocation_forgotten")}
+    with in_front_of_the_client(box) as proxy:
+        cli, rules = new_cli(box, env={"NOMAD_ADDR": proxy.url, "NOMAD_HTTP_AUTH": "user:password"}), proxy.rules
+        for path, answer in [
+            ("client/allocation/", respond(404, "unknown route")),
+            ("client/allocation/", respond(404, "No path to node")),
+            ("agent/health", respond(200, {"server": {"ok": True}})),
+        ]:
+            proxy.on(f"^GET /v1/{path}", answer)
+            assert cli(*SYNC).verdicts([key]) == {("hold", "unconfirmed")}
+            proxy.rules = rules
+        assert cli(*SYNC).verdicts([key]) == {("remove", "allocation_forgotten")}
+    asked = [r for r in proxy.requests if r.target.startswith(("/v1/client/", "/v1/agent/health"))]
+    assert asked and not any({"X-Nomad-Token", "Authorization"} & request.headers.keys() for request in asked)
 
 
-def test_a_daemon_holds_what_a_restore_took_even_if_the_client_disowns_it(new_sandbox, new_cli):
+def test_a_running_task_is_held_after_a_restore_even_if_the_client_disowns_it(new_sandbox, new_cli):
     """Real clients do that only now and then, so a proxy gives the client's denial."""
-    box = new_sandbox()
+    box = new_sandbox(client_config=UNADVERTISED)
     box.run_job(job("older", group(tasks=[task(command=["/bin/sleep", "600"])], ports=()), Type="batch"))
-    cli, snapshot = new_cli(box), box.nomad.snapshot()
+    snapshot = box.nomad.snapshot()
     portless = task(services=[service("portless", None)], command=["/bin/sleep", "600"])
     entries = box.entries(*box.run_job(job("portless", group(tasks=[portless], ports=()), Type="batch")))
-    with Proxy(box.host.nomad) as proxy:
+    box.nomad.restore(snapshot)
+    with in_front_of_the_client(box) as proxy:
         proxy.on("^GET /v1/client/allocation/", respond(404, "Unknown allocation"))
-        cli.env["NOMAD_ADDR"] = proxy.url
-        daemon = cli.daemon("--grace", "0", "--interval", "500ms")
-        eventually(lambda: daemon.metric("entries", reason="allocation_live") == 1, "the daemon to see it live")
-        box.nomad.restore(snapshot)
-        # It takes Nomad's index past the old one, and leaves the client's own allocations as they are.
-        box.add_host()
-        box.run_job(job("newer", group(), host="host2"))
-        eventually(lambda: daemon.health()[0] == 200 and "index went back" not in daemon.health()[1], "the index")
-        more_passes(daemon)
-        assert daemon.metric("entries", reason="breaker") == 1
+        result = new_cli(box, env={"NOMAD_ADDR": proxy.url})(*SYNC)
+        assert proxy.count("^GET /v1/client/allocation/")
+    assert result.verdicts(entries) == {("hold", "still_serving")}
     assert entries <= Observer(box.host.consul).everywhere()
 
 
