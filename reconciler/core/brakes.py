@@ -17,9 +17,7 @@ _TEARING_DOWN = 60.0  # A client that has just started registers entries again w
 CIRCUMSTANTIAL = {Reason.CATALOG_GHOST, Reason.ALLOCATION_FORGOTTEN, Reason.ALLOCATION_QUIET, Reason.HOST_DEAD}
 
 
-def brake(
-    finding: Finding, observation: Observation, policy: Policy, breaker: str, link: Link | None = None
-) -> Finding:
+def brake(finding: Finding, observation: Observation, policy: Policy, breaker: str, link: Link | None) -> Finding:
     if finding.verdict is not Verdict.REMOVE:
         return finding
     pause = observation.pause
@@ -33,8 +31,9 @@ def brake(
         return finding.held(Reason.BREAKER, breaker)
     if finding.entry is None:  # A token.
         return finding
+    uptimes = [observation.clock - client.status_updated_at - _TEARING_DOWN for client in (link.ready if link else ())]
     removed = observation.memory.removals.get(finding.entry.key, ())
-    tries = _tries(removed, observation, link) if removed else 0
+    tries = sum(observation.now - at < min([WINDOW, *uptimes]) for at in removed)
     if tries >= TRIES and finding.reason is not Reason.HOST_STOPPING:
         return finding.ended(Outcome.RETURNED, f"it came back {tries} times; {_likely_cause(finding, policy)}")
     if policy.scope is Scope.CLUSTER and finding.reason is not Reason.HOST_DEAD:
@@ -42,11 +41,6 @@ def brake(
         caveat = f"its removal may not last: if the Consul agent on {finding.node} holds it, run node scope there"
         return Finding.on(finding.entry, finding.verdict, finding.reason, f"{finding.detail}; {caveat}")
     return finding
-
-
-def _tries(removed: Sequence[float], observation: Observation, link: Link | None) -> int:
-    uptimes = [observation.clock - client.status_updated_at - _TEARING_DOWN for client in (link.ready if link else ())]
-    return sum(observation.now - at < min([WINDOW, *uptimes]) for at in removed)
 
 
 def _likely_cause(finding: Finding, policy: Policy) -> str:

@@ -83,7 +83,7 @@ def judge_tokens(
     ]
     memory = replace(planned.memory, timers=planned.memory.timers | timers.running)
     ends_in = min(filter(None, (planned.grace_ends_in, timers.next_end)), default=None)
-    braked = [brake(finding, observation, policy, planned.breaker) for finding in findings]
+    braked = [brake(finding, observation, policy, planned.breaker, None) for finding in findings]
     return braked, replace(planned, memory=memory, grace_ends_in=ends_in)
 
 

@@ -8,7 +8,7 @@ from uuid import uuid4
 import pytest
 
 from reconciler.sandbox.cluster import Host
-from reconciler.sandbox.jobs import group, job, web_job
+from reconciler.sandbox.jobs import web_job
 from tests.doctor.diagnosis import diagnose, diagnose_under
 from tests.support.needs import needs
 from tests.support.policies import policy
@@ -166,19 +166,26 @@ def test_a_returning_entry_an_open_breaker_and_a_client_that_is_down_are_reporte
 
 
 @pytest.mark.full
-def test_an_allocation_that_vanished_in_a_restore_is_reported_after_nomads_index_has_recovered(new_sandbox, new_cli):
+def test_a_client_that_cannot_be_asked_is_a_warning_and_explains_a_hold(new_sandbox, new_cli):
     box = new_sandbox()
-    cli, scope, before = new_cli(box), ("--scope", "cluster"), box.nomad.snapshot()
-    box.run_job(job("older", group()))
-    cli("sync", *scope)
-    box.nomad.restore(before)
+    cli, scope = new_cli(box, env={"NOMAD_ADDR": box.nomad.server.url}), ("--scope", "cluster")
     box.consul.make_ghost(box.host.consul, entry := f"_nomad-task-{uuid4()}-server-taken-http", "taken")
-    cli("sync", *scope)
-    box.nomad.submit(job("newer", group()))
-    eventually(lambda: cli("plan", "--json", *scope).json["breaker"] is None, "Nomad's index to pass the old one")
-    diagnose(cli, *scope).expect("warning", "brakes", "vanished without ending", "sync --scope cluster --force")
-    said = cli("explain", entry, "--json", *scope).json["explanation"]
-    assert "does not know allocation" in said["nomad"] and "sync --force" in said["would_change"]
+    diagnose(cli, *scope).expect("ok", "nomad clients")
+    assert cli("explain", entry, "--json", *scope).json["explanation"]["client"] == "lacks the allocation"
+
+    box.host.nomad.kill()  # Its node stays ready for a minute.
+    diagnose(cli, *scope).expect("warning", "nomad clients", "host1 could not be asked", f":{box.host.nomad.port}")
+    said = cli("explain", entry, "--json", *scope)
+    assert said.verdicts([entry]) == {("hold", "unconfirmed")}
+    assert "does not know allocation" in said.json["explanation"]["nomad"]
+    assert "could not be asked" in said.json["explanation"]["client"]
+
+
+def test_a_container_that_cannot_see_the_hosts_processes_is_a_warning(cli):
+    needs("root")
+    diagnose(cli).expect("ok", "host", "processes are visible")
+    own_processes = ("unshare", "--pid", "--fork", "--mount-proc")
+    diagnose_under(own_processes, cli).expect("warning", "host", "processes are not visible", "--pid=host")
 
 
 @pytest.mark.full

@@ -35,6 +35,9 @@ def test_units_that_are_missing_unarmed_or_out_of_order_are_found(new_sandbox, t
 
         install(machine, box)
         assert not diagnose(machine).expect("ok", "units").faults
+        assert not diagnose(machine).said("warning", "host")
+        machine.add_unit(f"{DAEMON}.d/old.conf", "[Service]\nProtectProc=invisible\n")
+        diagnose(machine).expect("warning", "host", f"ProtectProc= hides the tasks' processes from {DAEMON}")
         machine.path(f"/etc/systemd/system/multi-user.target.wants/{DAEMON}").unlink()
         machine.systemctl("daemon-reload")
         diagnose(machine).expect("warning", "units", f"{DAEMON} will not start at the next boot")

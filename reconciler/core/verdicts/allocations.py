@@ -2,15 +2,16 @@
 
 from collections.abc import Iterator
 
-from reconciler.core.allocation import Allocation
+from reconciler.core.allocation import Allocation, Standing
 from reconciler.core.duration import format_duration
 from reconciler.core.entry import Entry, Layer
 from reconciler.core.finding import Finding, Reason, Verdict
 from reconciler.core.read import Found
 from reconciler.core.verdicts.evidence import Evidence
-from reconciler.core.verdicts.facts import facts_of
 from reconciler.core.verdicts.holds import nomad_says, why_it_stays
-from reconciler.core.verdicts.proofs import nearest_proof
+from reconciler.core.verdicts.proofs import TIMED, Fact, Facts, nearest_proof
+
+_SETTLED = {Standing.FINISHED: frozenset({Fact.FINISHED}), Standing.LIVE: frozenset({Fact.LIVE})}
 
 
 def judge(entry: Entry, allocation: str, evidence: Evidence) -> Finding:
@@ -21,6 +22,29 @@ def judge(entry: Entry, allocation: str, evidence: Evidence) -> Finding:
         return Finding.on(entry, Verdict.REMOVE, proof.reason, detail)
     waiting = f"{proof.detail}; {format_duration(left)} of grace left" if proof else ""
     return Finding.on(entry, *why_it_stays(entry, allocation, facts, waiting, evidence))
+
+
+def facts_of(entry: Entry, allocation: str, evidence: Evidence) -> Facts:
+    """The grace periods advance here."""
+    node, standing = evidence.node, evidence.observation.nomad.standing(allocation)
+    if not evidence.local and standing in _SETTLED:  # Nearly all of a fleet's entries.
+        return Facts(_SETTLED[standing], {})
+    job = evidence.desired.get(allocation)
+    observed = {
+        Fact.HOST_STOPPING: evidence.local and evidence.policy.host_stopping,
+        Fact.FROM_AFAR: not evidence.local,
+        Fact.STOPPING: evidence.stopping(allocation),
+        Fact.GIVEN_UP: evidence.given_up(allocation),
+        Fact.UNDECLARED: job and not job.unresolved and all(entry.id not in r.names for r in job.registrations),
+        Fact.AGENT_LACKS: node.agent_lacks(entry.id),
+        Fact.CLIENT_LACKS: evidence.client_has(allocation) == Found(False),
+    }
+    facts = frozenset(fact for fact, holds in observed.items() if holds) | _SETTLED.get(standing, frozenset())
+    facts |= evidence.host.facts(allocation) if allocation in evidence.in_doubt else set()
+    left = {fact: evidence.timers.left(f"{fact.name}/{node.name}/{allocation}") for fact in facts & TIMED}
+    if evidence.dead_in is None:
+        return Facts(facts, left)
+    return Facts(facts | {Fact.HOST_GONE}, left | {Fact.HOST_GONE: evidence.dead_in})
 
 
 def expected(evidence: Evidence) -> Iterator[tuple[str, str, Allocation]]:

@@ -55,17 +55,12 @@ class Evidence:
     @cached_property
     def in_doubt(self) -> frozenset[str]:
         """The allocations whose verdict depends on whether their tasks run."""
+        keys = {entry.allocation for entry in self.node.entries if entry.allocation}
         if not self.local:
-            keys = self.observation.nomad.unsettled.intersection(entry.allocation for entry in self.node.entries)
-            return frozenset(key for key in keys if self.given_up(key) and self.clients_to_ask(key))
-        return frozenset(
-            key
-            for entry in self.node.entries
-            if (key := entry.allocation)
-            if self.given_up(key)
-            or self.host.from_earlier_boot(key)
-            or (self.stopping(key) and self.node.agent_lacks(entry.id))
-        )
+            return frozenset(filter(self.clients_to_ask, keys & self.observation.nomad.unsettled))
+        withdrawn = {entry.allocation for entry in self.node.entries if self.node.agent_lacks(entry.id)}
+        stopping = filter(self.stopping, keys & withdrawn)
+        return frozenset([*filter(self.given_up, keys), *filter(self.host.from_earlier_boot, keys), *stopping])
 
     def clients_to_ask(self, allocation: str) -> tuple[Node, ...]:
         """None if it was placed on one of them: that client will report its end to the servers."""

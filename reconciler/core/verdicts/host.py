@@ -11,6 +11,8 @@ from reconciler.core.observation import ConsulNode, Dial, Observation
 from reconciler.core.read import Fault, Found, Listing, Unknown
 from reconciler.core.verdicts.proofs import Fact
 
+_PORT_SERVES = "one of its ports still serves"
+
 
 class Host:
     def __init__(self, observation: Observation, node: ConsulNode, link: Link | None, *, local: bool) -> None:
@@ -21,42 +23,35 @@ class Host:
         last = parse_address(self._memory.client_address)
         known = [*(client.http_addr for client in (link.ready if link else ())), *client_addresses(node)]
         self.clients = {address for address in (last, *map(parse_address, known)) if address}
-        self._last_client_refuses = last is not None and self._view.dialled.get(last) is Dial.REFUSED
+        refused = last is not None and self._view.dialled.get(last) is Dial.REFUSED
+        self._client_is_down = refused and self.at(self.clients) == Found(False)
 
     def facts(self, allocation: str) -> frozenset[Fact]:
         if self.sign_of_life(allocation) != Found(""):
             return frozenset()
-        table, addresses = self._table, self.addresses(allocation)
-        closed = self.at(addresses) == Found(False)
-        sees_tasks = table and (
-            allocation in self._memory.processes or table.shows(self.drivers(allocation), surely=True)
-        )
+        table, memory, addresses = self._table, self._memory, self.addresses(allocation)
+        by_table = table and (allocation in memory.processes or table.shows(self.drivers(allocation), surely=True))
+        by_ports = allocation in memory.had_sockets and self.at(addresses) == Found(False)
+        closed = self.at(self._own_addresses(allocation)) == Found(False)
         observed = {
             Fact.NO_SIGN_OF_LIFE: True,
             Fact.COULD_LOOK: table or any(address.host in self._view.reachable for address in addresses),
-            Fact.NO_TASK_RUNS: sees_tasks or (closed and allocation in self._memory.had_sockets),
-            Fact.NO_TRACE: table
-            and allocation not in table.traces
-            and self.at(addresses - self._given_away) == Found(False),
+            Fact.NO_TASK_RUNS: by_table or by_ports,
+            Fact.NO_TRACE: table and allocation not in table.traces and closed,
             Fact.EARLIER_BOOT: self.from_earlier_boot(allocation),
-            Fact.NO_CLIENT_YET: self._last_client_refuses
-            and self.at(self.clients) == Found(False)
-            and not self.client_has_run,
+            Fact.NO_CLIENT_YET: self._client_is_down and not self.client_has_run,
         }
         return frozenset(fact for fact, holds in observed.items() if holds)
 
     def sign_of_life(self, allocation: str) -> Listing[str]:
         """What shows that a task runs, or nothing. Unknown if a look that could have shown it failed."""
-        addresses, processes = self.addresses(allocation), self._view.processes
+        own, processes = self._own_addresses(allocation), self._view.processes
         if not self._local:
-            answers = any(self._view.dialled.get(a) is Dial.ACCEPTED for a in addresses - self._given_away)
-            return Found("one of its ports still serves" * answers)
-        if self.processes(allocation):
-            return Found("one of its tasks still runs")
+            return Found(_PORT_SERVES * any(self._view.dialled.get(address) is Dial.ACCEPTED for address in own))
         # With no process table to go by, a port that Nomad has given away may still be this allocation's.
-        serves = self.at(addresses - self._given_away if self._table else addresses)
-        if serves == Found(True):
-            return Found("one of its ports still serves")
+        serves = self.at(own if self._table else self.addresses(allocation))
+        if self.processes(allocation) or serves == Found(True):
+            return Found("one of its tasks still runs" if self.processes(allocation) else _PORT_SERVES)
         if isinstance(processes, Unknown) and processes.fault is not Fault.DENIED:
             return processes
         # A dead container's address neither accepts nor refuses, so the table decides where it can.
@@ -64,31 +59,25 @@ class Host:
 
     def processes(self, allocation: str) -> frozenset[str]:
         """A task outlives its killed executor, and may then be known only as a process that was seen before."""
-        table, none = self._table, frozenset[str]()
-        return (
-            table.tasks.get(allocation, none) | (self._memory.processes.get(allocation, none) & table.all)
-            if table
-            else none
-        )
+        seen = self._memory.processes.get(allocation, frozenset())
+        return (seen & self._table.all).union(self._table.tasks.get(allocation, ())) if self._table else frozenset()
 
     def drivers(self, allocation: str) -> set[str] | None:
-        read = self._observation.nomad.allocation(allocation)
-        return (
-            {task.runs_under for task in read.value.group.tasks}
-            if isinstance(read, Found) and read.value.group
-            else None
-        )
+        group = read.value.group if isinstance(read := self._observation.nomad.allocation(allocation), Found) else None
+        return {task.runs_under for task in group.tasks} if group else None
 
     def addresses(self, allocation: str) -> set[Address]:
         return {entry.address for entry in self._node.entries if entry.allocation == allocation and entry.address.port}
 
+    def _own_addresses(self, allocation: str) -> set[Address]:
+        """Less those that Nomad has given to a live allocation since: what answers there says nothing of this one."""
+        live = self._observation.nomad.standing(allocation) is Standing.LIVE
+        return self.addresses(allocation) - (set() if live else self._of_live_allocations)
+
     @cached_property
-    def _given_away(self) -> set[Address]:
-        """Those of this node's live allocations: what answers there says nothing of another."""
+    def _of_live_allocations(self) -> set[Address]:
         nomad, here = self._observation.nomad, {client.id for client in self._link.clients} if self._link else set()
-        taken = {
-            e.address for e in self._node.entries if e.allocation and nomad.standing(e.allocation) is Standing.LIVE
-        }
+        taken = {e.address for e in self._node.entries if nomad.standing(e.allocation or "") is Standing.LIVE}
         for key, read in nomad.allocations.items() if self._local else ():
             if isinstance(read, Found) and nomad.standing(key) is Standing.LIVE and read.value.node_id in here:
                 taken.update(Address(port.host_ip, port.value) for port in read.value.ports)
@@ -108,9 +97,7 @@ class Host:
         return doubt or Found(False)
 
     def has_socket(self, allocation: str) -> bool:
-        live = self._observation.nomad.standing(allocation) is Standing.LIVE
-        addresses = self.addresses(allocation) - (set() if live else self._given_away)
-        return any(a.port in self._ports and a.host in self._view.addresses for a in addresses)
+        return any(a.port in self._ports and a.host in self._view.addresses for a in self._own_addresses(allocation))
 
     def runs(self, client: Node) -> bool:
         """Whether that client is this host's. From afar, a loopback address would be the reconciler's own host."""
