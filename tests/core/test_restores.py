@@ -2,105 +2,164 @@
 
 from dataclasses import replace
 
-from reconciler.core.entry import Layer
+import pytest
+
+from reconciler.core.address import Address
+from reconciler.core.memory import Memory
 from reconciler.core.observation import Dial
-from reconciler.core.planner import plan
-from reconciler.core.policy import Policy, Scope
-from reconciler.core.read import Absent
+from reconciler.core.policy import Policy
+from reconciler.core.read import Found
 from tests.core.world import (
     BOTH,
     CLIENT,
+    CLIENT_DOWN,
+    CLUSTER,
     DOWN,
+    EXECUTOR_ONLY,
+    GHOST,
+    HIDDEN,
+    IP,
+    LATER,
     LOST,
     NOT_FOUND,
     NOW,
+    RUNS,
+    SERVING,
     World,
     allocation,
     allocation_id,
     client,
+    entry,
     entry_id,
     port,
+    table,
 )
 
-SERVING = World(read=NOT_FOUND, ports={CLIENT.port, port()})
-WATCHED = World(policy=Policy(continuous=True))
+ANSWERS = {Address(IP, port()): Dial.ACCEPTED}
+REUSED = {allocation_id(2): allocation(number=2, on_port=port())}
+NO_PORT = Address(IP, 0)
+# A task that runs on after a restore, and the one witness that shows it.
+WITNESSES = {
+    "its client": World(at=NO_PORT, client_has=Found(True), processes=HIDDEN),
+    "its process": World(at=NO_PORT, processes=RUNS),
+    "its socket": World(ports=SERVING, processes=HIDDEN),
+    "its client, from afar": World(at=NO_PORT, client_has=Found(True), failing={entry_id()}, policy=CLUSTER),
+    "its port, from afar": World(dials=ANSWERS, failing={entry_id()}, policy=CLUSTER),
+}
 
 
-def test_it_is_held_while_its_task_restarts_and_goes_once_quiet_for_the_grace_period():
-    quiet = World(read=NOT_FOUND, memory=SERVING.plan().memory)
-    assert quiet.verdict() == "hold unconfirmed"
-
-    later = replace(quiet, memory=quiet.plan().memory)
-    assert later.verdict(NOW + Policy().grace) == "remove allocation_quiet"
+def _state_is_locked(world):
+    return world.but(memory=Memory(boot="now"))
 
 
-def test_its_port_counts_even_if_nomad_gives_it_to_another_allocation():
-    reused = replace(SERVING, other_reads={allocation_id(2): allocation(number=2, on_port=port())})
-
-    assert replace(reused, memory=SERVING.plan().memory).verdict() == "hold still_serving"
-    assert reused.verdict() == "remove allocation_forgotten"
+def _nomad_was_down_for_11_minutes(world):
+    down = world.but(read=DOWN, clients=DOWN, index=DOWN)
+    return world.but(memory=down.then(NOW - 660).plan().memory)
 
 
-def test_the_port_of_one_that_vanished_counts_even_if_nomad_gives_it_away_at_once():
-    reused = {allocation_id(2): allocation(number=2, on_port=port())}
-    vanished = WATCHED.but(ports=SERVING.ports).then(read=NOT_FOUND, other_reads=reused)
-    assert vanished.verdict() == vanished.then().verdict(NOW + Policy().grace) == "hold still_serving"
+def _over_1000_were_lost(world):
+    numbers = range(2, 1003)
+    others = tuple(entry(entry_id(n), at=NO_PORT) for n in numbers)
+    watched = world.but(others=others, other_reads={allocation_id(n): allocation(number=n) for n in numbers})
+    lost = watched.then(read=NOT_FOUND, other_reads={allocation_id(n): NOT_FOUND for n in numbers})
+    return world.but(memory=lost.plan().memory)
 
 
-def test_a_reboot_forgets_it():
-    assert SERVING.plan().memory.survivors
-    assert not SERVING.plan().memory.in_boot("next").survivors
+def _the_daemons_host_rebooted(world):
+    return world.but(memory=world.memory.in_boot("next"))
 
 
-def test_one_that_vanishes_under_a_daemons_eyes_is_held_without_any_sign_of_life():
-    vanished = WATCHED.then(read=NOT_FOUND)
-    assert vanished.verdict() == vanished.then().then().verdict(NOW + 86_400) == "hold breaker"
-    assert vanished.then(policy=Policy()).verdict() == "hold breaker"
-    assert vanished.then(policy=Policy(force=True)).verdict() == "remove allocation_forgotten"
+def _the_entries_came_back_empty(world):
+    return world.but(memory=world.but(layers=()).plan().memory)
+
+
+def _the_nodes_came_back_empty(world):
+    return world.but(memory=world.but(clients=(), read=NOT_FOUND).plan().memory)
+
+
+MISHAPS = (
+    _state_is_locked,
+    _nomad_was_down_for_11_minutes,
+    pytest.param(_over_1000_were_lost, marks=pytest.mark.full),
+    _the_daemons_host_rebooted,
+    _the_entries_came_back_empty,
+    _the_nodes_came_back_empty,
+)
+
+
+@pytest.mark.parametrize("mishap", MISHAPS, ids=lambda mishap: mishap.__name__.strip("_"))
+@pytest.mark.parametrize("world", WITNESSES.values(), ids=WITNESSES)
+def test_what_runs_on_after_a_restore_is_held_whatever_befalls_the_memory(world, mishap):
+    forced = world.but(policy=replace(world.policy, force=True))  # No brake may be what holds it.
+    restored = mishap(forced.then(NOW - 700)).but(read=NOT_FOUND)
+    assert restored.verdict() == restored.then().verdict(NOW + 86_400) == "hold still_serving"
+
+
+def test_it_is_held_while_its_client_restarts_its_task():
+    restarting = World(NOT_FOUND, ports=SERVING, client_has=Found(True)).then(ports={CLIENT.port})
+    assert restarting.verdict() == restarting.then().verdict(LATER - 1) == "hold unconfirmed"
+    assert restarting.verdict_after_grace() == "remove allocation_quiet"
+
+
+@pytest.mark.parametrize("processes", [RUNS, HIDDEN], ids=["it shows", "hidden"])
+def test_it_is_held_even_if_nomad_gives_its_port_to_another_allocation(processes):
+    watched = World(ports=SERVING, processes=processes)
+    for before in (watched, watched.then(), watched.then(read=NOT_FOUND).then()):
+        reused = before.but(read=NOT_FOUND, other_reads=REUSED)
+        assert reused.verdict() == reused.verdict_after_grace() == "hold still_serving"
+
+
+def test_a_reboot_forgets_what_was_seen():
+    seen = World(NOT_FOUND, ports=SERVING, processes=RUNS).plan().memory
+    assert seen.had_sockets and seen.processes
+    assert not (seen.in_boot("next").had_sockets or seen.in_boot("next").processes)
 
 
 def test_one_that_vanishes_before_it_has_an_entry_is_held_once_it_has_one():
-    pending = WATCHED.but(read=allocation("pending", "pending"), layers=())
-    unlisted = pending.observation()
-    unlisted = replace(unlisted, memory=pending.plan().memory, nomad=replace(unlisted.nomad, allocations={}))
-    assert WATCHED.but(read=NOT_FOUND, memory=plan(unlisted, WATCHED.policy).memory).verdict() == "hold breaker"
+    pending = World(allocation("pending", "pending"), layers=())
+    started = pending.then(read=NOT_FOUND, layers=BOTH, client_has=Found(True))
+    assert started.verdict() == started.verdict_after_grace() == "hold still_serving"
 
 
-def test_an_outage_of_the_servers_does_not_end_the_watch():
-    outage = WATCHED.then(read=DOWN, clients=DOWN, index=DOWN)
-    assert WATCHED.but(memory=outage.plan().memory, read=NOT_FOUND).verdict() == "hold breaker"
+def test_a_purged_jobs_entries_go_though_the_daemon_watched_it_run():
+    running = World(ports=SERVING, processes=RUNS)
+    purged = running.then(read=NOT_FOUND, ports={CLIENT.port}, processes=table())
+    assert purged.verdict() == "remove allocation_forgotten"
+    assert World(policy=CLUSTER).then(read=NOT_FOUND).verdict_after_grace() == "remove allocation_forgotten"
 
 
-def test_one_that_vanished_goes_once_its_ports_were_quiet_for_the_grace_period():
-    quiet = WATCHED.but(ports=SERVING.ports).then(read=NOT_FOUND, ports={CLIENT.port})
+@pytest.mark.parametrize("processes", [EXECUTOR_ONLY, HIDDEN], ids=["a trace is left", "hidden"])
+def test_one_that_vanished_goes_once_its_ports_were_quiet_for_the_grace_period(processes):
+    quiet = World(ports=SERVING).then(read=NOT_FOUND, ports={CLIENT.port}, processes=processes)
     assert quiet.verdict() == "hold unconfirmed"
-    assert quiet.then().verdict(NOW + Policy().grace) == "remove allocation_quiet"
+    assert quiet.verdict_after_grace() == "remove allocation_forgotten"
+    assert quiet.but(client_answers=False).verdict_after_grace() == "remove allocation_quiet"
 
 
-def test_one_that_was_seen_to_stop_or_whose_client_was_down_has_not_vanished():
-    stopping = WATCHED.then(read=allocation(desired="stop"))
-    client_down = WATCHED.then(read=DOWN, clients=DOWN, index=DOWN, ports=frozenset())
+def test_one_that_was_seen_to_stop_or_whose_client_was_down_goes_at_once():
+    stopping = World().then(read=allocation(desired="stop"))
+    client_down = World().then(read=DOWN, clients=DOWN, index=DOWN, ports=frozenset())
     for before in (stopping, client_down):
-        assert WATCHED.but(memory=before.plan().memory, read=NOT_FOUND).verdict() == "remove allocation_forgotten"
+        assert World(NOT_FOUND, memory=before.plan().memory).verdict() == "remove allocation_forgotten"
 
 
-def test_from_afar_one_that_was_lost_on_a_live_host_is_held_once_it_is_collected():
-    cut_off = World(read=LOST, clients=(client("down"),), policy=Policy(Scope.CLUSTER, grace=0))
+def test_from_afar_one_that_was_lost_and_collected_is_held_while_its_client_or_its_port_shows_it():
+    cut_off = World(LOST, CLIENT_DOWN, policy=replace(CLUSTER, grace=0))
     back = cut_off.then(read=NOT_FOUND, clients=(client(),))
-    assert back.verdict() == back.then().verdict() == "hold unconfirmed"
-    assert back.then(whole=False, layers=()).then(whole=True, layers=BOTH).verdict() == "hold unconfirmed"
-    # A check stays critical for good if its token is revoked before it first passes.
-    assert back.but(failing={entry_id()}).verdict() == "hold unconfirmed"
+    for held in (back.but(client_has=Found(True)), back.but(dials=ANSWERS)):
+        assert held.verdict() == held.then().verdict() == "hold still_serving"
+        assert held.then(whole=False, layers=()).then(whole=True, layers=BOTH).verdict() == "hold still_serving"
+        # A check stays critical for good if its token is revoked before it first passes.
+        assert held.but(failing={entry_id()}).verdict() == "hold still_serving"
+        assert held.but(policy=replace(back.policy, force=True)).verdict() == "hold still_serving"
 
-    gone = "remove allocation_forgotten"
-    assert back.but(policy=replace(back.policy, force=True)).verdict() == gone
-    assert back.then(dead_since=7).then(dead_since=None).verdict() == gone
-    assert cut_off.then(clients=(client("down"), client(key="n2"))).verdict() == gone
+    replaced = cut_off.then(clients=(client("down"), client(key="n2")))
+    assert back.verdict() == replaced.verdict() == "remove allocation_forgotten"
 
 
 def test_a_ghost_of_an_allocation_that_never_ends_goes_only_once_told_to_stop_and_quiet_for_the_grace_period():
-    ghost = World(read=allocation(desired="stop"), layers=(Layer.CATALOG,), on_agent=Absent())
-    quiet = ghost.but(ports=SERVING.ports).then(ports=ghost.ports)
+    ghost = World(read=allocation(desired="stop"), **GHOST)
+    quiet = ghost.but(ports=SERVING).then(ports=ghost.ports)
     later, kept = NOW + Policy().grace, "keep allocation_live"
     assert (quiet.verdict(), quiet.then().verdict(later)) == (kept, "remove allocation_quiet")
 
@@ -109,7 +168,8 @@ def test_a_ghost_of_an_allocation_that_never_ends_goes_only_once_told_to_stop_an
         {"read": allocation()},
         {"layers": BOTH, "on_agent": None},
         {"on_agent": DOWN},
-        {"ports": SERVING.ports},
+        {"processes": RUNS},
+        {"ports": SERVING},
         {"dials": {ghost.at: Dial.ACCEPTED}},
     ):
         assert quiet.then(**change).verdict(later) == kept, change

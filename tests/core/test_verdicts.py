@@ -1,4 +1,4 @@
-"""The verdict table, row by row: what each row removes, and each guard that stops it."""
+"""What each proof removes, and each missing fact or brake that stops it."""
 
 from dataclasses import replace
 
@@ -9,18 +9,27 @@ from reconciler.core.entry import Layer
 from reconciler.core.finding import Outcome
 from reconciler.core.memory import Memory
 from reconciler.core.observation import Dial
-from reconciler.core.policy import Patterns, Policy, Scope
+from reconciler.core.policy import Patterns, Policy
 from reconciler.core.read import Absent, Found
 from reconciler.core.remembering import remember_removals
 from tests.core.world import (
     CLIENT,
+    CLIENT_DOWN,
+    CLUSTER,
     DENIED,
     DOWN,
+    EXECUTOR_ONLY,
     FINISHED,
+    GHOST,
+    HIDDEN,
     IP,
+    LATER,
     LOST,
     NOT_FOUND,
     NOW,
+    RUNS,
+    SCAN_FAILED,
+    SERVING,
     World,
     allocation,
     allocation_id,
@@ -28,28 +37,28 @@ from tests.core.world import (
     entry,
     entry_id,
     port,
+    table,
 )
 
-LATER = NOW + 120
-SERVING = {CLIENT.port, port()}
 HERE = Address(IP, port())
-GHOST = {"layers": (Layer.CATALOG,), "on_agent": Absent()}
-CLIENT_DOWN = (client("down"),)
+ON_A_BRIDGE = Address("172.26.64.2", port())
+LOOPBACK = Address("127.0.0.1", 4646)
 STRANGER = entry("_nomad-client-x", "nomad-client", Address(IP, 5656))
 OWN_CLIENT = entry("_nomad-client-y", "nomad-client", CLIENT)
-JUST_REGISTERED = entry(entry_id(), create_index=9)
-CLUSTER = Policy(scope=Scope.CLUSTER)
 
 FORGOTTEN = World(NOT_FOUND)
 REBOOTED = World().rebooted()
 QUIET = World(ports=SERVING).then(read=LOST, clients=CLIENT_DOWN, ports=set())
 DEAD = World(LOST, CLIENT_DOWN, dead_since=7, policy=CLUSTER)
 AFAR = World(NOT_FOUND, policy=CLUSTER)
+BRIDGED = FORGOTTEN.but(at=ON_A_BRIDGE, bridged=frozenset({ON_A_BRIDGE.host}), dials={ON_A_BRIDGE: Dial.FAILED})
+GIVEN_AWAY = {"ports": SERVING, "other_reads": {allocation_id(2): allocation(number=2, on_port=port())}}
+RENAMED = FORGOTTEN.but(clients=(client(consul="old"),), others=(OWN_CLIENT,))
 
 
-def _work(registered_at):
-    other = entry(entry_id(2), create_index=registered_at)
-    return {"others": (other,), "other_reads": {allocation_id(2): allocation(number=2)}}
+def crashed(**spec):
+    """Its client has crashed, and the daemon has never seen its task."""
+    return World(allocation("lost", desired="stop", **spec), CLIENT_DOWN, ports=set(), processes=EXECUTOR_ONLY)
 
 
 AT_ONCE = {
@@ -63,6 +72,9 @@ AT_ONCE = {
     "told to stop on a dead node": (World(allocation("unknown", desired="stop"), CLIENT_DOWN), "hold unconfirmed"),
     "rebooted": (REBOOTED, "remove host_rebooted"),
     "rebooted, but it serves": (REBOOTED.but(ports={port()}), "hold nomad_unavailable"),
+    "rebooted, but a task runs": (REBOOTED.but(processes=RUNS), "hold nomad_unavailable"),
+    "rebooted, with the processes hidden": (REBOOTED.but(processes=HIDDEN), "remove host_rebooted"),
+    "rebooted, but the scan failed": (REBOOTED.but(processes=SCAN_FAILED), "hold nomad_unavailable"),
     "rebooted, but the client is up": (REBOOTED.but(ports={CLIENT.port}), "hold nomad_unavailable"),
     "rebooted, but a client is up elsewhere": (
         REBOOTED.but(ports={5656}, others=(STRANGER,)),
@@ -112,8 +124,8 @@ AT_ONCE = {
     "forgotten, behind NAT": (FORGOTTEN.but(dials={HERE: Dial.ACCEPTED}), "hold still_serving"),
     "forgotten, and the dial timed out": (FORGOTTEN.but(dials={HERE: Dial.FAILED}), "hold unconfirmed"),
     "forgotten, in a container": (FORGOTTEN.but(ports=DOWN), "hold unconfirmed"),
-    "forgotten, but the client runs it": (FORGOTTEN.but(client_runs=Found(True)), "hold still_serving"),
-    "forgotten, but the client did not say": (FORGOTTEN.but(client_runs=DOWN), "hold unconfirmed"),
+    "forgotten, but the client runs it": (FORGOTTEN.but(client_has=Found(True)), "hold still_serving"),
+    "forgotten, but the client did not say": (FORGOTTEN.but(client_has=DOWN), "hold unconfirmed"),
     "forgotten, but the client is down": (FORGOTTEN.but(clients=CLIENT_DOWN), "hold unconfirmed"),
     "forgotten, but the ready client is not up": (FORGOTTEN.but(ports=set()), "hold unconfirmed"),
     "forgotten, and its other port serves": (
@@ -123,6 +135,51 @@ AT_ONCE = {
     "forgotten, and its port has passed on": (
         FORGOTTEN.but(ports=SERVING, other_reads={allocation_id(2): allocation(number=2, on_port=port())}),
         "remove allocation_forgotten",
+    ),
+    "forgotten, but a task runs": (FORGOTTEN.but(processes=RUNS), "hold still_serving"),
+    "forgotten, but a process that was seen outlives its executor": (
+        World(processes=RUNS).then(read=NOT_FOUND, processes=table(others={"7:1"})),
+        "hold still_serving",
+    ),
+    "forgotten, and its PID has passed on": (
+        World(processes=RUNS).then(read=NOT_FOUND, processes=table(others={"7:2"})),
+        "remove allocation_forgotten",
+    ),
+    "its port has passed on, but a task runs": (FORGOTTEN.but(processes=RUNS, **GIVEN_AWAY), "hold still_serving"),
+    "its port has passed on, with the processes hidden": (
+        FORGOTTEN.but(processes=HIDDEN, **GIVEN_AWAY),
+        "hold still_serving",
+    ),
+    "it answers on a bridge": (BRIDGED.but(dials={ON_A_BRIDGE: Dial.ACCEPTED}), "hold still_serving"),
+    "its bridge address refuses, and another program has the port": (
+        BRIDGED.but(dials={ON_A_BRIDGE: Dial.REFUSED}, ports=SERVING),
+        "remove allocation_forgotten",
+    ),
+    "the Consul agent was renamed": (RENAMED.but(members=Found({"host"})), "remove allocation_forgotten"),
+    "not renamed: the old name lives": (RENAMED.but(members=Found({"host", "old"})), "hold node_unlinked"),
+    "not renamed: the client is down": (
+        RENAMED.but(members=Found({"host"}), clients=(client("down", consul="old"),), **GHOST),
+        "hold node_unlinked",
+    ),
+    "linked as remembered of another region": (
+        World(NOT_FOUND, (), memory=replace(World().plan().memory, region="eu").in_region("us"), **GHOST),
+        "hold node_unlinked",
+    ),
+    "linked as remembered of this region": (
+        World(NOT_FOUND, (), memory=replace(World().plan().memory, region="eu").in_region("eu"), **GHOST),
+        "remove catalog_ghost",
+    ),
+    "the index of another region was higher": (
+        FORGOTTEN.but(memory=Memory(region="eu", highest_index=101).in_region("us")),
+        "remove allocation_forgotten",
+    ),
+    "lost on an earlier node, but the new client is silent": (
+        World(LOST, (client("down"), client(key="n2")), client_answers=False),
+        "hold unconfirmed",
+    ),
+    "lost on an earlier node, but a task runs": (
+        World(LOST, (client("down"), client(key="n2")), processes=RUNS),
+        "hold still_serving",
     ),
     "lost on the node that is ready again": (World(LOST), "hold unconfirmed"),
     "lost on an earlier node": (World(LOST, (client("down"), client(key="n2"))), "remove allocation_forgotten"),
@@ -167,30 +224,70 @@ AFTER_GRACE = {
     "only cut off from Nomad": (DEAD.but(dead_since=None), "hold unconfirmed"),
     "another cluster's dead host": (DEAD.but(read=NOT_FOUND, clients=()), "keep other_cluster"),
     "forgotten, from afar": (AFAR, "remove allocation_forgotten"),
-    "forgotten, but its check passes": (AFAR.but(passing={entry_id()}), "hold unconfirmed"),
-    "forgotten, but its checks were not read": (AFAR.but(passing=None), "hold unconfirmed"),
-    "its check passes, beside older work": (AFAR.but(passing={entry_id()}, **_work(0)), "hold unconfirmed"),
-    "its check passes, but newer work has begun": (
-        AFAR.but(passing={entry_id()}, **_work(9)),
+    "forgotten, whatever its check says": (AFAR.but(failing={entry_id()}), "remove allocation_forgotten"),
+    "forgotten, and its checks were not read": (AFAR.but(failing=None), "remove allocation_forgotten"),
+    "from afar, the client has it": (AFAR.but(client_has=Found(True), failing={entry_id()}), "hold still_serving"),
+    "from afar, the client is silent": (AFAR.but(client_answers=False), "hold unconfirmed"),
+    "from afar, its port answers": (AFAR.but(dials={HERE: Dial.ACCEPTED}), "hold still_serving"),
+    "from afar, its port answers for another": (
+        AFAR.but(dials={HERE: Dial.ACCEPTED}, others=(entry(entry_id(2)),), other_reads=GIVEN_AWAY["other_reads"]),
         "remove allocation_forgotten",
     ),
-    "vanished while the daemon watched": (
-        World(policy=replace(CLUSTER, continuous=True)).then(read=NOT_FOUND),
-        "hold breaker",
+    "from afar, loopback is not that host's": (AFAR.but(clients=(client(address=LOOPBACK),)), "hold unconfirmed"),
+    "the whole cluster is on loopback": (
+        AFAR.but(clients=(client(address=LOOPBACK),), node_address=LOOPBACK.host),
+        "remove allocation_forgotten",
     ),
-    "begun and vanished between two passes": (
-        World(layers=(), policy=replace(CLUSTER, continuous=True)).then(read=NOT_FOUND, others=(JUST_REGISTERED,)),
-        "hold breaker",
+    "the client that lacks it is a clone's": (
+        FORGOTTEN.but(clients=(client(address=Address("10.0.0.2", 4646)),), others=(OWN_CLIENT,)),
+        "hold node_unlinked",
     ),
-    "vanished while the index was behind": (
-        AFAR.but(memory=Memory(highest_index=101)).then(read=Absent(200), index=Found(200)),
-        "hold breaker",
+    "a clone's client is ready, and this host's is down": (
+        AFAR.but(clients=(client("down"), client(key="n2", address=Address("10.0.0.2", 4646))), others=(OWN_CLIENT,)),
+        "hold unconfirmed",
+    ),
+    "a clone's client is ready, and this host's hangs": (
+        FORGOTTEN.but(
+            clients=(client("down"), client(key="n2", address=Address("10.0.0.2", 4646))), others=(OWN_CLIENT,)
+        ),
+        "hold unconfirmed",
+    ),
+    "dead, with no serfHealth": (DEAD.but(dead_since=0), "remove host_dead"),
+    "forgotten, with its executor left": (FORGOTTEN.but(processes=EXECUTOR_ONLY), "remove allocation_forgotten"),
+    "forgotten, with the processes hidden": (FORGOTTEN.but(processes=HIDDEN), "remove allocation_forgotten"),
+    "forgotten, with the processes hidden and no port here": (
+        FORGOTTEN.but(processes=HIDDEN, at=Address("10.9.9.9", 80)),
+        "hold unconfirmed",
+    ),
+    "forgotten, but the scan failed": (FORGOTTEN.but(processes=SCAN_FAILED), "hold unconfirmed"),
+    "its bridge address is silent": (BRIDGED, "remove allocation_forgotten"),
+    "its bridge address is silent, with the processes hidden": (BRIDGED.but(processes=HIDDEN), "hold unconfirmed"),
+    "quiet, with the processes hidden": (QUIET.but(processes=HIDDEN), "remove allocation_quiet"),
+    "quiet, but the scan failed": (QUIET.but(processes=SCAN_FAILED), "hold unconfirmed"),
+    "its socket is closed, but a task runs": (QUIET.but(processes=RUNS), "hold still_serving"),
+    "a container has died": (crashed(Driver="docker"), "remove allocation_quiet"),
+    "an exec task has died": (crashed(Driver="exec"), "remove allocation_quiet"),
+    "a container runs": (crashed(Driver="docker").but(processes=RUNS), "hold still_serving"),
+    "containers are hidden": (crashed(Driver="docker").but(processes=HIDDEN), "hold unconfirmed"),
+    "its runtime hides it": (crashed(Driver="docker", Config={"runtime": "kata"}), "hold unconfirmed"),
+    "the engine runs elsewhere": (
+        crashed(Driver="docker").but(processes=table(has_containers=False)),
+        "hold unconfirmed",
+    ),
+    "a raw_exec task could be hiding": (crashed(), "hold unconfirmed"),
+    "a raw_exec task that was seen has died": (
+        crashed().but(processes=RUNS).then(processes=EXECUTOR_ONLY),
+        "remove allocation_quiet",
+    ),
+    "only the helper of a hidden runtime was seen": (
+        crashed(Driver="docker", Config={"runtime": "kata"}).but(processes=RUNS).then(processes=table()),
+        "hold unconfirmed",
     ),
 }
 
 
 @pytest.mark.parametrize(("world", "expected"), AT_ONCE.values(), ids=AT_ONCE)
-def test_the_first_row_that_matches_decides(world, expected):
+def test_a_direct_proof_removes_at_once(world, expected):
     assert world.verdict() == expected
 
 
@@ -202,7 +299,16 @@ def test_indirect_evidence_must_last_the_whole_grace_period(world, expected):
 
 
 @pytest.mark.parametrize(
-    ("world", "between"), [(QUIET, {"ports": SERVING}), (QUIET, {"read": DOWN}), (DEAD, {"dead_since": None})]
+    ("world", "between"),
+    [
+        (QUIET, {"ports": SERVING}),
+        (QUIET, {"read": DOWN}),
+        (QUIET, {"processes": RUNS}),
+        (QUIET, {"processes": SCAN_FAILED}),
+        (AFAR, {"client_answers": False}),
+        (AFAR, {"dials": {HERE: Dial.ACCEPTED}}),
+        (DEAD, {"dead_since": None}),
+    ],
 )
 def test_grace_starts_again_when_its_evidence_is_broken(world, between):
     broken = world.then(**between).then(NOW + 60)
@@ -246,3 +352,9 @@ def test_an_entry_is_left_alone_after_three_returns_in_ten_minutes_of_one_boot()
     assert thrice.finding(NOW + 600).outcome is None
     assert thrice.but(memory=thrice.memory.in_boot("next")).finding().outcome is None
     assert thrice.but(read=allocation()).then(read=FINISHED).finding().outcome is None
+
+
+@pytest.mark.parametrize(("uptime", "outcome"), [(59, None), (61, Outcome.RETURNED)])
+def test_removals_within_a_minute_of_the_clients_start_do_not_count_as_returns(uptime, outcome):
+    thrice = _removed(World(FINISHED, (client(status_updated_at=int(NOW) - uptime),)), 3)
+    assert thrice.finding().outcome is thrice.finding(NOW + 300).outcome is outcome
