@@ -21,7 +21,7 @@ async def ask_client(nomad: Nomad, node: Node, allocations: Collection[str]) -> 
         endpoint = Endpoint(url=url, tls_server_name=f"client.{nomad.pinned}.nomad")
     except ValueError:
         return Unknown(Fault.BAD_ANSWER, f"the Nomad client {node.name} has no usable address", source="nomad")
-    client = Api(Transport("nomad", [endpoint], nomad.transport.credentials.anonymous()))
+    client = Api(Transport("nomad", [endpoint], nomad.transport.credentials.anonymous))
     client.transport.deadline, client.always = nomad.transport.deadline, nomad.always
     try:
         health = client.decode(await client.send("GET", _HEALTH, timeout=_TIMEOUT), _HEALTH, dict[str, Any], "")

@@ -4,6 +4,7 @@ import base64
 import logging
 import re
 import ssl
+from functools import cached_property
 
 from reconciler.config.files import Stamp, read_text, stamp
 from reconciler.config.secrets import keep_secret
@@ -32,6 +33,7 @@ class Credentials:
             pair = f"{user}:{keep_secret(password)}".encode(errors="surrogateescape")
             self.authorization = "Basic " + keep_secret(base64.b64encode(pair).decode())
 
+    @cached_property
     def anonymous(self) -> "Credentials":
         """The same certificates, with no token and no password."""
         return Credentials(self._source, self._settings.model_copy(update=dict.fromkeys(_SECRETS)))

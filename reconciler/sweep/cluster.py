@@ -12,7 +12,7 @@ from reconciler.core.memory import Memory
 from reconciler.core.observation import NOT_ASKED, ConsulNode, HostView, NomadView, Observation
 from reconciler.core.planner import gather_evidence
 from reconciler.core.policy import Policy
-from reconciler.core.read import Unknown
+from reconciler.core.read import Found, Unknown
 from reconciler.core.verdicts import agents
 from reconciler.core.verdicts.evidence import Evidence
 from reconciler.host.ports import dial
@@ -41,9 +41,10 @@ class ClusterObserver:
         evidence = gather_evidence(observation, policy)
         observation = await with_departed_hosts(self._consul, observation, evidence, gaps)
         progress.begin("Asking Nomad's clients")
-        clients = await ask_clients(self._nomad, evidence)
+        if clients := await ask_clients(self._nomad, evidence):
+            evidence = gather_evidence(observation := replace(observation, clients=clients), policy)
         host = HostView(dialled=await dial({address for node in evidence for address in _to_dial(node)}))
-        return replace(observation, clients=clients, host=host, pause=await read_pause(self._consul, gaps))
+        return replace(observation, host=host, pause=await read_pause(self._consul, gaps))
 
     async def _nomad_view(
         self, nodes: tuple[ConsulNode, ...], gaps: Gaps, progress: Progress, also: Set[str]
@@ -65,7 +66,8 @@ def _to_dial(evidence: Evidence) -> set[Address]:
     node, link = evidence.node, evidence.link
     agent_entries = [entry for entry in node.entries if entry.owner is Owner.NOMAD_AGENT]
     addresses = {entry.address for entry in agent_entries if agents.successor(entry, evidence)}
-    addresses.update(*map(evidence.host.addresses, evidence.in_doubt))
+    disowned = (allocation for allocation in evidence.in_doubt if evidence.client_has(allocation) == Found(False))
+    addresses.update(*map(evidence.host.addresses, disowned))
     if not addresses:
         return addresses
     clients = (parse_address(client.http_addr) for client in (link.ready if link else ()) if evidence.host.runs(client))
