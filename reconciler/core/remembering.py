@@ -1,6 +1,6 @@
 """What to remember of a pass. A failed read leaves the memory that depends on it as it was."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 from reconciler.core.allocation import Standing
@@ -41,17 +41,15 @@ def remember(observation: Observation, policy: Policy, nodes: Sequence[Evidence]
 
 def _of_the_host(memory: Memory, evidence: Evidence) -> Memory:
     node, host, table = evidence.node, evidence.host, evidence.observation.host.processes
-    if memory.client_boot and host.client_has_run:
+    if memory.client_boot and host.at(host.clients) == Found(True):
         memory = replace(memory, client_boot=memory.boot)
     if not node.whole:
         return memory
     allocations = frozenset(entry.allocation for entry in node.entries if entry.allocation)
-    seen = {key: memory.processes[key] for key in allocations & memory.processes.keys()}
-    for key in allocations if isinstance(table, Found) else ():
-        # To have seen one task says nothing of another whose driver does not show.
-        shows = (drivers := host.drivers(key)) is None or (isinstance(table, Found) and table.value.shows(drivers))
-        if key in seen or (shows and host.processes(key)):
-            seen[key] = host.processes(key)
+    # A process that may still run is kept even with no entry: the token may be blind to it for a moment.
+    seen = {key: host.processes(key) if isinstance(table, Found) else names for key, names in memory.processes.items()}
+    seen = {key: names for key, names in seen.items() if names or key in allocations}
+    seen |= {key: names for key in allocations if host.table_that_shows(key) and (names := host.processes(key))}
     had_sockets = frozenset(key for key in allocations if key in memory.had_sockets or host.has_socket(key))
     memory = replace(memory, had_sockets=had_sockets, processes=seen)
     if client := next(filter(host.runs, evidence.link.ready if evidence.link else ()), None):
@@ -59,7 +57,7 @@ def _of_the_host(memory: Memory, evidence: Evidence) -> Memory:
     return memory
 
 
-def remember_removals(memory: Memory, findings: Iterable[Finding], policy: Policy, now: float) -> Memory:
+def remember_removals(memory: Memory, findings: Sequence[Finding], policy: Policy, now: float) -> Memory:
     removals, cleaned = dict(memory.removals), dict(memory.cleaned)
     for finding in findings:
         if finding.outcome is Outcome.REMOVED and finding.entry:
@@ -67,7 +65,10 @@ def remember_removals(memory: Memory, findings: Iterable[Finding], policy: Polic
                 removals[finding.entry.key] = (*removals.get(finding.entry.key, ()), now)
             if finding.reason in CIRCUMSTANTIAL and not policy.force:
                 cleaned[finding.node] = now
-    return replace(memory, removals=removals, cleaned=cleaned)
+    # An entry that is back after its removal was registered in this boot.
+    failed = {finding.allocation for finding in findings if finding.outcome is Outcome.FAILED}
+    gone = {finding.allocation for finding in findings if finding.outcome is Outcome.REMOVED} - failed
+    return replace(memory, removals=removals, cleaned=cleaned, recorded=memory.recorded - gone)
 
 
 def keep_a_reset(memory: Memory, before: Memory, latest: Memory) -> Memory:

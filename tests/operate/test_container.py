@@ -79,7 +79,7 @@ def stack():
         yield stack
 
 
-def test_rows_that_rely_on_ports_hold_in_a_container(new_sandbox, new_cli, stack):
+def test_what_needs_the_host_as_a_witness_is_held_in_a_container(new_sandbox, new_cli, stack):
     box = new_sandbox(heartbeat="2s")
     sides, client = Sides(box, new_cli, stack), box.host.nomad
 

@@ -42,7 +42,7 @@ def facts_of(entry: Entry, allocation: str, evidence: Evidence) -> Facts:
     facts = frozenset(fact for fact, holds in observed.items() if holds) | _SETTLED.get(standing, frozenset())
     facts |= evidence.host.facts(allocation) if allocation in evidence.in_doubt else set()
     left = {fact: evidence.timers.left(f"{fact.name}/{node.name}/{allocation}") for fact in facts & TIMED}
-    if evidence.dead_in is None:
+    if evidence.dead_in is None or evidence.ready_clients:  # Beside a ready client, only the Consul agent has died.
         return Facts(facts, left)
     return Facts(facts | {Fact.HOST_GONE}, left | {Fact.HOST_GONE: evidence.dead_in})
 

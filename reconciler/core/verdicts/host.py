@@ -1,13 +1,13 @@
 """The host as a witness: its processes, then its ports. From afar there are only ports that answer."""
 
+from collections import defaultdict
 from collections.abc import Iterable
 from functools import cached_property
 
 from reconciler.core.address import Address, is_loopback, parse_address
 from reconciler.core.allocation import Node, Standing
-from reconciler.core.entry import Layer
 from reconciler.core.links import Link, client_addresses
-from reconciler.core.observation import ConsulNode, Dial, Observation
+from reconciler.core.observation import ConsulNode, Dial, Observation, ProcessTable
 from reconciler.core.read import Fault, Found, Listing, Unknown
 from reconciler.core.verdicts.proofs import Fact
 
@@ -20,6 +20,9 @@ class Host:
         self._view, self._memory = observation.host, observation.memory
         self._ports = self._view.ports.value if isinstance(self._view.ports, Found) else frozenset()
         self._table = self._view.processes.value if isinstance(self._view.processes, Found) else None
+        self._addresses = defaultdict[str | None, set[Address]](set)
+        for entry in (entry for entry in node.entries if entry.address.port):
+            self._addresses[entry.allocation].add(entry.address)
         last = parse_address(self._memory.client_address)
         known = [*(client.http_addr for client in (link.ready if link else ())), *client_addresses(node)]
         self.clients = {address for address in (last, *map(parse_address, known)) if address}
@@ -29,8 +32,8 @@ class Host:
     def facts(self, allocation: str) -> frozenset[Fact]:
         if self.sign_of_life(allocation) != Found(""):
             return frozenset()
-        table, memory, addresses = self._table, self._memory, self.addresses(allocation)
-        by_table = table and (allocation in memory.processes or table.shows(self.drivers(allocation), surely=True))
+        table, memory, addresses = self.table_that_shows(allocation), self._memory, self.addresses(allocation)
+        by_table = table and (allocation in memory.processes or table.shows(self._drivers(allocation), surely=True))
         by_ports = allocation in memory.had_sockets and self.at(addresses) == Found(False)
         closed = self.at(self._own_addresses(allocation)) == Found(False)
         observed = {
@@ -39,35 +42,42 @@ class Host:
             Fact.NO_TASK_RUNS: by_table or by_ports,
             Fact.NO_TRACE: table and allocation not in table.traces and closed,
             Fact.EARLIER_BOOT: self.from_earlier_boot(allocation),
-            Fact.NO_CLIENT_YET: self._client_is_down and not self.client_has_run,
+            Fact.NO_CLIENT_YET: self._client_is_down,
         }
         return frozenset(fact for fact, holds in observed.items() if holds)
 
     def sign_of_life(self, allocation: str) -> Listing[str]:
         """What shows that a task runs, or nothing. Unknown if a look that could have shown it failed."""
-        own, processes = self._own_addresses(allocation), self._view.processes
+        own, processes, table = self._own_addresses(allocation), self._view.processes, self.table_that_shows(allocation)
         if not self._local:
             return Found(_PORT_SERVES * any(self._view.dialled.get(address) is Dial.ACCEPTED for address in own))
         # With no process table to go by, a port that Nomad has given away may still be this allocation's.
-        serves = self.at(own if self._table else self.addresses(allocation))
+        serves = self.at(own if table else self.addresses(allocation))
         if self.processes(allocation) or serves == Found(True):
             return Found("one of its tasks still runs" if self.processes(allocation) else _PORT_SERVES)
+        if isinstance(self._view.ports, Unknown):
+            return self._view.ports
         if isinstance(processes, Unknown) and processes.fault is not Fault.DENIED:
             return processes
         # A dead container's address neither accepts nor refuses, so the table decides where it can.
-        return serves if isinstance(serves, Unknown) and (serves is self._view.ports or not self._table) else Found("")
+        return serves if isinstance(serves, Unknown) and not table else Found("")
 
     def processes(self, allocation: str) -> frozenset[str]:
         """A task outlives its killed executor, and may then be known only as a process that was seen before."""
         seen = self._memory.processes.get(allocation, frozenset())
         return (seen & self._table.all).union(self._table.tasks.get(allocation, ())) if self._table else frozenset()
 
-    def drivers(self, allocation: str) -> set[str] | None:
+    def table_that_shows(self, allocation: str) -> ProcessTable | None:
+        """None also if its job names a driver whose tasks have no process here."""
+        drivers = self._drivers(allocation)
+        return self._table if self._table and (drivers is None or self._table.shows(drivers)) else None
+
+    def _drivers(self, allocation: str) -> set[str] | None:
         group = read.value.group if isinstance(read := self._observation.nomad.allocation(allocation), Found) else None
         return {task.runs_under for task in group.tasks} if group else None
 
     def addresses(self, allocation: str) -> set[Address]:
-        return {entry.address for entry in self._node.entries if entry.allocation == allocation and entry.address.port}
+        return self._addresses[allocation]
 
     def _own_addresses(self, allocation: str) -> set[Address]:
         """Less those that Nomad has given to a live allocation since: what answers there says nothing of this one."""
@@ -111,9 +121,3 @@ class Host:
     def from_earlier_boot(self, allocation: str) -> bool:
         memory = self._memory
         return bool(memory.boot) and memory.client_boot not in {"", memory.boot} and allocation in memory.recorded
-
-    @cached_property
-    def client_has_run(self) -> bool:
-        """It is up, or the agent has an entry back that was removed in this boot."""
-        back = (e.allocation and Layer.AGENT in e.layers and e.key in self._memory.removals for e in self._node.entries)
-        return self.at(self.clients) == Found(True) or any(back)

@@ -25,11 +25,10 @@ class Fact(Enum):
     EARLIER_BOOT = auto()  # It had entries here in an earlier boot.
     NO_CLIENT_YET = auto()  # No Nomad client has started in this boot.
     NO_SIGN_OF_LIFE = auto()  # No process or port of it showed.
-    COULD_LOOK = auto()  # The process table is visible, or it has a port on this host.
+    COULD_LOOK = auto()  # The process table would show its tasks, or it has a port on this host.
     NO_TASK_RUNS = auto()  # None showed to a witness that would have seen one.
     NO_TRACE = auto()  # The whole process table has no task, executor or mount of it.
-    # Consul's gossip.
-    HOST_GONE = auto()
+    HOST_GONE = auto()  # Consul's gossip does not have it alive, and Nomad has no ready client on it.
 
 
 class Facts(NamedTuple):
@@ -51,11 +50,11 @@ class Proof(NamedTuple):
 
 
 F, R, AT_ONCE = Fact, Reason, set[Fact]()
-_DISOWNED = {F.CLIENT_LACKS, F.NO_SIGN_OF_LIFE}
+_UNSEEN, _DISOWNED = {F.COULD_LOOK, F.NO_SIGN_OF_LIFE}, {F.CLIENT_LACKS, F.NO_SIGN_OF_LIFE}
 PROOFS = (
     Proof(R.HOST_STOPPING, {F.HOST_STOPPING}, AT_ONCE, "the host is going down"),
     Proof(R.ALLOCATION_FINISHED, {F.FINISHED}, AT_ONCE, ""),
-    Proof(R.HOST_REBOOTED, {F.EARLIER_BOOT, F.NO_CLIENT_YET, F.NO_SIGN_OF_LIFE}, AT_ONCE, "the host has rebooted"),
+    Proof(R.HOST_REBOOTED, {F.EARLIER_BOOT, F.NO_CLIENT_YET, *_UNSEEN}, AT_ONCE, "the host has rebooted"),
     Proof(R.SERVICE_UNDECLARED, {F.LIVE, F.AGENT_LACKS, F.UNDECLARED}, AT_ONCE, "its job no longer declares it"),
     Proof(R.CATALOG_GHOST, {F.GIVEN_UP, F.AGENT_LACKS}, AT_ONCE, "the entry is only in the catalog"),
     Proof(R.ALLOCATION_FORGOTTEN, {F.GIVEN_UP, F.CLIENT_LACKS, F.NO_TRACE}, AT_ONCE, "its host has no trace of it"),
