@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 
 from reconciler.sandbox import processes
 from reconciler.sandbox.api import Api, ApiError, Tls
-from reconciler.sandbox.machine import PATH, Machine
+from reconciler.sandbox.machine import Machine
 from reconciler.sandbox.network import Network
 from reconciler.sandbox.ports import Ports
 from reconciler.sandbox.wait import SandboxError, until
@@ -122,9 +122,10 @@ class Agent(ABC):
         return self._process is not None and self._process.poll() is None
 
     @property
-    def panicked(self) -> bool:
+    def exit_code(self) -> int | None:
+        """Set if it ended without `stop` or `kill`. A Go panic is 2."""
         process = self._process
-        return process is not None and process.poll() == 2  # Go's exit code for a panic.
+        return process.poll() if process else None
 
     @property
     def pid(self) -> int | None:
@@ -145,7 +146,7 @@ class Agent(ABC):
             environment = processes.clean_environment()
             if self.machine:
                 self.machine.boot()
-                environment = {"PATH": PATH}
+                environment = self.machine.environment
             with self.log_file.open("ab") as log:
                 self._process = (self.machine.popen if self.machine else subprocess.Popen)(
                     self.argv,

@@ -37,8 +37,8 @@ class Machine:
         self.boot_file = folder / "boot_id"
         self.log_file = folder / "machine.log"
         self._network = network
-        self._cgroup_name = f"{folder.parent.name}-{name}"
-        self._cgroups = {option: own / self._cgroup_name for option, own in cgroups.hierarchies().items()}
+        cgroup = f"{folder.parent.name}-{name}"
+        self._cgroups = {option: own / cgroup for option, own in cgroups.hierarchies().items()}
         self._init: subprocess.Popen[bytes] | None = None
         self._children: list[subprocess.Popen[Any]] = []
         self._lock = threading.RLock()
@@ -82,7 +82,7 @@ class Machine:
         with self.log_file.open("ab") as log, namespaces.entered("pid"):
             self._init = subprocess.Popen(
                 self._in_cgroups(["unshare", *_NAMESPACES, "sh", *map(str, script)]),
-                env=self._environment,
+                env=self.environment,
                 cwd="/",
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.PIPE,
@@ -123,7 +123,7 @@ class Machine:
 
     def popen(self, argv: Sequence[str], **options: Any) -> "subprocess.Popen[Any]":
         """Start a program inside, as root. No wrapper stays in between: the PID and the signals are the program's."""
-        options.setdefault("env", self._environment)
+        options.setdefault("env", self.environment)
         with self._lock:
             enter = ["nsenter", f"--target={self.pid}", *_NAMESPACES, *argv]
             with namespaces.entered("pid", Path(f"/proc/{self.pid}/ns/pid")):
@@ -145,17 +145,17 @@ class Machine:
 
     def pids(self) -> set[int]:
         """Its processes, those in containers too, as seen from outside."""
-        found = set()
-        for pid in filter(str.isdigit, os.listdir("/proc")):  # noqa: PTH208
+        found: set[int] = set()
+        for folder, _, _ in os.walk(self._cgroups["freezer"]):
             with contextlib.suppress(OSError):
-                text = Path(f"/proc/{pid}/cgroup").read_text()
-                if f"/{self._cgroup_name}\n" in text or f"/{self._cgroup_name}/" in text:
-                    found.add(int(pid))
+                found.update(map(int, Path(folder, "cgroup.procs").read_text().split()))
         return found
 
     @property
-    def _environment(self) -> dict[str, str]:
-        return {"PATH": PATH, processes.MARK: str(self.folder)}
+    def environment(self) -> dict[str, str]:
+        """Of this process's own, only how Go programs are tuned: DOCKER_HOST, for one, would lead outside."""
+        tuning = {name: os.environ[name] for name in ("GOGC", "GOMAXPROCS") if name in os.environ}
+        return tuning | {"PATH": PATH, processes.MARK: str(self.folder)}
 
     def _in_cgroups(self, argv: list[str]) -> list[str]:
         joins = [f"echo 0 >{shlex.quote(str(folder / 'tasks'))}" for folder in self._cgroups.values()]

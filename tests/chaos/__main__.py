@@ -1,4 +1,4 @@
-"""Injects faults into three real hosts, and checks that no live service is removed and no stale one stays."""
+"""Injects faults into three Docker hosts, and checks that no live service is removed and no stale one stays."""
 
 import itertools
 import json
@@ -13,6 +13,7 @@ from pathlib import Path
 import click
 
 from reconciler.sandbox.binaries import NOMAD_VERSION
+from reconciler.sandbox.machine import lacking
 from reconciler.sandbox.wait import SandboxError
 from tests.chaos.faults import FAULTS
 from tests.chaos.schedule import waves
@@ -91,6 +92,8 @@ def inspect_daemons(world, result):
 @click.option("--source", default=ROOT, type=click.Path(exists=True), help="The folder that holds reconciler/.")
 @click.option("--logs", type=click.Path(path_type=Path), help="Where to keep logs.  [default: a temporary folder]")
 def main(seed, minutes, count, only, patience, nomad_version, source, logs):
+    if missing := lacking():
+        raise click.ClickException(f"the chaos run needs {' and '.join(missing)}")
     seed = random.randrange(1_000_000) if seed is None else seed
     logs = logs or Path(tempfile.mkdtemp(prefix=f"chaos-{seed}-"))
     logs.mkdir(parents=True, exist_ok=True)
@@ -112,10 +115,7 @@ def main(seed, minutes, count, only, patience, nomad_version, source, logs):
             "removed": len(world.judge.removed),
             "wrong_removals": world.judge.wrong,
             "excused_removals": world.judge.excused,
-            "allocations_replaced": len(world.replaced),
-            "consul_agents_restarted": world.agents_restarted,
-            "nomad_clients_restarted": world.clients_restarted,
-            "agent_panics": world.panics,
+            **world.repairs.counts(),
         }
     click.echo(json.dumps(result))
     problems = [f"{kind}: {line}" for kind in ("wrong_removals", "stale", "missing", "errors") for line in result[kind]]

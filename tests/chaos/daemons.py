@@ -1,5 +1,6 @@
 """The daemons under test. Each reaches its agents through proxies, and reads its tokens from files."""
 
+import json
 import re
 import signal
 import subprocess
@@ -7,37 +8,51 @@ import threading
 from pathlib import Path
 
 from reconciler.sandbox.api import Api
+from tests.chaos.servers import insist
 from tests.support.cli import ROOT, Cli
 from tests.support.proxy import Proxy
+from tests.support.unprivileged import USER
 from tests.support.wait import eventually
+
+PROBE = Path(__file__).parent / "probe"
 
 
 class Daemon:
-    def __init__(self, name, sandbox, host, judge, source, logs):
-        """Node scope on `host`; cluster scope beside the servers if that is None."""
+    def __init__(self, name, sandbox, host, server, judge, source, logs):
+        """Node scope inside `host`, or cluster scope beside the servers if that is None.
+
+        `server` is the index of the servers that it is given: behind the host's client, or ahead of the next server.
+        """
         self.name, self.sandbox, self.host = name, sandbox, host
+        nomads = sandbox.nomad.servers
         self.proxies = {
-            "consul": Proxy(host.consul if host else sandbox.consul.server, record=False),
-            "nomad": Proxy(host.nomad if host else sandbox.nomad.server, record=False),
+            "consul": Proxy(host.consul if host else sandbox.consul.servers[server], record=False),
+            "nomad": Proxy(host.nomad if host else nomads[server], record=False),
         }
         self.proxies["consul"].witness = judge.witness(name, self.proxies["consul"].agent.name)
-        self.cli = Cli(sandbox, host, source=source)
+        self.inner_ports = {agent: sandbox.ports.one() for agent in self.proxies}
+        self.boot_id = None
+        urls = {a: f"http://127.0.0.1:{self.inner_ports[a]}" if host else p.url for a, p in self.proxies.items()}
+        self.cli = Cli(sandbox, host, source=source, reveal=[PROBE])
         self.tasks_file = self.cli.folder / "tasks"
         self.cli.env = {
-            "CONSUL_HTTP_ADDR": self.proxies["consul"].url,
-            "NOMAD_ADDR": self.proxies["nomad"].url,
-            "PYTHONPATH": f"{source}:{Path(__file__).parent / 'probe'}",
+            "CONSUL_HTTP_ADDR": urls["consul"],
+            "PYTHONPATH": f"{source}:{PROBE}",
             "CHAOS_TASKS_FILE": self.tasks_file,
         }
+        addresses = [urls["nomad"], nomads[server if host else server + 1].url]
         self.config = self.cli.folder / "config.toml"
-        self.config.write_text("".join(f'[{a}]\ntoken_file = "{self.cli.folder}/{a}.token"\n' for a in self.proxies))
+        self.config.write_text(
+            f'[consul]\ntoken_file = "{self.cli.folder}/consul.token"\n'
+            f'[nomad]\ntoken_file = "{self.cli.folder}/nomad.token"\naddresses = {json.dumps(addresses)}\n'
+        )
         self.tokens = {}
-        self.port = sandbox.ports.one()
+        self.address = f"{host.address if host else sandbox.network.address}:{sandbox.ports.one()}"
         self.log_file = logs / f"{name}.log"
         self.process = None
         self.samples = []
         for agent in self.proxies:
-            self.issue_token(agent)
+            insist(lambda agent=agent: self.issue_token(agent))
 
     def issue_token(self, agent):
         policy = "nomad-read" if agent == "nomad" else "consul-node" if self.host else "consul-cluster"
@@ -50,11 +65,20 @@ class Daemon:
     def start(self):
         if self.process:
             return
+        if self.host and (boot_id := self.host.machine.boot_file.read_text()) != self.boot_id:
+            self.boot_id = boot_id
+            for agent, port in self.inner_ports.items():
+                self.proxies[agent].listen_inside(self.host.machine, port)
         flags = ["--config", self.config, "--scope", "node" if self.host else "cluster", "--grace", "5s"]
-        flags += ["--interval", "5s", "--listen", f"127.0.0.1:{self.port}"]
+        flags += ["--interval", "5s", "--listen", self.address]
         # A pipe, so that the log goes on while the daemon may write no file.
-        self.process = self.cli.popen("run", *flags, stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
+        self.process = self.cli.popen(
+            "run", *flags, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=subprocess.STDOUT
+        )
         threading.Thread(target=self._keep_log, args=(self.process.stdout,), daemon=True).start()
+        # Until then the process is still one of the programs that lead into the machine.
+        command = Path(f"/proc/{self.process.pid}/cmdline")
+        eventually(lambda: command.read_text().startswith(self.cli.python), f"{self.name} to start", timeout=120)
 
     def _keep_log(self, pipe):
         with pipe, self.log_file.open("a", buffering=1) as log:
@@ -63,6 +87,13 @@ class Daemon:
     def send(self, signum):
         if self.process:
             self.process.send_signal(signum)
+
+    def limit_file_size(self, limit):
+        """As the daemon's own user: root may lack the capability to change the limits of another's process."""
+        if process := self.process:
+            user = {"user": USER.pw_uid, "group": USER.pw_gid} if self.host else {}
+            done = subprocess.run(["prlimit", f"--pid={process.pid}", f"--fsize={limit}:"], check=False, **user)
+            assert done.returncode == 0 or process.poll() is not None, f"cannot limit {self.name}'s files"
 
     def kill(self):
         process, self.process = self.process, None
@@ -73,7 +104,7 @@ class Daemon:
     def is_healthy(self):
         if (code := self.process.poll()) is not None:
             raise RuntimeError(f"the daemon {self.name} exited by itself with {code}")
-        Api(f"http://127.0.0.1:{self.port}", timeout=5).request("GET", "/health")
+        Api(f"http://{self.address}", timeout=5).request("GET", "/health")
         return True
 
     def sample(self):
@@ -84,7 +115,7 @@ class Daemon:
     def _look(self):
         self.tasks_file.unlink(missing_ok=True)
         self.send(signal.SIGRTMIN)
-        tasks = int(eventually(self.tasks_file.read_text, f"{self.name} to count its tasks"))
+        tasks = int(eventually(self.tasks_file.read_text, f"{self.name} to count its tasks", timeout=120))
         proc = Path(f"/proc/{self.process.pid}")
         kilobytes = int(re.search(r"VmRSS:\s+(\d+)", (proc / "status").read_text())[1])
         return round(kilobytes / 1024, 1), tasks, len(list((proc / "fd").iterdir()))

@@ -6,7 +6,6 @@ or to end has one.
 
 import contextlib
 import itertools
-import resource
 import signal
 import socket
 import threading
@@ -16,14 +15,16 @@ from dataclasses import dataclass
 
 from reconciler.sandbox.api import ApiError
 from reconciler.sandbox.consul import NOMAD_POLICY
+from tests.chaos.servers import insist, revoke
 from tests.chaos.workload import HOSTS, JOBS
 from tests.support import proxy
-from tests.support.wait import eventually
 
 DAEMONS = (*HOSTS, "cluster1", "cluster2")
 # The daemons host3 and cluster2 are never killed, so that a leak has the whole run to show in them.
 MORTAL_HOSTS = ("host1", "host2")
 MORTAL_DAEMONS = (*MORTAL_HOSTS, "cluster1")
+# "server" is the first one, whether or not it leads.
+AGENTS = tuple(f"{kind}/{place}" for kind in ("consul", "nomad") for place in (*HOSTS, "server", "leader"))
 FAULTS = {}
 
 
@@ -43,20 +44,45 @@ def fault(*targets, seconds=3):
     return register
 
 
-def insist(action):
-    """An agent that has just come back may need a moment."""
-    return eventually(lambda: [action()], "an agent to take a request", timeout=120)[0]
+def _restore(world, cluster, rng):
+    """To a snapshot from before a deployment."""
+    snapshot = insist(cluster.snapshot)
+    name = rng.choice(JOBS)
+    insist(lambda: world.workload.deploy(name, rng))
+    time.sleep(rng.choice([3, 6]))
+    insist(lambda: cluster.restore(snapshot))
 
 
 @fault("nomad")
 def snapshot_restore(world, _, rng):
-    nomad = world.sandbox.nomad
-    snapshot = insist(nomad.snapshot)
-    name = rng.choice(JOBS)
-    insist(lambda: world.workload.deploy(name, rng))
-    time.sleep(3)
-    insist(lambda: nomad.restore(snapshot))
+    _restore(world, world.sandbox.nomad, rng)
     yield
+
+
+@fault("consul")
+def consul_restore(world, _, rng):
+    _restore(world, world.sandbox.consul, rng)
+    yield
+
+
+@fault(*JOBS, seconds=4)
+def job_purge(world, name, rng):
+    """From Nomad 1.8 the job's running allocations are deleted at once, and never finish."""
+    insist(lambda: world.workload.submit(name))
+    insist(lambda: world.sandbox.nomad.stop_job(world.workload.job(name), purge=True))
+    yield
+
+
+@fault(*HOSTS, seconds=4)
+def node_purge(world, name, rng):
+    def purge():
+        nomad, node_id = world.sandbox.nomad, world.hosts[name].nomad.node_id
+        if any(node["ID"] == node_id for node in nomad.api.get("/v1/nodes")):
+            nomad.purge_node(node_id)
+
+    insist(purge)
+    yield
+    world.repairs.restart_clients_without_a_node()
 
 
 @fault(*DAEMONS)
@@ -64,14 +90,14 @@ def token_rotation(world, name, rng):
     daemon = world.daemons[name]
     for agent, old in list(daemon.tokens.items()):
         insist(lambda agent=agent: daemon.issue_token(agent))
-        insist(lambda agent=agent, old=old: getattr(world.sandbox, agent).revoke(old))
+        revoke(getattr(world.sandbox, agent), old)
     yield
 
 
 @fault(*DAEMONS)
 def token_revocation(world, name, rng):
     daemon, agent = world.daemons[name], rng.choice(["consul", "nomad"])
-    insist(lambda: getattr(world.sandbox, agent).revoke(daemon.tokens[agent]))
+    revoke(getattr(world.sandbox, agent), daemon.tokens[agent])
     yield
     insist(lambda: daemon.issue_token(agent))
 
@@ -80,7 +106,7 @@ def token_revocation(world, name, rng):
 def nomad_token_revocation(world, name, rng):
     """Nomad loses its Consul token: what it registered can then leave the agent, but never the catalog."""
     client, consul = world.hosts[name].nomad, world.sandbox.consul
-    insist(lambda: consul.revoke(client.consul_token))
+    revoke(consul, client.consul_token)
     yield
     client.use_consul_token(insist(lambda: consul.create_token(NOMAD_POLICY)))
     client.restart(wait=False)
@@ -100,14 +126,14 @@ def garbage_collection(world, _, rng):
     over.set()
 
 
-@fault(*(f"{agent}/{place}" for agent in ("consul", "nomad") for place in (*HOSTS, "server")))
+@fault(*AGENTS)
 def connection_limit(world, name, rng):
-    address = ("127.0.0.1", world.agent(name).port)
+    agent = world.agent(name)
     with contextlib.ExitStack() as stack:
         # Consul allows 200 from one address, and Nomad 100.
         for _ in range(210):
             with contextlib.suppress(OSError):
-                stack.enter_context(socket.create_connection(address, timeout=1))
+                stack.enter_context(socket.create_connection((agent.address, agent.port), timeout=1))
         yield
 
 
@@ -142,12 +168,9 @@ def garbled_answers(world, name, rng):
 @fault(*DAEMONS, seconds=5)
 def state_full(world, name, rng):
     """Every write to a file fails."""
-    pid = world.daemons[name].process.pid
-    limits = resource.prlimit(pid, resource.RLIMIT_FSIZE)
-    resource.prlimit(pid, resource.RLIMIT_FSIZE, (0, limits[1]))
+    world.daemons[name].limit_file_size("0")
     yield
-    with contextlib.suppress(ProcessLookupError):
-        resource.prlimit(pid, resource.RLIMIT_FSIZE, limits)
+    world.daemons[name].limit_file_size("unlimited")
 
 
 @fault(*DAEMONS)
@@ -196,11 +219,12 @@ def client_cut_off(world, name, rng):
     world.sandbox.nomad.reconnect(world.hosts[name].nomad)
 
 
-@fault(*(f"{agent}/{place}" for agent in ("consul", "nomad") for place in (*HOSTS, "server")), seconds=6)
+@fault(*AGENTS, seconds=6)
 def agent_paused(world, name, rng):
-    world.agent(name).pause()
+    agent = world.agent(name)
+    agent.pause()
     yield
-    world.agent(name).resume()
+    agent.resume()
 
 
 @fault(*HOSTS, seconds=4)
@@ -221,11 +245,10 @@ def nomad_restart(world, name, rng):
 
 def _power_cut(world, name, rng):
     host, daemon = world.hosts[name], world.daemons[name]
-    daemon.kill()
     host.power_cut()
+    daemon.kill()
     yield
-    if world.can_reboot:
-        daemon.cli.reboot()
+    host.boot()
     host.consul.start(wait=False)
     daemon.start()
     time.sleep(rng.choice([0, 5]))
@@ -243,8 +266,9 @@ def long_power_cut(world, name, rng):
     yield from _power_cut(world, name, rng)
 
 
-@fault("consul/server", "nomad/server", seconds=4)
+@fault("consul/leader", "nomad/leader", seconds=5)
 def leader_lost(world, name, rng):
-    world.agent(name).kill()
+    leader = world.agent(name)
+    leader.kill()
     yield
-    world.agent(name).start(wait=False)
+    leader.start(wait=False)

@@ -9,6 +9,7 @@ from urllib.parse import unquote, urlsplit
 
 from reconciler.sandbox.api import ApiError
 from reconciler.sandbox.wait import SandboxError, until
+from tests.chaos.servers import read
 from tests.chaos.truth import allocation_of, declared_entries, has_ended, is_wanted, living_tasks
 
 BY_HAND = "billing-by-hand"
@@ -19,8 +20,6 @@ class Judge:
     def __init__(self, sandbox, log):
         self.sandbox = sandbox
         self.log = log
-        self.consul = replace(sandbox.consul.api, timeout=3)
-        self.nomad = replace(sandbox.nomad.api, timeout=3)
         self.agents = {agent.name: agent for agent in sandbox.consul.agents}
         self.removed = set()
         self.wrong = []
@@ -66,16 +65,16 @@ class Judge:
             return ("it is the running Nomad client's entry" if self._is_current(node, entry) else None), None
         if not (allocation_id := allocation_of(entry)):
             return "it belongs to no allocation", None
-        if not (task := living_tasks(self.sandbox).get(allocation_id)):
+        if not (pids := living_tasks(self.sandbox).get(allocation_id)):
             return None, None
         try:
             allocation = self.allocation(allocation_id)
             said = f"{allocation['DesiredStatus']}/{allocation['ClientStatus']}" if allocation else "not found"
-            return f"process {task.pid} serves; Nomad says {said}", self._excuse(node, entry, on_agent, allocation)
+            return f"process {min(pids)} serves; Nomad says {said}", self._excuse(node, entry, on_agent, allocation)
         except ApiError as error:
             # The faults hit the judge's requests too, and then only the agent's log can speak for the removal.
             withdrawn = not on_agent and self._last_deregistered(node, entry)
-            return f"process {task.pid} serves; {error}", "the agent's log shows it withdrawn" if withdrawn else None
+            return f"process {min(pids)} serves; {error}", "the agent's log shows it withdrawn" if withdrawn else None
 
     def _last_deregistered(self, node, entry):
         events = re.findall(rf"(Synced|Deregistered) service: service={re.escape(entry)}$", self.agents[node].log, re.M)
@@ -86,7 +85,7 @@ class Judge:
             return "Nomad had ended the allocation and leaked its process"
         if is_wanted(allocation) and entry in declared_entries(allocation):
             return None
-        checks = self.consul.get(f"/v1/health/node/{node}")
+        checks = read(self.sandbox.consul, f"/v1/health/node/{node}")
         if any(check["CheckID"] == "serfHealth" and check["Status"] == "critical" for check in checks):
             return "Nomad had given the allocation up, and Consul its host"
         if not on_agent and entry not in replace(self.agents[node].api, timeout=3).get("/v1/agent/services"):
@@ -116,7 +115,7 @@ class Judge:
 
     def allocation(self, allocation_id):
         try:
-            return self.nomad.get(f"/v1/allocation/{allocation_id}")
+            return read(self.sandbox.nomad, f"/v1/allocation/{allocation_id}")
         except ApiError as error:
             if error.status != 404:
                 raise

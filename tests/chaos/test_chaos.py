@@ -9,6 +9,7 @@ import pytest
 from tests.chaos.faults import FAULTS
 from tests.chaos.schedule import waves
 from tests.support.cli import ROOT
+from tests.support.needs import needs_containers
 
 # What the usual clean-up script does.
 TAKES_LOST_FOR_FINISHED = """
@@ -23,12 +24,15 @@ async def _apply(*args):
 
 
 def chaos(folder, *args):
+    needs_containers()
     command = [sys.executable, "-m", "tests.chaos", "--logs", folder / "logs", *args]
     done = subprocess.run(command, cwd=ROOT, stdout=subprocess.PIPE, text=True, check=False)
     return done.returncode, json.loads(done.stdout)
 
 
-def mutant(folder, module, addition):
+def mutant(parent, module, addition):
+    # Not `parent` itself, which pytest closes to the daemons' user.
+    folder = parent / "source"
     shutil.copytree(ROOT / "reconciler", folder / "reconciler")
     with (folder / "reconciler" / module).open("a") as source:
         source.write(addition)

@@ -1,28 +1,9 @@
-"""Which tasks really serve, read from the process table: the product looks at sockets and at Nomad, never at this."""
-
-import contextlib
-from dataclasses import dataclass
-from pathlib import Path
-
-from reconciler.sandbox import processes
-
-
-@dataclass(frozen=True)
-class Task:
-    pid: int
-    job: str
+"""Which tasks really serve, read as root from each process's environment, which the product's user cannot read."""
 
 
 def living_tasks(sandbox):
-    """By allocation ID. Each allocation has one task, which holds its socket for as long as it lives."""
-    tasks = {}
-    for pid in processes.marked(sandbox.folder):
-        with contextlib.suppress(OSError):
-            lines = Path(f"/proc/{pid}/environ").read_text(errors="replace").split("\0")
-            variables = dict(line.partition("=")[::2] for line in lines)
-            if "NOMAD_ALLOC_ID" in variables:
-                tasks[variables["NOMAD_ALLOC_ID"]] = Task(pid, variables["NOMAD_JOB_NAME"])
-    return tasks
+    """The PIDs of each allocation's one task, which serves for as long as it lives."""
+    return {key: pids for host in sandbox.hosts for key, pids in host.tasks().items()}
 
 
 def allocation_of(entry):
@@ -36,7 +17,7 @@ def declared_entries(allocation):
     return {
         f"_nomad-task-{allocation['ID']}-{name}-{service['Name']}-{service['PortLabel']}"
         for name, owner in owners.items()
-        for service in owner["Services"]
+        for service in owner["Services"] or ()
     }
 
 

@@ -1,36 +1,58 @@
 """The jobs, and what their operators and their bugs do to them."""
 
+import contextlib
 import signal
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 from reconciler.sandbox import processes
-from reconciler.sandbox.jobs import SECOND, group, job, service, task
+from reconciler.sandbox.jobs import SECOND, group, job, service, shaped_group, task
 from tests.chaos.truth import living_tasks
 
 HOSTS = ("host1", "host2", "host3")
-JOBS = ("web", "canary", "udp", "lingering", "edge", "system")
+# Each job's shape. "udp" is raw_exec with a UDP port and no check.
+SHAPES = {
+    "web": "docker_ports",
+    "canary": "exec",
+    "udp": "udp",
+    "lingering": "bridge",
+    "mesh": "alloc_address",
+    "edge": "no_port",
+    "system": "raw_exec",
+}
+JOBS = tuple(SHAPES)
 _SOON = {"MaxParallel": 3, "HealthCheck": "task_states", "MinHealthyTime": SECOND}
+
+
+def _most(name):
+    """Starting a container takes several times the CPU of starting a process."""
+    return 3 if SHAPES[name] in ("exec", "udp") else 2
+
+
+def _group(name):
+    if SHAPES[name] != "udp":
+        return shaped_group(SHAPES[name], name)
+    return group(tasks=[task(services=[service(name)], tcp=[], udp=["http"])], services=[service(f"{name}-group")])
 
 
 @dataclass
 class Spec:
     name: str
-    count: int = 3
+    count: int
     version: int = 0
     service_version: int = 0
 
     def job(self, nomad_version):
-        name, udp = self.name, self.name == "udp"
-        server = task(
-            services=[service(f"{name}-v{self.service_version}", check=None if udp else "tcp")],
-            tcp=[] if udp else ["http"],
-            udp=["http"] if udp else [],
-            Env={"VERSION": str(self.version)},
-            ShutdownDelay=2 * SECOND if name == "lingering" else 0,
-        )
-        restarts = {"Attempts": 1, "Delay": SECOND, "Interval": 60 * SECOND, "Mode": "fail"}
-        app = group(tasks=[server], services=[service(f"{name}-group")], RestartPolicy=restarts)
+        name, app = self.name, _group(self.name)
+        (server,) = app["Tasks"]
+        server["Env"] = {"VERSION": str(self.version)}
+        # In bridge mode the group has all the services.
+        owner = server if server["Services"] else app
+        owner["Services"][0]["Name"] = f"{name}-v{self.service_version}"
+        if name == "lingering":
+            owner["ShutdownDelay"] = 2 * SECOND
+        app["RestartPolicy"] = {"Attempts": 1, "Delay": SECOND, "Interval": 60 * SECOND, "Mode": "fail"}
         if name == "system":
             return job(name, app, Type="system")
         app |= {"Count": self.count, "Update": _SOON, "Migrate": _SOON}
@@ -49,9 +71,13 @@ class Spec:
 class Workload:
     def __init__(self, sandbox):
         self.sandbox = sandbox
-        self.specs = {name: Spec(name) for name in JOBS}
-        # An operator gives up quickly on a Nomad that does not answer.
-        self.api = replace(sandbox.nomad.api, timeout=2)
+        self.specs = {name: Spec(name, _most(name) - 1) for name in JOBS}
+
+    @property
+    def api(self):
+        """An operator gives up quickly on a Nomad that does not answer."""
+        nomad = self.sandbox.nomad
+        return replace((nomad.reachable or nomad.servers)[0].api, timeout=2)
 
     def job(self, name):
         return self.specs[name].job(self.sandbox.nomad.version)
@@ -64,7 +90,7 @@ class Workload:
         self.submit(name)
 
     def scale(self, name, rng):
-        self.specs[name].count = rng.randint(1, 5)
+        self.specs[name].count = rng.randint(1, _most(name))
         self.submit(name)
 
     def rename_service(self, name, rng):
@@ -75,8 +101,10 @@ class Workload:
         self.api.delete(f"/v1/job/{name}", purge=rng.random() < 0.5)
 
     def crash(self, name, rng):
-        pids = {task.pid for task in living_tasks(self.sandbox).values() if task.job == name}
-        processes.send(pids, signal.SIGKILL)
+        for pid in set().union(*living_tasks(self.sandbox).values()):
+            with contextlib.suppress(OSError):
+                if f"NOMAD_JOB_NAME={name}".encode() in Path(f"/proc/{pid}/environ").read_bytes().split(b"\0"):
+                    processes.send({pid}, signal.SIGKILL)
 
     def drain(self, name, rng):
         node = self.sandbox.hosts[HOSTS.index(name)].nomad.node_id
@@ -91,8 +119,9 @@ class Workload:
                 api.put(f"/v1/node/{node['ID']}/eligibility", {"Eligibility": "eligible"})
 
     def submit_all(self):
+        api = self.sandbox.nomad.api
         for name in JOBS:
-            self.sandbox.nomad.submit(self.job(name))
+            api.put("/v1/jobs", {"Job": self.job(name)})
 
 
 @dataclass(frozen=True)

@@ -17,6 +17,9 @@ import threading
 import time
 from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+
+from reconciler.sandbox import namespaces
 
 _HOP_BY_HOP = {"connection", "content-length", "transfer-encoding", "accept-encoding", "host"}
 
@@ -102,7 +105,25 @@ class Proxy(ThreadingHTTPServer):
         self.connections = self.peak_connections = 0
         self.open_sockets = set()
         self.lock = threading.Lock()
+        self._inner = None
         threading.Thread(target=self.serve_forever, args=(0.05,), daemon=True).start()
+
+    def listen_inside(self, machine, port):
+        """Also take requests on a machine's loopback, as a local agent would. Call it again after each boot."""
+        self._stop_listening_inside()
+        with namespaces.entered("net", Path(f"/proc/{machine.pid}/ns/net")):
+            self._inner = socket.create_server(("127.0.0.1", port), backlog=self.request_queue_size)
+        threading.Thread(target=self._accept, args=(self._inner,), daemon=True).start()
+
+    def _accept(self, listener):
+        with listener, contextlib.suppress(OSError):
+            while True:
+                self.process_request(*listener.accept())
+
+    def _stop_listening_inside(self):
+        if self._inner:
+            with contextlib.suppress(OSError):
+                self._inner.shutdown(socket.SHUT_RDWR)
 
     def on(self, pattern, rule):
         """`pattern` is searched for in "METHOD /path?query"."""
@@ -120,6 +141,7 @@ class Proxy(ThreadingHTTPServer):
                 sock.shutdown(socket.SHUT_RDWR)
 
     def close(self):
+        self._stop_listening_inside()
         self.shutdown()
         self.server_close()
         self.drop_connections()
