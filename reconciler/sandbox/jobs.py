@@ -147,12 +147,14 @@ def _busybox_task(shape: str, services: Sequence[Json]) -> Json:
     driver = shape if shape in ("raw_exec", "exec") else "docker"
     port = INNER_PORT if driver == "docker" else "$NOMAD_PORT_http"
     script = f"cd $NOMAD_TASK_DIR && printf $NOMAD_ALLOC_ID >index.html && exec {docker.BUSYBOX} httpd -f -p {port}"
-    config: Json = {"image": docker.IMAGE} if driver == "docker" else {}
+    # As PID 1, httpd would ignore SIGTERM. Docker gets an init, not another signal: Nomad never gives up sending a
+    # signal of the job's choice to a container that a power cut has ended, and keeps its services meanwhile.
+    config: Json = {"image": docker.IMAGE, "init": True} if driver == "docker" else {}
+    kill_signal = "SIGKILL" if driver == "exec" else ""
     if shape == "docker_ports":
         config["ports"] = ["http"]
     command = [docker.BUSYBOX, "sh", "-c", script]
-    # As PID 1 of a container, httpd would ignore SIGTERM.
-    return task(services=services, command=command, Driver=driver, Config=config, KillSignal="SIGKILL")
+    return task(services=services, command=command, Driver=driver, Config=config, KillSignal=kill_signal)
 
 
 def _constraints(services: Sequence[Json]) -> list[Json]:
