@@ -30,7 +30,8 @@ _CONTAINERS = {
     "client": {
         "network_interface": "eth0",
         "cni_path": "/usr/lib/cni",
-        "chroot_env": {docker.BUSYBOX: docker.BUSYBOX},
+        # 1.6.3 looks the task's user up inside the chroot.
+        "chroot_env": {path: path for path in (docker.BUSYBOX, "/etc/passwd")},
         "options": {"driver.allowlist": "raw_exec,exec,docker"},
     },
     "plugin": [{"raw_exec": [{"config": [{"enabled": True}]}]}, {"docker": [{"config": [_DOCKER]}]}],

@@ -55,6 +55,7 @@ def test_every_shape_serves_outlives_its_client_and_dies_in_a_power_cut(new_sand
     assert host.nomad.node_id != node_id
     assert host.tasks().keys() == ids - {allocations["bridge"]["ID"]}
 
+    box.nomad.purge_node(node_id)  # Or the next job might be placed there.
     host.power_cut()
     assert not host.tasks() and not daemon.running
     host.start()
