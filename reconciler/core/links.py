@@ -20,20 +20,22 @@ class Link:
 
 
 def client_addresses(node: ConsulNode) -> set[str]:
-    return {str(entry.address) for entry in node.entries if entry.id.startswith(CLIENT_PREFIX)}
+    return {str(entry.address) for entry in node.agent_entries if entry.id.startswith(CLIENT_PREFIX)}
 
 
 def server_addresses(node: ConsulNode) -> set[str]:
-    return {str(entry.address) for entry in node.entries if entry.id.startswith(SERVER_PREFIX)}
+    return {str(entry.address) for entry in node.agent_entries if entry.id.startswith(SERVER_PREFIX)}
 
 
 def own_servers(observation: Observation, node: ConsulNode) -> frozenset[str]:
     """The addresses of this region's servers that have entries there, now or as remembered."""
+    if not (here := server_addresses(node)):
+        return frozenset()
     read = observation.nomad.servers
     known = (
         {a for server in read.value if server.in_region for a in server.addresses} if isinstance(read, Found) else ()
     )
-    return observation.memory.servers.get(node.name, frozenset()).union(known).intersection(server_addresses(node))
+    return observation.memory.servers.get(node.name, frozenset()).union(known).intersection(here)
 
 
 def find_links(observation: Observation) -> dict[str, Link]:

@@ -7,7 +7,7 @@ from functools import cached_property
 
 from reconciler.core.address import Address
 from reconciler.core.allocation import Allocation, Node, Standing, standing
-from reconciler.core.entry import Entry
+from reconciler.core.entry import Entry, Owner
 from reconciler.core.memory import Memory
 from reconciler.core.read import Absent, Fault, Found, Listing, Read, Unknown
 
@@ -16,7 +16,7 @@ NOT_ASKED = Unknown(Fault.UNREACHABLE, "Nomad was not asked")
 NOT_SCANNED = Unknown(Fault.LOCAL, "this host's processes were not read")
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class ConsulNode:
     name: str
     entries: tuple[Entry, ...] = ()
@@ -26,6 +26,11 @@ class ConsulNode:
     dead_since: int | None = None  # The index at which `serfHealth` turned critical; 0 without check or member.
     failing: frozenset[str] | None = frozenset()  # Entries with a critical check; None if unread. Never evidence.
     address: str = ""
+
+    @cached_property
+    def agent_entries(self) -> list[Entry]:
+        """Those that Nomad's agents register for themselves."""
+        return [entry for entry in self.entries if not entry.allocation and entry.owner is Owner.NOMAD_AGENT]
 
     def agent_lacks(self, entry_id: str) -> bool:
         return isinstance(self.on_agent.get(entry_id), Absent)

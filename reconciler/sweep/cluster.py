@@ -7,7 +7,7 @@ from dataclasses import replace
 from reconciler.clients.consul import Agent, Consul
 from reconciler.clients.nomad import Nomad
 from reconciler.core.address import Address, parse_address
-from reconciler.core.entry import SERVER_PREFIX, Owner
+from reconciler.core.links import server_addresses
 from reconciler.core.memory import Memory
 from reconciler.core.observation import NOT_ASKED, ConsulNode, HostView, NomadView, Observation
 from reconciler.core.planner import gather_evidence
@@ -55,7 +55,7 @@ class ClusterObserver:
         clients = gaps.note(await self._region.nodes(progress))
         wanted = {entry.allocation for node in nodes for entry in node.entries if entry.allocation} | also
         allocations = await self._region.allocations(index.value, wanted, gaps, progress)
-        has_servers = any(e.id.startswith(SERVER_PREFIX) for n in nodes for e in n.entries if not e.allocation)
+        has_servers = any(map(server_addresses, nodes))
         return NomadView(
             index, clients, allocations, gaps.note(await self._nomad.servers()) if has_servers else NOT_ASKED
         )
@@ -64,10 +64,9 @@ class ClusterObserver:
 def _to_dial(evidence: Evidence) -> set[Address]:
     """Only on that host's own addresses: a container's would lead to another one, beside the reconciler."""
     node, link = evidence.node, evidence.link
-    agent_entries = [entry for entry in node.entries if entry.owner is Owner.NOMAD_AGENT]
-    addresses = {entry.address for entry in agent_entries if agents.successor(entry, evidence)}
+    addresses = {entry.address for entry in node.agent_entries if agents.successor(entry, evidence)}
     disowned = (allocation for allocation in evidence.in_doubt if evidence.client_has(allocation) == Found(False))
-    addresses.update(*map(evidence.host.addresses, disowned))
+    addresses.update(address for allocation in disowned for address in evidence.host.addresses(allocation))
     if not addresses:
         return addresses
     clients = (parse_address(client.http_addr) for client in (link.ready if link else ()) if evidence.host.runs(client))

@@ -9,7 +9,6 @@ from reconciler.clients.nomad import Nomad
 from reconciler.clients.nomad_client import ask_client
 from reconciler.clients.pacing import for_each
 from reconciler.core.allocation import Standing
-from reconciler.core.entry import Owner
 from reconciler.core.links import may_be_renamed
 from reconciler.core.observation import Observation
 from reconciler.core.read import Found, Listing, Unknown
@@ -61,9 +60,6 @@ async def with_departed_hosts(
 
 
 def _given_up_anything(evidence: Evidence) -> bool:
-    unsettled = evidence.observation.nomad.unsettled
-    return any(
-        evidence.given_up(entry.allocation) if entry.allocation in unsettled else agents.given_up(entry, evidence)
-        for entry in evidence.node.entries
-        if entry.allocation in unsettled or entry.owner is Owner.NOMAD_AGENT
-    )
+    nomad, node = evidence.observation.nomad, evidence.node
+    doubtful = nomad.unsettled and nomad.unsettled.intersection(entry.allocation for entry in node.entries)
+    return any(map(evidence.given_up, doubtful)) or any(agents.given_up(e, evidence) for e in node.agent_entries)

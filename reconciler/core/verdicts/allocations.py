@@ -11,10 +11,12 @@ from reconciler.core.verdicts.evidence import Evidence
 from reconciler.core.verdicts.holds import nomad_says, why_it_stays
 from reconciler.core.verdicts.proofs import TIMED, Fact, Facts, nearest_proof
 
-_SETTLED = {Standing.FINISHED: frozenset({Fact.FINISHED}), Standing.LIVE: frozenset({Fact.LIVE})}
-
 
 def judge(entry: Entry, allocation: str, evidence: Evidence) -> Finding:
+    read = (nomad := evidence.observation.nomad).allocation(allocation)
+    if not evidence.local and isinstance(read, Found) and nomad.standing(allocation) is Standing.LIVE:
+        # Nearly all of a fleet's entries, and no proof from afar applies to them.
+        return Finding.on(entry, Verdict.KEEP, Reason.ALLOCATION_LIVE, f"allocation {read.value.client_status}")
     facts = facts_of(entry, allocation, evidence)
     proof, left = nearest_proof(facts) or (None, 0)
     if proof and not left:
@@ -27,19 +29,21 @@ def judge(entry: Entry, allocation: str, evidence: Evidence) -> Finding:
 def facts_of(entry: Entry, allocation: str, evidence: Evidence) -> Facts:
     """The grace periods advance here."""
     node, standing = evidence.node, evidence.observation.nomad.standing(allocation)
-    if not evidence.local and standing in _SETTLED:  # Nearly all of a fleet's entries.
-        return Facts(_SETTLED[standing], {})
+    if not evidence.local and standing is Standing.FINISHED:
+        return Facts(frozenset({Fact.FINISHED}), {})
     job = evidence.desired.get(allocation)
     observed = {
         Fact.HOST_STOPPING: evidence.local and evidence.policy.host_stopping,
         Fact.FROM_AFAR: not evidence.local,
+        Fact.FINISHED: standing is Standing.FINISHED,
+        Fact.LIVE: standing is Standing.LIVE,
         Fact.STOPPING: evidence.stopping(allocation),
         Fact.GIVEN_UP: evidence.given_up(allocation),
         Fact.UNDECLARED: job and not job.unresolved and all(entry.id not in r.names for r in job.registrations),
         Fact.AGENT_LACKS: node.agent_lacks(entry.id),
         Fact.CLIENT_LACKS: evidence.client_has(allocation) == Found(False),
     }
-    facts = frozenset(fact for fact, holds in observed.items() if holds) | _SETTLED.get(standing, frozenset())
+    facts = frozenset(fact for fact, holds in observed.items() if holds)
     facts |= evidence.host.facts(allocation) if allocation in evidence.in_doubt else set()
     left = {fact: evidence.timers.left(f"{fact.name}/{node.name}/{allocation}") for fact in facts & TIMED}
     if evidence.dead_in is None or evidence.ready_clients:  # Beside a ready client, only the Consul agent has died.

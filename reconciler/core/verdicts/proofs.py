@@ -42,12 +42,6 @@ class Proof(NamedTuple):
     for_the_grace_period: set[Fact]
     detail: str  # Follows what Nomad says of the allocation.
 
-    def grace_left(self, facts: Facts) -> float | None:
-        """0 if it holds, and None if a fact is missing."""
-        if not (self.now <= facts.now and self.for_the_grace_period <= facts.now):
-            return None
-        return max((facts.grace_left[fact] for fact in self.for_the_grace_period), default=0.0)
-
 
 F, R, AT_ONCE = Fact, Reason, set[Fact]()
 _UNSEEN, _DISOWNED = {F.COULD_LOOK, F.NO_SIGN_OF_LIFE}, {F.CLIENT_LACKS, F.NO_SIGN_OF_LIFE}
@@ -69,5 +63,6 @@ TIMED = frozenset(fact for proof in PROOFS for fact in proof.for_the_grace_perio
 
 def nearest_proof(facts: Facts) -> tuple[Proof, float] | None:
     """The first proof that holds; else the one that waits least, with the grace that is left."""
-    open_proofs = [(proof, left) for proof in PROOFS if (left := proof.grace_left(facts)) is not None]
-    return min(open_proofs, key=lambda found: found[1], default=None)
+    possible = [proof for proof in PROOFS if proof.now <= facts.now and proof.for_the_grace_period <= facts.now]
+    waits = [max((facts.grace_left[fact] for fact in proof.for_the_grace_period), default=0.0) for proof in possible]
+    return (possible[waits.index(min(waits))], min(waits)) if possible else None
