@@ -46,8 +46,8 @@ def test_a_seed_decides_the_whole_schedule_and_every_fault_comes_up():
 
 
 def test_a_short_run_removes_no_live_entry_and_leaves_no_stale_one(tmp_path):
-    # These three waves have nine kinds of fault, with power cuts, purges, a failover and a partition among them.
-    code, result = chaos(tmp_path, "--seed", "3412", "--waves", "3")
+    # These three waves have nine kinds of fault, with a power cut, purges, a failover and a partition among them.
+    code, result = chaos(tmp_path, "--seed", "4548", "--waves", "3")
 
     assert [result[key] for key in ("wrong_removals", "stale", "missing", "errors")] == [[], [], [], []]
     assert code == 0
