@@ -5,10 +5,12 @@ from dataclasses import replace
 import pytest
 
 from reconciler.core.address import Address
+from reconciler.core.finding import Outcome
 from reconciler.core.memory import Memory
 from reconciler.core.observation import Dial
 from reconciler.core.policy import Policy
 from reconciler.core.read import Found
+from reconciler.core.remembering import remember_removals
 from tests.core.world import (
     BOTH,
     CLIENT,
@@ -178,5 +180,6 @@ def test_a_ghost_of_an_allocation_that_never_ends_goes_only_once_told_to_stop_an
 def test_an_entry_that_is_back_after_a_reboots_removal_shows_that_the_client_has_run():
     rebooted = World().rebooted()
     assert rebooted.verdict() == "remove host_rebooted"
-    back = rebooted.but(memory=replace(rebooted.memory, removals={f"host/{entry_id()}": (NOW,)}))
+    done = [rebooted.finding().ended(Outcome.REMOVED)]
+    back = rebooted.but(memory=remember_removals(rebooted.plan().memory, done, rebooted.policy, NOW))
     assert back.verdict() == back.then(NOW + 3600).verdict(NOW + 3600) == "hold nomad_unavailable"

@@ -53,6 +53,10 @@ DEAD = World(LOST, CLIENT_DOWN, dead_since=7, policy=CLUSTER)
 AFAR = World(NOT_FOUND, policy=CLUSTER)
 BRIDGED = FORGOTTEN.but(at=ON_A_BRIDGE, bridged=frozenset({ON_A_BRIDGE.host}), dials={ON_A_BRIDGE: Dial.FAILED})
 GIVEN_AWAY = {"ports": SERVING, "other_reads": {allocation_id(2): allocation(number=2, on_port=port())}}
+# Its client may be starting: it neither accepts nor refuses.
+STARTING = REBOOTED.but(
+    read=allocation(Driver="docker"), clients=(client(),), index=Found(100), dials={CLIENT: Dial.FAILED}
+)
 RENAMED = FORGOTTEN.but(clients=(client(consul="old"),), others=(OWN_CLIENT,))
 
 
@@ -74,6 +78,7 @@ AT_ONCE = {
     "rebooted, but it serves": (REBOOTED.but(ports={port()}), "hold nomad_unavailable"),
     "rebooted, but a task runs": (REBOOTED.but(processes=RUNS), "hold nomad_unavailable"),
     "rebooted, with the processes hidden": (REBOOTED.but(processes=HIDDEN), "remove host_rebooted"),
+    "rebooted, and nothing can look": (REBOOTED.but(processes=HIDDEN, at=Address(IP, 0)), "hold nomad_unavailable"),
     "rebooted, but the scan failed": (REBOOTED.but(processes=SCAN_FAILED), "hold nomad_unavailable"),
     "rebooted, but the client is up": (REBOOTED.but(ports={CLIENT.port}), "hold nomad_unavailable"),
     "rebooted, but a client is up elsewhere": (
@@ -118,6 +123,10 @@ AT_ONCE = {
     "another cluster's": (AFAR.but(clients=()), "keep other_cluster"),
     "a lost ghost": (World(LOST, CLIENT_DOWN, **GHOST), "remove catalog_ghost"),
     "a lost ghost, but a list failed": (World(LOST, CLIENT_DOWN, whole=False, **GHOST), "hold unconfirmed"),
+    "a lost ghost that is undeclared, but a list failed": (
+        World(allocation("lost", desired="stop", service="api"), CLIENT_DOWN, whole=False, **GHOST),
+        "hold unconfirmed",
+    ),
     "a lost ghost, but no node list": (World(LOST, DOWN, **GHOST), "hold nomad_unavailable"),
     "forgotten": (FORGOTTEN, "remove allocation_forgotten"),
     "forgotten, with a socket": (FORGOTTEN.but(ports=SERVING), "hold still_serving"),
@@ -251,6 +260,13 @@ AFTER_GRACE = {
             clients=(client("down"), client(key="n2", address=Address("10.0.0.2", 4646))), others=(OWN_CLIENT,)
         ),
         "hold unconfirmed",
+    ),
+    "dead, but its allocation is hidden": (DEAD.but(read=DENIED), "hold allocation_hidden"),
+    "no task yet after a reboot": (STARTING, "keep allocation_live"),
+    "no task yet after a reboot, nor an entry on the agent": (STARTING.but(**GHOST), "keep allocation_live"),
+    "no task after a reboot, and told to stop": (
+        STARTING.but(read=allocation(desired="stop", Driver="docker")),
+        "keep allocation_live",
     ),
     "dead, with no serfHealth": (DEAD.but(dead_since=0), "remove host_dead"),
     "forgotten, with its executor left": (FORGOTTEN.but(processes=EXECUTOR_ONLY), "remove allocation_forgotten"),

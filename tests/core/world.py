@@ -45,12 +45,12 @@ def entry(key, service="web", at=None, layers=BOTH, node="host", **fields):
 
 
 def allocation(
-    status="running", task="running", desired="run", *, number=1, node="n1", service="web", on_port=None, **spec
+    status="running", task="running", desired="run", *, number=1, node="n1", service="web", on_port=None, ip=IP, **spec
 ):
     """`spec` has more of its task's fields, under Nomad's names."""
     services = [{"Name": service, "PortLabel": "http"}]
     group = {"Name": "app", "Tasks": [{"Name": "server", "Driver": "raw_exec", "Services": services, **spec}]}
-    ports = [{"Label": "http", "Value": on_port or port(number), "HostIP": IP}]
+    ports = [{"Label": "http", "Value": port(number) if on_port is None else on_port, "HostIP": ip}]
     return Found(
         decoder(Allocation)(
             json.dumps(

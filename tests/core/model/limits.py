@@ -1,0 +1,59 @@
+"""The stated limits: the only ways in which a running task's entry may go. Each is a predicate on the truth."""
+
+
+def unknown_from_afar(watch, task, service):
+    """Neither the servers nor its host's client have it, and no TCP port of the host that is its own answers."""
+    ready = any(known == (task.host, "ready") for known in watch.fleet.nodes.values())
+    return not watch.home and ready and watch.lasted("disowned", task) and watch.lasted("silent", task)
+
+
+def behind_a_partition(watch, task, service):
+    return watch.fleet.given_up(task) and host_looks_dead(watch, task.host)
+
+
+def host_looks_dead(watch, host):
+    """Nomad has given the host up, and gossip has had it dead for the grace period."""
+    fleet, lost_at = watch.fleet, host.gossip_lost_at
+    given_up = not host.foreign and (host, "ready") not in fleet.nodes.values()
+    return not watch.home and given_up and lost_at is not None and fleet.now - lost_at >= watch.grace
+
+
+def orphan(watch, task):
+    """Its executor was killed, no cgroup names it, and no port shows."""
+    return bool(watch.home) and task.driver == "raw_exec" and not task.executor and not watch.port_shows(task)
+
+
+def orphan_never_seen(watch, task, service):
+    crashed_since_a_reboot = task.host.boot > 1 and not task.host.client_up
+    unseen = orphan(watch, task) and watch.processes.get(task) != task.process
+    return unseen and (_in_doubt(watch, task, service) or crashed_since_a_reboot)
+
+
+def silent_where_processes_are_hidden(watch, task, service):
+    """Its ports here show nothing, and its client has disowned it or it has closed the socket it was seen with."""
+    if not (watch.home and task.host.hidden and task.shape != "none" and watch.lasted("silent", task)):
+        return False
+    return watch.lasted("disowned", task) or (task in watch.ever_had_socket and _in_doubt(watch, task, service))
+
+
+def only_in_the_catalog(watch, task, service):
+    """Its own agent no longer holds it, and its allocation is given up or no longer declares it."""
+    fleet = watch.fleet
+    undeclared = fleet.live(task) and fleet.records[task].service != service
+    return bool(watch.home) and (task, service) not in task.host.agent and (fleet.given_up(task) or undeclared)
+
+
+def _in_doubt(watch, task, service):
+    """The servers do not want it to run."""
+    record = watch.fleet.records.get(task)
+    withdrawn = record is not None and record.desired != "run" and (task, service) not in task.host.agent
+    return watch.fleet.given_up(task) or withdrawn
+
+
+LIMITS = (
+    unknown_from_afar,
+    behind_a_partition,
+    orphan_never_seen,
+    silent_where_processes_are_hidden,
+    only_in_the_catalog,
+)
