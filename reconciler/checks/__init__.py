@@ -1,1 +1,1 @@
-"""Script checks and check_restart of declared jobs."""
+"""Runs the script checks of declared jobs, and restarts tasks for `check_restart`."""

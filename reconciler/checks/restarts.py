@@ -5,8 +5,8 @@ import logging
 import time
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 
-from reconciler.checks.scripts import LastState, Result
-from reconciler.checks.streaks import Streaks
+from reconciler.checks.failure_timers import FailureTimers
+from reconciler.checks.scripts import LastState, ScriptResult
 from reconciler.clients.consul import Consul
 from reconciler.clients.consul_agent import AgentCheck, leader
 from reconciler.core.declared_job import DeclaredCheck
@@ -21,7 +21,7 @@ from reconciler.state.documents import Document
 log = logging.getLogger(__name__)
 
 
-class Attempts:
+class RestartAttempts:
     """When each task was restarted in this boot. Kept in the state, so that a new daemon gets no new attempts."""
 
     def __init__(self, database: Database) -> None:
@@ -37,7 +37,7 @@ class Attempts:
     def too_soon(self, task: DeclaredTask, now: float) -> bool:
         return any(now - at < task.restart.delay / NANOSECONDS for at in self._times.get(task.key, ()))
 
-    def spend(self, task: DeclaredTask, now: float) -> None:
+    def record(self, task: DeclaredTask, now: float) -> None:
         self._times = self._times | {task.key: [*self._recent(task, now), now]}
         self._document.save({boot_id(): self._times})
 
@@ -47,21 +47,24 @@ class CheckRestarts:
         self,
         tasks: asyncio.TaskGroup,
         consul: Consul,
-        attempts: Attempts,
+        attempts: RestartAttempts,
         state: LastState,
         going_down: Callable[[], Awaitable[bool]],
         count: Callable[[str], None],
     ) -> None:
         self._tasks, self._consul, self._attempts, self._state = tasks, consul, attempts, state
         self._going_down, self._count = going_down, count
-        self._streaks = Streaks()
+        self._timers = FailureTimers()
         self._checks: Sequence[DeclaredCheck] = ()
         self._restarting: set[str] = set()
         self._stopped: set[str] = set()
-        self.given_up: dict[str, str] = {}  # By task.
+        self.out_of_attempts: dict[str, str] = {}  # By task.
 
-    async def consider(
-        self, checks: Sequence[DeclaredCheck], held: Listing[Mapping[str, AgentCheck]], scripts: Mapping[str, Result]
+    async def restart_failing(
+        self,
+        checks: Sequence[DeclaredCheck],
+        held: Listing[Mapping[str, AgentCheck]],
+        scripts: Mapping[str, ScriptResult],
     ) -> None:
         self._checks = checks = [check for check in checks if check.check.check_restart]
         on_agent = held.value if isinstance(held, Found) else {}
@@ -73,18 +76,18 @@ class CheckRestarts:
         states = {task.key: self._state(task) for check in checks for task in check.restarts}
         self._started({key for key in self._stopped if states.get(key) == Found(True)})
         self._stopped = {key for key, state in states.items() if state == Found(False)}
-        given_up: dict[str, str] = {}
-        for check in self._streaks.over_limit(checks, statuses, now):
+        out_of_attempts: dict[str, str] = {}
+        for check in self._timers.over_limit(checks, statuses, now):
             running = [task for task in check.restarts if self._state(task) == Found(True)]
             allowed = [task for task in running if not self._attempts.used_up(task, now)]
-            given_up |= {task.key: _used_up(task, check) for task in running if task not in allowed}
+            out_of_attempts |= {task.key: _used_up(task, check) for task in running if task not in allowed}
             busy = any(task.key in self._restarting for task in check.restarts)
             if allowed and not busy and not any(self._attempts.too_soon(task, now) for task in allowed):
                 self._restarting.update(task.key for task in allowed)
                 self._tasks.create_task(self._restart_all(allowed, check), name=f"restart for {check.id}")
-        for key in given_up.keys() - self.given_up.keys():
-            log.warning("no restart attempts are left", extra={"task": key, "detail": given_up[key]})
-        self.given_up = given_up
+        for key in out_of_attempts.keys() - self.out_of_attempts.keys():
+            log.warning("no restart attempts are left", extra={"task": key, "detail": out_of_attempts[key]})
+        self.out_of_attempts = out_of_attempts
 
     async def _restart_all(self, tasks: list[DeclaredTask], cause: DeclaredCheck) -> None:
         keys = {task.key for task in tasks}
@@ -98,7 +101,7 @@ class CheckRestarts:
     def _started(self, keys: set[str]) -> None:
         for check in self._checks if keys else ():
             if any(task.key in keys for task in check.restarts):
-                self._streaks.restarted(check, time.monotonic())
+                self._timers.restarted(check, time.monotonic())
 
     async def _restart(self, task: DeclaredTask, cause: DeclaredCheck) -> None:
         driver = driver_for(task)
@@ -106,14 +109,14 @@ class CheckRestarts:
             return
         fields = {"task": task.key, "service": cause.service, "check": cause.check.name}
         log.warning("restarting a task for its failing check", extra=fields)
-        self._attempts.spend(task, time.monotonic())
+        self._attempts.record(task, time.monotonic())
         result = await driver.restart()
         if isinstance(result, Unknown):
             log.error("restart failed", extra={**fields, "cause": str(result)})
         self._count("failed" if isinstance(result, Unknown) else "restarted")
 
 
-def _status(check: DeclaredCheck, held: AgentCheck, scripts: Mapping[str, Result]) -> str:
+def _status(check: DeclaredCheck, held: AgentCheck, scripts: Mapping[str, ScriptResult]) -> str:
     if check.runs_in:  # Consul's copy also turns critical when only the reports fail.
         return scripts[check.id].status if check.id in scripts else ""
     return held.status if held.output else ""  # A check is critical, and has no output, until it has first run.

@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable, Iterable, Mapping
 from typing import NamedTuple
 
-from reconciler.checks.crew import Crew
+from reconciler.checks.task_set import TaskSet
 from reconciler.clients.consul import Consul
 from reconciler.clients.consul_agent import AgentCheck, update_check
 from reconciler.config.secrets import redact
@@ -22,26 +22,26 @@ from reconciler.host.processes import OUTPUT_LIMIT, Exit
 log = logging.getLogger(__name__)
 
 _STAGGER = 0.02  # Between first runs, so that checks with one interval do not all start together for ever after.
-_STOPPING = 1.0  # Whoever stops the daemon may end its scripts too, and that is no result.
+_SHUTDOWN_WAIT = 1.0  # Whoever stops the daemon may end its scripts too, and that is no result.
 
 LastState = Callable[[DeclaredTask], Listing[bool] | None]
 
 
-class Result(NamedTuple):
+class ScriptResult(NamedTuple):
     status: str
     output: str
 
 
-def result_of(ran: Listing[Exit]) -> Result:
+def result_of(ran: Listing[Exit]) -> ScriptResult:
     if isinstance(ran, Unknown):
-        return Result("critical", str(ran))
+        return ScriptResult("critical", str(ran))
     done, status = ran.value, {0: "passing", 1: "warning"}.get(ran.value.code, "critical")
     output = done.output
     if done.timed_out_after is not None:
         status, output = "critical", f"{output}\nthe script {done.ending}".lstrip()
     elif not output and not done.ok:
         output = f"the script {done.ending}"
-    return Result(status, redact(output).encode()[-OUTPUT_LIMIT:].decode(errors="ignore"))
+    return ScriptResult(status, redact(output).encode()[-OUTPUT_LIMIT:].decode(errors="ignore"))
 
 
 class ScriptChecks:
@@ -49,16 +49,16 @@ class ScriptChecks:
         self, tasks: asyncio.TaskGroup, consul: Consul, state: LastState, count: Callable[[str], None]
     ) -> None:
         self._consul, self._state, self._count = consul, state, count
-        self._crew = Crew(tasks, self._follow)
+        self._runners = TaskSet(tasks, self._follow)
         self._resend: dict[str, asyncio.Event] = {}
         self._next_start = 0.0
-        self.results: dict[str, Result] = {}
+        self.results: dict[str, ScriptResult] = {}
         self.unreported: dict[str, Unknown] = {}
 
-    def keep(self, checks: Iterable[DeclaredCheck], held: Mapping[str, AgentCheck]) -> None:
+    def sync(self, checks: Iterable[DeclaredCheck], held: Mapping[str, AgentCheck]) -> None:
         """Runs those that the agent has. One that it holds in another state, as after a restart, is told again."""
         scripts = {check.id: check for check in checks if check.runs_in and check.id in held}
-        self._crew.keep(scripts)
+        self._runners.sync(scripts)
         self.results = {key: result for key, result in self.results.items() if key in scripts}
         self.unreported = {key: why for key, why in self.unreported.items() if key in scripts}
         self._resend = {key: self._resend.get(key) or asyncio.Event() for key in scripts}
@@ -85,14 +85,14 @@ class ScriptChecks:
                 due += interval * max(1, math.ceil((time.monotonic() - due) / interval))
                 await asyncio.sleep(due - time.monotonic())
 
-    async def _run(self, check: DeclaredCheck) -> Result:
+    async def _run(self, check: DeclaredCheck) -> ScriptResult:
         assert check.runs_in is not None
         driver = driver_for(check.runs_in)
         if self._state(check.runs_in) == Found(False) and await driver.running() == Found(False):
-            return Result("critical", f"the task {check.runs_in.name} is stopped")
+            return ScriptResult("critical", f"the task {check.runs_in.name} is stopped")
         ran = await driver.exec([check.check.command, *check.check.args], check.check.timeout / NANOSECONDS)
         if isinstance(ran, Found) and ran.value.code in {-signal.SIGTERM, 128 + signal.SIGTERM}:
-            await asyncio.sleep(_STOPPING)
+            await asyncio.sleep(_SHUTDOWN_WAIT)
         return result_of(ran)
 
     async def _report(self, check: DeclaredCheck, resend: asyncio.Event) -> None:

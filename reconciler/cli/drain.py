@@ -45,7 +45,7 @@ def command(
     from reconciler.core.read import require
     from reconciler.core.report import Report
     from reconciler.host.stopping import host_stopping
-    from reconciler.lifecycle.drain import Drain, Request
+    from reconciler.lifecycle.drain import Drain, DrainRequest
     from reconciler.lifecycle.eligibility import Eligibility
     from reconciler.lifecycle.this_node import this_node
 
@@ -55,7 +55,9 @@ def command(
         if (nomad := wiring.agents.nomad) is None:
             raise ConfigError("drain needs Nomad; unset no_nomad")
         node_id, sweep = require(await this_node(wiring.agents.consul, nomad)), wiring.sweep(with_jobs=False)
-        request = Request(drain_deadline, ignore_system, Eligibility(wiring.database) if if_host_stopping else None)
+        request = DrainRequest(
+            drain_deadline, ignore_system, Eligibility(wiring.database) if if_host_stopping else None
+        )
         running = Drain(nomad, node_id, sweep, wiring.deadline)
         if not await running.begin(request, dry_run=wiring.settings.dry_run):
             return await sweep.run()

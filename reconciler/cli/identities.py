@@ -22,14 +22,14 @@ def command(as_json: bool, deadline: float | None, **flags: Any) -> None:
     from reconciler.core.declared_job import Snapshot
     from reconciler.core.errors import ConfigError
     from reconciler.core.report import JSON_VERSION
-    from reconciler.declared.identities import Action, Identities, Step
-    from reconciler.declared.jobs import read_jobs, this_node
+    from reconciler.declared.identities import Identities, TokenAction, TokenStep
+    from reconciler.declared.jobs import read_host_node, read_jobs
 
-    async def reconcile(wiring: Wiring) -> tuple[Snapshot, list[Step] | None]:
+    async def reconcile(wiring: Wiring) -> tuple[Snapshot, list[TokenStep] | None]:
         consul = wiring.agents.consul
         if consul is None:
             raise ConfigError("identity tokens are Consul's, and no_consul is set; unset it")
-        snapshot, node = await read_jobs(settings, consul, wiring.database), await this_node(consul)
+        snapshot, node = await read_jobs(settings, consul, wiring.database), await read_host_node(consul)
         return snapshot, await Identities(consul, node, wiring.database, acts=not settings.dry_run).reconcile(snapshot)
 
     settings = settings_from(flags)
@@ -38,7 +38,7 @@ def command(as_json: bool, deadline: float | None, **flags: Any) -> None:
     failures = [f"{step.identity}: {step.error}" for step in steps if step.error]
     for error in (*snapshot.errors, *failures):
         say(f"error: {printable(error)}", err=True)
-    changes = sum(step.action not in {Action.KEEP, Action.HOLD} and not step.error for step in steps)
+    changes = sum(step.action not in {TokenAction.KEEP, TokenAction.HOLD} and not step.error for step in steps)
     if as_json:
         rows = [step._asdict() | {"file": step.file and str(step.file)} for step in steps]
         say_json({"version": JSON_VERSION, "problems": [*snapshot.errors, *failures], "identities": rows})

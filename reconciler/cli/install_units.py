@@ -9,7 +9,7 @@ import click
 
 from reconciler.core.errors import ConfigError, ReconcilerError
 from reconciler.lifecycle import units
-from reconciler.lifecycle.steps import Step, Write, take
+from reconciler.lifecycle.install_steps import InstallStep
 
 _NEXT = f"""
 Next:
@@ -54,32 +54,32 @@ def command(jobs: Path | None, dry_run: bool, remove: bool) -> None:
 
 def _install(jobs: Path | None, dry_run: bool) -> None:
     program = Path(sysconfig.get_path("scripts")) / "consul-reconciler"
-    steps = units.installation(program, jobs)
-    if cause := units.out_of_reach(program):
+    steps = units.install_steps(program, jobs)
+    if cause := units.why_not_runnable(program):
         fault = f"{cause}; install the wheel in /opt/consul-reconciler, on a Python that every user can run"
         if not dry_run:
             raise ReconcilerError(fault)
         click.echo(f"warning: {fault}", err=True)
-    _take(steps, dry_run)
+    _apply(steps, dry_run)
     if steps and not dry_run:
         click.echo(_NEXT.format(program=program))
 
 
 def _remove(dry_run: bool) -> None:
-    steps, kept = units.removal()
-    _take(steps, dry_run)
+    steps, kept = units.uninstall_steps()
+    _apply(steps, dry_run)
     for folder in kept:
         click.echo(f"keep {folder}/, which holds your files")
     if {units.CONFIG.parent, units.STATE}.intersection(kept):
         click.echo(f"keep the user {units.USER} until those are gone; then run this again")
 
 
-def _take(steps: list[Step], dry_run: bool) -> None:
+def _apply(steps: list[InstallStep], dry_run: bool) -> None:
     if not steps:
         click.echo("nothing to change")
     for step in steps:
         if not dry_run:
-            take(step)
-        click.echo(f"would {step}" if dry_run else str(step))
-        if dry_run and isinstance(step, Write):
+            step.apply()
+        click.echo(f"would {step.description}" if dry_run else step.description)
+        if dry_run and step.text:
             click.echo(textwrap.indent(step.text, "    "))

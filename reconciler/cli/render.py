@@ -6,7 +6,7 @@ import click
 from reconciler.cli.options import options
 
 if TYPE_CHECKING:
-    from reconciler.templates.once import Result
+    from reconciler.templates.once import RenderResult
 
 _COLOURS = {"+": "green", "-": "red", "@": "cyan"}
 
@@ -29,7 +29,7 @@ def command(as_json: bool, deadline: float | None, **flags: Any) -> None:
     from reconciler.declared.jobs import read_jobs
     from reconciler.templates.once import render_once
 
-    async def work(wiring: Wiring) -> tuple[tuple[str, ...], list["Result"], set[str]]:
+    async def work(wiring: Wiring) -> tuple[tuple[str, ...], list["RenderResult"], set[str]]:
         agents, database = wiring.agents, wiring.database
         snapshot = await read_jobs(wiring.settings, agents.consul, database)
         results = await render_once(snapshot.tasks, agents, database, dry_run=wiring.settings.dry_run)
@@ -58,12 +58,12 @@ def command(as_json: bool, deadline: float | None, **flags: Any) -> None:
     sys.exit(2 if errors else 1 if failed else 3 if differs else 0)
 
 
-def _problem(result: "Result", reveals: bool) -> str:
+def _problem(result: "RenderResult", reveals: bool) -> str:
     """Without the advice to run `render --dry-run`, if that is what runs."""
     return result.invalid.refusal if reveals and result.invalid else result.problem
 
 
-def _as_json(result: "Result", reveals: bool) -> dict[str, object]:
+def _as_json(result: "RenderResult", reveals: bool) -> dict[str, object]:
     return {
         "task": result.output.task,
         "destination": result.output.template.destination,

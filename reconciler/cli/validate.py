@@ -28,8 +28,8 @@ def command(paths: tuple[Path, ...], as_json: bool, **flags: Any) -> None:
     from reconciler.core.errors import ConfigError
     from reconciler.core.report import JSON_VERSION
     from reconciler.declared.folder import read_paths
-    from reconciler.declared.node import host_node
-    from reconciler.templates.syntax import syntax_errors
+    from reconciler.declared.host_node import host_node
+    from reconciler.templates.syntax_check import syntax_errors
 
     folder = settings_from(flags).jobs
     if not paths and folder is None:

@@ -9,9 +9,9 @@ from typing import NamedTuple
 
 from prometheus_client import CollectorRegistry, Counter, Gauge
 
-from reconciler.checks.crew import Crew
-from reconciler.checks.restarts import Attempts, CheckRestarts
+from reconciler.checks.restarts import CheckRestarts, RestartAttempts
 from reconciler.checks.scripts import ScriptChecks
+from reconciler.checks.task_set import TaskSet
 from reconciler.clients.consul import Consul
 from reconciler.clients.consul_agent import declared_checks
 from reconciler.core.declared_job import DeclaredCheck, Snapshot
@@ -29,40 +29,40 @@ _FOLDER_POLL = 0.25
 _CHECKS_POLL = 0.5  # The agent's own list of checks does not block, and the catalog's lags behind it.
 
 
-class _Meters(NamedTuple):
+class _JobMetrics(NamedTuple):
     errors: Gauge
     scripts: Counter
     restarts: Counter
 
 
 @contextmanager
-def _meters(registry: CollectorRegistry) -> Iterator[_Meters]:
-    meters = _Meters(
+def _job_metrics(registry: CollectorRegistry) -> Iterator[_JobMetrics]:
+    metrics = _JobMetrics(
         Gauge("consul_reconciler_job_file_errors", "Job files that cannot be used.", registry=registry),
         Counter("consul_reconciler_script_checks", "Runs of script checks.", ["status"], registry=registry),
         Counter("consul_reconciler_check_restarts", "Restarts by check_restart.", ["outcome"], registry=registry),
     )
     try:
-        yield meters
+        yield metrics
     finally:  # The registry outlives a reload.
-        for meter in meters:
-            registry.unregister(meter)
+        for metric in metrics:
+            registry.unregister(metric)
 
 
 async def serve(context: Context) -> None:
     jobs, consul = context.declared, context.agents.consul
     assert isinstance(jobs, Jobs)
-    with _meters(context.metrics.registry) as meters:
+    with _job_metrics(context.metrics.registry) as metrics:
         async with asyncio.TaskGroup() as tasks:
             if consul and not context.settings.dry_run:
-                tasks.create_task(_follow_checks(context, jobs, consul, tasks, meters), name="checks")
+                tasks.create_task(_follow_checks(context, jobs, consul, tasks, metrics), name="checks")
             tasks.create_task(templates.serve(context), name="templates")
             tasks.create_task(_follow_ports(context), name="ports")
-            await _follow_folder(context, jobs, tasks, meters)
+            await _follow_folder(context, jobs, tasks, metrics)
 
 
-async def _follow_folder(context: Context, jobs: Jobs, tasks: asyncio.TaskGroup, meters: _Meters) -> None:
-    followed: Crew[DeclaredTask] = Crew(tasks, lambda task: jobs.states.follow(task, context.wake.set))
+async def _follow_folder(context: Context, jobs: Jobs, tasks: asyncio.TaskGroup, metrics: _JobMetrics) -> None:
+    followed: TaskSet[DeclaredTask] = TaskSet(tasks, lambda task: jobs.states.follow(task, context.wake.set))
     seen, token = Snapshot(), ""
     while True:
         # The first pass learns the node's name and address from Consul.
@@ -71,9 +71,9 @@ async def _follow_folder(context: Context, jobs: Jobs, tasks: asyncio.TaskGroup,
             for error in (error for error in snapshot.errors if error not in seen.errors):
                 log.error("a job file cannot be used", extra={"cause": error})
             log.info("job files read", extra={"jobs": len(snapshot.jobs), "errors": len(snapshot.errors)})
-            meters.errors.set(len(snapshot.errors))
+            metrics.errors.set(len(snapshot.errors))
             if jobs.registrar:
-                followed.keep({task.key: task for entry in snapshot.entries for task in entry.tasks})
+                followed.sync({task.key: task for entry in snapshot.entries for task in entry.tasks})
             else:  # With Consul, the pass reports them.
                 context.status.troubles["jobs"] = snapshot.errors
             seen = snapshot
@@ -98,25 +98,25 @@ async def _follow_ports(context: Context) -> None:
 
 
 async def _follow_checks(
-    context: Context, jobs: Jobs, consul: Consul, tasks: asyncio.TaskGroup, meters: _Meters
+    context: Context, jobs: Jobs, consul: Consul, tasks: asyncio.TaskGroup, metrics: _JobMetrics
 ) -> None:
     last = jobs.states.last
-    scripts = ScriptChecks(tasks, consul, last, lambda status: meters.scripts.labels(status).inc())
-    attempts = Attempts(context.database)
-    restarts = CheckRestarts(tasks, consul, attempts, last, jobs.going_down, lambda o: meters.restarts.labels(o).inc())
-    shapes: set[tuple[str, str, str]] = set()
+    scripts = ScriptChecks(tasks, consul, last, lambda status: metrics.scripts.labels(status).inc())
+    attempts = RestartAttempts(context.database)
+    restarts = CheckRestarts(tasks, consul, attempts, last, jobs.going_down, lambda o: metrics.restarts.labels(o).inc())
+    known_checks: set[tuple[str, str, str]] = set()
     while True:
         jobs.registered.clear()
         held = await declared_checks(consul) if jobs.snapshot and jobs.snapshot.entries else Found({})
         checks = _covered_checks(context, jobs)
         if isinstance(held, Found):
-            scripts.keep(checks, held.value)
+            scripts.sync(checks, held.value)
             # Deleting a check does not move the index that the pass watches.
-            if shapes != (shapes := {(c.check_id, c.name, c.type) for c in held.value.values()}):
+            if known_checks != (known_checks := {(c.check_id, c.name, c.type) for c in held.value.values()}):
                 context.wake.set()
-        await restarts.consider(checks, held, scripts.results)
+        await restarts.restart_failing(checks, held, scripts.results)
         unreported = {f"a script check's result cannot be reported: {why}" for why in scripts.unreported.values()}
-        context.status.troubles["checks"] = (*restarts.given_up.values(), *sorted(unreported)[:3])
+        context.status.troubles["checks"] = (*restarts.out_of_attempts.values(), *sorted(unreported)[:3])
         await happens(jobs.registered, _CHECKS_POLL)
 
 

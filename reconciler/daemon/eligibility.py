@@ -9,17 +9,17 @@ from reconciler.clients.watches import Topic
 from reconciler.core.read import Fault, Found, Listing, Read, Unknown
 from reconciler.daemon.context import Context
 from reconciler.host.events import happens
-from reconciler.lifecycle.eligibility import Cause, Eligibility, due
+from reconciler.lifecycle.eligibility import Eligibility, IneligibleCause, can_restore
 from reconciler.lifecycle.this_node import client_sockets, this_node
 
 log = logging.getLogger(__name__)
 
-_SOON = 0.25
-_LONGEST_RETRY = 5.0
-_STAYS = {
-    Cause.DRAIN: "an operator drained it, or changed or cancelled its drain",
-    Cause.CORDON: "it was marked ineligible",
-    Cause.UNSEEN: "it was not seen to be eligible right before a shutdown drain",
+_MIN_RETRY = 0.25
+_MAX_RETRY = 5.0
+_WHY_IT_STAYS_INELIGIBLE = {
+    IneligibleCause.DRAIN: "an operator drained it, or changed or cancelled its drain",
+    IneligibleCause.CORDON: "it was marked ineligible",
+    IneligibleCause.UNSEEN: "it was not seen to be eligible right before a shutdown drain",
 }
 
 
@@ -33,43 +33,43 @@ class _Restorer:
         self._context, self._nomad = context, nomad
         self._eligibility = Eligibility(context.database)
         self._wake = asyncio.Event()
-        self._said: tuple[str, str] | None = None
+        self._last_logged: tuple[str, str] | None = None
 
     async def run(self) -> None:
-        retry = _SOON
+        retry = _MIN_RETRY
         while True:
             self._wake.clear()
-            looked = await self._look()
+            checked = await self._check()
             # An outage is the pass's to report.
-            lasting = isinstance(looked, Unknown) and looked.fault is not Fault.UNREACHABLE
-            self._context.status.troubles["eligibility"] = (f"eligibility cannot be restored: {looked}",) * lasting
+            lasting = isinstance(checked, Unknown) and checked.fault is not Fault.UNREACHABLE
+            self._context.status.troubles["eligibility"] = (f"eligibility cannot be restored: {checked}",) * lasting
             if lasting:
-                self._say(logging.WARNING, "eligibility cannot be restored", str(looked))
-            retry = min(retry * 2, _LONGEST_RETRY) if isinstance(looked, Unknown) else _SOON
-            await happens(self._wake, looked.value if isinstance(looked, Found) else retry)
+                self._log_once(logging.WARNING, "eligibility cannot be restored", str(checked))
+            retry = min(retry * 2, _MAX_RETRY) if isinstance(checked, Unknown) else _MIN_RETRY
+            await happens(self._wake, checked.value if isinstance(checked, Found) else retry)
 
-    async def _look(self) -> Listing[float]:
+    async def _check(self) -> Listing[float]:
         """How long the next look can wait, if the node does not change."""
         read = await self._node()
         if isinstance(read, Unknown):
             return read
         node, interval = read.value, self._context.settings.interval
-        marker, sockets = self._eligibility.note(node), client_sockets(node)
-        if marker.cause is Cause.NONE:
-            self._say(logging.INFO, "following this node", "it is eligible")
-        elif marker.cause is not Cause.SHUTDOWN:
-            self._say(logging.INFO, "node stays ineligible", _STAYS[marker.cause])
-        elif not due(marker, node, sockets):
-            self._say(logging.INFO, "node is ineligible until its client is back", "a shutdown drain")
+        marker, sockets = self._eligibility.update(node), client_sockets(node)
+        if marker.cause is IneligibleCause.NONE:
+            self._log_once(logging.INFO, "following this node", "it is eligible")
+        elif marker.cause is not IneligibleCause.SHUTDOWN:
+            self._log_once(logging.INFO, "node stays ineligible", _WHY_IT_STAYS_INELIGIBLE[marker.cause])
+        elif not can_restore(marker, node, sockets):
+            self._log_once(logging.INFO, "node is ineligible until its client is back", "a shutdown drain")
         elif self._context.settings.dry_run:
-            self._say(logging.INFO, "node would be made eligible", "a shutdown drain, but dry_run is set")
+            self._log_once(logging.INFO, "node would be made eligible", "a shutdown drain, but dry_run is set")
         elif isinstance(written := await make_eligible(self._nomad, node), Unknown):
             return written
         else:
             log.info("node made eligible", extra={"node": node.id, "cause": "back from a shutdown drain"})
             return Found(0)
         # A client registers a moment before it listens, and no watch tells of that.
-        return Found(_SOON if node.status == "ready" and not sockets else interval)
+        return Found(_MIN_RETRY if node.status == "ready" and not sockets else interval)
 
     async def _node(self) -> Listing[DrainNode]:
         """The marker's node needs no Consul. It is down for good if the client was installed anew."""
@@ -81,7 +81,7 @@ class _Restorer:
         if isinstance(found, Found):
             read = await self._follow(found.value)
         elif isinstance(read, Found):
-            self._eligibility.note(read.value)
+            self._eligibility.update(read.value)
             return Unknown(Fault.UNREACHABLE, "the node is down")
         else:
             return found
@@ -91,7 +91,7 @@ class _Restorer:
         self._context.watches.follow(self._wake.set, [Topic(self._nomad, node_path(node_id))])
         return await read_node(self._nomad, node_id)
 
-    def _say(self, level: int, message: str, cause: str) -> None:
-        if (message, cause) != self._said:
-            self._said = (message, cause)
+    def _log_once(self, level: int, message: str, cause: str) -> None:
+        if (message, cause) != self._last_logged:
+            self._last_logged = (message, cause)
             log.log(level, message, extra={"node": self._eligibility.node_id, "cause": cause})

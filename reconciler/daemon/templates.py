@@ -5,19 +5,19 @@ import asyncio
 from reconciler.daemon.context import Context
 from reconciler.daemon.status import TemplateState
 from reconciler.declared.jobs import Jobs
-from reconciler.templates.engine import Engine, State
+from reconciler.templates.engine import FileStatus, TemplateEngine
 
 
 async def serve(context: Context) -> None:
     jobs, status = context.declared, context.status
     assert isinstance(jobs, Jobs)
 
-    def publish(states: list[State]) -> None:
+    def publish(states: list[FileStatus]) -> None:
         status.templates = tuple(
             TemplateState(s.task.job, s.task.name, s.destination, s.problem, s.rendered_at) for s in states
         )
 
-    engine = Engine(context.agents, context.database, context.watches, publish, context.settings.dry_run)
+    engine = TemplateEngine(context.agents, context.database, context.watches, publish, context.settings.dry_run)
     changed = asyncio.Event()
     jobs.subscribe(changed)
     try:

@@ -1,1 +1,1 @@
-"""Job files for hosts outside Nomad, and their service identity tokens."""
+"""Reads the job files of a host outside Nomad, registers their services and issues their identity tokens."""

@@ -13,9 +13,9 @@ from reconciler.core.allocation import Node
 from reconciler.core.declared_job import DeclaredJob, Snapshot
 from reconciler.core.declared_task import Origin
 from reconciler.core.errors import ConfigError
-from reconciler.declared.private import private_folder, require_trusted
-from reconciler.declared.syntax import quoted
-from reconciler.declared.translate import translate
+from reconciler.declared.parse.syntax import quoted
+from reconciler.declared.parse.translate import translate
+from reconciler.declared.private_files import private_folder, require_trusted
 
 log = logging.getLogger(__name__)
 
@@ -54,19 +54,19 @@ def read_job_text(path: Path) -> str:
         raise ConfigError(f"{path}: {error}") from None
 
 
-class Claims:
+class UniqueNames:
     """What only one job file may declare."""
 
     def __init__(self) -> None:
         self._taken: dict[str, Origin] = {}
 
     def add(self, job: DeclaredJob) -> None:
-        claims: dict[str, Origin] = {}
+        unique: dict[str, Origin] = {}
         for what, origin, fix in self._of(job):
-            if first := self._taken.get(what) or claims.get(what):
+            if first := self._taken.get(what) or unique.get(what):
                 raise ConfigError(f"{origin}: duplicate {what}, first declared at {first}; {fix}")
-            claims[what] = origin
-        self._taken |= claims
+            unique[what] = origin
+        self._taken |= unique
 
     @staticmethod
     def _of(job: DeclaredJob) -> Iterable[tuple[str, Origin, str]]:
@@ -101,7 +101,7 @@ class JobFolder:
     def read(self, node: Node, *, remember: bool = False) -> Snapshot:
         if node != self._node:
             self._node, self._translated = node, {}
-        before = self._recall() if self._good is None else self._good
+        before = self._load_copies() if self._good is None else self._good
         texts: dict[str, str] = {}
         errors: dict[str, str] = {}
         try:
@@ -115,10 +115,10 @@ class JobFolder:
             except ConfigError as error:
                 errors[name] = str(error)
 
-        claims, good = Claims(), {}
+        unique, good = UniqueNames(), {}
 
         def accept(name: str, text: str) -> None:
-            claims.add(self._job(name, text, node))
+            unique.add(self._job(name, text, node))
             good[name] = text
 
         def fall_back(name: str) -> None:
@@ -146,7 +146,7 @@ class JobFolder:
         self._translated = {key: job for key, job in self._translated.items() if key in in_use}
         self._good = good
         if remember:
-            self._remember(good)
+            self._save_copies(good)
         return Snapshot(jobs, tuple(errors[name] for name in sorted(errors)), whole)
 
     def _job(self, name: str, text: str, node: Node) -> DeclaredJob:
@@ -160,7 +160,7 @@ class JobFolder:
             raise ConfigError(str(job))
         return job
 
-    def _recall(self) -> dict[str, str]:
+    def _load_copies(self) -> dict[str, str]:
         if self._copies is None:
             return {}
         try:
@@ -169,7 +169,7 @@ class JobFolder:
         except OSError:
             return {}
 
-    def _remember(self, good: dict[str, str]) -> None:
+    def _save_copies(self, good: dict[str, str]) -> None:
         if self._copies is None:
             return
         try:
@@ -189,7 +189,7 @@ class JobFolder:
 def read_paths(paths: Iterable[Path], node: Node) -> Snapshot:
     """Files and folders as if they were one folder, with no last good versions."""
     files: dict[Path, None] = {}
-    claims, jobs, errors = Claims(), [], []
+    unique, jobs, errors = UniqueNames(), [], []
     for path in paths:
         try:
             files |= {path / name: None for name in _names(path)} if path.is_dir() else {path: None}
@@ -198,7 +198,7 @@ def read_paths(paths: Iterable[Path], node: Node) -> Snapshot:
     for file in files:
         try:
             job = translate(read_job_text(file), file, node)
-            claims.add(job)
+            unique.add(job)
             jobs.append(job)
         except ConfigError as error:
             errors.append(str(error))

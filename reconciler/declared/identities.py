@@ -12,13 +12,13 @@ from reconciler.core.allocation import Node
 from reconciler.core.declared_job import Snapshot
 from reconciler.core.errors import ReconcilerError
 from reconciler.core.read import Absent, require
-from reconciler.declared.private import private_folder
+from reconciler.declared.private_files import private_folder
 from reconciler.state.database import Database
 
 _SUFFIX = ".token"
 
 
-class Action(StrEnum):
+class TokenAction(StrEnum):
     KEEP = "keep"
     ISSUE = "issue"
     WRITE = "write"  # The token is good, and its file is not.
@@ -26,8 +26,8 @@ class Action(StrEnum):
     HOLD = "hold"
 
 
-class Step(NamedTuple):
-    action: Action
+class TokenStep(NamedTuple):
+    action: TokenAction
     identity: str
     service: str
     file: Path | None
@@ -54,60 +54,66 @@ class Identities:
 
     def __init__(self, consul: Consul, node: Node, database: Database, *, acts: bool) -> None:
         self._consul, self._database, self._acts = consul, database, acts
-        self._mark = f"consul-reconciler identity on {node.datacenter}/{node.name}:"
+        self._description_prefix = f"consul-reconciler identity on {node.datacenter}/{node.name}:"
 
-    async def reconcile(self, snapshot: Snapshot) -> list[Step] | None:
+    async def reconcile(self, snapshot: Snapshot) -> list[TokenStep] | None:
         """None when ACLs are off."""
         listed = await acl.list_tokens(self._consul)
         if isinstance(listed, Absent):
             return None
         ours: defaultdict[str, list[acl.Token]] = defaultdict(list)
         for token in require(listed):
-            mark, _, identity = token.description.rpartition(" ")
-            if mark == self._mark:
+            prefix, _, identity = token.description.rpartition(" ")
+            if prefix == self._description_prefix:
                 ours[identity].append(token)
 
         wanted, steps = declared_identities(snapshot), []
         for identity, service in wanted.items():
-            steps += await self._provide(identity, service, ours[identity])
+            steps += await self._ensure_token(identity, service, ours[identity])
         for identity in sorted(ours.keys() - wanted.keys()):
             steps += [await self._revoke(identity, token, hold=not snapshot.whole) for token in ours[identity]]
         if self._acts and snapshot.whole:
             self._delete_files(keep={*wanted, *(step.identity for step in steps if step.error)})
         return steps
 
-    async def _provide(self, identity: str, service: str, tokens: list[acl.Token]) -> list[Step]:
+    async def _ensure_token(self, identity: str, service: str, tokens: list[acl.Token]) -> list[TokenStep]:
         file, stored, private = token_file(self._database, identity), "", False
         with suppress(OSError):
             stored, private = stored_secret(file)
-        action = Action.ISSUE
+        action = TokenAction.ISSUE
         try:
             good = {require(await acl.read_secret(self._consul, t)): t for t in tokens if t.is_only(service)}
             # A proxy may be running on a token whose file was lost.
             secret = stored if stored in good else next(iter(good), "")
-            action = Action.ISSUE if not secret else Action.KEEP if secret == stored and private else Action.WRITE
-            if self._acts and action is not Action.KEEP:
+            action = (
+                TokenAction.ISSUE
+                if not secret
+                else TokenAction.KEEP
+                if secret == stored and private
+                else TokenAction.WRITE
+            )
+            if self._acts and action is not TokenAction.KEEP:
                 with private_folder(file.parent, create=True) as folder:
-                    description = f"{self._mark} {identity}"
+                    description = f"{self._description_prefix} {identity}"
                     folder.write(
                         file.name, secret or require(await acl.create_token(self._consul, description, service))
                     )
         except ReconcilerError as error:
-            return [Step(action, identity, service, file, str(error))]
+            return [TokenStep(action, identity, service, file, str(error))]
         except OSError as error:
             fix = "run it as root, or name another folder with --state-dir"
-            return [Step(action, identity, service, file, f"cannot write {file}: {error.strerror}; {fix}")]
+            return [TokenStep(action, identity, service, file, f"cannot write {file}: {error.strerror}; {fix}")]
         surplus = [await self._revoke(identity, token) for token in tokens if token is not good.get(secret)]
-        return [Step(action, identity, service, file), *surplus]
+        return [TokenStep(action, identity, service, file), *surplus]
 
-    async def _revoke(self, identity: str, token: acl.Token, *, hold: bool = False) -> Step:
+    async def _revoke(self, identity: str, token: acl.Token, *, hold: bool = False) -> TokenStep:
         service = ", ".join(each.service_name for each in token.service_identities)
         try:
             if self._acts and not hold:
                 require(await acl.revoke_token(self._consul, token))
         except ReconcilerError as error:
-            return Step(Action.REVOKE, identity, service, None, str(error))
-        return Step(Action.HOLD if hold else Action.REVOKE, identity, service, None)
+            return TokenStep(TokenAction.REVOKE, identity, service, None, str(error))
+        return TokenStep(TokenAction.HOLD if hold else TokenAction.REVOKE, identity, service, None)
 
     def _delete_files(self, keep: set[str]) -> None:
         # A file that stays behind holds a revoked token.

@@ -13,9 +13,9 @@ from reconciler.core.finding import Finding, Reason, Verdict
 from reconciler.core.observation import ConsulNode, Declared, DeclaredService
 from reconciler.core.read import Found, require
 from reconciler.declared.folder import JobFolder
-from reconciler.declared.node import host_node
+from reconciler.declared.host_node import host_node
 from reconciler.declared.registrar import Registrar
-from reconciler.declared.states import TaskStates, any_runs
+from reconciler.declared.task_states import TaskStates, any_runs
 from reconciler.host.stopping import host_stopping
 from reconciler.state.database import Database
 from reconciler.state.journal import Journal
@@ -23,7 +23,7 @@ from reconciler.sweep.sight import Gaps
 
 _SETTLE = 0.2  # An editor or a deployment tool may move a file away before it writes the new one.
 _SETTLE_TRIES = 10
-_GOING_DOWN = 600.0  # A host that is still up this long after `shutdown --force` is not going down.
+_SHUTDOWN_SECONDS = 600.0  # A host that is still up this long after `shutdown --force` is not going down.
 
 
 class Jobs:
@@ -80,8 +80,8 @@ class Jobs:
         entries, present = snapshot.entries, {entry.id for entry in node.entries}
         changes = await self.registrar.changes(entries, node, gaps, acts)
         groups = [entry.tasks for entry in entries if present & entry.names.keys()]
-        doubtful = {t.key for tasks in groups if Found(True) not in map(self.states.last, tasks) for t in tasks}
-        states = await self.states.read((task for entry in entries for task in entry.tasks), doubtful)
+        must_recheck = {t.key for tasks in groups if Found(True) not in map(self.states.last, tasks) for t in tasks}
+        states = await self.states.read((task for entry in entries for task in entry.tasks), must_recheck)
         services: dict[str, DeclaredService] = {}
         for entry in entries:
             runs = any_runs([states[task.key] for task in entry.tasks])
@@ -102,7 +102,7 @@ class Jobs:
 
     async def going_down(self) -> bool:
         """As systemd says, or as `shutdown` said while this process ran and no later `sync` took back."""
-        since = max(self._started, time.time() - _GOING_DOWN)
+        since = max(self._started, time.time() - _SHUTDOWN_SECONDS)
         last = [
             self._journal.records(since=since, reason=r, limit=1) for r in (Reason.HOST_STOPPING, Reason.NOT_REGISTERED)
         ]
@@ -115,11 +115,11 @@ def _stopped(entry: DeclaredEntry) -> str:
     return f"{entry.service.name} is not registered, since {tasks} {verb} stopped"
 
 
-async def this_node(consul: Consul | None) -> Node:
+async def read_host_node(consul: Consul | None) -> Node:
     return host_node(require(await consul.agent()) if consul else None)
 
 
 async def read_jobs(settings: Settings, consul: Consul | None, database: Database) -> Snapshot:
     """Once, and without writing anything."""
     jobs = Jobs(settings, consul, database)
-    return await jobs.refresh(await this_node(consul), remember=False)
+    return await jobs.refresh(await read_host_node(consul), remember=False)

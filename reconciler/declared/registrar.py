@@ -28,7 +28,7 @@ from reconciler.sweep.sight import Gaps
 log = logging.getLogger(__name__)
 
 
-class _Receipt(NamedTuple):
+class _Digests(NamedTuple):
     """Digests of what Consul does not show again."""
 
     token: str
@@ -42,10 +42,10 @@ def _digest(value: object) -> str:
 class Registrar:
     def __init__(self, consul: Consul, database: Database) -> None:
         self._consul, self._database = consul, database
-        self._receipts = Document(database, "declared/registered", dict[str, _Receipt])
+        self._digests = Document(database, "declared/registered", dict[str, _Digests])
         self._entries: dict[str, DeclaredEntry] = {}  # By entry ID, a sidecar's too.
         self._services: Mapping[str, ConsulService] = {}
-        self._one_sidecar = asyncio.Lock()
+        self._sidecar_lock = asyncio.Lock()
         self._checks: Mapping[str, list[AgentCheck]] = {}
 
     @property
@@ -71,21 +71,21 @@ class Registrar:
         for check in checks.value.values():
             self._checks[check.service_id].append(check)
 
-        receipts, token, changes = self._receipts.load() or {}, self.token_digest, {}
+        stored, token, changes = self._digests.load() or {}, self.token_digest, {}
         for seen in present:
             if seen.id not in self._services:
                 continue
             entry = self._entries[seen.id]
-            receipt = receipts.get(entry.id) or _Receipt("", _digest(entry.request))
+            digests = stored.get(entry.id) or _Digests("", _digest(entry.request))
             fields = service_differences(entry, self._services[seen.id])
             fields += ["checks"] * checks_differ(entry, seen.id, self._checks[seen.id])
             if fields:
                 changes[seen.id] = f"it differs from its job file in: {', '.join(fields)}"
             elif node.whole and (Layer.CATALOG not in seen.layers or service_differences(entry, seen.registration)):
                 changes[seen.id] = "the catalog does not have it as the agent does"
-            elif receipt.request != _digest(entry.request):
+            elif digests.request != _digest(entry.request):
                 changes[seen.id] = "its job file has changed"
-            elif acts and receipt.token != token:  # `plan` may well have a token of its own.
+            elif acts and digests.token != token:  # `plan` may well have a token of its own.
                 changes[seen.id] = "the agent may still use another token for it"
         return changes
 
@@ -97,8 +97,8 @@ class Registrar:
         answers = await for_each(entries, lambda key: self._register(entries[key]))
         failures = {key: answer for key, answer in answers.items() if isinstance(answer, Unknown)}
         accepted = [entry for entry in entries.values() if entry.id not in failures]
-        kept = {key: receipt for key, receipt in (self._receipts.load() or {}).items() if key in self._entries}
-        self._receipts.save(kept | {entry.id: _Receipt(token, _digest(entry.request)) for entry in accepted})
+        kept = {key: digests for key, digests in (self._digests.load() or {}).items() if key in self._entries}
+        self._digests.save(kept | {entry.id: _Digests(token, _digest(entry.request)) for entry in accepted})
         if accepted:
             failures |= await self._unverified(findings[0].node, accepted)
 
@@ -115,7 +115,7 @@ class Registrar:
 
     async def _register(self, entry: DeclaredEntry) -> Listing[None]:
         # Consul gives sidecars that are registered at the same moment the same port.
-        async with self._one_sidecar if len(entry.names) > 1 else nullcontext():
+        async with self._sidecar_lock if len(entry.names) > 1 else nullcontext():
             answer = await consul_agent.register(self._consul, self._request(entry), list(entry.names.values()))
         for entry_id, name in entry.names.items():
             for check_id in surplus_checks(entry, entry_id, self._checks.get(entry_id, ())):

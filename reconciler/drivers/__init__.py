@@ -1,1 +1,1 @@
-"""How a declared task is seen, entered, signalled and restarted."""
+"""Reaches a declared task: asks whether it runs, runs a command in it, signals it or restarts it."""

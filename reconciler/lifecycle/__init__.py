@@ -1,1 +1,1 @@
-"""Boot and shutdown hooks, drains and eligibility."""
+"""Runs the boot and shutdown hooks and drains, tracks the node's eligibility, and installs the systemd units."""

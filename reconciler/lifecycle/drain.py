@@ -22,7 +22,7 @@ from reconciler.core.read import Absent, Fault, Found, Listing, Unknown, require
 from reconciler.core.report import Report
 from reconciler.host.events import happens
 from reconciler.lifecycle.eligibility import SHUTDOWN_META, Eligibility
-from reconciler.lifecycle.hooks import combined, insist
+from reconciler.lifecycle.hooks import combined, run_with_retries
 from reconciler.sweep.sweep import Intent, Sweep
 
 log = logging.getLogger(__name__)
@@ -30,11 +30,11 @@ log = logging.getLogger(__name__)
 Progress = Callable[[int, int], None]  # Allocations that have ended, and all that the drain concerns.
 
 _META = {"message": "consul-reconciler drain"}
-_TO_REPORT = 1.0  # Kept back from the deadline, since a request gets only part of what is left.
+_RESERVED_FOR_REPORT = 1.0  # Kept back from the deadline, since a request gets only part of what is left.
 
 
 @dataclass(frozen=True, slots=True)
-class Request:
+class DrainRequest:
     deadline: float  # Nomad's, in seconds; 0 for none.
     ignore_system: bool
     eligibility: Eligibility | None  # For a shutdown drain.
@@ -43,10 +43,10 @@ class Request:
 class Drain:
     def __init__(self, nomad: Nomad, node_id: str, sweep: Sweep, deadline: float) -> None:
         self._nomad, self._node_id, self._sweep, self._deadline = nomad, node_id, sweep, deadline
-        self._concerned: set[str] = set()
+        self._affected: set[str] = set()
         self._running: set[str] = set()
 
-    async def begin(self, request: Request, *, dry_run: bool) -> bool:
+    async def begin(self, request: DrainRequest, *, dry_run: bool) -> bool:
         """Whether there is a drain to follow."""
         node = require(await self._node())
         ignore_system = node.drain_strategy.ignore_system_jobs if node.drain_strategy else request.ignore_system
@@ -60,13 +60,13 @@ class Drain:
             log.info("following the drain that is already running", extra=fields)
             return True
         if request.eligibility:
-            request.eligibility.note(node)
+            request.eligibility.update(node)
         meta = SHUTDOWN_META if request.eligibility else _META
         require(await start_drain(self._nomad, node.id, request.deadline, request.ignore_system, meta))
         log.info("drain started", extra=fields)
         # Now, as Nomad's own drain_on_shutdown may come next and overwrite who began this one.
         if request.eligibility and isinstance(drained := await self._node(), Found):
-            request.eligibility.note(drained.value)
+            request.eligibility.update(drained.value)
         return True
 
     async def follow(self, progress: Progress) -> Report:
@@ -76,26 +76,26 @@ class Drain:
             watches.follow(wake.set, [Topic(self._nomad, path), Topic(self._nomad, f"{path}/allocations")])
             report, over = await self._until_over(wake, progress)
             watches.close()
-        report = combined(report, await insist(self._sweep, Intent(), self._deadline))
+        report = combined(report, await run_with_retries(self._sweep, Intent(), self._deadline))
         fault = over if isinstance(over, Unknown) else self._leftovers(report)
         return replace(report, problems=tuple(dict.fromkeys((fault, *report.problems)))) if fault else report
 
     async def _until_over(self, wake: asyncio.Event, progress: Progress) -> tuple[Report, Listing[bool]]:
         report, swept, waiting = await self._sweep.run(), set[str](), False
-        while time.monotonic() < self._deadline - _TO_REPORT:
+        while time.monotonic() < self._deadline - _RESERVED_FOR_REPORT:
             wake.clear()
             over = await self._over()
-            progress(len(self._concerned - self._running), len(self._concerned))
+            progress(len(self._affected - self._running), len(self._affected))
             outage = isinstance(over, Unknown) and over.fault is Fault.UNREACHABLE
             if over != Found(False) and not outage:
                 return report, over
             if outage and not waiting:
                 log.warning("waiting for Nomad", extra={"cause": str(over)})
             waiting = outage
-            if (ended := self._concerned - self._running) != swept:
+            if (ended := self._affected - self._running) != swept:
                 report, swept = combined(report, await self._sweep.run()), ended
-            await happens(wake, min(1 if outage else 10, self._deadline - _TO_REPORT - time.monotonic()))
-        cause = f"the deadline passed with {len(self._running)} of {len(self._concerned)} allocations still running"
+            await happens(wake, min(1 if outage else 10, self._deadline - _RESERVED_FOR_REPORT - time.monotonic()))
+        cause = f"the deadline passed with {len(self._running)} of {len(self._affected)} allocations still running"
         return report, Unknown(Fault.LOCAL, cause, "the drain goes on in Nomad; run `drain` again to follow it")
 
     async def _over(self) -> Listing[bool]:
@@ -122,14 +122,14 @@ class Drain:
         live = (a for a in allocations if standing(Found(a), {node.id: node}) is Standing.LIVE)
         self._running = {allocation.id for allocation in live if leaves(allocation)}
         stays = {allocation.id for allocation in allocations if not allocation.ended and not leaves(allocation)}
-        self._concerned = (self._concerned | self._running) - stays
+        self._affected = (self._affected | self._running) - stays
 
     def _leftovers(self, report: Report) -> Unknown | None:
         """Held entries fail a drain, though not a `sync`. What is stale already has an exit code."""
         left = [
             finding
             for finding in report.findings
-            if finding.allocation in self._concerned
+            if finding.allocation in self._affected
             and finding.entry
             and not (finding.outcome is Outcome.REMOVED or finding.stale or finding.reason is Reason.EXCLUDED)
         ]

@@ -15,7 +15,7 @@ SHUTDOWN_META = {"message": "the host is going down", "consul-reconciler": "shut
 _EVENTS_KEPT = 10  # By Nomad, for each node.
 
 
-class Cause(StrEnum):
+class IneligibleCause(StrEnum):
     NONE = "none"
     SHUTDOWN = "shutdown_drain"
     DRAIN = "operator_drain"
@@ -24,49 +24,49 @@ class Cause(StrEnum):
 
 
 @dataclass(frozen=True, slots=True)
-class Marker:
+class EligibilityMarker:
     node_id: str
-    cause: Cause
+    cause: IneligibleCause
     index: int  # Of the newest event that `cause` accounts for.
     sockets: frozenset[str]  # The client's, from before any shutdown drain.
 
 
-def advance(marker: Marker | None, node: DrainNode, sockets: frozenset[str]) -> Marker:
+def updated_marker(marker: EligibilityMarker | None, node: DrainNode, sockets: frozenset[str]) -> EligibilityMarker:
     index = max((event.create_index for event in node.events), default=0)
     if marker is None or marker.node_id != node.id or marker.index > index:  # The last, after a restore.
-        marker = Marker(node.id, Cause.UNSEEN, index, sockets)
-    cause = Cause.NONE if node.eligible else _why_ineligible(marker, node)
-    before_the_drain = marker.sockets if cause is Cause.SHUTDOWN else sockets or marker.sockets
+        marker = EligibilityMarker(node.id, IneligibleCause.UNSEEN, index, sockets)
+    cause = IneligibleCause.NONE if node.eligible else _why_ineligible(marker, node)
+    before_the_drain = marker.sockets if cause is IneligibleCause.SHUTDOWN else sockets or marker.sockets
     return replace(marker, cause=cause, index=index, sockets=before_the_drain)
 
 
-def due(marker: Marker, node: DrainNode, sockets: frozenset[str]) -> bool:
+def can_restore(marker: EligibilityMarker, node: DrainNode, sockets: frozenset[str]) -> bool:
     """A node stays `ready` while its client drains and exits, and for a while after. Only a new client counts."""
     restarted = bool(sockets) and sockets.isdisjoint(marker.sockets)
-    return marker.cause is Cause.SHUTDOWN and node.status == "ready" and restarted
+    return marker.cause is IneligibleCause.SHUTDOWN and node.status == "ready" and restarted
 
 
-def _why_ineligible(marker: Marker, node: DrainNode) -> Cause:
+def _why_ineligible(marker: EligibilityMarker, node: DrainNode) -> IneligibleCause:
     unseen = [event.message for event in node.events if event.create_index > marker.index]
-    cause = Cause.UNSEEN if len(unseen) >= _EVENTS_KEPT else marker.cause
+    cause = IneligibleCause.UNSEEN if len(unseen) >= _EVENTS_KEPT else marker.cause
     drains = 0
     for message in unseen:
         if message.startswith("Node marked as eligible"):
-            cause, drains = Cause.NONE, 0
+            cause, drains = IneligibleCause.NONE, 0
         elif message.startswith("Node marked as ineligible"):
-            cause = Cause.CORDON
+            cause = IneligibleCause.CORDON
         elif message == "Node drain disabled":
-            cause = Cause.DRAIN
+            cause = IneligibleCause.DRAIN
         elif message.startswith("Node drain strategy"):
             drains += 1
     if not drains:
-        return Cause.UNSEEN if cause is Cause.NONE else cause
+        return IneligibleCause.UNSEEN if cause is IneligibleCause.NONE else cause
     if not _by_a_shutdown(node):
-        return Cause.DRAIN
-    if cause not in {Cause.NONE, Cause.SHUTDOWN}:
+        return IneligibleCause.DRAIN
+    if cause not in {IneligibleCause.NONE, IneligibleCause.SHUTDOWN}:
         return cause
     # Nomad tells who began the last drain only.
-    return Cause.SHUTDOWN if drains == 1 else Cause.UNSEEN
+    return IneligibleCause.SHUTDOWN if drains == 1 else IneligibleCause.UNSEEN
 
 
 def _by_a_shutdown(node: DrainNode) -> bool:
@@ -82,14 +82,14 @@ class Eligibility:
     """The marker in the state, which the daemon and `drain --if-host-stopping` both advance."""
 
     def __init__(self, database: Database) -> None:
-        self._document = Document(database, "eligibility", Marker)
+        self._document = Document(database, "eligibility", EligibilityMarker)
 
     @property
     def node_id(self) -> str | None:
         marker = self._document.load()
         return marker.node_id if marker else None
 
-    def note(self, node: DrainNode) -> Marker:
-        marker = advance(self._document.load(), node, client_sockets(node))
+    def update(self, node: DrainNode) -> EligibilityMarker:
+        marker = updated_marker(self._document.load(), node, client_sockets(node))
         self._document.save(marker)
         return marker

@@ -17,8 +17,8 @@ from reconciler.sweep.sweep import Intent, Sweep
 
 log = logging.getLogger(__name__)
 
-_REDIAL = 0.1
-_FOR_THE_PASS = 3.0
+_CATALOG_POLL = 0.1
+_RESERVED_FOR_PASS = 3.0
 _TRIES = 3
 _BETWEEN_TRIES = 0.5
 
@@ -27,10 +27,10 @@ async def start_up(sweep: Sweep, consul: Consul | None, deadline: float) -> Repo
     """Passes even if the catalog never shows the node: what leaves the agent now cannot reach the catalog later."""
     left = deadline - time.monotonic()
     with suppress(TimeoutError):
-        async with asyncio.timeout(None if left == math.inf else left - min(left / 5, _FOR_THE_PASS)):
+        async with asyncio.timeout(None if left == math.inf else left - min(left / 5, _RESERVED_FOR_PASS)):
             while consul and not await _in_catalog(consul):
-                await asyncio.sleep(_REDIAL)
-    return await insist(sweep, Intent(), deadline)
+                await asyncio.sleep(_CATALOG_POLL)
+    return await run_with_retries(sweep, Intent(), deadline)
 
 
 async def shut_down(sweep: Sweep, deadline: float, *, force: bool, delay: float) -> Report:
@@ -41,7 +41,7 @@ async def shut_down(sweep: Sweep, deadline: float, *, force: bool, delay: float)
         log.info("the host is not going down, so this is an ordinary pass")
         return await sweep.run()
 
-    report = await insist(sweep, Intent(host_stopping=True), deadline)
+    report = await run_with_retries(sweep, Intent(host_stopping=True), deadline)
     if not (delay and any(finding.outcome for finding in report.findings)):
         return report
     # Refusing a delay that does not fit would leave every entry behind.
@@ -51,7 +51,7 @@ async def shut_down(sweep: Sweep, deadline: float, *, force: bool, delay: float)
     return _warned(report, "--delay was cut short; raise --deadline, which includes it") if wait < delay else report
 
 
-async def insist(sweep: Sweep, intent: Intent, deadline: float) -> Report:
+async def run_with_retries(sweep: Sweep, intent: Intent, deadline: float) -> Report:
     """Tries again after an election, or a moment at Consul's connection limit."""
     report = await sweep.run(intent)
     for _ in range(_TRIES - 1):

@@ -20,7 +20,7 @@ from reconciler.sweep.sight import NomadNodes
 from reconciler.sweep.witnesses import with_renamed_nodes
 
 
-class _Stub(Payload):
+class _NodeAddress(Payload):
     id: str
     address: str
 
@@ -61,7 +61,7 @@ async def _linked(consul: Consul, nomad: Nomad) -> Listing[list[Node]] | None:
 
 
 async def _at_own_address(nomad: Nomad) -> Listing[list[Node]]:
-    stubs = await nomad.pages("/v1/nodes", list[_Stub], needs=NODE_READ, query={})
+    stubs = await nomad.pages("/v1/nodes", list[_NodeAddress], needs=NODE_READ, query={})
     if isinstance(stubs, Unknown):
         return stubs
     own = own_addresses(stub.address for stub in stubs.value)

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from reconciler.config.shipped import shipped
 from reconciler.core.errors import ConfigError
-from reconciler.lifecycle.steps import Delete, Link, MakeFolder, Run, SetAside, Step, Write
+from reconciler.lifecycle.install_steps import InstallStep, back_up, delete, link, make_folder, run, write
 
 USER = "consul-reconciler"
 DAEMON, HOOKS, DRAIN = (f"consul-reconciler{part}.service" for part in ("", "-hooks", "-drain"))
@@ -30,54 +30,54 @@ _SHIPPED_JOBS = "/etc/consul-reconciler/jobs"
 _HIDDEN = tuple(map(Path, ("/root", "/home", "/run/user", "/tmp", "/var/tmp")))
 
 
-def installation(program: Path, jobs: Path | None) -> list[Step]:
+def install_steps(program: Path, jobs: Path | None) -> list[InstallStep]:
     """Only what differs, so a second run changes nothing and an upgrade keeps what the operator enabled."""
-    steps: list[Step] = [*_place(_SYSUSERS, _shipped("sysusers.conf"))]
+    steps: list[InstallStep] = [*_place(_SYSUSERS, _shipped("sysusers.conf"))]
     if not _user_exists():
-        steps.append(Run(("systemd-sysusers", str(_SYSUSERS))))
+        steps.append(run("systemd-sysusers", str(_SYSUSERS)))
     if not STATE.exists():
-        steps.append(MakeFolder(STATE, 0o750, USER))
+        steps.append(make_folder(STATE, 0o750, USER))
     if not os.path.lexists(CONFIG):
-        steps += [*_folder(CONFIG.parent), Write(CONFIG, _shipped("config.toml"))]
-    units: list[Step] = []
+        steps += [*_folder(CONFIG.parent), write(CONFIG, _shipped("config.toml"))]
+    units: list[InstallStep] = []
     for name in (HOOKS, DAEMON, DRAIN):
         if name != DRAIN and not os.path.lexists(_UNITS / name) and not os.path.lexists(_WANTS / name):
-            units += [*_folder(_WANTS), Link(_WANTS / name, _UNITS / name)]
-        units += _place(_UNITS / name, _shipped(name).replace(_SHIPPED_PROGRAM, _word(program)))
+            units += [*_folder(_WANTS), link(_WANTS / name, _UNITS / name)]
+        units += _place(_UNITS / name, _shipped(name).replace(_SHIPPED_PROGRAM, _quoted(program)))
     if jobs is not None:
         if jobs.exists() and not jobs.is_dir():
             raise ConfigError(f"--jobs {jobs} is not a folder; name the folder that holds the job files")
-        units += [*_place(_JOBS_DROP_IN, _shipped("jobs.conf").replace(_SHIPPED_JOBS, _word(jobs))), *_folder(jobs)]
+        units += [*_place(_JOBS_DROP_IN, _shipped("jobs.conf").replace(_SHIPPED_JOBS, _quoted(jobs))), *_folder(jobs)]
     return list(dict.fromkeys([*steps, *units, *(_systemctl("daemon-reload") if units else ())]))
 
 
-def removal() -> tuple[list[Step], list[Path]]:
+def uninstall_steps() -> tuple[list[InstallStep], list[Path]]:
     """The steps, and the folders that stay because they hold something of the operator's."""
     units = [name for name in (DRAIN, DAEMON, HOOKS) if (_UNITS / name).is_file()]
-    steps: list[Step] = [*(_systemctl("stop", *units) if units else ())]
-    steps += [Delete(_WANTS / name) for name in (DRAIN, DAEMON, HOOKS) if os.path.lexists(_WANTS / name)]
+    steps: list[InstallStep] = [*(_systemctl("stop", *units) if units else ())]
+    steps += [delete(_WANTS / name) for name in (DRAIN, DAEMON, HOOKS) if os.path.lexists(_WANTS / name)]
     for path in (*(_UNITS / name for name in units), _JOBS_DROP_IN, _SYSUSERS):
         if path.is_file():
-            steps += [*_saved(path), Delete(path)]
+            steps += [*_back_up_if_edited(path), delete(path)]
     if units:
         steps += _systemctl("daemon-reload")
     if CONFIG.is_file() and _read(CONFIG) == _shipped("config.toml"):
-        steps.append(Delete(CONFIG))
+        steps.append(delete(CONFIG))
 
     kept = []
     for folder in filter(Path.is_dir, (_JOBS_DROP_IN.parent, CONFIG.parent, STATE)):
-        emptied = os.access(folder, os.R_OK) and all(Delete(path) in steps for path in folder.iterdir())
-        if emptied and not any(isinstance(step, SetAside) and step.path.parent == folder for step in steps):
-            steps.append(Delete(folder))
+        emptied = os.access(folder, os.R_OK) and all(delete(path) in steps for path in folder.iterdir())
+        if emptied and not any(back_up(path) in steps for path in folder.iterdir()):
+            steps.append(delete(folder))
         else:
             kept.append(folder)
     # Its ID could pass to a new user, along with the tokens that it may read.
     if _user_exists() and not {CONFIG.parent, STATE}.intersection(kept):
-        steps.append(Run(("userdel", USER)))
+        steps.append(run("userdel", USER))
     return steps, kept
 
 
-def out_of_reach(program: Path) -> str:
+def why_not_runnable(program: Path) -> str:
     """Why the units could not run this installation, or nothing."""
     for path in (program, program.resolve(), Path(sys.executable).resolve(), Path(__file__).resolve()):
         if not path.exists():
@@ -93,33 +93,33 @@ def _open_to_others(path: Path) -> bool:
     return bool(path.stat().st_mode & (stat.S_IXOTH if path.is_dir() else stat.S_IROTH))
 
 
-def _place(path: Path, body: str) -> Iterator[Step]:
+def _place(path: Path, body: str) -> Iterator[InstallStep]:
     masked = path.resolve() == Path(os.devnull)
-    if not masked and not (path.exists() and _read(path) == _stamped(body)):
-        yield from (*_folder(path.parent), *_saved(path), Write(path, _stamped(body)))
+    if not masked and not (path.exists() and _read(path) == _with_checksum(body)):
+        yield from (*_folder(path.parent), *_back_up_if_edited(path), write(path, _with_checksum(body)))
 
 
-def _saved(path: Path) -> Iterator[Step]:
-    if path.exists() and (text := _read(path)) != _stamped(text.partition("\n")[2]):
-        yield SetAside(path)
+def _back_up_if_edited(path: Path) -> Iterator[InstallStep]:
+    if path.exists() and (text := _read(path)) != _with_checksum(text.partition("\n")[2]):
+        yield back_up(path)
 
 
-def _stamped(body: str) -> str:
+def _with_checksum(body: str) -> str:
     """The checksum tells a file of another version from one that somebody edited."""
     checksum = hashlib.sha256(body.encode()).hexdigest()[:8]
     return f"# Written by `consul-reconciler install-units` ({checksum}). Put changes in a drop-in.\n{body}"
 
 
-def _folder(path: Path) -> list[Step]:
-    return [] if path.is_dir() else [MakeFolder(path)]
+def _folder(path: Path) -> list[InstallStep]:
+    return [] if path.is_dir() else [make_folder(path)]
 
 
-def _systemctl(*arguments: str) -> list[Step]:
+def _systemctl(*arguments: str) -> list[InstallStep]:
     """Nothing while an image is being built."""
-    return [Run(("systemctl", *arguments))] if Path("/run/systemd/system").is_dir() else []
+    return [run("systemctl", *arguments)] if Path("/run/systemd/system").is_dir() else []
 
 
-def _word(path: Path) -> str:
+def _quoted(path: Path) -> str:
     """One word of a unit's command line."""
     if not str(path).isprintable() or re.search(r"""["'\\$]""", str(path)):
         raise ConfigError(f"a unit cannot name {str(path)!r}; use a path without quotes, `\\`, `$` or control codes")

@@ -1,1 +1,1 @@
-"""Templates of declared jobs, in consul-template's language."""
+"""Renders the templates of declared jobs, and signals or restarts a task when its files change."""

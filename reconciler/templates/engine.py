@@ -12,52 +12,56 @@ from reconciler.core.declared_job import Snapshot
 from reconciler.core.declared_task import DeclaredTask
 from reconciler.host.events import woken
 from reconciler.state.database import Database
-from reconciler.templates.answers import Answers
-from reconciler.templates.follower import Follower
-from reconciler.templates.ledger import Ledger
-from reconciler.templates.messenger import Messenger
-from reconciler.templates.outputs import Output, task_and_allocation
-from reconciler.templates.placements import Placements
-from reconciler.templates.renderer import Renderer
-from reconciler.templates.rendering import Rendering, Workshop
+from reconciler.templates.change_notifier import ChangeNotifier
+from reconciler.templates.data.cache import QueryCache
+from reconciler.templates.file_updater import FileUpdater
+from reconciler.templates.local_allocations import LocalAllocations
+from reconciler.templates.render.file_renderer import FileRenderer, RenderContext
+from reconciler.templates.render.outputs import OutputFile, task_and_allocation
+from reconciler.templates.render.pending_changes import PendingChanges
+from reconciler.templates.render.worker_pool import WorkerPool
 
 log = logging.getLogger(__name__)
 
 _RECHECK, _RETRY = 30.0, 1.0
 
 
-class State(NamedTuple):
+class FileStatus(NamedTuple):
     task: DeclaredTask
     destination: str
     problem: str
     rendered_at: float | None
 
 
-class Engine:
+class TemplateEngine:
     def __init__(
         self,
         agents: Agents,
         database: Database,
         watches: Watches,
-        publish: Callable[[list[State]], None],
+        publish: Callable[[list[FileStatus]], None],
         dry_run: bool,
     ) -> None:
         self._watches, self._publish, self._dry_run = watches, publish, dry_run
         self._group = asyncio.TaskGroup()
-        self._ledger = Ledger(database)
-        self._workshop = Workshop(Answers(agents, (self._group, watches)), Renderer(), self._ledger)
-        self._placements = Placements(agents, self._ledger)
+        self._pending = PendingChanges(database)
+        self._context = RenderContext(QueryCache(agents, (self._group, watches)), WorkerPool(), self._pending)
+        self._allocations = LocalAllocations(agents, self._pending)
         self._tasks: dict[str, DeclaredTask] = {}
         self._whole = False
-        self._followers: dict[tuple[str, str], Follower] = {}
-        self._messengers: dict[str, Messenger] = {}
-        self._declared, self._moved, self._news = asyncio.Event(), asyncio.Event(), asyncio.Event()
+        self._updaters: dict[tuple[str, str], FileUpdater] = {}
+        self._notifiers: dict[str, ChangeNotifier] = {}
+        self._declared, self._allocations_changed, self._status_changed = (
+            asyncio.Event(),
+            asyncio.Event(),
+            asyncio.Event(),
+        )
 
     def update(self, snapshot: Snapshot) -> None:
         tasks = {task.key: task for task in snapshot.tasks if task.templates}
         self._tasks, self._whole = tasks, snapshot.whole
         self._declared.set()
-        self._moved.set()
+        self._allocations_changed.set()
 
     async def run(self) -> None:
         try:
@@ -65,74 +69,74 @@ class Engine:
                 self._group.create_task(self._follow_nomad(), name="template-allocations")
                 self._group.create_task(self._report(), name="template-status")
                 while await woken(self._declared, None):
-                    self._arrange()
+                    self._sync_updaters()
         finally:
-            await self._workshop.renderer.close()
+            await self._context.workers.close()
 
     async def _follow_nomad(self) -> None:
-        placements, logged = self._placements, set[str]()
+        allocations, logged = self._allocations, set[str]()
         while True:
-            await woken(self._moved, _RETRY if placements.problems else _RECHECK)
-            await placements.read(list(self._tasks.values()))
-            causes = {placements.problem(task) or placements.warning(task) for task in self._tasks.values()} - {""}
+            await woken(self._allocations_changed, _RETRY if allocations.problems else _RECHECK)
+            await allocations.read(list(self._tasks.values()))
+            causes = {allocations.problem(task) or allocations.warning(task) for task in self._tasks.values()} - {""}
             for cause in causes - logged:
                 log.warning("cannot follow a Nomad task", extra={"cause": cause})
             logged = causes
-            self._watches.follow(self._moved.set, placements.topics())
-            self._arrange()
+            self._watches.follow(self._allocations_changed.set, allocations.topics())
+            self._sync_updaters()
             if not self._dry_run:
-                await placements.tidy({destination for _, destination in self._followers})
+                await allocations.clean_up({destination for _, destination in self._updaters})
 
-    def _arrange(self) -> None:
-        outputs = {output.key: output for task in self._tasks.values() for output in self._placements.outputs(task)}
-        for key, follower in self._followers.items():
-            follower.update(outputs.get(key))
-        for key in outputs.keys() - self._followers.keys():
-            rendering = Rendering(self._workshop, self._replaced)
-            self._followers[key] = Follower(outputs[key], rendering, self._news.set, dry_run=self._dry_run)
+    def _sync_updaters(self) -> None:
+        outputs = {output.key: output for task in self._tasks.values() for output in self._allocations.outputs(task)}
+        for key, updater in self._updaters.items():
+            updater.update(outputs.get(key))
+        for key in outputs.keys() - self._updaters.keys():
+            renderer = FileRenderer(self._context, self._replaced)
+            self._updaters[key] = FileUpdater(outputs[key], renderer, self._status_changed.set, dry_run=self._dry_run)
             self._group.create_task(self._follow(key), name="template")
         # Also what an earlier run, or `render`, could not deliver.
-        for target, due in {} if self._dry_run else self._ledger.due().items():
+        for target, due in {} if self._dry_run else self._pending.by_target().items():
             if self._whole and task_and_allocation(target)[0] not in self._tasks:
-                self._ledger.settle(target, due)
-            elif self._followers_of(target):
-                self._messenger(target)
-        self._news.set()
+                self._pending.mark_delivered(target, due)
+            elif self._updaters_of(target):
+                self._notifier(target)
+        self._status_changed.set()
 
     async def _follow(self, key: tuple[str, str]) -> None:
-        await self._followers[key].run()
-        del self._followers[key]
-        self._moved.set()  # Its file may now be removed.
+        await self._updaters[key].run()
+        del self._updaters[key]
+        self._allocations_changed.set()  # Its file may now be removed.
 
-    def _replaced(self, output: Output) -> None:
+    def _replaced(self, output: OutputFile) -> None:
         for target in output.targets if output.template.change_mode != "noop" else ():
-            self._messenger(target.key).note(output.template.destination)
+            self._notifier(target.key).file_changed(output.template.destination)
 
-    def _messenger(self, target: str) -> Messenger:
-        if target not in self._messengers:
-            self._messengers[target] = Messenger(
-                target, partial(self._followers_of, target), self._ledger, self._news.set
+    def _notifier(self, target: str) -> ChangeNotifier:
+        if target not in self._notifiers:
+            self._notifiers[target] = ChangeNotifier(
+                target, partial(self._updaters_of, target), self._pending, self._status_changed.set
             )
             self._group.create_task(self._deliver(target), name="template-signal")
-        return self._messengers[target]
+        return self._notifiers[target]
 
     async def _deliver(self, target: str) -> None:
-        await self._messengers[target].run()
-        del self._messengers[target]
-        self._news.set()
+        await self._notifiers[target].run()
+        del self._notifiers[target]
+        self._status_changed.set()
 
-    def _followers_of(self, target: str) -> list[Follower]:
-        current = (follower for follower in self._followers.values() if not follower.retired)
-        return [follower for follower in current if any(t.key == target for t in follower.output.targets)]
+    def _updaters_of(self, target: str) -> list[FileUpdater]:
+        current = (updater for updater in self._updaters.values() if not updater.stopped)
+        return [updater for updater in current if any(t.key == target for t in updater.output.targets)]
 
     async def _report(self) -> None:
-        while await woken(self._news, None):
+        while await woken(self._status_changed, None):
             self._publish(list(self._states()))
             await asyncio.sleep(0.05)
 
-    def _states(self) -> Iterator[State]:
-        untold = {path: m.problem for m in self._messengers.values() if m.problem for path in m.undelivered}
-        for (key, path), follower in sorted(self._followers.items()):
-            if (task := self._tasks.get(key)) and not follower.retired:
-                problem = follower.problem or untold.get(path) or self._placements.problem(task)
-                yield State(task, path, problem, follower.rendered_at)
+    def _states(self) -> Iterator[FileStatus]:
+        undelivered = {path: m.problem for m in self._notifiers.values() if m.problem for path in m.undelivered}
+        for (key, path), updater in sorted(self._updaters.items()):
+            if (task := self._tasks.get(key)) and not updater.stopped:
+                problem = updater.problem or undelivered.get(path) or self._allocations.problem(task)
+                yield FileStatus(task, path, problem, updater.rendered_at)

@@ -11,27 +11,27 @@ from reconciler.clients.agents import Agents
 from reconciler.core.declared_task import DeclaredTask
 from reconciler.drivers.nomad import STARTING
 from reconciler.state.database import Database
-from reconciler.templates import destination
-from reconciler.templates.answers import Answers
-from reconciler.templates.changes import announce
-from reconciler.templates.ledger import Ledger
-from reconciler.templates.outputs import Output
-from reconciler.templates.placements import Placements
-from reconciler.templates.renderer import Renderer
-from reconciler.templates.rendering import Invalid, Rendering, Workshop, unwritable
-from reconciler.templates.source import TemplateFault
+from reconciler.templates.data.cache import QueryCache
+from reconciler.templates.language.source import TemplateError
+from reconciler.templates.local_allocations import LocalAllocations
+from reconciler.templates.render import destination
+from reconciler.templates.render.file_renderer import FileRenderer, RenderContext, ValidationFailed, unwritable
+from reconciler.templates.render.outputs import OutputFile
+from reconciler.templates.render.pending_changes import PendingChanges
+from reconciler.templates.render.worker_pool import WorkerPool
+from reconciler.templates.signal_task import signal_or_restart
 
 
 @dataclass
-class Result:
-    output: Output
+class RenderResult:
+    output: OutputFile
     outcome: Literal["unchanged", "written", "differs", "unplaced", "failed"] = "unchanged"
     problem: str = ""
     warning: str = ""
     # Only in a dry run, since they may hold secrets.
     old: bytes | None = None
     new: bytes | None = None
-    invalid: Invalid | None = None
+    invalid: ValidationFailed | None = None
 
     def difference(self) -> list[str]:
         """The lines of a unified diff."""
@@ -44,56 +44,56 @@ class Result:
 
 async def render_once(
     tasks: Collection[DeclaredTask], agents: Agents, database: Database, *, dry_run: bool
-) -> list[Result]:
+) -> list[RenderResult]:
     tasks = [task for task in tasks if task.templates]
-    workshop = Workshop(Answers(agents), Renderer(), Ledger(database))
-    placements = Placements(agents, workshop.ledger)
-    await placements.read(tasks)
+    context = RenderContext(QueryCache(agents), WorkerPool(), PendingChanges(database))
+    allocations = LocalAllocations(agents, context.pending)
+    await allocations.read(tasks)
     results = [
-        Result(output, problem=placements.problem(task), warning=placements.warning(task))
+        RenderResult(output, problem=allocations.problem(task), warning=allocations.warning(task))
         for task in tasks
-        for output in placements.outputs(task)
+        for output in allocations.outputs(task)
     ]
     try:
-        await asyncio.gather(*(_render(result, Rendering(workshop), dry_run) for result in results))
+        await asyncio.gather(*(_render(result, FileRenderer(context), dry_run) for result in results))
     finally:
-        await workshop.renderer.close()
+        await context.workers.close()
     if not dry_run:
-        await asyncio.gather(*(_tell(target, results, workshop.ledger) for target in workshop.ledger.due()))
-        await placements.tidy(())
+        await asyncio.gather(*(_notify(target, results, context.pending) for target in context.pending.by_target()))
+        await allocations.clean_up(())
     return results
 
 
-async def _render(result: Result, rendering: Rendering, dry_run: bool) -> None:
+async def _render(result: RenderResult, renderer: FileRenderer, dry_run: bool) -> None:
     output, path = result.output, Path(result.output.template.destination)
     try:
         if problem := result.problem or output.problem:
-            raise TemplateFault(problem)
+            raise TemplateError(problem)
         if not output.targets:
             result.outcome = "unplaced"
         elif not dry_run:
-            result.outcome = "written" if await rendering.write(output, await rendering.text(output)) else "unchanged"
+            result.outcome = "written" if await renderer.write(output, await renderer.text(output)) else "unchanged"
         else:
             result.old = destination.current(path)
-            result.new = await rendering.text(output)
+            result.new = await renderer.text(output)
             if result.new != result.old:
-                await rendering.rehearse(output, result.new)
-            if result.new != result.old or not destination.as_asked(path, output.template):
+                await renderer.validate_copy(output, result.new)
+            if result.new != result.old or not destination.has_owner_and_mode(path, output.template):
                 result.outcome = "differs"
-    except (TemplateFault, OSError) as error:
+    except (TemplateError, OSError) as error:
         result.outcome, result.problem = "failed", str(unwritable(path, error) if isinstance(error, OSError) else error)
-        result.invalid = error if dry_run and isinstance(error, Invalid) else None
+        result.invalid = error if dry_run and isinstance(error, ValidationFailed) else None
 
 
-async def _tell(key: str, results: list[Result], ledger: Ledger) -> None:
-    due = ledger.due().get(key, [])
+async def _notify(key: str, results: list[RenderResult], pending: PendingChanges) -> None:
+    due = pending.by_target().get(key, [])
     changed = {r.output.template.destination: r for r in results if any(t.key == key for t in r.output.targets)}
     changed = {path: result for path, result in changed.items() if path in due}
     if not changed:
         return
     driver = next(t.driver for result in changed.values() for t in result.output.targets if t.key == key)
-    told, failure = await announce(driver, [result.output.template for result in changed.values()])
-    ledger.settle(key, told)
-    for path in changed.keys() - told if failure is not STARTING else ():
+    notified, failure = await signal_or_restart(driver, [result.output.template for result in changed.values()])
+    pending.mark_delivered(key, notified)
+    for path in changed.keys() - notified if failure is not STARTING else ():
         result = changed[path]
         result.problem = result.problem or f"its task was not told, and the next run tries again: {failure}"

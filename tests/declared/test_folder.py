@@ -8,9 +8,9 @@ import pytest
 
 from reconciler.config.settings import Settings
 from reconciler.declared.folder import MAX_SIZE, JobFolder
+from reconciler.declared.host_node import host_node
 from reconciler.declared.jobs import Jobs
-from reconciler.declared.node import host_node
-from reconciler.declared.private import PrivateFolder
+from reconciler.declared.private_files import PrivateFolder
 from reconciler.state.database import Database
 from tests.declared.samples import HCL
 from tests.declared.site import job, service, write

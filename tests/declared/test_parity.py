@@ -4,8 +4,8 @@ import json
 import sys
 from pathlib import Path
 
-from reconciler.declared.node import host_node
-from reconciler.declared.translate import translate
+from reconciler.declared.host_node import host_node
+from reconciler.declared.parse.translate import translate
 from tests.declared.site import Site, script, write
 from tests.support.wait import eventually
 

@@ -8,20 +8,20 @@ from pathlib import Path
 import pytest
 
 from reconciler.core.memory import Memory
-from reconciler.declared.registrar import _Receipt
-from reconciler.lifecycle.eligibility import Marker
+from reconciler.declared.registrar import _Digests
+from reconciler.lifecycle.eligibility import EligibilityMarker
 from reconciler.state.database import FORMAT, Database
 from reconciler.state.documents import Document
 from reconciler.state.journal import Journal
-from reconciler.templates.ledger import _Entries
+from reconciler.templates.render.pending_changes import _Pending
 
 SHAPES = {
     "memory/node/dc1/host1": Memory,
     "cluster-id/dc1/global/": str,
-    "eligibility": Marker,
-    "declared/registered": dict[str, _Receipt],
+    "eligibility": EligibilityMarker,
+    "declared/registered": dict[str, _Digests],
     "declared/restarts": dict[str, dict[str, list[float]]],
-    "templates": _Entries,
+    "templates": _Pending,
 }
 
 

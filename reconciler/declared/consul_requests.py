@@ -1,0 +1,96 @@
+"""What Consul's agent is told about a service: the same as Nomad's client would tell it."""
+
+import hashlib
+import json
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from reconciler.core.address import Address
+from reconciler.core.duration import NANOSECONDS
+from reconciler.core.entry import DECLARED_PREFIX
+from reconciler.core.job import Check, Proxy, Service, SidecarService
+
+_TTL_SLACK = 31 * NANOSECONDS  # Nomad's. It is also the time that the daemon has for a restart.
+ConsulRequest = dict[str, Any]
+
+
+def service_request(entry_id: str, service: Service, host: str, port_of: Callable[[str], int]) -> ConsulRequest:
+    port = port_of(service.port_label)
+    request = {
+        "ID": entry_id,
+        "Name": service.name,
+        "Address": service.address or (host if port else ""),
+        "Port": port,
+        "Tags": list(service.tags),
+        "Meta": service.meta,
+        "EnableTagOverride": service.enable_tag_override,
+        "TaggedAddresses": {name: {"Address": at, "Port": port} for name, at in service.tagged_addresses.items()},
+        "Weights": service.weights.model_dump(by_alias=True) if service.weights else {"Passing": 1, "Warning": 1},
+        "Checks": [
+            _check(entry_id, check, Address(service.address or host, port_of(check.port_label) or port))
+            for check in service.checks
+        ],
+    }
+    if service.connect and (sidecar := service.connect.sidecar_service):
+        request["Connect"] = {"SidecarService": _sidecar(entry_id, sidecar, port, port_of(sidecar.port))}
+    elif service.connect:
+        request["Connect"] = {"Native": True}
+    return request
+
+
+def _check(entry_id: str, check: Check, at: Address) -> ConsulRequest:
+    request: ConsulRequest = {"Interval": _duration(check.interval), "Timeout": _duration(check.timeout)}
+    tls = {"TLSSkipVerify": check.tls_skip_verify, "TLSServerName": check.tls_server_name}
+    if check.type == "script":
+        # A script that is still within its timeout must not let the check lapse.
+        request = {"TTL": _duration(check.interval + max(_TTL_SLACK, check.timeout + NANOSECONDS))}
+    elif check.type == "tcp":
+        request["TCP"] = str(at)
+    elif check.type == "grpc":
+        request |= {"GRPC": f"{at}/{check.grpc_service}", "GRPCUseTLS": check.grpc_use_tls, **tls}
+    else:
+        url = f"{check.protocol or 'http'}://{at}/{check.path.removeprefix('/')}"
+        request |= {"HTTP": url, "Method": check.method, "Header": check.header, "Body": check.body, **tls}
+    request = _without_empty(
+        {
+            **request,
+            "Name": check.name,
+            "Notes": check.notes,
+            "Status": check.initial_status,
+            "SuccessBeforePassing": check.success_before_passing,
+            "FailuresBeforeWarning": check.failures_before_warning,
+            "FailuresBeforeCritical": check.failures_before_critical,
+        }
+    )
+    described = json.dumps([entry_id, request, check.command, check.args, check.task_name], sort_keys=True)
+    return request | {"CheckID": f"{DECLARED_PREFIX}check-{hashlib.sha256(described.encode()).hexdigest()[:40]}"}
+
+
+def _sidecar(entry_id: str, sidecar: SidecarService, service_port: int, port: int) -> ConsulRequest:
+    """With no port, Consul picks one. With no checks, it adds a TCP check and an alias of the service."""
+    proxy = sidecar.proxy or Proxy()
+    upstreams = [upstream.model_dump(by_alias=True, exclude_defaults=True, mode="json") for upstream in proxy.upstreams]
+    alias = {"Name": f"Connect Sidecar Aliasing {entry_id}", "AliasService": entry_id}
+    return _without_empty(
+        {
+            "Port": port,
+            "Tags": list(sidecar.tags),
+            "Meta": sidecar.meta,
+            "Checks": [alias] if sidecar.disable_default_tcp_check else [],
+            "Proxy": {
+                "LocalServiceAddress": proxy.local_service_address or "127.0.0.1",
+                "LocalServicePort": proxy.local_service_port or service_port,
+                "Upstreams": upstreams,
+                "Config": {"bind_address": "0.0.0.0", **proxy.model_dump(mode="json")["config"]},
+            },
+        }
+    )
+
+
+def _without_empty(fields: Mapping[str, Any]) -> ConsulRequest:
+    """An older Consul refuses a field that it does not know, even an empty one."""
+    return {name: value for name, value in fields.items() if value}
+
+
+def _duration(nanoseconds: int) -> str:
+    return f"{nanoseconds // 1_000_000}ms"

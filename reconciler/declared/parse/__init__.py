@@ -1,0 +1,1 @@
+"""Parses a job file, in HCL or JSON, into its tasks and Consul entries."""

@@ -1,0 +1,60 @@
+"""JSON with the line of each value and every repeat of a key, both of which `json.loads` drops."""
+
+import json
+import re
+from bisect import bisect_left
+
+from reconciler.declared.parse.syntax import Body, Item, JobFileError, SyntaxNode, Text, check_depth, parse_string
+
+_TOKEN = re.compile(r'"(?:[^"\\]++|\\.)*+"?|[\[\]{}]|[^\s\[\]{},:"]+')
+_VERBATIM = {"EmbeddedTmpl", "Body"}  # Nomad's API never interpolates these, so they have no escapes.
+
+
+def parse_json(text: str) -> Body:
+    if not text.strip():
+        return Body(())
+    ends = [match.start() for match in re.finditer("\n", text)]
+    tokens = [(match[0], bisect_left(ends, match.start()) + 1) for match in _TOKEN.finditer(text)]
+    depth = 0
+    for token, line in tokens:
+        depth += (token in {"[", "{"}) - (token in {"]", "}"})
+        check_depth(depth, line)
+        if token[0] in "-0123456789NI" and (len(token) > 40 or token.lstrip("-") in {"NaN", "Infinity"}):
+            raise JobFileError(line, f"{token[:40]} is not a usable number; write a smaller one, or a string")
+    try:
+        json.loads(text)
+    except json.JSONDecodeError as error:
+        fix = "JSON takes double quotes, no comments, and no comma before a closing bracket"
+        raise JobFileError(error.lineno, f"syntax error at column {error.colno}: {error.msg.lower()}; {fix}") from None
+    root = _value(tokens[::-1], "")
+    if not isinstance(root.value, Body):
+        raise JobFileError(root.line, 'this is not a job; write an object, as in {"Job": {...}}')
+    return root.value
+
+
+def _value(tokens: list[tuple[str, int]], key: str) -> SyntaxNode:
+    token, line = tokens.pop()
+    if token == "[":
+        nodes = []
+        while tokens[-1][0] != "]":
+            nodes.append(_value(tokens, key))
+        tokens.pop()
+        return SyntaxNode(tuple(nodes), line)
+    if token == "{":
+        items = []
+        while (member := tokens.pop())[0] != "}":
+            name = _string(*member)
+            items.append(Item(name, member[1], _value(tokens, name)))
+        return SyntaxNode(Body(tuple(items)), line)
+    if not token.startswith('"'):
+        value = json.loads(token)
+        return SyntaxNode(int(value) if isinstance(value, float) and value.is_integer() else value, line)
+    text = _string(token, line)
+    return SyntaxNode(Text(text), line) if key in _VERBATIM else parse_string(text, line, strict=False)
+
+
+def _string(token: str, line: int) -> str:
+    text: str = json.loads(token)
+    if re.search("[\ud800-\udfff]", text):
+        raise JobFileError(line, "this string has half of a surrogate pair; write the character itself")
+    return text

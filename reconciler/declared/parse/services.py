@@ -1,0 +1,106 @@
+"""A `service` block as the model of Nomad's API, with Nomad's defaults, and refused where Nomad or Consul would."""
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from reconciler.core.duration import NANOSECONDS
+from reconciler.core.environment import interpolate
+from reconciler.core.job import Check, CheckRestart, Connect, Service, Weights
+from reconciler.declared.parse.blocks import Block
+from reconciler.declared.parse.syntax import JobFileError, quoted
+
+_NAME = re.compile(r"[A-Za-z0-9]([A-Za-z0-9-]{0,61}[A-Za-z0-9])?")
+_META_KEY = re.compile(r"(?!consul-)[A-Za-z0-9_-]{1,128}")
+_MIN_DURATION = NANOSECONDS // 10
+_RENAMED = {"port": "port_label", "task": "task_name"}
+_THRESHOLDS = ("success_before_passing", "failures_before_warning", "failures_before_critical")
+
+
+def name_parts(job: str, group: str, task: str | None) -> dict[str, str]:
+    """What Nomad expands in a service's name when the job is submitted."""
+    parts = {"JOB": job, "TASKGROUP": group, **({"TASK": task} if task else {})}
+    return parts | {"BASE": "-".join(parts.values())}
+
+
+def service_of(block: Block, parts: Mapping[str, str]) -> Service:
+    name = interpolate(block.values.get("name") or "${BASE}", parts)
+    weights = block.one("weights")
+    return Service(
+        **_fields(block) | {"name": name},
+        weights=weights and Weights(**weights.values),
+        checks=tuple(_check(check, block, name) for check in block.all("check")),
+        connect=_connect(block),
+    )
+
+
+def _fields(block: Block) -> dict[str, Any]:
+    return {_RENAMED.get(name, name): value for name, value in block.values.items() if name != "address_mode"}
+
+
+def _check(block: Block, service: Block, service_name: str) -> Check:
+    kind = block.require("type", '"http"')
+    for name, example in (("interval", '"10s"'), ("timeout", '"2s"')):
+        if block.require(name, example) < _MIN_DURATION:
+            raise block.error(name, f"{quoted(name)} is too short; write at least 100ms")
+    if kind == "http":
+        block.require("path", '"/health"')
+    if kind == "script":
+        block.require("command", '"/usr/local/bin/probe"')
+        for name in block.values.keys() & _THRESHOLDS:
+            raise block.error(name, f"Consul does not apply {quoted(name)} to a script check; remove it")
+    restart: dict[str, Any] = {}
+    for each in (*service.all("check_restart"), *block.all("check_restart")):
+        restart |= each.values
+    return Check(
+        **_fields(block) | {"name": block.values.get("name") or f'service: "{service_name}" check'},
+        check_restart=CheckRestart(**{"grace": NANOSECONDS} | restart) if restart.get("limit") else None,
+    )
+
+
+def _connect(service: Block) -> Connect | None:
+    block = service.one("connect")
+    if block is None:
+        return None
+    sidecar = block.one("sidecar_service")
+    if bool(sidecar) == bool(block.values.get("native")):
+        raise JobFileError(
+            block.line, "connect needs either native = true or a sidecar_service block; give exactly one"
+        )
+    for upstream in block.walk():
+        if upstream.kind == "upstreams":
+            upstream.require("destination_name", '"db"')
+            upstream.require("local_bind_port", "5432")
+    if sidecar:
+        service.require("port", '"http"')
+    return Connect.model_validate(_nested(block))
+
+
+def _nested(block: Block) -> dict[str, Any]:
+    children = {kind: [_nested(child) for child in blocks] for kind, blocks in block.blocks.items()}
+    return block.values | {kind: found if kind == "upstreams" else found[0] for kind, found in children.items()}
+
+
+def check_interpolated(service: Service, block: Block) -> None:
+    if not _NAME.fullmatch(service.name):
+        fix = "use at most 63 letters, digits and inner hyphens"
+        raise block.error("name", f"{quoted(service.name)} is not a valid service name; {fix}")
+    if service.connect and service.name != service.name.lower():
+        raise block.error("name", "Consul gives no identity to a name with capitals; write it in lower case")
+    sidecar = service.connect and service.connect.sidecar_service
+    for meta in (service.meta, sidecar.meta if sidecar else {}):
+        for count, (key, value) in enumerate(meta.items(), 1):
+            if count > 64 or not _META_KEY.fullmatch(key) or len(value.encode()) > 512:
+                rules = "use at most 64 keys of letters, digits, _ and -, not consul-*, with values up to 512 bytes"
+                raise block.error("meta", f"Consul would refuse the meta key {quoted(key)}; {rules}")
+    for check, its_block in zip(service.checks, block.all("check"), strict=True):
+        if check.type == "http" and "://" in check.path.partition("?")[0]:
+            raise its_block.error("path", 'the path must not be a whole URL; write it as in "/health"')
+    bound: set[object] = set()
+    for upstream in sidecar.proxy.upstreams if sidecar and sidecar.proxy else ():
+        target = (upstream.destination_name, upstream.datacenter, upstream.destination_peer)
+        listener = (upstream.local_bind_address or "127.0.0.1", upstream.local_bind_port)
+        if bound & {target, listener}:
+            what = f"the upstream {quoted(upstream.destination_name)} or its port is repeated"
+            raise JobFileError(block.all("connect")[0].line, f"{what}; give each upstream its own name and port")
+        bound |= {target, listener}

@@ -1,0 +1,138 @@
+"""A `task` block's driver, restart policy and templates."""
+
+import os
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from reconciler.core.declared_task import (
+    ChangeScript,
+    CommandConfig,
+    DriverConfig,
+    NomadConfig,
+    Origin,
+    SystemdConfig,
+    Template,
+    Wait,
+)
+from reconciler.core.duration import NANOSECONDS
+from reconciler.core.environment import interpolate
+from reconciler.core.job import RestartPolicy
+from reconciler.declared.parse.blocks import Block
+from reconciler.declared.parse.syntax import JobFileError, quoted
+
+_CONFIG = {
+    "systemd": {"unit": '"haproxy.service"'},
+    "command": {"running": '["pgrep", "-x", "haproxy"]', "exec": "", "signal": "", "restart": ""},
+    "nomad": {"job": '"edge"', "task": '"haproxy"', "namespace": ""},
+}
+_UNIT = re.compile(r"[A-Za-z0-9:_.@\\-]{1,255}")  # systemctl would take `*` for a pattern.
+_NEEDED_FOR = {"signal": "signal", "restart": "restart", "script": "exec"}
+
+
+def driver_config(task: Block, known: Mapping[str, str]) -> DriverConfig:
+    driver = task.require("driver", '"systemd"')
+    block, keys = task.one("config") or Block("config", "", task.line), _CONFIG[driver]
+    for name in block.values:
+        if name not in keys:
+            raise block.error(name, f"the {driver} driver has no {quoted(name)}; its config takes {', '.join(keys)}")
+    for name, example in keys.items():
+        if example:
+            block.require(name, example)
+    values = _resolved(block, known, *keys)
+    if driver == "nomad":
+        return NomadConfig(**values)
+    if driver == "command":
+        return CommandConfig(**values)
+    if not _UNIT.fullmatch(values["unit"]):
+        raise block.error("unit", f'{quoted(values["unit"])} is not the name of a unit; write it as "haproxy.service"')
+    return SystemdConfig(**values)
+
+
+def require_command(config: DriverConfig, name: str, line: int, what: str) -> None:
+    if isinstance(config, CommandConfig) and not getattr(config, name):
+        raise JobFileError(line, f"{what} needs the task's {quoted(name)} command; add {name} = [...] to its config")
+
+
+def restart_policy(group: Block, task: Block) -> RestartPolicy:
+    values: dict[str, Any] = {}
+    for block in (*group.all("restart"), *task.all("restart")):
+        values |= block.values
+        if values.get("interval") == 0:
+            raise block.error("interval", 'an interval of 0 would not limit restarts; write one such as "30m"')
+    return RestartPolicy(**values)
+
+
+def template_of(block: Block, config: DriverConfig, known: Mapping[str, str] | None, file: Path) -> Template:
+    """`known` is None where each allocation has its own variables."""
+    if block.values.get("env"):
+        fix = 'render a file, name it in the unit\'s EnvironmentFile=, and use change_mode = "restart"'
+        raise block.error("env", f"env = true is not supported, since no task is started here; {fix}")
+    if block.values.get("once"):
+        raise block.error("once", "once = true is not supported; remove it, or use the `render` command")
+    if ("source" in block.values) == ("data" in block.values):
+        raise block.error("data", 'a template needs either "source" or "data"; give exactly one')
+    block.require("destination", '"/etc/haproxy/haproxy.cfg"')
+    values = {name: value for name, value in block.values.items() if name not in {"env", "once"}}
+    values |= _resolved(block, known, "source", "destination", "validate")
+    if not values["destination"].startswith("/") or values["destination"].endswith("/"):
+        why = "there is no task folder here; write the file's absolute path"
+        raise block.error("destination", f"{quoted(values['destination'])} cannot be a destination: {why}")
+    values["destination"] = os.path.normpath(values["destination"])
+    if values["destination"] == os.path.normpath(file.absolute()):
+        raise block.error("destination", "the template would overwrite this job file; name another file")
+    if "source" in values:
+        block.require("source", '"haproxy.cfg.tmpl"')
+        values["source"] = str(file.absolute().parent / values["source"])
+        if os.path.normpath(values["source"]) == values["destination"]:
+            raise block.error("destination", "the template would overwrite its own source; name another file")
+    for name in ("uid", "gid"):
+        if values.get(name) == -1:
+            del values[name]
+    for name in values.keys() & {"left_delimiter", "right_delimiter"}:
+        block.require(name, '"[["' if name == "left_delimiter" else '"]]"')
+    if "splay" in values:
+        values["splay"] /= NANOSECONDS
+    if wait := block.one("wait"):
+        values["wait"] = _wait(wait)
+    line = block.nodes["data"].line if "data" in values else block.line
+    template = Template(**values, change_script=_change_script(block, known), origin=Origin(str(file), line))
+    if template.change_mode == "signal":
+        block.require("change_signal", '"SIGHUP"')
+    if template.change_mode == "script" and isinstance(config, NomadConfig):
+        raise block.error("change_mode", 'a script cannot be run in a task that Nomad runs; use "signal" or "restart"')
+    if name := _NEEDED_FOR.get(template.change_mode, ""):
+        require_command(config, name, block.line, f"change_mode = {quoted(template.change_mode)}")
+    return template
+
+
+def _wait(block: Block) -> Wait:
+    least = block.values.get("min", 5 * NANOSECONDS) / NANOSECONDS
+    most = block.values["max"] / NANOSECONDS if "max" in block.values else 4 * least
+    if most < least:
+        raise block.error("max", '"max" is less than "min"; raise it')
+    return Wait(least, most)
+
+
+def _change_script(template: Block, known: Mapping[str, str] | None) -> ChangeScript | None:
+    block = template.one("change_script")
+    if block is None:
+        if template.values.get("change_mode") == "script":
+            raise template.error("change_mode", 'there is no script to run; add change_script { command = "..." }')
+        return None
+    block.require("command", '"/usr/local/bin/reload"')
+    values = block.values | _resolved(block, known, "command", "args")
+    values["timeout"] = values.get("timeout", 0) / NANOSECONDS or 5.0
+    return ChangeScript(**values)
+
+
+def _resolved(block: Block, known: Mapping[str, str] | None, *names: str) -> dict[str, Any]:
+    if known is None:
+        return {}
+    block.check_variables(set(known), *names)
+    return {
+        name: interpolate(value, known) if isinstance(value, str) else tuple(interpolate(part, known) for part in value)
+        for name, value in block.values.items()
+        if name in names
+    }

@@ -1,0 +1,78 @@
+"""The changes that `install-units` makes to a host, as values, so a dry run shows exactly what a real run does."""
+
+import os
+import shlex
+import shutil
+import subprocess
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from reconciler.core.errors import ReconcilerError
+from reconciler.host.processes import child_environment
+
+_COMMAND_TIMEOUT = 180  # Stopping the units runs their hooks.
+
+
+@dataclass(frozen=True)
+class InstallStep:
+    description: str
+    action: Callable[[], object] = field(compare=False)
+    text: str = ""  # The content of the file, if the step writes one.
+
+    def apply(self) -> None:
+        try:
+            self.action()
+        except (OSError, LookupError, subprocess.SubprocessError) as error:
+            fix = "fix that and run the command again, which is safe"
+            raise ReconcilerError(f"could not {self.description}: {error}; {fix}") from error
+
+
+def write(path: Path, text: str) -> InstallStep:
+    def action() -> None:
+        # systemd must never read half a unit, and it ignores hidden files.
+        draft = path.with_name(f".{path.name}.new")
+        try:
+            with draft.open("w", encoding="utf-8") as file:
+                os.fchmod(file.fileno(), 0o644)
+                file.write(text)
+                file.flush()
+                os.fsync(file.fileno())
+            draft.replace(path)
+        finally:
+            draft.unlink(missing_ok=True)
+
+    return InstallStep(f"write {path}", action, text)
+
+
+def make_folder(path: Path, mode: int = 0o755, owner: str = "root") -> InstallStep:
+    def action() -> None:
+        path.mkdir(parents=True, exist_ok=True)
+        path.chmod(mode)
+        shutil.chown(path, owner, owner)
+
+    return InstallStep(f"create {path}/ ({owner}, {mode:04o})", action)
+
+
+def link(path: Path, target: Path) -> InstallStep:
+    return InstallStep(f"link {path} to {target}", lambda: path.symlink_to(target))
+
+
+def back_up(path: Path) -> InstallStep:
+    copy = path.with_name(f"{path.name}.edited")
+    return InstallStep(f"save {path}, which was edited, as {copy.name}", lambda: shutil.copy2(path, copy))
+
+
+def delete(path: Path) -> InstallStep:
+    return InstallStep(
+        f"delete {path}", lambda: path.rmdir() if path.is_dir() and not path.is_symlink() else path.unlink()
+    )
+
+
+def run(*argv: str) -> InstallStep:
+    def action() -> None:
+        done = subprocess.run(argv, env=child_environment(), capture_output=True, timeout=_COMMAND_TIMEOUT, check=False)
+        if done.returncode:
+            raise subprocess.SubprocessError(done.stderr.decode(errors="replace").strip() or done.returncode)
+
+    return InstallStep(f"run {shlex.join(argv)}", action)

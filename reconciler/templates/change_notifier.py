@@ -1,0 +1,78 @@
+"""Delivers what is due to one running copy of a task, until it has arrived."""
+
+import asyncio
+import logging
+import random
+import time
+from collections.abc import Callable
+
+from reconciler.drivers.nomad import STARTING
+from reconciler.templates.file_updater import FileUpdater
+from reconciler.templates.render.pending_changes import PendingChanges
+from reconciler.templates.signal_task import signal_or_restart
+
+log = logging.getLogger(__name__)
+
+_QUIET_PERIOD = 0.5  # Changes this close to each other are told once.
+_MAX_DELAY = 5.0  # Files that never rest must not put the signal off for ever.
+_MAX_RETRY = 30.0
+
+
+class ChangeNotifier:
+    def __init__(
+        self, key: str, updaters: Callable[[], list[FileUpdater]], pending: PendingChanges, report: Callable[[], None]
+    ) -> None:
+        """`followers` gives those whose files this target reads."""
+        self._key, self._updaters, self._pending, self._report = key, updaters, pending, report
+        self._changed_at = time.monotonic()
+        self._changed_since: set[str] = set()
+        self.problem = ""
+        self.undelivered: set[str] = set()
+
+    def file_changed(self, destination: str) -> None:
+        self._changed_at = time.monotonic()
+        self._changed_since.add(destination)
+
+    async def run(self) -> None:
+        pause = 0.0
+        while self._due() and self._updaters():
+            splay = max((f.output.template.splay for f in self._changed(self._due())), default=0)
+            await asyncio.sleep(pause or random.uniform(0, splay))
+            await self._wait_until_quiet()
+            pause = await self._deliver(pause)
+
+    async def _wait_until_quiet(self) -> None:
+        latest = time.monotonic() + _MAX_DELAY
+        while (now := time.monotonic()) < latest:
+            if now - self._changed_at >= _QUIET_PERIOD and not any(updater.busy for updater in self._updaters()):
+                return
+            await asyncio.sleep(0.05)
+
+    async def _deliver(self, pause: float) -> float:
+        """Gives the time until the next try, or zero."""
+        due = self._due()
+        target = next((t for f in self._updaters() for t in f.output.targets if t.key == self._key), None)
+        if target is None:
+            return 0.0
+        templates = [updater.output.template for updater in self._changed(due)]
+        self._changed_since.clear()
+        notified, failure = await signal_or_restart(target.driver, templates) if templates else ([], None)
+        self.undelivered = {template.destination for template in templates}.difference(notified)
+        # A file that changed again meanwhile may have been read too early.
+        self._pending.mark_delivered(self._key, set(due) - self.undelivered - self._changed_since)
+
+        fields = {"task": target.task, **({"allocation": target.allocation} if target.allocation else {})}
+        problem = f"its task was not told of the change: {failure}" if failure and failure is not STARTING else ""
+        if problem and problem != self.problem:
+            log.warning("cannot tell the task; trying again", extra={**fields, "cause": str(failure)})
+        elif notified and not failure:
+            log.info("template change delivered", extra={**fields, "files": len(notified)})
+        self.problem = problem
+        self._report()
+        return min(pause * 2 or 1, _MAX_RETRY) if problem else 1.0 if failure else 0.0
+
+    def _due(self) -> list[str]:
+        return self._pending.by_target().get(self._key, [])
+
+    def _changed(self, due: list[str]) -> list[FileUpdater]:
+        return [updater for updater in self._updaters() if updater.output.template.destination in due]

@@ -1,0 +1,85 @@
+"""Files that templates read, followed by polling: one `stat` sees a rename, a new symlink and a rewrite alike."""
+
+import fcntl
+import os
+import signal
+import stat
+import time
+
+from reconciler.config.files import Stamp, stamp
+from reconciler.core.read import Fault, Unknown
+from reconciler.templates.language.go_values import to_text
+from reconciler.templates.language.limits import OUTPUT_BYTES, mebibytes
+
+_QUIET_PERIOD = 1.0  # Half of a file is often a valid template, so one that is being written must be left alone.
+_MAX_WRITE_SECONDS = 30.0
+
+
+class WatchedFile:
+    def __init__(self, path: str) -> None:
+        self.path = path
+        self._read: Stamp | None = None
+        self._seen: Stamp | None = None
+        self._seen_at = self._up_to_date_at = time.monotonic()
+
+    def poll(self) -> str | Unknown | None:
+        """The text, once the file has changed and its writer is done. None if there is no news."""
+        current, now = stamp(self.path), time.monotonic()
+        if current == self._read:
+            self._seen, self._up_to_date_at = current, now
+            return None
+        if current != self._seen:
+            # At first sight only the file's own clock can say for how long it has been still.
+            age = abs(time.time() - current[-1] / 1e9) if self._seen is None else 0.0
+            self._seen, self._seen_at = current, now - age
+        if now - self._seen_at >= _QUIET_PERIOD and (text := self._read_complete(current)) is not None:
+            # What cannot be read is tried again: the cause may lie outside the file.
+            self._read, self._up_to_date_at = current if isinstance(text, str) else None, now
+            return text
+        if now - self._up_to_date_at > _MAX_WRITE_SECONDS:
+            self._read = None
+            return Unknown(Fault.LOCAL, f"{self.path} is still being written", "have its writer finish and close it")
+        return None
+
+    def _read_complete(self, expected: Stamp) -> str | Unknown | None:
+        try:
+            descriptor = os.open(self.path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOCTTY)
+        except (OSError, ValueError) as error:
+            why = getattr(error, "strerror", None) or error
+            return Unknown(Fault.LOCAL, f"{self.path} cannot be read: {why}", "check its path and mode")
+        try:
+            if not stat.S_ISREG(os.fstat(descriptor).st_mode):
+                return Unknown(Fault.LOCAL, f"{self.path} is not a regular file")
+            if _open_for_writing(descriptor):
+                return None
+            with os.fdopen(descriptor, "rb", closefd=False) as file:
+                data = file.read(OUTPUT_BYTES + 1)
+            if len(data) > OUTPUT_BYTES:
+                return Unknown(Fault.LOCAL, f"{self.path} is over {mebibytes(OUTPUT_BYTES)}")
+            return to_text(data) if stamp(descriptor) == expected else None
+        except OSError as error:
+            return Unknown(Fault.LOCAL, f"{self.path} cannot be read: {error.strerror}")
+        finally:
+            os.close(descriptor)
+
+
+def _open_for_writing(descriptor: int) -> bool:
+    """Linux refuses a read lease while any process has the file open for writing. Only root and the owner may ask."""
+    try:
+        # A writer that arrives during the lease would send SIGIO, which ends a process. SIGURG is ignored.
+        fcntl.fcntl(descriptor, fcntl.F_SETSIG, signal.SIGURG)
+        fcntl.fcntl(descriptor, fcntl.F_SETLEASE, fcntl.F_RDLCK)
+        fcntl.fcntl(descriptor, fcntl.F_SETLEASE, fcntl.F_UNLCK)
+    except BlockingIOError:
+        # NFS gives the same refusal for a file that it has no delegation for.
+        return not _on_a_network(descriptor)
+    except OSError:
+        pass
+    return False
+
+
+def _on_a_network(descriptor: int) -> bool:
+    device = os.fstat(descriptor).st_dev
+    number = f"{os.major(device)}:{os.minor(device)}"
+    with open("/proc/self/mountinfo", errors="replace") as mounts:  # noqa: PTH123
+        return any(m.split()[2] == number and m.split(" - ")[1].startswith(("nfs", "cifs", "smb")) for m in mounts)

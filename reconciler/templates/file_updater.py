@@ -1,0 +1,100 @@
+"""Keeps one file true to its template, for as long as it is declared."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Callable
+
+from reconciler.config.files import Stamp, stamp
+from reconciler.host.events import woken
+from reconciler.templates.language.source import TemplateError
+from reconciler.templates.render.file_renderer import FileRenderer
+from reconciler.templates.render.outputs import OutputFile
+from reconciler.templates.render.worker_pool import LimitExceeded
+
+log = logging.getLogger(__name__)
+
+_FILE_CHECK_INTERVAL = 5.0  # For one that was deleted or edited by hand.
+_MAX_RETRY = 15.0
+_RETRY_AFTER_LIMIT = 300.0
+
+
+class FileUpdater:
+    def __init__(
+        self, output: OutputFile, renderer: FileRenderer, report: Callable[[], None], *, dry_run: bool
+    ) -> None:
+        self.output = output
+        self.problem = ""
+        self.rendered_at: float | None = None
+        self.stopped = False
+        self._renderer, self._report, self._dry_run = renderer, report, dry_run
+        self._working = True
+        self._written: Stamp | None = None
+
+    @property
+    def busy(self) -> bool:
+        return self._working or self._renderer.stale.is_set()
+
+    def update(self, output: OutputFile | None) -> None:
+        """None ends it, though never in the middle of a write."""
+        if output != self.output or self.stopped:
+            self._renderer.stale.set()
+        self.output, self.stopped = output or self.output, output is None
+
+    async def run(self) -> None:
+        pause = 0.0
+        while not self.stopped:
+            self._renderer.stale.clear()
+            error = await self._render()
+            self._set_problem(str(error or ""))
+            self._working = False
+            pause = _RETRY_AFTER_LIMIT if isinstance(error, LimitExceeded) else min(pause * 2 or 1, _MAX_RETRY)
+            if error:
+                await woken(self._renderer.stale, pause)
+            else:
+                pause = 0.0
+                await self._until_stale()
+            self._working = True
+            await self._wait_until_quiet()
+        self._renderer.close()
+
+    async def _render(self) -> TemplateError | None:
+        output = self.output
+        if not output.targets and not output.problem:
+            self._renderer.close()
+            return None
+        try:
+            text = await self._renderer.text(output)
+            if self._dry_run or self.stopped:
+                return None
+            if await self._renderer.write(output, text):
+                log.info("template rendered", extra={"task": output.task, "destination": output.template.destination})
+        except TemplateError as error:
+            return error
+        except Exception as error:  # A bug here must not end the sweep. The error's text could quote a value.
+            return TemplateError(f"rendering failed with {type(error).__name__}; please report this")
+        self.rendered_at = time.time()
+        self._written = await asyncio.to_thread(stamp, output.template.destination)
+        return None
+
+    async def _until_stale(self) -> None:
+        while not await woken(self._renderer.stale, _FILE_CHECK_INTERVAL):
+            if self._written and self._written != await asyncio.to_thread(stamp, self.output.template.destination):
+                return
+
+    async def _wait_until_quiet(self) -> None:
+        wait = self.output.template.wait
+        if wait and wait.min and self.rendered_at:  # Nothing waits for its first file.
+            latest = time.monotonic() + wait.max
+            while not self.stopped and (left := latest - time.monotonic()) > 0:
+                if not await woken(self._renderer.stale, min(wait.min, left)):
+                    break
+
+    def _set_problem(self, problem: str) -> None:
+        fields = {"task": self.output.task, "destination": self.output.template.destination}
+        if problem and problem != self.problem:
+            log.warning("template failed; its file stays as it is", extra={**fields, "cause": problem})
+        elif self.problem and not problem:
+            log.info("template recovered", extra=fields)
+        self.problem = problem
+        self._report()

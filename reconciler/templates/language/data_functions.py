@@ -1,0 +1,192 @@
+"""The functions that read data. They do no I/O: they look in a snapshot, and note what they were asked for.
+
+What the snapshot lacks is answered with a placeholder, so that one run finds as many queries as it can. The text of
+such a run is thrown away.
+"""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from reconciler.templates.language import records
+from reconciler.templates.language.go_values import GoStruct, TypedMap
+from reconciler.templates.language.query import FunctionError, Query, QueryKind, parse
+
+MAX_QUERIES = 10_000
+
+
+@dataclass
+class TemplateInputs:
+    """What one run may see, and what it has asked for."""
+
+    answers: Mapping[Query, Any] = field(default_factory=dict)  # The agent's JSON; None for what does not exist.
+    environment: Mapping[str, str] = field(default_factory=dict)
+    namespace: str = ""
+    used: dict[Query, None] = field(default_factory=dict)
+    scratch: dict[str, Any] = field(default_factory=dict)
+
+
+class DataFunctions:
+    def __init__(self) -> None:
+        self.inputs = TemplateInputs()
+
+    def functions(self) -> dict[str, Callable[..., object]]:
+        return {
+            "env": self.env,
+            "envOrDefault": self.env_or_default,
+            "mustEnv": self.must_env,
+            "file": self.file,
+            "key": self.key,
+            "keyExists": self.key_exists,
+            "keyOrDefault": self.key_or_default,
+            "ls": self._pairs(_at_the_top, required=False),
+            "safeLs": self._pairs(_at_the_top, required=True),
+            "tree": self._pairs(_not_a_folder, required=False),
+            "safeTree": self._pairs(_not_a_folder, required=True),
+            "service": self._instances(QueryKind.SERVICE),
+            "connect": self._instances(QueryKind.CONNECT),
+            "services": self.services,
+            "node": self.node,
+            "nodes": self.nodes,
+            "datacenters": self.datacenters,
+            "nomadService": self.nomad_service,
+            "nomadServices": self.nomad_services,
+            "nomadVar": self.nomad_var,
+            "nomadVarExists": self.nomad_var_exists,
+            "nomadVarList": self._variables(required=False),
+            "nomadVarListSafe": self._variables(required=True),
+        }
+
+    def env(self, name: str) -> str:
+        return self.env_or_default(name, "")
+
+    def env_or_default(self, name: str, default: str) -> str:
+        return self.inputs.environment.get(name, default)
+
+    def must_env(self, name: str) -> str:
+        if not self.env(name):
+            raise FunctionError(f"the variable {name} is empty; set it in the task's env block")
+        return self.env(name)
+
+    def file(self, path: str) -> str:
+        if path and not path.strip().startswith("/"):
+            raise FunctionError("the path must be absolute")
+        return str(self._answer(Query(QueryKind.FILE, path.strip())) or "") if path else ""
+
+    def key(self, path: str) -> str:
+        pair = path and self._existing(self._query(QueryKind.KEY, path), "keyOrDefault")
+        return records.value_of(pair) if pair else ""
+
+    def key_exists(self, path: str) -> bool:
+        return bool(path and self._answer(self._query(QueryKind.KEY, path)))
+
+    def key_or_default(self, path: str, default: str) -> str:
+        pair = path and self._answer(self._query(QueryKind.KEY, path))
+        return (records.value_of(pair) if pair else "") or default
+
+    def services(self, *words: str) -> list[GoStruct]:
+        found = self._answer(self._query(QueryKind.SERVICES, "".join(words))) or {}
+        return [records.service_summary(name, found[name]) for name in sorted(found)]
+
+    def node(self, *words: str) -> GoStruct:
+        return records.catalog_node(self._answer(self._query(QueryKind.NODE, "".join(words))))
+
+    def nodes(self, *words: str) -> list[GoStruct]:
+        query = self._query(QueryKind.NODES, "".join(words))
+        return _ordered(query, [records.node(raw) for raw in self._answer(query) or []], "Node", "Address")
+
+    def datacenters(self) -> list[str]:
+        return sorted(self._answer(Query(QueryKind.DATACENTERS)) or [])
+
+    def nomad_service(self, *arguments: object) -> list[GoStruct]:
+        match arguments:
+            case [str(text)]:
+                choice: tuple[tuple[str, str], ...] = ()
+            case [int(count), str(key), str(text)]:
+                choice = (("choose", f"{count}|{key}"),)
+            case _:
+                raise FunctionError("it takes a query, or a count, a key and a query")
+        query, tag, _ = parse(QueryKind.NOMAD_SERVICE, text, self.inputs.namespace)
+        found = self._answer(query._replace(parameters=choice + query.parameters)) or []
+        return [records.nomad_service(raw) for raw in found if not tag or tag in (raw.get("Tags") or ())]
+
+    def nomad_services(self, *words: str) -> list[GoStruct]:
+        namespaces = self._answer(self._query(QueryKind.NOMAD_SERVICES, "".join(words)))
+        found = sorted(namespaces[0]["Services"] if namespaces else [], key=lambda raw: raw["ServiceName"])
+        return [records.service_summary(raw["ServiceName"], raw.get("Tags")) for raw in found]
+
+    def nomad_var(self, path: str) -> TypedMap:
+        raw = path and self._existing(self._query(QueryKind.NOMAD_VAR, path), "nomadVarExists")
+        return records.variable_items(raw or {})
+
+    def nomad_var_exists(self, path: str) -> bool:
+        return bool(path and self._answer(self._query(QueryKind.NOMAD_VAR, path)))
+
+    def _pairs(self, wanted: Callable[[str], bool], *, required: bool) -> Callable[..., object]:
+        def pairs(prefix: str) -> list[GoStruct]:
+            if not prefix:
+                return []
+            query = self._query(QueryKind.TREE, prefix)
+            found = (records.key_pair(raw, query.name) for raw in self._answer(query) or [])
+            return self._not_empty(query, [pair for pair in found if wanted(pair.fields["Key"])], required)
+
+        return pairs
+
+    def _variables(self, *, required: bool) -> Callable[..., object]:
+        def variables(prefix: str = "") -> list[GoStruct]:
+            query = self._query(QueryKind.NOMAD_VAR_LIST, prefix)
+            return self._not_empty(query, [records.variable_metadata(r) for r in self._answer(query) or []], required)
+
+        return variables
+
+    def _instances(self, kind: QueryKind) -> Callable[..., object]:
+        def instances(*words: str) -> list[GoStruct]:
+            if not words or not words[0]:
+                return []
+            query, tag, statuses = parse(kind, "|".join(words))
+            selected = [
+                instance
+                for instance in map(records.health_service, self._answer(query) or [])
+                if statuses & {"any", instance.fields["Status"]}
+                # Consul matches tags in any case.
+                and (not tag or tag.lower() in map(str.lower, instance.fields["Tags"]))
+            ]
+            return _ordered(query, selected, "Node", "ID")
+
+        return instances
+
+    def _query(self, kind: QueryKind, text: str) -> Query:
+        return parse(kind, text, self.inputs.namespace).query
+
+    def _answer(self, query: Query) -> Any:
+        if query not in self.inputs.used and len(self.inputs.used) >= MAX_QUERIES:
+            raise FunctionError(
+                f"a template can ask for at most {MAX_QUERIES} things; read many keys at once with tree"
+            )
+        self.inputs.used[query] = None
+        return self.inputs.answers.get(query)
+
+    def _existing(self, query: Query, instead: str) -> Any:
+        answer = self._answer(query)
+        if answer is None and query in self.inputs.answers:
+            raise FunctionError(f"{query} does not exist; create it, or use {instead}")
+        return answer
+
+    def _not_empty(self, query: Query, found: list[GoStruct], required: bool) -> list[GoStruct]:
+        if required and not found and query in self.inputs.answers:
+            raise FunctionError(f"there is nothing under {query.name!r} yet")
+        return found
+
+
+def _at_the_top(key: str) -> bool:
+    return key != "" and "/" not in key
+
+
+def _not_a_folder(key: str) -> bool:
+    return key != "" and not key.endswith("/")
+
+
+def _ordered(query: Query, found: list[GoStruct], *fields: str) -> list[GoStruct]:
+    if "near" in dict(query.parameters):
+        return found
+    return sorted(found, key=lambda record: [record.fields[name] for name in fields])

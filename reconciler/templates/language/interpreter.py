@@ -1,0 +1,154 @@
+"""consul-template's language on gotpl. It is the only way to gotpl, and always runs it under a sandbox policy."""
+
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any
+
+import gotpl
+from gotpl.funcs.sprig import hermetic_text_func_map
+from gotpl.runtime.callables import TemplateCallArityError, TemplateCallTypeError
+from gotpl.runtime.values import INVALID
+
+from reconciler.templates.language import collection_functions, gotpl_patches, scalar_functions
+from reconciler.templates.language.data_functions import DataFunctions, TemplateInputs
+from reconciler.templates.language.go_values import missing_is_error, to_bytes
+from reconciler.templates.language.gotpl_patches import BUILT_INS, offset_before, parenthesised
+from reconciler.templates.language.limits import OUTPUT_BYTES, SOURCE_BYTES, mebibytes
+from reconciler.templates.language.query import FunctionError
+from reconciler.templates.language.source import TemplateSource
+
+_UNSUPPORTED = {
+    "Vault is not read; leave this template to Nomad": ("secret", "secrets", "pkiCert"),
+    "a template cannot run programs or write other files": ("plugin", "writeToFile", "call"),
+    "use JSON": ("parseYAML", "toYAML", "toTOML"),
+    "leave this template to Nomad": (
+        *("caLeaf", "caRoots", "sockaddr", "partitions", "peerings", "exportedServices", "importedServices"),
+        *("spew_dump", "spew_printf", "spew_sdump", "spew_sprintf"),
+    ),
+}
+# These need packages that may be missing, or give another text on each run, which would signal the task each time.
+_LEFT_OUT_OF_SPRIG = re.compile("gen.*|.*cryptAES|bcrypt|htpasswd|buildCustomCert|derivePassword|randInt|shuffle")
+_BUDGET = gotpl.ExecutionBudget(max_output_chars=OUTPUT_BYTES, max_template_depth=1000)
+_TOO_LARGE = f"the output is over {mebibytes(OUTPUT_BYTES)}"
+
+
+@dataclass(frozen=True)
+class _Compiled:
+    template: gotpl.Template
+    insertions: list[int]
+
+
+class Interpreter:
+    """Runs one template at a time."""
+
+    def __init__(self) -> None:
+        gotpl_patches.apply()
+        self._data = DataFunctions()
+        self._running: gotpl.Template | None = None
+        self._functions = {
+            **_from_sprig(),
+            **BUILT_INS,
+            **scalar_functions.FUNCTIONS,
+            **collection_functions.FUNCTIONS,
+            **self._data.functions(),
+            "scratch": lambda: collection_functions.Scratch(self._data.inputs.scratch).record(),
+            "executeTemplate": self._execute_template,
+        }
+        # No attribute, property or method of any Python object is allowed: only the fields that records hand out.
+        self._policy = gotpl.SandboxPolicy(
+            allow_functions=self._functions,
+            max_template_chars=2 * SOURCE_BYTES,
+            default_budget=_BUDGET,
+        )
+        self.compile = lru_cache(maxsize=512)(self._compile)
+
+    def render(self, source: TemplateSource, inputs: TemplateInputs) -> bytes:
+        """Raises TemplateFault. Either way, `scope.used` then holds the queries."""
+        compiled = self.compile(source)
+        self._data.inputs, self._running = inputs, compiled.template
+        missing_is_error.set(source.error_on_missing_key)
+        try:
+            output = to_bytes(compiled.template.render(INVALID))
+        except gotpl.TemplateExecutionError as error:
+            raise source.error(_explained(error), offset_before(compiled.insertions, error.position or 0)) from None
+        if len(output) > OUTPUT_BYTES:
+            raise source.error(_TOO_LARGE)
+        return output
+
+    def _compile(self, source: TemplateSource) -> _Compiled:
+        source.check_text()
+        insertions: list[int] = []
+        try:
+            text, insertions = parenthesised(source)
+            template = gotpl.Template(
+                text,
+                delimiters=source.delimiters,
+                functions=self._functions,
+                missing_key="error" if source.error_on_missing_key else "zero",
+                sandbox=self._policy,
+            )
+        except gotpl.TemplateSyntaxError as error:
+            message = (
+                str(error).split(": ", 1)[1].replace("unexpected EOF", "unexpected end of file; is an end missing?")
+            )
+            raise source.error(_unsupported(message), offset_before(insertions, error.position)) from None
+        except RecursionError:
+            raise source.error("it is nested too deeply") from None
+        except ValueError:  # Python's own limit, which gotpl lets through.
+            raise source.error("a number in it has too many digits") from None
+        return _Compiled(template, insertions)
+
+    def _execute_template(self, name: str, data: object = None) -> str:
+        assert self._running is not None
+        return self._running.render_template(name, data)
+
+
+def _unsupported(message: str) -> str:
+    if match := re.fullmatch(r"function '(\w+)' (?:is )?not defined", message):
+        reason = next((reason for reason, names in _UNSUPPORTED.items() if match[1] in names), "check its spelling")
+        return f"the function {match[1]} is not supported: {reason}"
+    return message
+
+
+def _explained(error: gotpl.TemplateExecutionError) -> str:
+    """An exception's own text may quote a value, which may be a secret. Only text known to be free of them is kept."""
+    cause = error.__cause__
+    if isinstance(cause, MemoryError):
+        raise cause
+    if isinstance(error, gotpl.BudgetExceededError):
+        return _TOO_LARGE if "output" in error.message else "templates call each other too deeply"
+    if isinstance(error, gotpl.SandboxViolationError):
+        return re.sub(r"\w+ '(\w+)' is not allowed", r"there is no field \1 here", error.message)
+    if cause is None or isinstance(cause, TemplateCallArityError):
+        return _unsupported(error.message.replace(" or attribute", ""))
+    failed = re.match(r"\w+ '(\w+)' failed", error.message)
+    name = failed[1] if failed else "a function"
+    builtin = name in {"lt", "le", "gt", "ge", "slice"}
+    if builtin or isinstance(cause, FunctionError | TemplateCallTypeError):
+        return f"{name}: {cause}"
+    return f"{name} failed on its arguments"
+
+
+def _from_sprig() -> dict[str, Callable[..., object]]:
+    sprig: dict[str, Any] = hermetic_text_func_map()
+
+    def regex_match(pattern: str, text: str) -> object:
+        return sprig["mustRegexMatch"](pattern, text)
+
+    def regex_replace_all(pattern: str, replacement: str, text: str) -> object:
+        return sprig["mustRegexReplaceAll"](pattern, text, replacement)
+
+    # Sprig's own encoders know nothing of records.
+    encoders = {"Json": "toJSON", "PrettyJson": "toJSONPretty", "RawJson": "toUnescapedJSON"}
+    return {
+        **{f"sprig_{name}": function for name, function in sprig.items() if not _LEFT_OUT_OF_SPRIG.fullmatch(name)},
+        **{
+            f"sprig_{to}{name}": scalar_functions.FUNCTIONS[ours]
+            for name, ours in encoders.items()
+            for to in ("to", "mustTo")
+        },
+        "regexMatch": regex_match,
+        "regexReplaceAll": regex_replace_all,
+    }

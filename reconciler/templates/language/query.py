@@ -1,0 +1,117 @@
+"""consul-template's query syntax, such as `v2.web@east~_agent|passing,warning`."""
+
+import re
+from enum import StrEnum
+from typing import NamedTuple
+
+
+class FunctionError(ValueError):
+    """Why a template function gave up. It may name a key or a service, and never holds a value."""
+
+
+class QueryKind(StrEnum):
+    """Named for the function that asks."""
+
+    FILE = "file"
+    KEY = "key"
+    TREE = "tree"
+    SERVICE = "service"
+    CONNECT = "connect"
+    SERVICES = "services"
+    NODE = "node"
+    NODES = "nodes"
+    DATACENTERS = "datacenters"
+    NOMAD_SERVICE = "nomadService"
+    NOMAD_SERVICES = "nomadServices"
+    NOMAD_VAR = "nomadVar"
+    NOMAD_VAR_LIST = "nomadVarList"
+
+    @property
+    def asks_nomad(self) -> bool:
+        return self.startswith("nomad")
+
+
+Parameters = tuple[tuple[str, str], ...]
+
+
+class Query(NamedTuple):
+    """One read. Templates that differ only in the tag or health that they select share it."""
+
+    kind: QueryKind
+    name: str = ""
+    parameters: Parameters = ()
+
+    def __str__(self) -> str:
+        where = ", ".join(f"{name} {value}" for name, value in self.parameters if name != "choose")
+        return f"{self.kind}{f' {self.name!r}' if self.name else ''}{f' ({where})' if where else ''}"
+
+
+class ParsedQuery(NamedTuple):
+    query: Query
+    tag: str = ""
+    statuses: frozenset[str] = frozenset({"passing"})
+
+
+MAX_LENGTH = 2048
+_STATUSES = ("any", "passing", "warning", "critical", "maintenance")
+_OPTIONS = ("ns", "partition", "peer", "sameness-group")
+
+_TAGGED = r"(?:(?P<tag>[\w=:.-]+)\.)?(?P<name>[\w-]+)"
+_IN_CONSUL = r"(?:\?(?P<options>[\w=&-]+))?(?:@(?P<dc>[\w.-]+))?"
+_NEAR = r"(?:~(?P<near>[\w.-]+))?"
+_REGION = r"(?:@(?P<region>[\w.-]+))?"
+_IN_NOMAD = r"(?:@(?P<namespace>[\w-]+|\*)(?:\.(?P<region>[\w-]+))?)?"
+_KEY = rf"(?P<name>[^@?]+){_IN_CONSUL}", "path@datacenter"
+_HEALTH = rf"{_TAGGED}{_IN_CONSUL}{_NEAR}(?:\|(?P<statuses>[\w,]+))?", "tag.name@datacenter~near|status"
+_SYNTAX = {
+    QueryKind.KEY: _KEY,
+    QueryKind.TREE: _KEY,
+    QueryKind.SERVICE: _HEALTH,
+    QueryKind.CONNECT: _HEALTH,
+    QueryKind.SERVICES: (_IN_CONSUL, "@datacenter"),
+    QueryKind.NODE: (rf"(?P<name>[\w.-]*){_IN_CONSUL}", "name@datacenter"),
+    QueryKind.NODES: (_IN_CONSUL + _NEAR, "@datacenter~near"),
+    QueryKind.NOMAD_SERVICE: (_TAGGED + _REGION, "tag.name@region"),
+    QueryKind.NOMAD_SERVICES: (_REGION, "@region"),
+    QueryKind.NOMAD_VAR: (rf"(?P<name>[^@]+){_IN_NOMAD}", "path@namespace.region"),
+    QueryKind.NOMAD_VAR_LIST: (rf"(?P<name>[^@]*){_IN_NOMAD}", "prefix@namespace.region"),
+}
+
+
+def parse(kind: QueryKind, text: str, namespace: str = "") -> ParsedQuery:
+    """`namespace` is the task's, for a Nomad query that names none. Raises Refusal."""
+    if len(text) > MAX_LENGTH:
+        raise FunctionError(f"a query has at most {MAX_LENGTH} characters")
+    pattern, form = _SYNTAX[kind]
+    match = re.fullmatch(pattern, text.strip().strip("/") if kind is QueryKind.NOMAD_VAR else text, re.ASCII)
+    if match is None:
+        raise FunctionError(f"the query is not of the form {form}")
+    parts = match.groupdict("")
+    parameters = _options(parts.get("options", ""))
+    parameters |= {name: parts.get(name, "") for name in ("dc", "near", "region")}
+    if kind.asks_nomad:
+        parameters["namespace"] = parts.get("namespace") or namespace
+    query = Query(kind, _path(kind, parts.get("name", "")), tuple(sorted(p for p in parameters.items() if p[1])))
+    statuses = frozenset(filter(None, (parts.get("statuses") or "passing").split(",")))
+    if not statuses.issubset(_STATUSES):
+        raise FunctionError(f"the status after | must be one or more of {', '.join(_STATUSES)}")
+    return ParsedQuery(query, parts.get("tag", ""), statuses)
+
+
+def _options(text: str) -> dict[str, str]:
+    options: dict[str, str] = {}
+    for name, _, value in (pair.partition("=") for pair in text.split("&") if pair):
+        if name not in _OPTIONS:
+            raise FunctionError(f"after ? only {', '.join(_OPTIONS)} are known")
+        options.setdefault(name, value)
+    return options
+
+
+def _path(kind: QueryKind, name: str) -> str:
+    """The agents redirect an unclean path. Go's client follows; ours must not, since `..` leads to other endpoints."""
+    name = re.sub("/+", "/", name).removeprefix("/")
+    if {".", ".."} & set(name.split("/")) or re.search(r"[\x00-\x1f\x7f\ud800-\udfff]", name):
+        raise FunctionError("a name cannot hold . or .. as a segment, a control character, or bytes that are not UTF-8")
+    if not name and kind in {QueryKind.KEY, QueryKind.NOMAD_VAR}:
+        raise FunctionError("the path is empty")
+    return name

@@ -1,0 +1,154 @@
+"""The agents' JSON as the records that consul-template gives a template: its field names, in its order."""
+
+import base64
+from typing import Any
+
+from reconciler.templates.language.go_values import GoStruct, TypedMap, to_text
+
+Json = dict[str, Any]
+
+
+def value_of(pair: Json) -> str:
+    return to_text(base64.b64decode(pair.get("Value") or ""))
+
+
+def key_pair(pair: Json, prefix: str) -> GoStruct:
+    return GoStruct(
+        "KeyPair",
+        {
+            "Path": pair["Key"],
+            "Key": pair["Key"].removeprefix(prefix).lstrip("/"),
+            "Value": value_of(pair),
+            **_copied(pair, 0, "CreateIndex", "ModifyIndex", "LockIndex", "Flags"),
+            **_copied(pair, "", "Session"),
+        },
+    )
+
+
+def health_service(entry: Json) -> GoStruct:
+    node, service, checks = entry["Node"], entry["Service"], entry.get("Checks") or []
+    tagged = service.get("TaggedAddresses")
+    return GoStruct(
+        "HealthService",
+        {
+            "Node": node["Node"],
+            "NodeID": node.get("ID", ""),
+            "NodeAddress": node["Address"],
+            "NodeTaggedAddresses": TypedMap(node.get("TaggedAddresses")),
+            "NodeMeta": TypedMap(node.get("Meta")),
+            "ServiceMeta": TypedMap(service.get("Meta")),
+            "Address": service.get("Address") or node["Address"],
+            "ServiceTaggedAddresses": TypedMap(tagged and {n: _address(a) for n, a in tagged.items()}, _address({})),
+            "ID": service["ID"],
+            "Name": service["Service"],
+            "Tags": _tags(service),
+            "Checks": [_check(check) for check in checks],
+            "Status": _status(checks),
+            "Port": service.get("Port", 0),
+            "Weights": GoStruct("Weights", _copied(service.get("Weights") or {}, 0, "Passing", "Warning")),
+        },
+    )
+
+
+def service_summary(name: str, tags: list[str] | None) -> GoStruct:
+    return GoStruct("ServiceSnippet", {"Name": name, "Tags": sorted(tags or [])})
+
+
+def node(raw: Json) -> GoStruct:
+    maps = {name: TypedMap(raw.get(name)) for name in ("TaggedAddresses", "Meta")}
+    return GoStruct("Node", _copied(raw, "", "ID", "Node", "Address", "Datacenter") | maps)
+
+
+def catalog_node(raw: Json | None) -> GoStruct:
+    if raw is None:
+        return GoStruct("CatalogNode", {"Node": None, "Services": []})
+    services = sorted((raw.get("Services") or {}).values(), key=lambda service: (service["Service"], service["ID"]))
+    return GoStruct("CatalogNode", {"Node": node(raw["Node"]), "Services": [_node_service(s) for s in services]})
+
+
+def nomad_service(raw: Json) -> GoStruct:
+    return GoStruct(
+        "NomadService",
+        {
+            "ID": raw["ID"],
+            "Name": raw["ServiceName"],
+            "Node": raw["NodeID"],
+            **{name: raw[name] for name in ("Address", "Port", "Datacenter")},
+            "Tags": _tags(raw),
+            **_copied(raw, "", "JobID", "AllocID"),
+        },
+    )
+
+
+def variable_metadata(raw: Json) -> GoStruct:
+    fields = _copied(raw, "", "Namespace", "Path") | _copied(raw, 0, "CreateIndex", "ModifyIndex")
+    return GoStruct("NomadVarMeta", fields, {"String": fields["Path"]})
+
+
+def variable_items(raw: Json) -> TypedMap:
+    values = dict(sorted((raw.get("Items") or {}).items()))
+    metadata = variable_metadata(raw)
+    items = TypedMap({})
+    parent = GoStruct("NomadVariable", {**metadata.fields, "Items": items}, {"Metadata": metadata})
+    shared_methods = {"Metadata": metadata, "Parent": parent}
+
+    def item(key: str, value: str) -> GoStruct:
+        return GoStruct("NomadVarItem", {"Key": key, "Value": value}, {"String": value, **shared_methods})
+
+    items.update({key: item(key, value) for key, value in values.items()})
+    items.zero = item("", "")
+    items.methods = {
+        "Keys": list(values),
+        "Values": list(values.values()),
+        "Tuples": [GoStruct("Tuple", {"K": key, "V": value}) for key, value in values.items()],
+        "ItemsMap": values,
+        **shared_methods,
+    }
+    return items
+
+
+def _copied(raw: Json, zero: object, *names: str) -> Json:
+    return {name: raw.get(name) or zero for name in names}
+
+
+def _tags(raw: Json) -> list[str]:
+    return sorted(raw.get("Tags") or [])
+
+
+def _address(raw: Json) -> GoStruct:
+    return GoStruct("ServiceAddress", {"Address": raw.get("Address", ""), "Port": raw.get("Port", 0)})
+
+
+def _check(raw: Json) -> GoStruct:
+    return GoStruct(
+        "HealthCheck",
+        {
+            **_copied(raw, "", "Node", "CheckID", "Name", "Status", "Notes", "Output", "ServiceID", "ServiceName"),
+            **_copied(raw, [], "ServiceTags"),
+            **_copied(raw, "", "Type"),
+            **_copied(raw, 0, "ExposedPort", "CreateIndex", "ModifyIndex"),
+        },
+    )
+
+
+def _status(checks: list[Json]) -> str:
+    if any(c["CheckID"] == "_node_maintenance" or c["CheckID"].startswith("_service_maintenance:") for c in checks):
+        return "maintenance"
+    statuses = {check["Status"] for check in checks}
+    if statuses - {"passing", "warning", "critical"}:
+        return ""
+    return next((status for status in ("critical", "warning") if status in statuses), "passing")
+
+
+def _node_service(raw: Json) -> GoStruct:
+    return GoStruct(
+        "CatalogNodeService",
+        {
+            **_copied(raw, "", "ID", "Service"),
+            "Tags": _tags(raw),
+            "Meta": TypedMap(raw.get("Meta")),
+            **_copied(raw, 0, "Port"),
+            **_copied(raw, "", "Address"),
+            **_copied(raw, False, "EnableTagOverride"),
+        },
+    )

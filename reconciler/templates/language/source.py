@@ -1,0 +1,43 @@
+"""A template's text, and where its errors are said to be."""
+
+import re
+from dataclasses import dataclass
+
+from reconciler.core.declared_task import Template
+from reconciler.core.errors import ReconcilerError
+from reconciler.templates.language.go_values import to_bytes
+from reconciler.templates.language.limits import SOURCE_BYTES, mebibytes
+
+
+class TemplateError(ReconcilerError):
+    """Why a file stays as it is. The message is fit for a log: it holds no rendered text and no value."""
+
+
+@dataclass(frozen=True)
+class TemplateSource:
+    text: str
+    file: str
+    first_line: int = 1
+    delimiters: tuple[str, str] = ("{{", "}}")
+    error_on_missing_key: bool = False
+
+    @classmethod
+    def of(cls, template: Template, text: str) -> "TemplateSource":
+        file, line = (template.source, 1) if template.source else template.origin
+        delimiters = template.left_delimiter, template.right_delimiter
+        return cls(text.removeprefix("\ufeff"), file, line, delimiters, template.error_on_missing_key)
+
+    def error(self, message: str, offset: int | None = None) -> TemplateError:
+        """`offset` counts bytes."""
+        if offset is None:
+            return TemplateError(f"{self.file}: {message}")
+        lines = to_bytes(self.text)[:offset].decode(errors="replace").split("\n")
+        return TemplateError(f"{self.file}:{self.first_line + len(lines) - 1}:{len(lines[-1]) + 1}: {message}")
+
+    def check_text(self) -> None:
+        if len(to_bytes(self.text)) > SOURCE_BYTES:
+            raise self.error(f"a template is at most {mebibytes(SOURCE_BYTES)}; include long text with `file`")
+        if not self.text.strip():  # What a failed `generate > source` leaves.
+            raise self.error("the template is empty; for an empty file, write only a comment in it")
+        if stray := re.search("[\ud800-\udfff]", self.text):
+            raise self.error("this is not UTF-8; convert the file", len(self.text[: stray.start()].encode()))

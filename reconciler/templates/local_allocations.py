@@ -1,0 +1,170 @@
+"""The allocations on this node that declared tasks are attached to, and the files that outlive theirs."""
+
+import logging
+import platform
+from collections.abc import Collection
+from pathlib import Path
+from typing import Any
+
+from reconciler.clients.agents import Agents
+from reconciler.clients.api import quoted, segment
+from reconciler.clients.nomad import Nomad
+from reconciler.clients.watches import Topic
+from reconciler.core.allocation import Allocation, Node, Standing, standing
+from reconciler.core.declared_task import DeclaredTask, NomadConfig
+from reconciler.core.job import Job
+from reconciler.core.read import Absent, Fault, Found, Listing, Read, Unknown
+from reconciler.templates.render import destination
+from reconciler.templates.render.outputs import OutputFile, in_nomad, on_host, task_and_allocation, unplaced
+from reconciler.templates.render.pending_changes import PendingChanges
+
+log = logging.getLogger(__name__)
+
+
+class LocalAllocations:
+    """While Nomad cannot be read, the allocations last seen stand."""
+
+    def __init__(self, agents: Agents, pending: PendingChanges) -> None:
+        self._agents, self._pending = agents, pending
+        self._node: Node | None = None
+        self._allocations: list[Allocation] = []
+        self._no_such_job: set[NomadConfig] = set()
+        self.problems: dict[NomadConfig, str] = {}
+
+    def outputs(self, task: DeclaredTask) -> list[OutputFile]:
+        config, nomad = task.config, self._agents.nomad
+        if not isinstance(config, NomadConfig):
+            return on_host(task)
+        if nomad is None:
+            return unplaced(task, "the nomad driver needs Nomad; run without --no-nomad")
+        placed = in_nomad(task, nomad, self._node, self._of(config)) if self._node else []
+        return placed or unplaced(task)
+
+    def problem(self, task: DeclaredTask) -> str:
+        return self.problems.get(task.config, "") if isinstance(task.config, NomadConfig) else ""
+
+    def warning(self, task: DeclaredTask) -> str:
+        """A job that Nomad lacks is no fault, since its templates may well be deployed first."""
+        if not isinstance(config := task.config, NomadConfig) or config not in self._no_such_job:
+            return ""
+        fix = "submit it, or correct `job` or `namespace` in the task's config"
+        return f"{task.key}: Nomad has no job {config.job} in the namespace {config.namespace}; {fix}"
+
+    def topics(self) -> list[Topic]:
+        """The same as the sweep's, so they cost no connection."""
+        if not (self._agents.nomad and self._node):
+            return []
+        path = f"/v1/node/{segment(self._node.id)}"
+        return [Topic(self._agents.nomad, path), Topic(self._agents.nomad, f"{path}/allocations")]
+
+    async def read(self, tasks: Collection[DeclaredTask]) -> None:
+        nomad = self._agents.nomad
+        configs = {task.config for task in tasks if isinstance(task.config, NomadConfig)}
+        if nomad is None or not configs:
+            self._node, self._allocations, self.problems = None, [], {}
+            return
+        node = await self._this_node(nomad)
+        listed = node if isinstance(node, Unknown) else await nomad.node_allocations(node.value.id)
+        if isinstance(listed, Unknown):
+            self.problems = dict.fromkeys(configs, str(listed))
+            return
+        assert isinstance(node, Found)
+        self._node = node.value
+        self._allocations = [a for a in listed.value if standing(Found(a), {}) is Standing.LIVE]
+        jobs = {config: await self._job(nomad, config) for config in configs}
+        self._no_such_job = {config for config, job in jobs.items() if isinstance(job, Absent)}
+        self.problems = {config: problem for config, job in jobs.items() if (problem := _problem(config, job))}
+
+    async def clean_up(self, in_use: Collection[str]) -> None:
+        """Removes the files, and what was due, of allocations that Nomad's leader says are over."""
+        nomad, pending = self._agents.nomad, self._pending
+        if nomad is None:
+            return
+        remembered = {
+            *pending.files_to_remove().values(),
+            *(task_and_allocation(key)[1] for key in pending.by_target()),
+        } - {""}
+        # The list silently lacks what the token may not read, so each is asked for by its ID.
+        for allocation in remembered - {live.id for live in self._allocations}:
+            if standing(await nomad.allocation(allocation), {}) not in {Standing.FINISHED, Standing.NOT_FOUND}:
+                continue
+            for key, due in pending.by_target().items():
+                if task_and_allocation(key)[1] == allocation:
+                    pending.mark_delivered(key, due)
+            for path in [
+                path for path, owner in pending.files_to_remove().items() if owner == allocation and path not in in_use
+            ]:
+                try:
+                    destination.remove(Path(path), allocation)
+                except OSError as error:
+                    log.warning("cannot remove a rendered file", extra={"destination": path, "cause": error.strerror})
+                else:
+                    pending.mark_removed(path)
+                    log.info("rendered file removed", extra={"destination": path, "allocation": allocation})
+
+    def _of(self, config: NomadConfig) -> list[Allocation]:
+        return [
+            allocation
+            for allocation in self._allocations
+            if allocation.job and allocation.namespace == config.namespace
+            if config.job in {allocation.job_id, allocation.job.parent_id}
+        ]
+
+    async def _job(self, nomad: Nomad, config: NomadConfig) -> Read[Job]:
+        if job := next((allocation.job for allocation in self._of(config)), None):
+            return Found(job)
+        return await nomad.find(
+            f"/v1/job/{segment(config.job)}",
+            Job,
+            needs=f'namespace {quoted(config.namespace)} {{ capabilities = ["read-job"] }}',
+            absent=lambda answer: answer.text == "job not found",
+            query={"namespace": config.namespace},
+        )
+
+    async def _this_node(self, nomad: Nomad) -> Listing[Node]:
+        known = await nomad.node(self._node.id) if self._node else None
+        if isinstance(known, Unknown) or (isinstance(known, Found) and known.value.status != "down"):
+            return known
+        # A host that was installed anew is another node.
+        found = await self._by_consul(nomad) or await _by_agent(nomad)
+        return known if isinstance(found, Unknown) and isinstance(known, Found) else found
+
+    async def _by_consul(self, nomad: Nomad) -> Listing[Node] | None:
+        """Takes no right beyond the sweep's, and works when NOMAD_ADDR is a server."""
+        agent = self._agents.consul and await self._agents.consul.agent()
+        if not isinstance(agent, Found):
+            return None
+        name, datacenter = agent.value.config.node_name, agent.value.config.datacenter
+        named = f'"unique.consul.name" in Attributes and Attributes["unique.consul.name"] == {quoted(name)}'
+        stubs = await nomad.nodes(f'Status == "ready" and {named}')
+        if isinstance(stubs, Unknown):
+            return stubs
+        reads = [await nomad.node(stub.id) for stub in stubs.value]
+        here = [read for read in reads if isinstance(read, Found) and read.value.consul_node == (datacenter, name)]
+        return here[0] if len(here) == 1 else None
+
+
+def _problem(config: NomadConfig, job: Read[Job]) -> str:
+    """Having no allocation here is no fault. Being unable to see one, or naming no task of the job, is."""
+    if not isinstance(job, Found):
+        return str(job) if isinstance(job, Unknown) else ""
+    names = sorted({task.name for group in job.value.task_groups for task in group.tasks})
+    if config.task in names:
+        return ""
+    return f"the Nomad job {config.job} has no task {config.task}; it has {', '.join(names)}"
+
+
+async def _by_agent(nomad: Nomad) -> Listing[Node]:
+    agent = await nomad.get("/v1/agent/self", dict[str, Any], needs='agent { policy = "read" }')
+    if isinstance(agent, Unknown):
+        return agent
+    node_id = ((agent.value.get("stats") or {}).get("client") or {}).get("node_id")
+    node = await nomad.node(node_id) if node_id else None
+    if isinstance(node, Unknown):
+        return node
+    # With several addresses, another host's client may have answered.
+    alone = len(nomad.transport.urls) == 1
+    if isinstance(node, Found) and (alone or node.value.attributes.get("unique.hostname") == platform.node()):
+        return node
+    fix = "check that it runs, and that NOMAD_ADDR or the first of nomad.addresses is its address"
+    return Unknown(Fault.UNREACHABLE, "this host's Nomad client was not found", fix, "nomad")

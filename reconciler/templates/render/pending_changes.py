@@ -1,0 +1,60 @@
+"""What must outlive the process: changes that a task has not been told of, and files that go with an allocation."""
+
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+
+from pydantic import BaseModel
+
+from reconciler.state.database import Database
+from reconciler.state.documents import Document
+
+
+class _Pending(BaseModel):
+    # Destinations, not signals: when a job file's mistake is mended, what is due is mended with it.
+    due: dict[str, list[str]] = {}
+    files: dict[str, str] = {}
+
+
+class PendingChanges:
+    def __init__(self, database: Database) -> None:
+        self._document = Document(database, "templates", _Pending)
+
+    def by_target(self) -> dict[str, list[str]]:
+        """The changed destinations of each target."""
+        return self._load().due
+
+    def files_to_remove(self) -> dict[str, str]:
+        """The allocation of each file."""
+        return self._load().files
+
+    def add(self, destination: str, targets: Collection[str]) -> list[str]:
+        """Gives the targets that were not owed it already."""
+        with self._editing() as entries:
+            added = [target for target in targets if destination not in entries.due.get(target, [])]
+            for target in added:
+                entries.due.setdefault(target, []).append(destination)
+        return added
+
+    def mark_delivered(self, target: str, destinations: Collection[str]) -> None:
+        with self._editing() as entries:
+            if left := [path for path in entries.due.pop(target, []) if path not in destinations]:
+                entries.due[target] = left
+
+    def remove_with_allocation(self, destination: str, allocation: str) -> None:
+        with self._editing() as entries:
+            entries.files[destination] = allocation
+
+    def mark_removed(self, destination: str) -> None:
+        with self._editing() as entries:
+            entries.files.pop(destination, None)
+
+    def _load(self) -> _Pending:
+        return self._document.load() or _Pending()
+
+    @contextmanager
+    def _editing(self) -> Iterator[_Pending]:
+        before = self._load()
+        entries = before.model_copy(deep=True)
+        yield entries
+        if entries != before or self._document.unsaved:
+            self._document.save(entries)

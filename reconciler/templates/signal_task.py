@@ -1,0 +1,40 @@
+"""Telling a task that its files have changed: each signal or script once, or one restart in place of them all."""
+
+from collections.abc import Collection
+
+from reconciler.core.declared_task import ChangeScript, Template
+from reconciler.core.read import Fault, Found, Listing, Unknown
+from reconciler.drivers.driver import Driver
+
+
+async def signal_or_restart(driver: Driver, changed: Collection[Template]) -> tuple[list[str], Unknown | None]:
+    """The destinations that are no longer due, and why the others still are."""
+    everything = [template.destination for template in changed]
+    running = await driver.running()
+    if isinstance(running, Unknown):
+        return [], running
+    if not running.value:  # It reads the new files when it starts.
+        return everything, None
+    steps: dict[str | ChangeScript, list[str]] = {}
+    for template in changed:
+        if step := {"signal": template.change_signal, "script": template.change_script}.get(template.change_mode):
+            steps.setdefault(step, []).append(template.destination)
+    failures: dict[str, Unknown] = {}
+    restart = any(template.change_mode == "restart" for template in changed)
+    for step, destinations in () if restart else steps.items():
+        result = await driver.signal(step) if isinstance(step, str) else await _run(driver, step)
+        if isinstance(result, Unknown):
+            failures |= dict.fromkeys(destinations, result)
+            restart |= isinstance(step, ChangeScript) and step.fail_on_error
+    if restart:
+        result = await driver.restart()
+        failures = dict.fromkeys(everything, result) if isinstance(result, Unknown) else {}
+    return [path for path in everything if path not in failures], next(iter(failures.values()), None)
+
+
+async def _run(driver: Driver, script: ChangeScript) -> Listing[None]:
+    result = await driver.exec([script.command, *script.args], script.timeout)
+    if isinstance(result, Unknown):
+        return result
+    # Without its output, which may quote the file.
+    return Found(None) if result.value.ok else Unknown(Fault.LOCAL, f"{script.command} {result.value.ending}")

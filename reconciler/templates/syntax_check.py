@@ -1,0 +1,34 @@
+"""Templates' syntax, for `validate`: nothing is read from an agent and nothing is run."""
+
+import time
+from collections.abc import Iterable
+
+from reconciler.core.declared_task import DeclaredTask, Template
+from reconciler.core.environment import references
+from reconciler.core.read import Unknown
+from reconciler.templates.data.watched_file import WatchedFile
+from reconciler.templates.language.interpreter import Interpreter
+from reconciler.templates.language.source import TemplateError, TemplateSource
+
+
+def syntax_errors(tasks: Iterable[DeclaredTask]) -> list[str]:
+    interpreter, errors = Interpreter(), []
+    for template in (template for task in tasks for template in task.templates):
+        if template.source and references(template.source):  # Only an allocation can say which file that is.
+            continue
+        try:
+            interpreter.compile(TemplateSource.of(template, _text(template)))
+        except TemplateError as error:
+            errors.append(str(error))
+    return list(dict.fromkeys(errors))
+
+
+def _text(template: Template) -> str:
+    if not template.source:
+        return template.data or ""
+    file = WatchedFile(template.source)
+    while (text := file.poll()) is None:
+        time.sleep(0.1)
+    if isinstance(text, Unknown):
+        raise TemplateError(f"{template.origin}: {text}")
+    return text

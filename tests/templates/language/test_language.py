@@ -1,0 +1,125 @@
+"""What the language refuses, and what it says. The table in test_conformance.py has what it accepts."""
+
+import asyncio
+import base64
+
+import pytest
+
+from reconciler.templates.language.data_functions import TemplateInputs
+from reconciler.templates.language.interpreter import Interpreter
+from reconciler.templates.language.query import Query, QueryKind
+from reconciler.templates.language.source import TemplateError, TemplateSource
+from reconciler.templates.render.worker_pool import LimitExceeded, WorkerPool
+
+SECRET = "hunter2-do-not-log"
+ANSWERS = {
+    Query(QueryKind.KEY, "secret"): {"Key": "secret", "Value": base64.b64encode(SECRET.encode()).decode()},
+    Query(QueryKind.KEY, "gone"): None,
+    Query(QueryKind.TREE, "gone"): None,
+    Query(QueryKind.NODES): [{"Node": "n", "Address": "192.0.2.1", "Meta": {"a": "b"}}],
+}
+INTERPRETER = Interpreter()
+
+
+def fault(text, **options):
+    with pytest.raises(TemplateError) as raised:
+        INTERPRETER.render(TemplateSource(text, "/t.tmpl", **options), TemplateInputs(ANSWERS))
+    return str(raised.value)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("a\nb {{ if }}", "/t.tmpl:2:9: missing value"),
+        ('\u00e9{{ scratch.Set "a" 1 }}{{ nope }}', "/t.tmpl:1:28: the function nope is not supported"),
+        ("{{ range nodes }}\n", "/t.tmpl:2:1: unexpected end of file"),
+        ('\n{{ secret "kv/a" }}', "/t.tmpl:2:4: the function secret is not supported: Vault"),
+        ('{{ if false }}{{ plugin "sh" }}{{ end }}', "the function plugin is not supported"),
+        ('{{ writeToFile "/x" "" "" "0644" "a" }}', "the function writeToFile is not supported"),
+        ('x\n  {{ key "gone" }}', "/t.tmpl:2:6: key: key 'gone' does not exist; create it, or use keyOrDefault"),
+        ('{{ safeLs "gone" }}', "there is nothing under 'gone'"),
+        ("{{ range nodes }}{{ .Adress }}{{ end }}", "t.tmpl:1:21: Node has no field Adress; it has ID, Node, Address"),
+        ('{{ service "a b" }}', "service: the query is not of the form tag.name@datacenter~near|status"),
+        ('{{ service "a|pasing" }}', "one or more of any, passing"),
+        ('{{ key "../agent/self" }}', "cannot hold . or .."),
+        ("{{ key 1 }}", "expected str, got int"),
+        ("{{ key }}", "wrong number of args for key"),
+        ('{{ file "relative" }}', "must be absolute"),
+        ('{{ mustEnv "UNSET" }}', "UNSET is empty"),
+        ("{{ divide 0 1 }}", "division by zero"),
+        ("", "the template is empty"),
+        ("\n", "the template is empty"),
+        ("ok\ncaf\udce9", "/t.tmpl:2:4: this is not UTF-8"),
+        pytest.param("{{ " + "1" * 5000 + " }}", "a number in it has too many digits", id="long-number"),
+        pytest.param("x" * (2**20 + 1), "at most 1 MiB", id="too-long"),
+        ('{{ range loop 99 }}{{ sprig_repeat 999999 "x" }}{{ end }}', "the output is over 16 MiB"),
+        ('{{ range loop 10001 }}{{ keyExists (print "k" .) }}{{ end }}', "at most 10000 things"),
+        ('{{ define "a" }}{{ template "a" }}{{ end }}{{ template "a" }}', "too deeply"),
+    ],
+)
+def test_a_mistake_is_named_with_its_place(text, message):
+    assert message in fault(text)
+
+
+def test_an_inline_templates_lines_are_those_of_its_job_file():
+    assert fault("a\n{{ end }}", first_line=12).startswith("/t.tmpl:13:")
+
+
+@pytest.mark.parametrize("text", ['{{ (parseJSON "{}").no }}', "{{ range nodes }}{{ .Meta.no }}{{ end }}"])
+def test_error_on_missing_key_makes_a_missing_map_key_an_error(text):
+    assert INTERPRETER.render(TemplateSource(text, "t"), TemplateInputs(ANSWERS)) in {b"", b"<no value>"}
+    assert "missing key 'no'" in fault(text, error_on_missing_key=True)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        '{{ $s := "a" }}{{ $s.upper }}',
+        '{{ $s := "a" }}{{ $s.__class__ }}',
+        '{{ (split "," "a").clear }}',
+        "{{ (index nodes 0).fields }}",
+        "{{ (index nodes 0).__dict__ }}",
+        "{{ scratch.record }}",
+        "{{ scratch.Get.__self__ }}",
+        "{{ (loop 3).start }}",
+        "{{ call scratch.Get 1 }}",
+        '{{ sprig_env "HOME" }}',
+        '{{ sprig_getHostByName "localhost" }}',
+    ],
+)
+def test_a_template_cannot_reach_python(text):
+    assert fault(text).startswith("/t.tmpl:1:")
+
+
+def test_a_maps_python_methods_are_only_missing_keys():
+    text = '{{ (parseJSON "{}").clear }}|{{ (index nodes 0).Meta.items }}|{{ (index nodes 0).Meta.zero }}'
+    assert INTERPRETER.render(TemplateSource(text, "t"), TemplateInputs(ANSWERS)) == b"<no value>||"
+
+
+def test_no_function_quotes_a_value_in_its_error():
+    secret = '(key "secret")'
+    shapes = [secret, f"{secret} {secret}", f"1 {secret}", f'(print "(" {secret}) {secret} {secret}']
+    # These name what they were asked for, which is the point of their errors.
+    names = INTERPRETER._functions.keys() - {"mustEnv", "executeTemplate"}
+    messages = []
+    for text in (f"{{{{ {name} {shape} }}}}" for name in [*names, "lt", "slice"] for shape in shapes):
+        try:
+            INTERPRETER.render(TemplateSource(text, "t"), TemplateInputs(ANSWERS))
+        except TemplateError as error:
+            messages.append(str(error))
+    assert len(messages) > 500
+    assert not [message for message in messages if "hunter2" in message]
+
+
+def test_a_template_that_eats_memory_is_stopped_and_the_next_one_renders():
+    async def run():
+        renderer = WorkerPool()
+        try:
+            with pytest.raises(LimitExceeded, match="more than 512 MiB"):
+                doubling = '{{ $s := "x" }}{{ range loop 31 }}{{ $s = print $s $s }}{{ end }}'
+                await renderer.run(TemplateSource(doubling, "t"), TemplateInputs())
+            return await renderer.run(TemplateSource("{{ add 1 1 }}", "t"), TemplateInputs())
+        finally:
+            await renderer.close()
+
+    assert asyncio.run(run()).output == b"2"
