@@ -1,4 +1,4 @@
-"""When `check_restart` calls for a restart. As in Nomad it goes by time: `limit - 1` intervals of unbroken failure."""
+"""Times how long checks have failed. As in Nomad, a restart is due after `limit - 1` intervals of failure."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
@@ -18,14 +18,14 @@ class FailureTimers:
         self._timers: dict[str, _Timer] = {}
 
     def restarted(self, check: DeclaredCheck, now: float) -> None:
-        """Its status is still that from before the restart, until it has run again."""
+        """Starts a new grace period. Until the check runs again, its status is the one from before the restart."""
         grace = check.check.check_restart.grace if check.check.check_restart else 0
         self._timers[check.id] = _Timer(now + max(grace, check.check.interval + check.check.timeout) / NANOSECONDS)
 
     def over_limit(
         self, checks: Iterable[DeclaredCheck], statuses: Mapping[str, str], now: float
     ) -> list[DeclaredCheck]:
-        """A status is empty until there is a result. A check that `statuses` lacks has its grace anew on its return."""
+        """A status is empty until there is a result. A check missing from `statuses` gets a new grace on its return."""
         before, self._timers, over = self._timers, {}, []
         for check in checks:
             rule = check.check.check_restart

@@ -1,4 +1,4 @@
-"""`check_restart`: restarting the tasks of a check that keeps failing, within their `restart` block."""
+"""`check_restart`: restarts the tasks of a check that keeps failing, within the limits of their `restart` block."""
 
 import asyncio
 import logging
@@ -20,9 +20,11 @@ from reconciler.state.documents import Document
 
 log = logging.getLogger(__name__)
 
+_Results = Mapping[str, ScriptResult]
+
 
 class RestartAttempts:
-    """When each task was restarted in this boot. Kept in the state, so that a new daemon gets no new attempts."""
+    """The times of each task's restarts in this boot. They are stored, so restarting the daemon resets no count."""
 
     def __init__(self, database: Database) -> None:
         self._document = Document(database, "declared/restarts", dict[str, dict[str, list[float]]])
@@ -61,10 +63,7 @@ class CheckRestarts:
         self.out_of_attempts: dict[str, str] = {}  # By task.
 
     async def restart_failing(
-        self,
-        checks: Sequence[DeclaredCheck],
-        held: Listing[Mapping[str, AgentCheck]],
-        scripts: Mapping[str, ScriptResult],
+        self, checks: Sequence[DeclaredCheck], held: Listing[Mapping[str, AgentCheck]], scripts: _Results
     ) -> None:
         self._checks = checks = [check for check in checks if check.check.check_restart]
         on_agent = held.value if isinstance(held, Found) else {}
@@ -116,12 +115,12 @@ class CheckRestarts:
         self._count("failed" if isinstance(result, Unknown) else "restarted")
 
 
-def _status(check: DeclaredCheck, held: AgentCheck, scripts: Mapping[str, ScriptResult]) -> str:
-    if check.runs_in:  # Consul's copy also turns critical when only the reports fail.
+def _status(check: DeclaredCheck, held: AgentCheck, scripts: _Results) -> str:
+    if check.runs_in:  # Use the script's own result: Consul's copy also turns critical when only reporting fails.
         return scripts[check.id].status if check.id in scripts else ""
     return held.status if held.output else ""  # A check is critical, and has no output, until it has first run.
 
 
 def _used_up(task: DeclaredTask, check: DeclaredCheck) -> str:
     within = f"{task.restart.attempts} in {format_duration(task.restart.interval / NANOSECONDS)}"
-    return f"{task.key} fails the check {check.check.name!r} and has had its restarts ({within}); mend the task"
+    return f"{task.key} fails the check {check.check.name!r} and has had its restarts ({within}); fix the task"

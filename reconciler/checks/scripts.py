@@ -1,4 +1,4 @@
-"""Script checks: each runs inside its task on a clock of its own, and reports through a TTL check."""
+"""Runs each script check inside its task, on its own schedule, and reports the result to a TTL check."""
 
 import asyncio
 import logging
@@ -21,8 +21,8 @@ from reconciler.host.processes import OUTPUT_LIMIT, Exit
 
 log = logging.getLogger(__name__)
 
-_STAGGER = 0.02  # Between first runs, so that checks with one interval do not all start together for ever after.
-_SHUTDOWN_WAIT = 1.0  # Whoever stops the daemon may end its scripts too, and that is no result.
+_STAGGER = 0.02  # Between first runs, so that checks with the same interval do not always start together.
+_SHUTDOWN_WAIT = 1.0  # Stopping the daemon may kill its scripts too, which must not count as a result.
 
 LastState = Callable[[DeclaredTask], Listing[bool] | None]
 
@@ -56,7 +56,7 @@ class ScriptChecks:
         self.unreported: dict[str, Unknown] = {}
 
     def sync(self, checks: Iterable[DeclaredCheck], held: Mapping[str, AgentCheck]) -> None:
-        """Runs those that the agent has. One that it holds in another state, as after a restart, is told again."""
+        """Runs the checks that the agent has. Resends a result that the agent has lost, as after its restart."""
         scripts = {check.id: check for check in checks if check.runs_in and check.id in held}
         self._runners.sync(scripts)
         self.results = {key: result for key, result in self.results.items() if key in scripts}
@@ -81,7 +81,7 @@ class ScriptChecks:
                 self.results[check.id] = result
                 self._count(result.status)
                 resend.set()
-                # A run that outlasts the interval skips its turns, and keeps its beat.
+                # A run that outlasts the interval skips the runs that it missed, and keeps the schedule.
                 due += interval * max(1, math.ceil((time.monotonic() - due) / interval))
                 await asyncio.sleep(due - time.monotonic())
 
@@ -96,7 +96,7 @@ class ScriptChecks:
         return result_of(ran)
 
     async def _report(self, check: DeclaredCheck, resend: asyncio.Event) -> None:
-        while await resend.wait() and check.id in self.results:  # `keep` drops a result before this task ends.
+        while await resend.wait() and check.id in self.results:  # `sync` drops a result before this task ends.
             resend.clear()
             answer = await update_check(self._consul, check.id, check.service, *self.results[check.id])
             if isinstance(answer, Unknown):

@@ -1,4 +1,4 @@
-"""One asyncio task for each member of a set that changes."""
+"""Runs one asyncio task for each member of a changing set."""
 
 import asyncio
 from collections.abc import Callable, Coroutine, Mapping
@@ -13,7 +13,7 @@ class TaskSet(Generic[T]):
         self._running: dict[str, tuple[T, asyncio.Task[None]]] = {}
 
     def sync(self, members: Mapping[str, T]) -> None:
-        """The work on a member that is unchanged goes on undisturbed."""
+        """Starts tasks for new members, cancels those of removed members, and restarts those of changed members."""
         for key, (member, task) in list(self._running.items()):
             if members.get(key) != member:
                 task.cancel()

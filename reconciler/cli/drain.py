@@ -55,9 +55,8 @@ def command(
         if (nomad := wiring.agents.nomad) is None:
             raise ConfigError("drain needs Nomad; unset no_nomad")
         node_id, sweep = require(await this_node(wiring.agents.consul, nomad)), wiring.sweep(with_jobs=False)
-        request = DrainRequest(
-            drain_deadline, ignore_system, Eligibility(wiring.database) if if_host_stopping else None
-        )
+        eligibility = Eligibility(wiring.database) if if_host_stopping else None
+        request = DrainRequest(drain_deadline, ignore_system, eligibility)
         running = Drain(nomad, node_id, sweep, wiring.deadline)
         if not await running.begin(request, dry_run=wiring.settings.dry_run):
             return await sweep.run()
@@ -96,5 +95,5 @@ def _bar() -> Iterator[Callable[[int, int], None]]:
 
 @contextmanager
 def _lines() -> Iterator[Callable[[int, int], None]]:
-    """One line for each change."""
+    """Logs one line whenever the progress changes."""
     yield lru_cache(1)(lambda ended, total: log.info("draining", extra={"ended": ended, "allocations": total}))

@@ -28,7 +28,7 @@ def command(as_json: bool, deadline: float | None, **flags: Any) -> None:
     async def reconcile(wiring: Wiring) -> tuple[Snapshot, list[TokenStep] | None]:
         consul = wiring.agents.consul
         if consul is None:
-            raise ConfigError("identity tokens are Consul's, and no_consul is set; unset it")
+            raise ConfigError("identities needs Consul; unset no_consul")
         snapshot, node = await read_jobs(settings, consul, wiring.database), await read_host_node(consul)
         return snapshot, await Identities(consul, node, wiring.database, acts=not settings.dry_run).reconcile(snapshot)
 

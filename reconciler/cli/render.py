@@ -14,7 +14,7 @@ _COLOURS = {"+": "green", "-": "red", "@": "cyan"}
 @click.command()
 @options("jobs", "json", "dry_run", "deadline", "state_dir", "no_consul", "no_nomad")
 def command(as_json: bool, deadline: float | None, **flags: Any) -> None:
-    """Render the declared jobs' templates once, and tell their tasks.
+    """Render the declared jobs' templates once, and signal their tasks.
 
     With --dry-run it prints the difference instead, which may hold secrets. Exits 0 if every file is right, 1 if a
     template or a signal failed, 2 for a bad job file, and 3 if --dry-run found a difference.
@@ -36,7 +36,7 @@ def command(as_json: bool, deadline: float | None, **flags: Any) -> None:
         return snapshot.errors, results, database.warnings
 
     errors, results, warnings = execute(settings_from(flags), work, deadline)
-    # Not for `dry_run` in the configuration file: then nobody has asked to see the text, and this may be a journal.
+    # Only the flag prints text. With `dry_run` in the configuration nobody asked for it, and output may be logged.
     reveals = bool(flags["dry_run"])
     if as_json:
         say_json({"version": JSON_VERSION, "errors": errors, "templates": [_as_json(r, reveals) for r in results]})
@@ -59,7 +59,7 @@ def command(as_json: bool, deadline: float | None, **flags: Any) -> None:
 
 
 def _problem(result: "RenderResult", reveals: bool) -> str:
-    """Without the advice to run `render --dry-run`, if that is what runs."""
+    """Leaves out the advice to run `render --dry-run` when that is the running command."""
     return result.invalid.refusal if reveals and result.invalid else result.problem
 
 

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 def command(paths: tuple[Path, ...], as_json: bool, **flags: Any) -> None:
     """Check job files and their templates, and list what they declare.
 
-    It asks no agent and runs no command. With no argument it checks the jobs folder. Exits 2 on any mistake.
+    It asks no agent and runs no command. With no argument it checks the jobs folder. Exits 2 on any error.
 
     \b
     Example:

@@ -1,4 +1,4 @@
-"""The daemon's part for declared jobs: it follows the folder, the tasks and their checks, and wakes the pass."""
+"""Follows the jobs folder, its tasks and their checks for the daemon, and wakes the pass when they change."""
 
 import asyncio
 import logging
@@ -84,7 +84,7 @@ async def _follow_folder(context: Context, jobs: Jobs, tasks: asyncio.TaskGroup,
 
 
 async def _follow_ports(context: Context) -> None:
-    """A task that is stopping still serves for a moment, and nothing tells when that ends. Ask, ever less often."""
+    """Repeats the pass, less and less often, while a stopped task's port serves: no event says when it closes."""
     held: set[str] = set()
     since = asked = 0.0
     while True:

@@ -40,7 +40,7 @@ class _Restorer:
         while True:
             self._wake.clear()
             checked = await self._check()
-            # An outage is the pass's to report.
+            # The pass reports outages.
             lasting = isinstance(checked, Unknown) and checked.fault is not Fault.UNREACHABLE
             self._context.status.troubles["eligibility"] = (f"eligibility cannot be restored: {checked}",) * lasting
             if lasting:
@@ -49,7 +49,7 @@ class _Restorer:
             await happens(self._wake, checked.value if isinstance(checked, Found) else retry)
 
     async def _check(self) -> Listing[float]:
-        """How long the next look can wait, if the node does not change."""
+        """Returns the seconds until the next check, unless the node changes sooner."""
         read = await self._node()
         if isinstance(read, Unknown):
             return read
@@ -72,7 +72,7 @@ class _Restorer:
         return Found(_MIN_RETRY if node.status == "ready" and not sockets else interval)
 
     async def _node(self) -> Listing[DrainNode]:
-        """The marker's node needs no Consul. It is down for good if the client was installed anew."""
+        """Tries the marker's node first, which needs no Consul. That node stays down if the client was reinstalled."""
         known = self._eligibility.node_id
         read = await self._follow(known) if known else None
         if isinstance(read, Unknown) or (isinstance(read, Found) and read.value.status != "down"):

@@ -1,4 +1,4 @@
-"""The daemon's part for templates: it hands the declared tasks to the engine, and the engine's news to the status."""
+"""Runs the template engine for the daemon: gives it the declared tasks, and puts its results in the status."""
 
 import asyncio
 

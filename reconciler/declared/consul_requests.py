@@ -1,4 +1,4 @@
-"""What Consul's agent is told about a service: the same as Nomad's client would tell it."""
+"""Builds the request that registers a service with the Consul agent, as Nomad's client would build it."""
 
 import hashlib
 import json
@@ -10,7 +10,7 @@ from reconciler.core.duration import NANOSECONDS
 from reconciler.core.entry import DECLARED_PREFIX
 from reconciler.core.job import Check, Proxy, Service, SidecarService
 
-_TTL_SLACK = 31 * NANOSECONDS  # Nomad's. It is also the time that the daemon has for a restart.
+_TTL_SLACK = 31 * NANOSECONDS  # As in Nomad. The daemon has this long to restart.
 ConsulRequest = dict[str, Any]
 
 

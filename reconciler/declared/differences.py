@@ -1,4 +1,4 @@
-"""How what Consul holds differs from a job file. What Consul fills in by itself is no difference."""
+"""Compares Consul's entries with a job file. Defaults that Consul fills in do not count as differences."""
 
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -12,7 +12,7 @@ _AUTOMATIC_ADDRESSES = {"lan_ipv4", "wan_ipv4", "lan_ipv6", "wan_ipv6", "consul-
 
 
 def service_differences(entry: DeclaredEntry, held: ConsulService) -> list[str]:
-    """The fields that differ, of the entry itself or of its sidecar."""
+    """Returns the fields that differ. `held` is the entry itself or its sidecar."""
     got, wanted = held.whole, entry.request
     pairs = _of_parent(wanted, got) if held.id == entry.id else _of_sidecar(wanted, got)
     pairs["name"] = (entry.names[held.id], held.service)
@@ -38,7 +38,7 @@ def _of_sidecar(parent: Mapping[str, Any], got: Mapping[str, Any]) -> dict[str, 
     return {
         **{name.lower(): (wanted.get(name, parent[name]), got.get(name)) for name in ("Address", "Tags", "Meta")},
         "port": (wanted.get("Port", got["Port"]), got["Port"]),
-        # Central configuration adds to a proxy's.
+        # Consul's central configuration may add fields to a proxy.
         "proxy": (True, _within(wanted["Proxy"] | {"DestinationServiceID": parent["ID"]}, proxy)),
     }
 
@@ -58,7 +58,7 @@ def surplus_checks(entry: DeclaredEntry, entry_id: str, held: Iterable[AgentChec
 
 
 def checks_differ(entry: DeclaredEntry, entry_id: str, held: list[AgentCheck]) -> bool:
-    """The agent shows no more of a check than its name and type. The rest of a declared one is in its ID."""
+    """The agent shows only a check's name and type. A declared check's ID is a hash that covers the rest."""
     got = {check.check_id: check for check in held}
     for check_id, wanted in _wanted_checks(entry, entry_id).items():
         check = got.get(check_id)

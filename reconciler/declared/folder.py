@@ -1,4 +1,4 @@
-"""The folder of job files. What cannot be read is never taken for undeclared."""
+"""Reads the folder of job files. A file that cannot be read never makes its services count as undeclared."""
 
 import hashlib
 import logging
@@ -55,7 +55,7 @@ def read_job_text(path: Path) -> str:
 
 
 class UniqueNames:
-    """What only one job file may declare."""
+    """Refuses a job name, service ID or template destination that is declared twice."""
 
     def __init__(self) -> None:
         self._taken: dict[str, Origin] = {}
@@ -81,7 +81,7 @@ class UniqueNames:
 
 
 class JobFolder:
-    """Copies of the last good versions are kept under `state`, if it is given."""
+    """Keeps a copy of each file's last good version under `state`, if that is given."""
 
     def __init__(self, path: Path, state: Path | None = None) -> None:
         self.path = path
@@ -92,7 +92,7 @@ class JobFolder:
         self._node: Node | None = None
 
     def stamps(self) -> object:
-        """Changes whenever a read might give something else."""
+        """Returns a value that changes whenever the folder's content may have changed."""
         try:
             return [(name, stamp(self.path / name)) for name in _names(self.path)]
         except ConfigError as error:
@@ -126,7 +126,7 @@ class JobFolder:
                 if name in before:
                     accept(name, before[name])
 
-        # What is already in force comes first, so that a newcomer cannot push it out as a duplicate.
+        # Files already in use come first, so that a new file cannot displace one as a duplicate.
         unchanged = {name for name in names if name in errors or texts[name] == before.get(name)}
         for name in sorted(names, key=lambda name: (name not in unchanged, name not in before)):
             if name not in errors:
@@ -137,7 +137,7 @@ class JobFolder:
                     errors[name] = str(error)
             fall_back(name)
         whole = whole and len(good) == len(names)
-        # A file that is gone may be the one that cannot be read, under a new name.
+        # A missing file may have been renamed to the one that cannot be read, so keep its last good version.
         for name in sorted(before.keys() - names) if not whole else ():
             fall_back(name)
 
@@ -174,20 +174,19 @@ class JobFolder:
             return
         try:
             with private_folder(self._copies, create=True) as folder:
-                # First, since a write may fail: an outdated copy would make what was added since look undeclared.
+                # Delete first, as a write may fail. An outdated copy would make newer services look undeclared.
                 for name in folder.names():
                     if folder.read(name) != good.get(name):
                         folder.delete(name)
                 for name in good.keys() - folder.names():
                     folder.write(name, good[name])
         except OSError as error:
-            log.warning(
-                "cannot keep the last good job files", extra={"path": str(self._copies), "cause": error.strerror}
-            )
+            fields = {"path": str(self._copies), "cause": error.strerror}
+            log.warning("cannot keep the last good job files", extra=fields)
 
 
 def read_paths(paths: Iterable[Path], node: Node) -> Snapshot:
-    """Files and folders as if they were one folder, with no last good versions."""
+    """Reads files and folders as if they were one folder. It uses no last good versions."""
     files: dict[Path, None] = {}
     unique, jobs, errors = UniqueNames(), [], []
     for path in paths:

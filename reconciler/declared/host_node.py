@@ -1,4 +1,4 @@
-"""This host in the shape of a Nomad node, for `${node.*}`, `${attr.*}` and the address of its ports."""
+"""Describes this host as a Nomad node, for `${node.*}`, `${attr.*}` and the address of its ports."""
 
 import platform
 import uuid

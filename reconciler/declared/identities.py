@@ -21,7 +21,7 @@ _SUFFIX = ".token"
 class TokenAction(StrEnum):
     KEEP = "keep"
     ISSUE = "issue"
-    WRITE = "write"  # The token is good, and its file is not.
+    WRITE = "write"  # The token is right, but its file is not.
     REVOKE = "revoke"
     HOLD = "hold"
 
@@ -44,20 +44,20 @@ def declared_identities(snapshot: Snapshot) -> dict[str, str]:
 
 
 def stored_secret(file: Path) -> tuple[str, bool]:
-    """What the file holds, and whether only its owner can read it. Raises OSError."""
+    """Returns the file's secret, and whether only its owner can read it. Raises OSError."""
     with private_folder(file.parent) as folder:
         return folder.read(file.name).strip(), folder.mode(file.name) == 0o600
 
 
 class Identities:
-    """A token is this node's by its description, so losing the state loses track of none."""
+    """Finds this node's tokens by their description, so no token is forgotten if the state is lost."""
 
     def __init__(self, consul: Consul, node: Node, database: Database, *, acts: bool) -> None:
         self._consul, self._database, self._acts = consul, database, acts
         self._description_prefix = f"consul-reconciler identity on {node.datacenter}/{node.name}:"
 
     async def reconcile(self, snapshot: Snapshot) -> list[TokenStep] | None:
-        """None when ACLs are off."""
+        """Returns None when ACLs are off."""
         listed = await acl.list_tokens(self._consul)
         if isinstance(listed, Absent):
             return None
@@ -85,19 +85,13 @@ class Identities:
             good = {require(await acl.read_secret(self._consul, t)): t for t in tokens if t.is_only(service)}
             # A proxy may be running on a token whose file was lost.
             secret = stored if stored in good else next(iter(good), "")
-            action = (
-                TokenAction.ISSUE
-                if not secret
-                else TokenAction.KEEP
-                if secret == stored and private
-                else TokenAction.WRITE
-            )
+            if secret:
+                action = TokenAction.KEEP if secret == stored and private else TokenAction.WRITE
             if self._acts and action is not TokenAction.KEEP:
                 with private_folder(file.parent, create=True) as folder:
                     description = f"{self._description_prefix} {identity}"
-                    folder.write(
-                        file.name, secret or require(await acl.create_token(self._consul, description, service))
-                    )
+                    content = secret or require(await acl.create_token(self._consul, description, service))
+                    folder.write(file.name, content)
         except ReconcilerError as error:
             return [TokenStep(action, identity, service, file, str(error))]
         except OSError as error:
@@ -116,7 +110,7 @@ class Identities:
         return TokenStep(TokenAction.HOLD if hold else TokenAction.REVOKE, identity, service, None)
 
     def _delete_files(self, keep: set[str]) -> None:
-        # A file that stays behind holds a revoked token.
+        # A failure is harmless: the file holds a revoked token.
         with suppress(OSError), private_folder(token_file(self._database, "").parent) as folder:
             for name in folder.names():
                 if name.endswith(_SUFFIX) and name.removesuffix(_SUFFIX) not in keep:

@@ -1,4 +1,4 @@
-"""The declared jobs of this host, as the pass sees them."""
+"""Gives the pass this host's declared jobs, and registers their services for it."""
 
 import asyncio
 import time
@@ -43,7 +43,7 @@ class Jobs:
         self.snapshot: Snapshot | None = None
 
     def subscribe(self, event: asyncio.Event) -> None:
-        """Sets it whenever there is a new snapshot."""
+        """Sets `event` whenever there is a new snapshot."""
         self._subscribers.append(event)
 
     async def refresh(self, node: Node, *, remember: bool) -> Snapshot:
@@ -55,7 +55,7 @@ class Jobs:
             snapshot = await asyncio.to_thread(self._folder.read, node, remember=remember)
             if stamps == self._folder.stamps():
                 self._read_as = (node, stamps)
-            else:  # In mid-deployment, a file that is not there may be on its way back.
+            else:  # The folder changed during the read, so a missing file may be about to return.
                 self._read_as, snapshot = None, replace(snapshot, whole=False)
             if snapshot != self.snapshot:
                 for event in self._subscribers:
@@ -64,7 +64,7 @@ class Jobs:
             return snapshot
 
     async def _settled(self) -> object:
-        """The folder's stamps once it is still, or None if it does not come to rest."""
+        """Returns the folder's stamps once they stop changing, or None if they keep changing."""
         for _ in range(_SETTLE_TRIES):
             stamps = self._folder.stamps()
             await asyncio.sleep(_SETTLE)
@@ -76,7 +76,7 @@ class Jobs:
         assert self.registrar is not None
         snapshot = await self.refresh(host_node(agent), remember=acts)
         if snapshot.whole and not snapshot.jobs:
-            gaps.warnings.append(f"{self._folder.path} has no job files, so this host is to have no declared services")
+            gaps.warnings.append(f"{self._folder.path} has no job files, so this host declares no services")
         entries, present = snapshot.entries, {entry.id for entry in node.entries}
         changes = await self.registrar.changes(entries, node, gaps, acts)
         groups = [entry.tasks for entry in entries if present & entry.names.keys()]
@@ -88,7 +88,7 @@ class Jobs:
             services |= {key: DeclaredService(name, runs, changes.get(key, "")) for key, name in entry.names.items()}
             absent = node.whole and entry.id not in present
             if absent and runs == Found(False) and self._policy.covers(node.name, entry.service.name):
-                gaps.warnings.append(_stopped(entry))  # With no entry, it gets no verdict.
+                gaps.warnings.append(_stopped(entry))  # It has no entry, so no verdict would mention it.
         return Declared(services, snapshot.whole, snapshot.errors)
 
     async def register(self, findings: list[Finding]) -> list[Finding]:
@@ -101,7 +101,7 @@ class Jobs:
         return results
 
     async def going_down(self) -> bool:
-        """As systemd says, or as `shutdown` said while this process ran and no later `sync` took back."""
+        """True if systemd says so, or if `shutdown` ran during this process's life and no `sync` has run since."""
         since = max(self._started, time.time() - _SHUTDOWN_SECONDS)
         last = [
             self._journal.records(since=since, reason=r, limit=1) for r in (Reason.HOST_STOPPING, Reason.NOT_REGISTERED)
@@ -120,6 +120,6 @@ async def read_host_node(consul: Consul | None) -> Node:
 
 
 async def read_jobs(settings: Settings, consul: Consul | None, database: Database) -> Snapshot:
-    """Once, and without writing anything."""
+    """Reads the job files once, and writes nothing."""
     jobs = Jobs(settings, consul, database)
     return await jobs.refresh(await read_host_node(consul), remember=False)

@@ -1,4 +1,4 @@
-"""Files that only root or this user can have written. Job files run commands, and tokens are secrets."""
+"""Allows only files that root or this user wrote, because job files run commands and tokens are secrets."""
 
 import os
 import stat
@@ -18,7 +18,7 @@ def require_trusted(status: os.stat_result, path: Path) -> None:
 
 
 class PrivateFolder:
-    """A folder in the state. The hooks' user owns the state and could swap the folder, so it is held open."""
+    """A folder in the state. It is held open, because the hooks' user owns the state and could swap the folder."""
 
     def __init__(self, descriptor: int) -> None:
         self._descriptor = descriptor

@@ -1,4 +1,4 @@
-"""Comparing declared entries with Consul, and registering them."""
+"""Compares declared entries with Consul, and registers them."""
 
 import asyncio
 import hashlib
@@ -29,7 +29,7 @@ log = logging.getLogger(__name__)
 
 
 class _Digests(NamedTuple):
-    """Digests of what Consul does not show again."""
+    """Digests of the token and the request that registered an entry. Consul shows neither afterwards."""
 
     token: str
     request: str
@@ -43,7 +43,7 @@ class Registrar:
     def __init__(self, consul: Consul, database: Database) -> None:
         self._consul, self._database = consul, database
         self._digests = Document(database, "declared/registered", dict[str, _Digests])
-        self._entries: dict[str, DeclaredEntry] = {}  # By entry ID, a sidecar's too.
+        self._entries: dict[str, DeclaredEntry] = {}  # By entry ID, including the IDs of sidecars.
         self._services: Mapping[str, ConsulService] = {}
         self._sidecar_lock = asyncio.Lock()
         self._checks: Mapping[str, list[AgentCheck]] = {}
@@ -57,7 +57,7 @@ class Registrar:
     async def changes(
         self, entries: Sequence[DeclaredEntry], node: ConsulNode, gaps: Gaps, acts: bool
     ) -> dict[str, str]:
-        """Why each entry that the agent has must be registered again, by entry ID."""
+        """Maps the ID of each entry that must be registered again to the reason."""
         self._entries = {entry_id: entry for entry in entries for entry_id in entry.names}
         self._services, self._checks = {}, {}
         present = [seen for seen in node.entries if seen.id in self._entries]
@@ -82,10 +82,10 @@ class Registrar:
             if fields:
                 changes[seen.id] = f"it differs from its job file in: {', '.join(fields)}"
             elif node.whole and (Layer.CATALOG not in seen.layers or service_differences(entry, seen.registration)):
-                changes[seen.id] = "the catalog does not have it as the agent does"
+                changes[seen.id] = "the catalog's copy is missing or differs from the agent's"
             elif digests.request != _digest(entry.request):
                 changes[seen.id] = "its job file has changed"
-            elif acts and digests.token != token:  # `plan` may well have a token of its own.
+            elif acts and digests.token != token:  # `plan` may run with another token.
                 changes[seen.id] = "the agent may still use another token for it"
         return changes
 
@@ -124,7 +124,7 @@ class Registrar:
         return answer
 
     def _request(self, entry: DeclaredEntry) -> dict[str, Any]:
-        """Keeps what is not the job file's to say."""
+        """Builds the request. It keeps overridden tags, and the port that Consul chose for a sidecar."""
         request = deepcopy(entry.request)
         if (held := self._services.get(entry.id)) and request["EnableTagOverride"]:
             request["Tags"] = held.whole.get("Tags") or []
@@ -138,9 +138,9 @@ class Registrar:
             why = str(read) if isinstance(read, Unknown) else "the catalog does not show the node"
             return {entry.id: Unknown(Fault.BAD_ANSWER, f"it could not be verified: {why}") for entry in entries}
         catalog = read.value
-        behind = Unknown(Fault.BAD_ANSWER, "the agent took it, but the catalog did not", "see the Consul agent's log")
+        missing = Unknown(Fault.BAD_ANSWER, "the agent has it, but the catalog does not", "see the Consul agent's log")
         return {
-            entry.id: behind
+            entry.id: missing
             for entry in entries
             if any(key not in catalog or service_differences(entry, catalog[key]) for key in entry.names)
         }

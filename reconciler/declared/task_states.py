@@ -1,4 +1,4 @@
-"""Whether each declared task runs."""
+"""Tracks whether each declared task runs."""
 
 import asyncio
 import time
@@ -10,10 +10,8 @@ from reconciler.drivers.factory import driver_for
 
 _MAX_CONCURRENT = 32
 _MIN_INTERVAL = 0.5
-_PER_SECOND = 20  # Each question is a process.
-_PAUSE_FACTOR = (
-    10  # A command as slow as `docker compose` is asked less often: it rests this many times as long as it ran.
-)
+_PER_SECOND = 20  # Each poll starts a process.
+_PAUSE_FACTOR = 10  # After a poll, pause this many times as long as it took: `docker compose` is slow.
 _MAX_INTERVAL = 10.0
 
 
@@ -29,12 +27,12 @@ class TaskStates:
         self._slots = asyncio.Semaphore(_MAX_CONCURRENT)
 
     def last(self, task: DeclaredTask) -> Listing[bool] | None:
-        """What following it last gave."""
+        """Returns the last state that `follow` saw, if any."""
         followed, state = self._followed.get(task.key, (None, None))
         return state if followed == task else None
 
     async def read(self, tasks: Iterable[DeclaredTask], must_recheck: set[str]) -> dict[str, Listing[bool]]:
-        """By key. A pass waits for no followed task but the `doubtful`, whose old "stopped" would remove a service."""
+        """Returns states by task key. Polls `must_recheck` tasks again, since a stale "stopped" removes a service."""
 
         async def state(task: DeclaredTask) -> Listing[bool]:
             last = self.last(task)
@@ -42,7 +40,7 @@ class TaskStates:
                 return last
             async with self._slots:
                 fresh = await driver_for(task).running()
-            if self.last(task) is not None:  # The next change must be one from what the pass acted on.
+            if self.last(task) is not None:  # `follow` must compare with the state that the pass acted on.
                 self._followed[task.key] = (task, fresh)
             return fresh
 

@@ -1,4 +1,4 @@
-"""The declared jobs: their files, what their templates read, and the tokens of their Connect services."""
+"""Checks the declared jobs: their files, what their templates read, and the tokens of their Connect services."""
 
 import re
 from collections.abc import Iterable
@@ -33,9 +33,8 @@ async def check_jobs(settings: Settings, agents: Agents, database: Database, *, 
     except ReconcilerError as error:
         return [skipped("job files", str(error))]
     checks = [fault("job files", error, "`consul-reconciler validate` checks them") for error in snapshot.errors]
-    checks = checks or [
-        ok("job files", f"{len(snapshot.jobs)} job{'s' * (len(snapshot.jobs) != 1)} in {settings.jobs}")
-    ]
+    count = len(snapshot.jobs)
+    checks = checks or [ok("job files", f"{count} job{'s' * (count != 1)} in {settings.jobs}")]
     checks += await _templates(snapshot.tasks, agents, database)
     if agents.consul and acls:
         for key, service in declared_identities(snapshot).items():
@@ -53,9 +52,8 @@ async def _templates(tasks: Iterable[DeclaredTask], agents: Agents, database: Da
         if denied := _DENIED.fullmatch(problem):
             checks.append(fault(name, *denied.groups()))
         elif result.problem:  # Such as a key that is yet to be written.
-            checks.append(
-                warning(name, problem, "the file stays as it is meanwhile; try a change with `render --dry-run`")
-            )
+            fix = "the file stays as it is meanwhile; try a change with `render --dry-run`"
+            checks.append(warning(name, problem, fix))
     if checks or not results:
         return checks
     rendered = sum(result.outcome != "unplaced" for result in results)
@@ -64,7 +62,7 @@ async def _templates(tasks: Iterable[DeclaredTask], agents: Agents, database: Da
 
 
 async def _identity(consul: Consul, settings: ConsulSettings, service: str, file: Path) -> Check:
-    """The token is asked about itself, which takes no right."""
+    """Reads the token with its own secret, which needs no ACL rule."""
     name = f"identity of {service}"
     try:
         secret, private = stored_secret(file)
@@ -78,7 +76,7 @@ async def _identity(consul: Consul, settings: ConsulSettings, service: str, file
     async with apart(consul, settings.endpoints, credentials) as as_service:
         token = await own_token(as_service)
     if isinstance(token, Unknown) and token.fault is not Fault.TOKEN:
-        return skipped(name, f"Consul would not say: {token.cause}")
+        return skipped(name, f"Consul could not check the token: {token.cause}")
     if not isinstance(token, Found):
         return fault(name, f"the token in {file} is revoked, or was never Consul's", _ISSUE)
     if not token.value.is_only(service):

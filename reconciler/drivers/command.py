@@ -1,4 +1,4 @@
-"""A task that the job file's own commands reach: Docker, Compose, Podman or anything else."""
+"""The `command` driver: reaches a task through the job file's own commands, such as Docker's or Podman's."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass

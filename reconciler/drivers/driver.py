@@ -1,4 +1,4 @@
-"""The four things that can be done with a task. None of them raises: a failure is an `Unknown` with its cause."""
+"""The interface of a driver. No method raises: a failure is an `Unknown` with its cause."""
 
 from collections.abc import Sequence
 from typing import Protocol

@@ -1,4 +1,4 @@
-"""The driver of a declared task."""
+"""Chooses the driver of a declared task."""
 
 from reconciler.core.declared_task import CommandConfig, DeclaredTask, SystemdConfig
 from reconciler.drivers.command import CommandDriver
@@ -7,7 +7,7 @@ from reconciler.drivers.systemd import SystemdDriver
 
 
 def driver_for(task: DeclaredTask) -> Driver:
-    """For a task of this host. One that Nomad runs has a driver for each of its allocations instead."""
+    """Only for a task of this host. A task that Nomad runs has a NomadDriver for each allocation instead."""
     if isinstance(task.config, SystemdConfig):
         return SystemdDriver(task.config, task.env)
     if isinstance(task.config, CommandConfig):

@@ -1,4 +1,4 @@
-"""A task that Nomad runs, in one allocation. Signals and restarts go through Nomad's API and make no job version."""
+"""The `nomad` driver, for one allocation. Signals and restarts use Nomad's API and create no job version."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -11,7 +11,7 @@ from reconciler.core.read import Absent, Fault, Found, Listing, Unknown
 from reconciler.drivers.driver import RESTART_TIMEOUT
 from reconciler.host.processes import Exit
 
-# Nomad's servers hear of a start after the client, so such a task may have read the old file a moment ago.
+# Nomad's servers learn of a start late, so a task that looks pending may already have read the old file.
 STARTING = Unknown(Fault.UNREACHABLE, "the task has not started yet", source="nomad")
 
 

@@ -1,4 +1,4 @@
-"""A task that is a systemd unit."""
+"""The `systemd` driver: reaches a task that is a systemd unit."""
 
 import os
 from collections.abc import Mapping, Sequence
@@ -13,7 +13,7 @@ from reconciler.host.processes import Exit, run
 _SYSTEMCTL = ("systemctl", "--no-ask-password")
 _RUNNING = {"active", "reloading", "refreshing"}
 _STOPPED = {"inactive", "failed", "activating", "deactivating"}
-# Not the user namespace: from outside it, the IDs that /proc shows are the right ones to take.
+# The user namespace is left out: from outside it, the IDs that /proc shows are the right ones to use.
 _NAMESPACES = {"mnt": "--mount", "net": "--net", "pid": "--pid", "ipc": "--ipc", "uts": "--uts", "cgroup": "--cgroup"}
 
 
@@ -41,7 +41,7 @@ class SystemdDriver:
             return shown
         pid = shown.value.get("MainPID", "0")
         if pid == "0":
-            return Unknown(Fault.LOCAL, f"{self.config.unit} has no main process to run the script beside")
+            return Unknown(Fault.LOCAL, f"{self.config.unit} has no main process, so the script cannot enter it")
         try:
             entering = _entering(pid)
         except OSError as error:
@@ -72,11 +72,11 @@ class SystemdDriver:
 
 
 def _entering(pid: str) -> list[str]:
-    """The command that takes on a process's namespaces, root, folder, user and groups, and then runs its arguments."""
+    """Returns a command prefix that enters a process's namespaces, root and folder, as its user and groups."""
     process, own = Path("/proc", pid), Path("/proc/self")
     status = dict(line.partition(":")[::2] for line in (process / "status").read_text(errors="replace").splitlines())
     uid, gid, groups = status["Uid"].split()[1], status["Gid"].split()[1], status["Groups"].split()
-    # Only what differs, since even entering one's own namespace takes privileges.
+    # Enter only the namespaces that differ, because even entering one's own takes privileges.
     nsenter = [
         flag
         for name, flag in _NAMESPACES.items()
@@ -87,7 +87,7 @@ def _entering(pid: str) -> list[str]:
     if int(uid) != os.geteuid():
         nsenter.append(f"--setuid={uid}")
     setpriv = []
-    # Before nsenter, which would drop the supplementary groups; after it, setpriv would be the task's own file.
+    # setpriv runs first: nsenter would drop the supplementary groups, and after it setpriv is the task's own file.
     if int(gid) != os.getegid():
         setpriv += [f"--regid={gid}", "--keep-groups"]
     if set(map(int, groups)) != set(os.getgroups()):

@@ -1,4 +1,4 @@
-"""Draining this node. Nomad stops the allocations; ordinary passes remove only what it leaves of those that ended."""
+"""Drains this node. Nomad stops the allocations, and ordinary passes remove the entries that they leave behind."""
 
 import asyncio
 import logging
@@ -27,10 +27,10 @@ from reconciler.sweep.sweep import Intent, Sweep
 
 log = logging.getLogger(__name__)
 
-Progress = Callable[[int, int], None]  # Allocations that have ended, and all that the drain concerns.
+Progress = Callable[[int, int], None]  # Takes the number of allocations that have ended, and the total.
 
 _META = {"message": "consul-reconciler drain"}
-_RESERVED_FOR_REPORT = 1.0  # Kept back from the deadline, since a request gets only part of what is left.
+_RESERVED_FOR_REPORT = 1.0  # Kept back from the deadline, because a request gets only part of the time left.
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,7 +47,7 @@ class Drain:
         self._running: set[str] = set()
 
     async def begin(self, request: DrainRequest, *, dry_run: bool) -> bool:
-        """Whether there is a drain to follow."""
+        """Starts the drain, unless one is running. Returns whether there is a drain to follow."""
         node = require(await self._node())
         ignore_system = node.drain_strategy.ignore_system_jobs if node.drain_strategy else request.ignore_system
         self._count(node, require(await read_allocations(self._nomad, node.id)), ignore_system)
@@ -64,7 +64,7 @@ class Drain:
         meta = SHUTDOWN_META if request.eligibility else _META
         require(await start_drain(self._nomad, node.id, request.deadline, request.ignore_system, meta))
         log.info("drain started", extra=fields)
-        # Now, as Nomad's own drain_on_shutdown may come next and overwrite who began this one.
+        # Record it now: Nomad's own drain_on_shutdown may come next and overwrite who began this drain.
         if request.eligibility and isinstance(drained := await self._node(), Found):
             request.eligibility.update(drained.value)
         return True
@@ -99,7 +99,7 @@ class Drain:
         return report, Unknown(Fault.LOCAL, cause, "the drain goes on in Nomad; run `drain` again to follow it")
 
     async def _over(self) -> Listing[bool]:
-        # The node first: Nomad tells the last allocations to leave before it calls the drain complete.
+        # Read the node first: Nomad tells the last allocations to leave before it calls the drain complete.
         read = await self._node()
         if isinstance(read, Unknown):
             return read
@@ -113,7 +113,7 @@ class Drain:
         return Found(not strategy and not self._running)
 
     def _count(self, node: DrainNode, allocations: list[DrainAllocation], ignore_system: bool | None) -> None:
-        """With None the drain is complete, and moves nothing more."""
+        """`ignore_system` is None once the drain is complete and moves nothing more."""
 
         def leaves(allocation: DrainAllocation) -> bool:
             system = allocation.job is not None and allocation.job.type == "system"
@@ -125,7 +125,7 @@ class Drain:
         self._affected = (self._affected | self._running) - stays
 
     def _leftovers(self, report: Report) -> Unknown | None:
-        """Held entries fail a drain, though not a `sync`. What is stale already has an exit code."""
+        """Held entries fail a drain, though not a `sync`. Stale entries are skipped: they already set the exit code."""
         left = [
             finding
             for finding in report.findings
@@ -133,7 +133,7 @@ class Drain:
             and finding.entry
             and not (finding.outcome is Outcome.REMOVED or finding.stale or finding.reason is Reason.EXCLUDED)
         ]
-        cause = f"Consul still holds {len(left)} entries of drained allocations"
+        cause = f"Consul still holds {len(left)} {'entry' if len(left) == 1 else 'entries'} of drained allocations"
         return Unknown(Fault.LOCAL, cause, f"see `explain {left[0].id}`") if left else None
 
     async def _node(self) -> Listing[DrainNode]:

@@ -1,6 +1,6 @@
-"""Why this node is ineligible. Nomad does not say, so a marker follows the node's events from a time when it knew.
+"""Tracks why this node is ineligible. Nomad does not say, so a stored marker follows the node's events.
 
-`LastDrain` alone would not do: a shutdown drain overwrites an operator's, and a cordon never touches it.
+`LastDrain` alone is not enough: a shutdown drain overwrites an operator's, and a cordon never touches it.
 """
 
 from dataclasses import dataclass, replace
@@ -33,7 +33,7 @@ class EligibilityMarker:
 
 def updated_marker(marker: EligibilityMarker | None, node: DrainNode, sockets: frozenset[str]) -> EligibilityMarker:
     index = max((event.create_index for event in node.events), default=0)
-    if marker is None or marker.node_id != node.id or marker.index > index:  # The last, after a restore.
+    if marker is None or marker.node_id != node.id or marker.index > index:  # A restore lowers the index.
         marker = EligibilityMarker(node.id, IneligibleCause.UNSEEN, index, sockets)
     cause = IneligibleCause.NONE if node.eligible else _why_ineligible(marker, node)
     before_the_drain = marker.sockets if cause is IneligibleCause.SHUTDOWN else sockets or marker.sockets
@@ -41,7 +41,7 @@ def updated_marker(marker: EligibilityMarker | None, node: DrainNode, sockets: f
 
 
 def can_restore(marker: EligibilityMarker, node: DrainNode, sockets: frozenset[str]) -> bool:
-    """A node stays `ready` while its client drains and exits, and for a while after. Only a new client counts."""
+    """Requires a new client process, because a node stays `ready` while its old client exits, and a while after."""
     restarted = bool(sockets) and sockets.isdisjoint(marker.sockets)
     return marker.cause is IneligibleCause.SHUTDOWN and node.status == "ready" and restarted
 
@@ -79,7 +79,7 @@ def _by_a_shutdown(node: DrainNode) -> bool:
 
 
 class Eligibility:
-    """The marker in the state, which the daemon and `drain --if-host-stopping` both advance."""
+    """Stores the marker. The daemon and `drain --if-host-stopping` both update it."""
 
     def __init__(self, database: Database) -> None:
         self._document = Document(database, "eligibility", EligibilityMarker)

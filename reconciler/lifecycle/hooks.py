@@ -1,4 +1,4 @@
-"""The boot and shutdown hooks: the one pass, at the right moment. Neither has a next pass to leave anything to."""
+"""The boot and shutdown hooks. Each runs the pass once, so it retries before it exits."""
 
 import asyncio
 import logging
@@ -24,7 +24,7 @@ _BETWEEN_TRIES = 0.5
 
 
 async def start_up(sweep: Sweep, consul: Consul | None, deadline: float) -> Report:
-    """Passes even if the catalog never shows the node: what leaves the agent now cannot reach the catalog later."""
+    """Runs the pass even if the catalog never shows the node: an entry removed now cannot reach the catalog later."""
     left = deadline - time.monotonic()
     with suppress(TimeoutError):
         async with asyncio.timeout(None if left == math.inf else left - min(left / 5, _RESERVED_FOR_PASS)):
@@ -52,7 +52,7 @@ async def shut_down(sweep: Sweep, deadline: float, *, force: bool, delay: float)
 
 
 async def run_with_retries(sweep: Sweep, intent: Intent, deadline: float) -> Report:
-    """Tries again after an election, or a moment at Consul's connection limit."""
+    """Runs the pass, and retries if Consul was electing a leader or was briefly at its connection limit."""
     report = await sweep.run(intent)
     for _ in range(_TRIES - 1):
         outage = any((p.source, p.fault) == ("consul", Fault.UNREACHABLE) for p in report.problems)
@@ -65,9 +65,9 @@ async def run_with_retries(sweep: Sweep, intent: Intent, deadline: float) -> Rep
 
 
 def combined(earlier: Report, later: Report) -> Report:
-    """The later report, with what the earlier pass did to entries that it no longer sees."""
+    """Returns the later report, plus the earlier pass's outcomes for entries that are now gone."""
     seen = {finding.id for finding in later.findings}
-    # Absence shows that a failed removal has taken effect only if Consul was read whole.
+    # A missing entry proves that a failed removal took effect only if all of Consul was read.
     whole = later.observation is not None and not any(problem.source == "consul" for problem in later.problems)
     done = tuple(
         replace(finding, outcome=Outcome.REMOVED) if whole else finding

@@ -1,4 +1,4 @@
-"""Which Nomad node this host is. The configured address proves nothing: it may be a server's, or another client's."""
+"""Finds this host's Nomad node. The configured address proves nothing: it may be a server's or another client's."""
 
 from urllib.parse import urlsplit
 
@@ -44,7 +44,7 @@ async def this_node(consul: Consul | None, nomad: Nomad) -> Listing[str]:
 
 
 async def _linked(consul: Consul, nomad: Nomad) -> Listing[list[Node]] | None:
-    """As a pass links them. None if Consul does not answer."""
+    """Returns the clients that a pass would link to the local Consul agent, or None if Consul does not answer."""
     agent = await consul.agent()
     if isinstance(agent, Unknown) or isinstance(held := await consul.agent_services(), Unknown):
         return None

@@ -1,4 +1,4 @@
-"""What `install-units` does to a host. It never touches a configuration that was edited, a token or the journal."""
+"""Plans the steps of `install-units`. They never touch an edited configuration, a token or the journal."""
 
 import hashlib
 import os
@@ -23,15 +23,15 @@ _UNITS = Path("/etc/systemd/system")
 _WANTS = _UNITS / "multi-user.target.wants"
 _JOBS_DROP_IN = _UNITS / f"{DAEMON}.d/jobs.conf"
 _SYSUSERS = Path("/etc/sysusers.d/consul-reconciler.conf")
-# As the shipped files have them, so that they also work when copied by hand.
+# The shipped files hold these real paths, so that they also work when copied by hand.
 _SHIPPED_PROGRAM = "/opt/consul-reconciler/bin/consul-reconciler"
 _SHIPPED_JOBS = "/etc/consul-reconciler/jobs"
-# By ProtectHome and PrivateTmp.
+# ProtectHome and PrivateTmp hide these from the units.
 _HIDDEN = tuple(map(Path, ("/root", "/home", "/run/user", "/tmp", "/var/tmp")))
 
 
 def install_steps(program: Path, jobs: Path | None) -> list[InstallStep]:
-    """Only what differs, so a second run changes nothing and an upgrade keeps what the operator enabled."""
+    """Changes only what differs, so a second run does nothing and an upgrade keeps what the operator enabled."""
     steps: list[InstallStep] = [*_place(_SYSUSERS, _shipped("sysusers.conf"))]
     if not _user_exists():
         steps.append(run("systemd-sysusers", str(_SYSUSERS)))
@@ -52,7 +52,7 @@ def install_steps(program: Path, jobs: Path | None) -> list[InstallStep]:
 
 
 def uninstall_steps() -> tuple[list[InstallStep], list[Path]]:
-    """The steps, and the folders that stay because they hold something of the operator's."""
+    """Returns the steps, and the folders that stay because they hold the operator's files."""
     units = [name for name in (DRAIN, DAEMON, HOOKS) if (_UNITS / name).is_file()]
     steps: list[InstallStep] = [*(_systemctl("stop", *units) if units else ())]
     steps += [delete(_WANTS / name) for name in (DRAIN, DAEMON, HOOKS) if os.path.lexists(_WANTS / name)]
@@ -71,14 +71,14 @@ def uninstall_steps() -> tuple[list[InstallStep], list[Path]]:
             steps.append(delete(folder))
         else:
             kept.append(folder)
-    # Its ID could pass to a new user, along with the tokens that it may read.
+    # Keep the user while its files remain: a new user could get its ID, and read the tokens.
     if _user_exists() and not {CONFIG.parent, STATE}.intersection(kept):
         steps.append(run("userdel", USER))
     return steps, kept
 
 
 def why_not_runnable(program: Path) -> str:
-    """Why the units could not run this installation, or nothing."""
+    """Returns why the units could not run this installation, or the empty string."""
     for path in (program, program.resolve(), Path(sys.executable).resolve(), Path(__file__).resolve()):
         if not path.exists():
             return f"{path} does not exist"
@@ -115,12 +115,12 @@ def _folder(path: Path) -> list[InstallStep]:
 
 
 def _systemctl(*arguments: str) -> list[InstallStep]:
-    """Nothing while an image is being built."""
+    """Returns no step if systemd is not running, as while an image is being built."""
     return [run("systemctl", *arguments)] if Path("/run/systemd/system").is_dir() else []
 
 
 def _quoted(path: Path) -> str:
-    """One word of a unit's command line."""
+    """Quotes a path for a unit's command line."""
     if not str(path).isprintable() or re.search(r"""["'\\$]""", str(path)):
         raise ConfigError(f"a unit cannot name {str(path)!r}; use a path without quotes, `\\`, `$` or control codes")
     return shlex.quote(str(path)).replace("%", "%%")

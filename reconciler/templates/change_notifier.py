@@ -1,4 +1,4 @@
-"""Delivers what is due to one running copy of a task, until it has arrived."""
+"""Decides when to signal one running copy of a task, and retries until its pending changes are delivered."""
 
 import asyncio
 import logging
@@ -13,8 +13,8 @@ from reconciler.templates.signal_task import signal_or_restart
 
 log = logging.getLogger(__name__)
 
-_QUIET_PERIOD = 0.5  # Changes this close to each other are told once.
-_MAX_DELAY = 5.0  # Files that never rest must not put the signal off for ever.
+_QUIET_PERIOD = 0.5  # Changes this close together cause one signal.
+_MAX_DELAY = 5.0  # Files that keep changing must not delay the signal for ever.
 _MAX_RETRY = 30.0
 
 
@@ -22,7 +22,7 @@ class ChangeNotifier:
     def __init__(
         self, key: str, updaters: Callable[[], list[FileUpdater]], pending: PendingChanges, report: Callable[[], None]
     ) -> None:
-        """`followers` gives those whose files this target reads."""
+        """`updaters` returns the updaters of the files that this target reads."""
         self._key, self._updaters, self._pending, self._report = key, updaters, pending, report
         self._changed_at = time.monotonic()
         self._changed_since: set[str] = set()
@@ -36,7 +36,7 @@ class ChangeNotifier:
     async def run(self) -> None:
         pause = 0.0
         while self._due() and self._updaters():
-            splay = max((f.output.template.splay for f in self._changed(self._due())), default=0)
+            splay = max((updater.output.template.splay for updater in self._changed(self._due())), default=0)
             await asyncio.sleep(pause or random.uniform(0, splay))
             await self._wait_until_quiet()
             pause = await self._deliver(pause)
@@ -49,9 +49,9 @@ class ChangeNotifier:
             await asyncio.sleep(0.05)
 
     async def _deliver(self, pause: float) -> float:
-        """Gives the time until the next try, or zero."""
+        """Returns the seconds until the next try, or zero if none is needed."""
         due = self._due()
-        target = next((t for f in self._updaters() for t in f.output.targets if t.key == self._key), None)
+        target = next((updater.output.target(self._key) for updater in self._updaters()), None)
         if target is None:
             return 0.0
         templates = [updater.output.template for updater in self._changed(due)]
@@ -64,7 +64,7 @@ class ChangeNotifier:
         fields = {"task": target.task, **({"allocation": target.allocation} if target.allocation else {})}
         problem = f"its task was not told of the change: {failure}" if failure and failure is not STARTING else ""
         if problem and problem != self.problem:
-            log.warning("cannot tell the task; trying again", extra={**fields, "cause": str(failure)})
+            log.warning("cannot notify the task; trying again", extra={**fields, "cause": str(failure)})
         elif notified and not failure:
             log.info("template change delivered", extra={**fields, "files": len(notified)})
         self.problem = problem

@@ -1,4 +1,4 @@
-"""All declared templates at once: a follower for each file, and a messenger for each task that is owed a signal."""
+"""Runs the daemon's templates: a FileUpdater for each file, and a ChangeNotifier for each task with changes."""
 
 import asyncio
 import logging
@@ -51,16 +51,13 @@ class TemplateEngine:
         self._whole = False
         self._updaters: dict[tuple[str, str], FileUpdater] = {}
         self._notifiers: dict[str, ChangeNotifier] = {}
-        self._declared, self._allocations_changed, self._status_changed = (
-            asyncio.Event(),
-            asyncio.Event(),
-            asyncio.Event(),
-        )
+        self._tasks_changed, self._allocations_changed = asyncio.Event(), asyncio.Event()
+        self._status_changed = asyncio.Event()
 
     def update(self, snapshot: Snapshot) -> None:
         tasks = {task.key: task for task in snapshot.tasks if task.templates}
         self._tasks, self._whole = tasks, snapshot.whole
-        self._declared.set()
+        self._tasks_changed.set()
         self._allocations_changed.set()
 
     async def run(self) -> None:
@@ -68,7 +65,7 @@ class TemplateEngine:
             async with self._group:
                 self._group.create_task(self._follow_nomad(), name="template-allocations")
                 self._group.create_task(self._report(), name="template-status")
-                while await woken(self._declared, None):
+                while await woken(self._tasks_changed, None):
                     self._sync_updaters()
         finally:
             await self._context.workers.close()
@@ -95,7 +92,7 @@ class TemplateEngine:
             renderer = FileRenderer(self._context, self._replaced)
             self._updaters[key] = FileUpdater(outputs[key], renderer, self._status_changed.set, dry_run=self._dry_run)
             self._group.create_task(self._follow(key), name="template")
-        # Also what an earlier run, or `render`, could not deliver.
+        # This includes changes that an earlier run, or `render`, could not deliver.
         for target, due in {} if self._dry_run else self._pending.by_target().items():
             if self._whole and task_and_allocation(target)[0] not in self._tasks:
                 self._pending.mark_delivered(target, due)
@@ -126,8 +123,7 @@ class TemplateEngine:
         self._status_changed.set()
 
     def _updaters_of(self, target: str) -> list[FileUpdater]:
-        current = (updater for updater in self._updaters.values() if not updater.stopped)
-        return [updater for updater in current if any(t.key == target for t in updater.output.targets)]
+        return [updater for updater in self._updaters.values() if not updater.stopped and updater.output.target(target)]
 
     async def _report(self) -> None:
         while await woken(self._status_changed, None):
@@ -135,7 +131,7 @@ class TemplateEngine:
             await asyncio.sleep(0.05)
 
     def _states(self) -> Iterator[FileStatus]:
-        undelivered = {path: m.problem for m in self._notifiers.values() if m.problem for path in m.undelivered}
+        undelivered = {path: n.problem for n in self._notifiers.values() if n.problem for path in n.undelivered}
         for (key, path), updater in sorted(self._updaters.items()):
             if (task := self._tasks.get(key)) and not updater.stopped:
                 problem = updater.problem or undelivered.get(path) or self._allocations.problem(task)

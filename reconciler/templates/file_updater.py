@@ -1,4 +1,4 @@
-"""Keeps one file true to its template, for as long as it is declared."""
+"""Keeps one file up to date for as long as its template is declared."""
 
 import asyncio
 import logging
@@ -14,7 +14,7 @@ from reconciler.templates.render.worker_pool import LimitExceeded
 
 log = logging.getLogger(__name__)
 
-_FILE_CHECK_INTERVAL = 5.0  # For one that was deleted or edited by hand.
+_FILE_CHECK_INTERVAL = 5.0  # Finds a file that was deleted or edited by hand.
 _MAX_RETRY = 15.0
 _RETRY_AFTER_LIMIT = 300.0
 
@@ -36,7 +36,7 @@ class FileUpdater:
         return self._working or self._renderer.stale.is_set()
 
     def update(self, output: OutputFile | None) -> None:
-        """None ends it, though never in the middle of a write."""
+        """None stops the updater. It finishes any write that has begun."""
         if output != self.output or self.stopped:
             self._renderer.stale.set()
         self.output, self.stopped = output or self.output, output is None
@@ -84,7 +84,7 @@ class FileUpdater:
 
     async def _wait_until_quiet(self) -> None:
         wait = self.output.template.wait
-        if wait and wait.min and self.rendered_at:  # Nothing waits for its first file.
+        if wait and wait.min and self.rendered_at:  # The first render never waits.
             latest = time.monotonic() + wait.max
             while not self.stopped and (left := latest - time.monotonic()) > 0:
                 if not await woken(self._renderer.stale, min(wait.min, left)):

@@ -1,4 +1,4 @@
-"""The allocations on this node that declared tasks are attached to, and the files that outlive theirs."""
+"""Finds this node's allocations of declared Nomad tasks, and removes the files of allocations that have ended."""
 
 import logging
 import platform
@@ -22,7 +22,7 @@ log = logging.getLogger(__name__)
 
 
 class LocalAllocations:
-    """While Nomad cannot be read, the allocations last seen stand."""
+    """While Nomad cannot be read, this keeps the allocations that it last saw."""
 
     def __init__(self, agents: Agents, pending: PendingChanges) -> None:
         self._agents, self._pending = agents, pending
@@ -44,14 +44,14 @@ class LocalAllocations:
         return self.problems.get(task.config, "") if isinstance(task.config, NomadConfig) else ""
 
     def warning(self, task: DeclaredTask) -> str:
-        """A job that Nomad lacks is no fault, since its templates may well be deployed first."""
+        """A job that Nomad lacks is only a warning, because its templates may be deployed first."""
         if not isinstance(config := task.config, NomadConfig) or config not in self._no_such_job:
             return ""
         fix = "submit it, or correct `job` or `namespace` in the task's config"
         return f"{task.key}: Nomad has no job {config.job} in the namespace {config.namespace}; {fix}"
 
     def topics(self) -> list[Topic]:
-        """The same as the sweep's, so they cost no connection."""
+        """The sweep watches the same topics, so these need no extra connection."""
         if not (self._agents.nomad and self._node):
             return []
         path = f"/v1/node/{segment(self._node.id)}"
@@ -76,24 +76,22 @@ class LocalAllocations:
         self.problems = {config: problem for config, job in jobs.items() if (problem := _problem(config, job))}
 
     async def clean_up(self, in_use: Collection[str]) -> None:
-        """Removes the files, and what was due, of allocations that Nomad's leader says are over."""
+        """Removes the files and pending changes of allocations that have ended, according to Nomad's leader."""
         nomad, pending = self._agents.nomad, self._pending
         if nomad is None:
             return
-        remembered = {
-            *pending.files_to_remove().values(),
-            *(task_and_allocation(key)[1] for key in pending.by_target()),
-        } - {""}
-        # The list silently lacks what the token may not read, so each is asked for by its ID.
-        for allocation in remembered - {live.id for live in self._allocations}:
+        with_changes = {task_and_allocation(key)[1] for key in pending.by_target()} - {""}
+        # Nomad's list silently omits what the token may not read, so read each allocation by its ID.
+        for allocation in {*pending.files_to_remove().values(), *with_changes} - {
+            live.id for live in self._allocations
+        }:
             if standing(await nomad.allocation(allocation), {}) not in {Standing.FINISHED, Standing.NOT_FOUND}:
                 continue
             for key, due in pending.by_target().items():
                 if task_and_allocation(key)[1] == allocation:
                     pending.mark_delivered(key, due)
-            for path in [
-                path for path, owner in pending.files_to_remove().items() if owner == allocation and path not in in_use
-            ]:
+            files = pending.files_to_remove()
+            for path in [path for path, owner in files.items() if owner == allocation and path not in in_use]:
                 try:
                     destination.remove(Path(path), allocation)
                 except OSError as error:
@@ -125,12 +123,12 @@ class LocalAllocations:
         known = await nomad.node(self._node.id) if self._node else None
         if isinstance(known, Unknown) or (isinstance(known, Found) and known.value.status != "down"):
             return known
-        # A host that was installed anew is another node.
+        # A reinstalled host has a new node ID.
         found = await self._by_consul(nomad) or await _by_agent(nomad)
         return known if isinstance(found, Unknown) and isinstance(known, Found) else found
 
     async def _by_consul(self, nomad: Nomad) -> Listing[Node] | None:
-        """Takes no right beyond the sweep's, and works when NOMAD_ADDR is a server."""
+        """Finds the node by its Consul name. This needs no extra ACL rule, and works when NOMAD_ADDR is a server."""
         agent = self._agents.consul and await self._agents.consul.agent()
         if not isinstance(agent, Found):
             return None
@@ -145,7 +143,7 @@ class LocalAllocations:
 
 
 def _problem(config: NomadConfig, job: Read[Job]) -> str:
-    """Having no allocation here is no fault. Being unable to see one, or naming no task of the job, is."""
+    """It is an error if the job cannot be read or lacks the task. It is no error if no allocation runs here."""
     if not isinstance(job, Found):
         return str(job) if isinstance(job, Unknown) else ""
     names = sorted({task.name for group in job.value.task_groups for task in group.tasks})

@@ -1,4 +1,4 @@
-"""Every template once, for `render`. It does not wait for `wait` or `splay`."""
+"""Renders every template once, for the `render` command. It ignores `wait` and `splay`."""
 
 import asyncio
 import difflib
@@ -28,7 +28,7 @@ class RenderResult:
     outcome: Literal["unchanged", "written", "differs", "unplaced", "failed"] = "unchanged"
     problem: str = ""
     warning: str = ""
-    # Only in a dry run, since they may hold secrets.
+    # These are set only in a dry run, because they may hold secrets.
     old: bytes | None = None
     new: bytes | None = None
     invalid: ValidationFailed | None = None
@@ -87,12 +87,11 @@ async def _render(result: RenderResult, renderer: FileRenderer, dry_run: bool) -
 
 async def _notify(key: str, results: list[RenderResult], pending: PendingChanges) -> None:
     due = pending.by_target().get(key, [])
-    changed = {r.output.template.destination: r for r in results if any(t.key == key for t in r.output.targets)}
-    changed = {path: result for path, result in changed.items() if path in due}
-    if not changed:
+    changed = {path: r for r in results if r.output.target(key) and (path := r.output.template.destination) in due}
+    target = next((result.output.target(key) for result in changed.values()), None)
+    if target is None:
         return
-    driver = next(t.driver for result in changed.values() for t in result.output.targets if t.key == key)
-    notified, failure = await signal_or_restart(driver, [result.output.template for result in changed.values()])
+    notified, failure = await signal_or_restart(target.driver, [result.output.template for result in changed.values()])
     pending.mark_delivered(key, notified)
     for path in changed.keys() - notified if failure is not STARTING else ():
         result = changed[path]

@@ -1,4 +1,4 @@
-"""Telling a task that its files have changed: each signal or script once, or one restart in place of them all."""
+"""Signals a task whose files have changed. Each signal or script runs once; a restart replaces them all."""
 
 from collections.abc import Collection
 
@@ -8,12 +8,12 @@ from reconciler.drivers.driver import Driver
 
 
 async def signal_or_restart(driver: Driver, changed: Collection[Template]) -> tuple[list[str], Unknown | None]:
-    """The destinations that are no longer due, and why the others still are."""
+    """Returns the destinations whose change was delivered, and the first failure among the others."""
     everything = [template.destination for template in changed]
     running = await driver.running()
     if isinstance(running, Unknown):
         return [], running
-    if not running.value:  # It reads the new files when it starts.
+    if not running.value:  # A stopped task reads the new files when it starts.
         return everything, None
     steps: dict[str | ChangeScript, list[str]] = {}
     for template in changed:
@@ -36,5 +36,5 @@ async def _run(driver: Driver, script: ChangeScript) -> Listing[None]:
     result = await driver.exec([script.command, *script.args], script.timeout)
     if isinstance(result, Unknown):
         return result
-    # Without its output, which may quote the file.
+    # The message leaves out the script's output, which may quote the file.
     return Found(None) if result.value.ok else Unknown(Fault.LOCAL, f"{script.command} {result.value.ending}")

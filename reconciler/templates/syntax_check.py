@@ -1,4 +1,4 @@
-"""Templates' syntax, for `validate`: nothing is read from an agent and nothing is run."""
+"""Checks the syntax of templates for `validate`. It reads from no agent and runs no template."""
 
 import time
 from collections.abc import Iterable
@@ -14,7 +14,7 @@ from reconciler.templates.language.source import TemplateError, TemplateSource
 def syntax_errors(tasks: Iterable[DeclaredTask]) -> list[str]:
     interpreter, errors = Interpreter(), []
     for template in (template for task in tasks for template in task.templates):
-        if template.source and references(template.source):  # Only an allocation can say which file that is.
+        if template.source and references(template.source):  # The path depends on an allocation's variables.
             continue
         try:
             interpreter.compile(TemplateSource.of(template, _text(template)))

@@ -1,4 +1,4 @@
-"""A job file checked against the schema. HCL, HCL's JSON form and the JSON of Nomad's API all end up alike."""
+"""Checks a job file against the schema. HCL, HCL's JSON form and Nomad's API JSON all give the same blocks."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -47,7 +47,7 @@ class Block:
                 yield from block.walk()
 
     def check_variables(self, known: set[str], *names: str) -> None:
-        """Nomad leaves an unknown `${name}` as it is, and registers that."""
+        """Refuses an unknown `${name}`. Nomad would leave it as text and register that."""
         for name in self.nodes.keys() & names:
             for variable, line in _variables(self.nodes[name]):
                 if variable not in known:
@@ -69,7 +69,7 @@ def _variables(node: SyntaxNode) -> Iterator[tuple[str, int]]:
 def job_block(body: Body, *, json: bool) -> Block:
     names = {item.name for item in body.items}
     dialect = Dialect.HCL if not json else Dialect.HCL_JSON if "job" in names else Dialect.API
-    if dialect is Dialect.API and names and "Job" not in names:  # As `nomad job inspect` and /v1/job/:id give it.
+    if dialect is Dialect.API and names and "Job" not in names:  # A bare job, as /v1/job/:id returns it.
         body = Body((Item("Job", 1, SyntaxNode(body, 1)),))
     job = _bind(Block("file", "", 1), body, FILE, dialect).one("job")
     if job is None:
@@ -82,7 +82,7 @@ def _bind(block: Block, body: Body, schema: BlockSchema, dialect: Dialect) -> Bl
     known = [*schema.fields, *no_effect, *schema.refused]
     seen: dict[str, Item] = {}
     parts: dict[str, list[SyntaxNode]] = {}
-    # Another driver's `config` is best explained by the driver.
+    # Check `driver` first: an unsupported driver is a clearer error than an unknown key in its `config`.
     for item in sorted(body.items, key=lambda item: item.name.lower() != "driver"):
         name = _api_name(item.name, known) if dialect is Dialect.API else item.name
         kind = schema.fields.get(name)

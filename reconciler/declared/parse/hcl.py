@@ -1,4 +1,4 @@
-"""HCL, from python-hcl2's syntax tree: its dictionaries lose lines, repeats, and what was an expression."""
+"""Parses HCL from python-hcl2's syntax tree, because its dictionaries lose lines, repeats and expressions."""
 
 import re
 from itertools import count
@@ -7,33 +7,24 @@ from typing import Any
 from hcl2.parser import parser
 from lark import Token, Tree, UnexpectedCharacters, UnexpectedInput, UnexpectedToken
 
-from reconciler.declared.parse.syntax import (
-    Body,
-    Expression,
-    Item,
-    JobFileError,
-    SyntaxNode,
-    Text,
-    check_depth,
-    parse_string,
-    quoted,
-)
+from reconciler.declared.parse import syntax
+from reconciler.declared.parse.syntax import Body, Expression, Item, JobFileError, SyntaxNode, Text, check_depth, quoted
 
 _ESCAPE = re.compile(r"\\(u[0-9a-fA-F]{4}|U[0-9a-fA-F]{8}|.)", re.S)
 _ESCAPES = {"n": "\n", "r": "\r", "t": "\t", '"': '"', "\\": "\\"}
 _SPACED_MARKER = re.compile(r"<<-?[\w.-]+([ \t]+)\n")
-_MAX_REPAIRS = 16  # Each costs a parse.
+_MAX_REPAIRS = 16  # Each repair parses the file again.
 _LITERALS = {"true": True, "false": False, "null": None}
 
 
 def parse_hcl(text: str) -> Body:
-    text += "\n"  # A comment or a heredoc ends with one.
+    text += "\n"  # The parser needs a newline after a comment or a heredoc.
     for repairs in count():
         try:
             tree = parser().parse(text)
             break
         except UnexpectedInput as error:
-            # Spaces after a heredoc's marker. Only where the parser stops, since a heredoc may quote such a line.
+            # Drop spaces after a heredoc's marker, but only where the parser stops: a heredoc may quote such a line.
             spaced = _SPACED_MARKER.match(text, max(0, (error.pos_in_stream or 0)))
             if not spaced or repairs == _MAX_REPAIRS:
                 raise _syntax_error(error, text) from None
@@ -118,7 +109,7 @@ class _TreeReader:
             return SyntaxNode(self.body(tree, depth), line)
         source = self._source(tree)
         if tree.data in {"heredoc_template", "heredoc_template_trim"}:
-            return parse_string(_heredoc(source), line + 1, strict=True)
+            return syntax.parse_string(_heredoc(source), line + 1, strict=True)
         if source in _LITERALS:
             return SyntaxNode(_LITERALS[source], line)
         if re.fullmatch(r"-?[0-9]{1,20}", source):
@@ -134,12 +125,11 @@ class _TreeReader:
             raise JobFileError(
                 line, 'syntax error: this string has no end on its line; close it with ", or use a heredoc'
             )
-        node = parse_string(source, line, strict=True)
+        node = syntax.parse_string(source, line, strict=True)
         if not isinstance(node.value, Text):
             return node
-        return SyntaxNode(
-            Text(_ESCAPE.sub(lambda match: _unescape(match[1], line), node.value.text), node.value.variables), line
-        )
+        text = _ESCAPE.sub(lambda match: _unescape(match[1], line), node.value.text)
+        return SyntaxNode(Text(text, node.value.variables), line)
 
 
 def _unescape(code: str, line: int) -> str:

@@ -1,4 +1,4 @@
-"""JSON with the line of each value and every repeat of a key, both of which `json.loads` drops."""
+"""Parses JSON and keeps each value's line and every repeated key. `json.loads` drops both."""
 
 import json
 import re

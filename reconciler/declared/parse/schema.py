@@ -24,8 +24,8 @@ class BlockSchema:
     fields: Mapping[str, "Converter[Any] | BlockSchema"]
     labelled: bool = False
     many: bool = False
-    no_effect: str = ""  # Names, with spaces between, of what only matters to a scheduler.
-    refused: Mapping[str, str] = field(default_factory=dict)  # With the reason and the fix.
+    no_effect: str = ""  # Space-separated names that matter only to a scheduler.
+    refused: Mapping[str, str] = field(default_factory=dict)  # Maps a name to the reason and the fix.
 
 
 _PORT_NUMBER = number(1, 65535)
@@ -204,16 +204,8 @@ API_NAMES = {
     "taskname": "task",
     "value": "static",
 }
+_INDEXES = ("createindex", "jobmodifyindex", "modifyindex")
 # What Nomad's servers add to a job that they store.
-API_SERVER_FIELDS = {
-    "createindex",
-    "jobmodifyindex",
-    "modifyindex",
-    "nomadtokenid",
-    "stable",
-    "status",
-    "submittime",
-    "version",
-}
-# Here a zero is a value. Anywhere else it is how Go writes what was not set.
+API_SERVER_FIELDS = {*_INDEXES, "nomadtokenid", "stable", "status", "submittime", "version"}
+# For these, zero is a real value. For any other field, zero is how Go writes "not set".
 API_ZEROS = {"attempts", "delay", "gid", "grace", "max", "min", "sidecar_service", "splay", "uid"}

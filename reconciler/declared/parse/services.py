@@ -1,4 +1,4 @@
-"""A `service` block as the model of Nomad's API, with Nomad's defaults, and refused where Nomad or Consul would."""
+"""Converts a `service` block to Nomad's API model, with Nomad's defaults. Refuses what Nomad or Consul would."""
 
 import re
 from collections.abc import Mapping

@@ -1,4 +1,4 @@
-"""What a job file says, in HCL or JSON, with the line of each part."""
+"""The syntax tree of a job file, in HCL or JSON, with the line of each part."""
 
 import re
 from dataclasses import dataclass
@@ -13,7 +13,7 @@ _LIKE_A_TOKEN = re.compile("[0-9a-f-]{20,}")  # A UUID, or what is left of one w
 
 
 class JobFileError(Exception):
-    """In a job file whose name the caller knows. The message gives the fix."""
+    """An error at a line of a job file. The caller adds the file's name. The message gives the fix."""
 
     def __init__(self, line: int, message: str) -> None:
         super().__init__(message)
@@ -28,7 +28,7 @@ class Text:
 
 @dataclass(frozen=True, slots=True)
 class Expression:
-    """One that needs evaluating. It is a mistake only where its value would be used."""
+    """An HCL expression. It is an error only where its value would be used."""
 
     source: str
 
@@ -64,34 +64,32 @@ def check_depth(depth: int, line: int) -> None:
 
 
 def parse_string(source: str, line: int, *, strict: bool) -> SyntaxNode:
-    """A string with `${name}` and its escape `$${`. Any other `${` or `%{` is an expression if `strict`, else text."""
+    """Parses `${name}` and its escape `$${`. Any other `${` or `%{` is an expression if `strict`, else text."""
     names = []
     for match in _TEMPLATE_PART.finditer(source):
         if match[0] in {"$${", "%%{"}:
             continue
-        name = references(_without_spaces(match[0]))
+        name = references(_trimmed(match[0]))
         if name and not name[0].startswith(("var.", "local.")):
             names += name
         elif name or strict:
             return SyntaxNode(Expression(match[0]), line + (source.count("\n", 0, match.start()) if strict else 0))
-    text = _TEMPLATE_PART.sub(
-        lambda part: part[0][1:] if part[0] in {"$${", "%%{"} else _without_spaces(part[0]), source
-    )
+    text = _TEMPLATE_PART.sub(lambda part: part[0][1:] if part[0] in {"$${", "%%{"} else _trimmed(part[0]), source)
     return SyntaxNode(Text(text, tuple(names)), line)
 
 
-def _without_spaces(part: str) -> str:
-    tight = f"${{{part[2:-1].strip()}}}"
-    return tight if part[0] == "$" and part[-1] == "}" and references(tight) else part
+def _trimmed(part: str) -> str:
+    trimmed = f"${{{part[2:-1].strip()}}}"
+    return trimmed if part[0] == "$" and part[-1] == "}" and references(trimmed) else part
 
 
 def quoted(text: str) -> str:
-    """For a message, which goes to the log and to /health."""
+    """Quotes text for a message. Messages reach the log and /health, so anything like a token is redacted."""
     return f'"{repr(_LIKE_A_TOKEN.sub("[redacted]", text)[:80])[1:-1]}"'
 
 
 def suggest(wrong: str, known: list[str]) -> str:
-    """The fix for a name that is not known."""
+    """Returns the fix to suggest for an unknown name."""
     if close := get_close_matches(wrong[:80], known, n=1, cutoff=0.7):
         return f"did you mean {quoted(close[0])}?"
     return f"use one of {', '.join(sorted(known)[:40])}" if known else "declare it first"

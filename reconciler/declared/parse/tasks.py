@@ -1,4 +1,4 @@
-"""A `task` block's driver, restart policy and templates."""
+"""Converts a `task` block's driver, restart policy and templates."""
 
 import os
 import re

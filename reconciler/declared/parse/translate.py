@@ -1,4 +1,4 @@
-"""From a job file's text to its tasks and entries, through the job model and interpolation that the sweep uses."""
+"""Translates a job file into tasks and entries, with the job model and interpolation that the sweep uses."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
@@ -56,7 +56,7 @@ def _job(block: Block, file: Path, node: Node) -> DeclaredJob:
 
 
 class _GroupTranslator:
-    """One group, as the single allocation that this host would have of it."""
+    """Translates one group, as if this host ran a single allocation of it."""
 
     def __init__(self, job: Job, job_block: Block, block: Block, file: Path, node: Node) -> None:
         self._job, self._block, self._file, self._node = job, block, file, node
@@ -187,7 +187,7 @@ class _GroupTranslator:
         if not tasks:
             raise JobFileError(block.line, _NOMAD_REGISTERS_IT)
 
-        # Names and not the allocation's ID, so that a proxy's unit can name it, and the same on every host.
+        # The ID is built from names, not an allocation ID, so a proxy's unit can use the same ID on every host.
         path = [self._job.id, self._block.label, *filter(None, [owner]), service.name]
         entry_id = DECLARED_PREFIX + "-".join(filter(None, [*path, service.port_label]))
         if not addressable(entry_id):
@@ -196,8 +196,8 @@ class _GroupTranslator:
             )
         request = service_request(entry_id, service, self._node.attributes[ADDRESS], self._port)
         checks: dict[str, DeclaredCheck] = {}
-        for check, its_block, check_request in zip(service.checks, block.all("check"), request["Checks"], strict=True):
-            if check_request["CheckID"] in checks:
+        for check, its_block, sent in zip(service.checks, block.all("check"), request["Checks"], strict=True):
+            if sent["CheckID"] in checks:
                 raise JobFileError(its_block.line, "this check is repeated; keep one, or give them different names")
             runs_in = self._script_task(its_block, block, owner) if check.type == "script" else None
             if not runs_in and not self._port(check.port_label or service.port_label, its_block):
@@ -205,9 +205,7 @@ class _GroupTranslator:
             for task in tasks if check.check_restart else ():
                 require_command(task.config, "restart", its_block.line, f"check_restart of {quoted(task.name)}")
             final = _with_script(check, its_block, self._known[runs_in.name]) if runs_in else check
-            checks[check_request["CheckID"]] = DeclaredCheck(
-                check_request["CheckID"], service.name, final, runs_in, tasks
-            )
+            checks[sent["CheckID"]] = DeclaredCheck(sent["CheckID"], service.name, final, runs_in, tasks)
         identity = ".".join(quote(part, safe="").replace(".", "%2E") for part in path) if service.connect else ""
         origin = Origin(str(self._file), block.line)
         return DeclaredEntry(entry_id, service, tasks, tuple(checks.values()), request, identity, origin)

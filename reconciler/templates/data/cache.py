@@ -1,4 +1,4 @@
-"""The one copy of everything that templates read, kept fresh for whoever reads it."""
+"""Caches everything that templates read, and wakes a template when its data changes."""
 
 import asyncio
 import time
@@ -13,12 +13,12 @@ from reconciler.core.read import Fault, Unknown
 from reconciler.host.events import woken
 from reconciler.templates.data import reads
 from reconciler.templates.data.watched_file import WatchedFile
-from reconciler.templates.language.query import Query, QueryKind
+from reconciler.templates.language.query import Kind, Query
 
 _FILE_POLL = 0.2
 _RETRY = 2.0
-_RECHECK = 30.0  # A change of the token's rights moves no index.
-# On a cluster that never rests, reading one table takes at most this share of the time, after a burst of this long.
+_RECHECK = 30.0  # A change of the token's rights wakes no watch, so everything is read again.
+# On a busy cluster, reading one table takes at most this share of the time, after a first burst.
 _MAX_TIME_SHARE, _BURST_SECONDS = 0.25, 3.0
 
 
@@ -32,14 +32,14 @@ class _QueryGroup(ABC):
 
     @abstractmethod
     async def fill(self, queries: Collection[Query]) -> None:
-        """Returns once each has an answer."""
+        """Returns once every query has an answer."""
 
     @abstractmethod
     async def follow(self) -> None: ...
 
     @abstractmethod
     def changed(self) -> None:
-        """Called when queries have come or gone."""
+        """Called after queries were added or removed."""
 
     def _store(self, fresh: reads.Answers) -> None:
         for query in fresh.keys() & self.readers.keys():
@@ -82,13 +82,13 @@ class _TableQueries(_QueryGroup):
     def __init__(self, api: Api, table: reads.Table, watches: Watches | None) -> None:
         super().__init__()
         self._api, self._table, self._watches = api, table, watches
-        self._woken = asyncio.Event()  # By any topic.
-        self._other_topic_changed = False  # By another than that of the checks.
+        self._woken = asyncio.Event()  # Set by any topic.
+        self._other_topic_changed = False  # A topic other than the checks has changed.
         self._checks = reads.CheckVersions()
 
     async def fill(self, queries: Collection[Query]) -> None:
         if any(query not in self.answers for query in queries):
-            async with self._reading:  # Whoever gets here first reads for all who wait.
+            async with self._reading:  # The first caller reads for all the callers that wait.
                 self._store(await reads.read_all(self._api, self.readers.keys() - self.answers.keys(), {}))
 
     async def follow(self) -> None:
@@ -120,13 +120,13 @@ class _TableQueries(_QueryGroup):
         everything, self._other_topic_changed = recheck or self._other_topic_changed, False
         good = {query: answer for query, answer in self.answers.items() if not isinstance(answer, Unknown)}
         queries = set(self.answers) if everything else self.answers.keys() - good.keys()
-        if moved or recheck:  # Also when all are read, so that the versions are never older than the answers.
+        if moved or recheck:  # Even when all is read again, so that check versions never lag the answers.
             queries.update(await self._checks.affected(self._api, self._table, good))
         self._store(await reads.read_all(self._api, queries, {} if recheck else good))
 
 
 class QueryCache:
-    """Without `following` it reads each thing once, as `render` needs."""
+    """Without `following`, it reads each query once and watches nothing. `render` uses it that way."""
 
     def __init__(self, agents: Agents, following: tuple[asyncio.TaskGroup, Watches] | None = None) -> None:
         self._agents, self._following = agents, following
@@ -134,7 +134,7 @@ class QueryCache:
         self._subscriptions: dict[Wake, frozenset[Query]] = {}
 
     async def get(self, reader: Wake, queries: Collection[Query]) -> dict[Query, Any]:
-        """From now on `reader` is woken when one of these changes, until `keep_only` leaves it out."""
+        """Returns the answers. It also wakes `reader` when one changes, until `keep_only` drops that query."""
         self.keep_only(reader, self._subscriptions.get(reader, frozenset()).union(queries))
         by_group: dict[_QueryGroup | None, list[Query]] = {}
         for query in queries:
@@ -162,7 +162,7 @@ class QueryCache:
             group.changed()
 
     def _group_of(self, query: Query) -> _QueryGroup | None:
-        table = None if query.kind is QueryKind.FILE else reads.table_of(query)
+        table = None if query.kind is Kind.FILE else reads.table_of(query)
         if table not in self._groups:
             api = self._agents.nomad if query.kind.asks_nomad else self._agents.consul
             tasks, watches = self._following or (None, None)

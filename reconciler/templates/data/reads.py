@@ -1,4 +1,4 @@
-"""Each query's request to its agent, and the few topics whose changes cover any number of queries.
+"""Sends each query to its agent, and chooses the few topics to watch for any number of queries.
 
 An answer is the agent's JSON, None for what does not exist, or Unknown.
 """
@@ -19,37 +19,30 @@ from reconciler.clients.watches import Topic
 from reconciler.core.entry import SIDECAR_SUFFIX
 from reconciler.core.payload import Payload, Slice
 from reconciler.core.read import Absent, Found, Unknown
-from reconciler.templates.language.query import Parameters, Query, QueryKind
+from reconciler.templates.language.query import Kind, Parameters, Query
 
 Answers: TypeAlias = dict[Query, Any]
 _Json: TypeAlias = dict[str, Any]
 
-_ENDPOINTS: dict[QueryKind, tuple[str, Any]] = {
-    QueryKind.KEY: ("/v1/kv/", list[_Json]),
-    QueryKind.TREE: ("/v1/kv/", list[_Json]),
-    QueryKind.SERVICE: ("/v1/health/service/", list[_Json]),
-    QueryKind.CONNECT: ("/v1/health/connect/", list[_Json]),
-    QueryKind.SERVICES: ("/v1/catalog/services", _Json),
-    QueryKind.NODE: ("/v1/catalog/node/", _Json | None),
-    QueryKind.NODES: ("/v1/catalog/nodes", list[_Json]),
-    QueryKind.DATACENTERS: ("/v1/catalog/datacenters", list[str]),
-    QueryKind.NOMAD_SERVICE: ("/v1/service/", list[_Json] | None),
-    QueryKind.NOMAD_SERVICES: ("/v1/services", list[_Json] | None),
-    QueryKind.NOMAD_VAR: ("/v1/var/", _Json),
-    QueryKind.NOMAD_VAR_LIST: ("/v1/vars", list[_Json] | None),
+_ENDPOINTS: dict[Kind, tuple[str, Any]] = {
+    Kind.KEY: ("/v1/kv/", list[_Json]),
+    Kind.TREE: ("/v1/kv/", list[_Json]),
+    Kind.SERVICE: ("/v1/health/service/", list[_Json]),
+    Kind.CONNECT: ("/v1/health/connect/", list[_Json]),
+    Kind.SERVICES: ("/v1/catalog/services", _Json),
+    Kind.NODE: ("/v1/catalog/node/", _Json | None),
+    Kind.NODES: ("/v1/catalog/nodes", list[_Json]),
+    Kind.DATACENTERS: ("/v1/catalog/datacenters", list[str]),
+    Kind.NOMAD_SERVICE: ("/v1/service/", list[_Json] | None),
+    Kind.NOMAD_SERVICES: ("/v1/services", list[_Json] | None),
+    Kind.NOMAD_VAR: ("/v1/var/", _Json),
+    Kind.NOMAD_VAR_LIST: ("/v1/vars", list[_Json] | None),
 }
 _TABLES = {
-    "keys": {QueryKind.KEY, QueryKind.TREE},
-    "catalog": {
-        QueryKind.SERVICE,
-        QueryKind.CONNECT,
-        QueryKind.SERVICES,
-        QueryKind.NODE,
-        QueryKind.NODES,
-        QueryKind.DATACENTERS,
-    },
-    "registry": {QueryKind.NOMAD_SERVICE, QueryKind.NOMAD_SERVICES},
-    "variables": {QueryKind.NOMAD_VAR, QueryKind.NOMAD_VAR_LIST},
+    "keys": {Kind.KEY, Kind.TREE},
+    "catalog": {Kind.SERVICE, Kind.CONNECT, Kind.SERVICES, Kind.NODE, Kind.NODES, Kind.DATACENTERS},
+    "registry": {Kind.NOMAD_SERVICE, Kind.NOMAD_SERVICES},
+    "variables": {Kind.NOMAD_VAR, Kind.NOMAD_VAR_LIST},
 }
 _TABLE_OF = {kind: table for table, kinds in _TABLES.items() for kind in kinds}
 CHECKS = "/v1/health/state/any"
@@ -67,7 +60,7 @@ class _Transaction(Payload):
 
 
 def table_of(query: Query) -> Table:
-    """Queries of one table, in one datacenter or namespace, are woken and read together."""
+    """Queries on one table, in one datacenter or namespace, are watched and read together."""
     return _TABLE_OF[query.kind], tuple(p for p in query.parameters if p[0] not in {"near", "choose"})
 
 
@@ -78,9 +71,9 @@ def topics(api: Api, table: Table, queries: Collection[Query]) -> list[Topic]:
         folder = os.path.commonprefix([query.name for query in queries]).rpartition("/")[0]  # noqa: RUF071
         return [Topic(api, f"/v1/kv/{quote(folder)}", (("keys", ""), ("separator", "/"), *where))]
     wanted = {
-        ("/v1/catalog/services", ()): {QueryKind.SERVICE, QueryKind.CONNECT, QueryKind.SERVICES, QueryKind.NODE},
-        (CHECKS, _NO_ROWS): {QueryKind.SERVICE, QueryKind.CONNECT},
-        ("/v1/catalog/nodes", ()): {QueryKind.NODE, QueryKind.NODES},
+        ("/v1/catalog/services", ()): {Kind.SERVICE, Kind.CONNECT, Kind.SERVICES, Kind.NODE},
+        (CHECKS, _NO_ROWS): {Kind.SERVICE, Kind.CONNECT},
+        ("/v1/catalog/nodes", ()): {Kind.NODE, Kind.NODES},
         ("/v1/services", ()): _TABLES["registry"],
         ("/v1/vars", ()): _TABLES["variables"],
     }
@@ -88,14 +81,14 @@ def topics(api: Api, table: Table, queries: Collection[Query]) -> list[Topic]:
 
 
 class CheckVersions:
-    """Checks change all day, mostly those of other services. One list says which services are worth reading again."""
+    """Checks change often, mostly those of other services. One list of checks shows which services to read again."""
 
     def __init__(self) -> None:
         self._seen: dict[str, set[tuple[str, str, int]]] = {}
 
     async def affected(self, api: Api, table: Table, queries: Collection[Query]) -> list[Query]:
-        """The queries whose answer may have changed with a check since the last call. In doubt, all."""
-        names = {query.name.lower() for query in queries if query.kind is QueryKind.SERVICE}
+        """Returns the queries whose checks may have changed since the last call. If in doubt, returns them all."""
+        names = {query.name.lower() for query in queries if query.kind is Kind.SERVICE}
         if not names:
             self._seen = {}
             return list(queries)
@@ -110,12 +103,12 @@ class CheckVersions:
             version = check.get("Node", ""), check.get("CheckID", ""), check.get("ModifyIndex", 0)
             self._seen.setdefault(check.get("ServiceName", "").lower(), set()).add(version)
         same = {name for name, versions in self._seen.items() if before.get(name) == versions}
-        return [q for q in queries if not (q.kind is QueryKind.SERVICE and {"", q.name.lower()} <= same)]
+        return [q for q in queries if not (q.kind is Kind.SERVICE and {"", q.name.lower()} <= same)]
 
 
 async def read_all(api: Api, queries: Collection[Query], trusted: Mapping[Query, Any]) -> Answers:
-    """The queries are of one table. The token is taken to have kept the rights that gave the `trusted` answers."""
-    answers = await _known_keys(api, [q for q in queries if q.kind is QueryKind.KEY and q in trusted], trusted)
+    """Reads queries of one table. Assumes that the token still has the rights that gave the `trusted` answers."""
+    answers = await _known_keys(api, [q for q in queries if q.kind is Kind.KEY and q in trusted], trusted)
     return answers | await for_each([q for q in queries if q not in answers], lambda q: _read(api, q, trusted))
 
 
@@ -123,13 +116,13 @@ async def _read(api: Api, query: Query, trusted: Mapping[Query, Any]) -> Any:
     path, shape = _ENDPOINTS[query.kind]
     name, parameters = query.name, dict(query.parameters)
     if isinstance(api, Consul):
-        parameters |= {"leader": ""} | ({"recurse": ""} if query.kind is QueryKind.TREE else {})
-        if query.kind is QueryKind.NODE and not name:
+        parameters |= {"leader": ""} | ({"recurse": ""} if query.kind is Kind.TREE else {})
+        if query.kind is Kind.NODE and not name:
             agent = await api.agent()
             if isinstance(agent, Unknown):
                 return agent
             name = agent.value.config.node_name
-    elif query.kind is QueryKind.NOMAD_VAR_LIST:
+    elif query.kind is Kind.NOMAD_VAR_LIST:
         name, parameters["prefix"] = "", name
     needs = _needs(query, name)
     read = await api.find(
@@ -137,16 +130,14 @@ async def _read(api: Api, query: Query, trusted: Mapping[Query, Any]) -> Any:
         shape,
         needs=needs,
         query=parameters,
-        absent=lambda answer: (
-            query.kind in {QueryKind.KEY, QueryKind.TREE, QueryKind.NOMAD_VAR} and _has_index(api, answer)
-        ),
+        absent=lambda answer: query.kind in {Kind.KEY, Kind.TREE, Kind.NOMAD_VAR} and _has_index(api, answer),
     )
     if isinstance(read, Unknown):
         return read
     if isinstance(read, Found) and read.filtered:
         return api.denied(needs, "may not read all of it")
     value = None if isinstance(read, Absent) else read.value
-    if query.kind is QueryKind.KEY:
+    if query.kind is Kind.KEY:
         return value[0] if value else None
     if not value and (query not in trusted or trusted[query]):
         return await _why_empty(api, query, name, needs) or value
@@ -154,13 +145,13 @@ async def _read(api: Api, query: Query, trusted: Mapping[Query, Any]) -> Any:
 
 
 async def _why_empty(api: Api, query: Query, name: str, needs: str) -> Unknown | None:
-    """A list that the token may not read comes back empty, with no sign of it from Nomad or before Consul 1.11."""
+    """Checks whether ACLs emptied a list. Nomad, and Consul before 1.11, give no sign of that in the answer."""
     if isinstance(api, Consul):
         allowed = await api.allowed(_rights(query.kind, name))
         if isinstance(allowed, Unknown):
             return allowed
         return None if all(allowed.value) else api.denied(needs, "may not read it")
-    if query.kind is not QueryKind.NOMAD_VAR_LIST:
+    if query.kind is not Kind.NOMAD_VAR_LIST:
         return None
     # Nomad does refuse a single variable, whether or not it exists, and the right to read includes that to list.
     below = f"{query.name.rstrip('/')}/any".lstrip("/")
@@ -170,13 +161,13 @@ async def _why_empty(api: Api, query: Query, name: str, needs: str) -> Unknown |
 
 
 def _has_index(api: Api, answer: Answer) -> bool:
-    """A proxy's 404 has none."""
+    """An agent's 404 has an index header. A proxy's 404 does not."""
     return f"X-{api.name}-Index" in answer.headers
 
 
 async def _known_keys(api: Api, queries: list[Query], trusted: Mapping[Query, Any]) -> Answers:
-    """Reads 64 keys a request. This only saves requests: a transaction hides what is denied, so a key that it
-    newly lacks is left out here, to be asked for by itself."""
+    """Reads 64 keys a request. A transaction hides the keys that are denied, so a key that has just
+    disappeared is left out of the result, and the caller reads it by itself."""
 
     async def read(batch: tuple[Query, ...]) -> Answers:
         # `get` fails the whole transaction on a missing key, and `get-tree` does not.
@@ -194,31 +185,29 @@ async def _known_keys(api: Api, queries: list[Query], trusted: Mapping[Query, An
     return {query: pair for batch in found if isinstance(batch, dict) for query, pair in batch.items()}
 
 
-def _rights(kind: QueryKind, name: str) -> list[tuple[str, str, str]]:
-    if kind is QueryKind.TREE:
+def _rights(kind: Kind, name: str) -> list[tuple[str, str, str]]:
+    if kind is Kind.TREE:
         return [("key", name and f"{name.rstrip('/')}/", "read")]
-    if kind in {QueryKind.NODE, QueryKind.NODES}:
+    if kind in {Kind.NODE, Kind.NODES}:
         return [("node", name, "read")]
-    names = (
-        [name, name + SIDECAR_SUFFIX] if kind is QueryKind.CONNECT else [name]
-    )  # Consul goes by the proxy's own name.
+    names = [name, name + SIDECAR_SUFFIX] if kind is Kind.CONNECT else [name]  # Consul checks the sidecar's name.
     return [*(("service", each, "read") for each in names), ("node", "", "read")]
 
 
 def _needs(query: Query, name: str) -> str:
     namespace = f"namespace {quoted(dict(query.parameters).get('namespace', 'default'))}"
     match query.kind:
-        case QueryKind.KEY:
+        case Kind.KEY:
             return rule("key", name, "read")
-        case QueryKind.TREE:
+        case Kind.TREE:
             return rule("key_prefix", name, "read")
-        case QueryKind.SERVICE:
+        case Kind.SERVICE:
             return f"{rule('service', name, 'read')} and {NODE_READ}"
-        case QueryKind.NOMAD_SERVICE | QueryKind.NOMAD_SERVICES:
+        case Kind.NOMAD_SERVICE | Kind.NOMAD_SERVICES:
             return f'{namespace} {{ capabilities = ["read-job"] }}'
-        case QueryKind.NOMAD_VAR | QueryKind.NOMAD_VAR_LIST:
+        case Kind.NOMAD_VAR | Kind.NOMAD_VAR_LIST:
             # The rule replaces one for "*", so without read-job it would hide this namespace from the sweep.
-            path = query.name + "*" * (query.kind is QueryKind.NOMAD_VAR_LIST)
+            path = query.name + "*" * (query.kind is Kind.NOMAD_VAR_LIST)
             variables = f'variables {{ path {quoted(path)} {{ capabilities = ["read", "list"] }} }}'
             return f'{namespace} {{ capabilities = ["read-job"] {variables} }}'
     return f"{SERVICE_READ} and {NODE_READ}"

@@ -1,4 +1,4 @@
-"""Files that templates read, followed by polling: one `stat` sees a rename, a new symlink and a rewrite alike."""
+"""Polls a file that a template reads. One `stat` detects a rename, a new symlink or a rewrite."""
 
 import fcntl
 import os
@@ -11,7 +11,7 @@ from reconciler.core.read import Fault, Unknown
 from reconciler.templates.language.go_values import to_text
 from reconciler.templates.language.limits import OUTPUT_BYTES, mebibytes
 
-_QUIET_PERIOD = 1.0  # Half of a file is often a valid template, so one that is being written must be left alone.
+_QUIET_PERIOD = 1.0  # Half a file is often a valid template, so wait until the writer is done.
 _MAX_WRITE_SECONDS = 30.0
 
 
@@ -23,17 +23,17 @@ class WatchedFile:
         self._seen_at = self._up_to_date_at = time.monotonic()
 
     def poll(self) -> str | Unknown | None:
-        """The text, once the file has changed and its writer is done. None if there is no news."""
+        """Returns the text once the file has changed and its writer is done. Otherwise returns None."""
         current, now = stamp(self.path), time.monotonic()
         if current == self._read:
             self._seen, self._up_to_date_at = current, now
             return None
         if current != self._seen:
-            # At first sight only the file's own clock can say for how long it has been still.
+            # On the first poll, only the file's timestamp says how long it has been unchanged.
             age = abs(time.time() - current[-1] / 1e9) if self._seen is None else 0.0
             self._seen, self._seen_at = current, now - age
         if now - self._seen_at >= _QUIET_PERIOD and (text := self._read_complete(current)) is not None:
-            # What cannot be read is tried again: the cause may lie outside the file.
+            # A failed read is tried again, because the cause may lie outside the file.
             self._read, self._up_to_date_at = current if isinstance(text, str) else None, now
             return text
         if now - self._up_to_date_at > _MAX_WRITE_SECONDS:

@@ -106,7 +106,7 @@ def _merger(*, override: bool) -> Callable[..., object]:
 
 
 class Scratch:
-    """A template's notepad. What only stores gives the empty string, so that it prints nothing."""
+    """consul-template's `scratch`. The setters return the empty string, so that they print nothing."""
 
     def __init__(self, values: dict[str, Any]) -> None:
         self._values = values

@@ -1,7 +1,7 @@
-"""The functions that read data. They do no I/O: they look in a snapshot, and note what they were asked for.
+"""The template functions that read data. They do no I/O: they look in the cached answers, and record each query.
 
-What the snapshot lacks is answered with a placeholder, so that one run finds as many queries as it can. The text of
-such a run is thrown away.
+A query with no answer yet gets a placeholder, so that one run finds as many queries as it can. That run's text is
+thrown away.
 """
 
 from collections.abc import Callable, Mapping
@@ -10,14 +10,14 @@ from typing import Any
 
 from reconciler.templates.language import records
 from reconciler.templates.language.go_values import GoStruct, TypedMap
-from reconciler.templates.language.query import FunctionError, Query, QueryKind, parse
+from reconciler.templates.language.query import FunctionError, Kind, Query, parse
 
 MAX_QUERIES = 10_000
 
 
 @dataclass
 class TemplateInputs:
-    """What one run may see, and what it has asked for."""
+    """The data that one run of a template can read, and the queries that it has made."""
 
     answers: Mapping[Query, Any] = field(default_factory=dict)  # The agent's JSON; None for what does not exist.
     environment: Mapping[str, str] = field(default_factory=dict)
@@ -43,8 +43,8 @@ class DataFunctions:
             "safeLs": self._pairs(_at_the_top, required=True),
             "tree": self._pairs(_not_a_folder, required=False),
             "safeTree": self._pairs(_not_a_folder, required=True),
-            "service": self._instances(QueryKind.SERVICE),
-            "connect": self._instances(QueryKind.CONNECT),
+            "service": self._instances(Kind.SERVICE),
+            "connect": self._instances(Kind.CONNECT),
             "services": self.services,
             "node": self.node,
             "nodes": self.nodes,
@@ -71,32 +71,32 @@ class DataFunctions:
     def file(self, path: str) -> str:
         if path and not path.strip().startswith("/"):
             raise FunctionError("the path must be absolute")
-        return str(self._answer(Query(QueryKind.FILE, path.strip())) or "") if path else ""
+        return str(self._answer(Query(Kind.FILE, path.strip())) or "") if path else ""
 
     def key(self, path: str) -> str:
-        pair = path and self._existing(self._query(QueryKind.KEY, path), "keyOrDefault")
+        pair = path and self._existing(self._query(Kind.KEY, path), "keyOrDefault")
         return records.value_of(pair) if pair else ""
 
     def key_exists(self, path: str) -> bool:
-        return bool(path and self._answer(self._query(QueryKind.KEY, path)))
+        return bool(path and self._answer(self._query(Kind.KEY, path)))
 
     def key_or_default(self, path: str, default: str) -> str:
-        pair = path and self._answer(self._query(QueryKind.KEY, path))
+        pair = path and self._answer(self._query(Kind.KEY, path))
         return (records.value_of(pair) if pair else "") or default
 
     def services(self, *words: str) -> list[GoStruct]:
-        found = self._answer(self._query(QueryKind.SERVICES, "".join(words))) or {}
+        found = self._answer(self._query(Kind.SERVICES, "".join(words))) or {}
         return [records.service_summary(name, found[name]) for name in sorted(found)]
 
     def node(self, *words: str) -> GoStruct:
-        return records.catalog_node(self._answer(self._query(QueryKind.NODE, "".join(words))))
+        return records.catalog_node(self._answer(self._query(Kind.NODE, "".join(words))))
 
     def nodes(self, *words: str) -> list[GoStruct]:
-        query = self._query(QueryKind.NODES, "".join(words))
+        query = self._query(Kind.NODES, "".join(words))
         return _ordered(query, [records.node(raw) for raw in self._answer(query) or []], "Node", "Address")
 
     def datacenters(self) -> list[str]:
-        return sorted(self._answer(Query(QueryKind.DATACENTERS)) or [])
+        return sorted(self._answer(Query(Kind.DATACENTERS)) or [])
 
     def nomad_service(self, *arguments: object) -> list[GoStruct]:
         match arguments:
@@ -106,27 +106,27 @@ class DataFunctions:
                 choice = (("choose", f"{count}|{key}"),)
             case _:
                 raise FunctionError("it takes a query, or a count, a key and a query")
-        query, tag, _ = parse(QueryKind.NOMAD_SERVICE, text, self.inputs.namespace)
+        query, tag, _ = parse(Kind.NOMAD_SERVICE, text, self.inputs.namespace)
         found = self._answer(query._replace(parameters=choice + query.parameters)) or []
         return [records.nomad_service(raw) for raw in found if not tag or tag in (raw.get("Tags") or ())]
 
     def nomad_services(self, *words: str) -> list[GoStruct]:
-        namespaces = self._answer(self._query(QueryKind.NOMAD_SERVICES, "".join(words)))
+        namespaces = self._answer(self._query(Kind.NOMAD_SERVICES, "".join(words)))
         found = sorted(namespaces[0]["Services"] if namespaces else [], key=lambda raw: raw["ServiceName"])
         return [records.service_summary(raw["ServiceName"], raw.get("Tags")) for raw in found]
 
     def nomad_var(self, path: str) -> TypedMap:
-        raw = path and self._existing(self._query(QueryKind.NOMAD_VAR, path), "nomadVarExists")
+        raw = path and self._existing(self._query(Kind.NOMAD_VAR, path), "nomadVarExists")
         return records.variable_items(raw or {})
 
     def nomad_var_exists(self, path: str) -> bool:
-        return bool(path and self._answer(self._query(QueryKind.NOMAD_VAR, path)))
+        return bool(path and self._answer(self._query(Kind.NOMAD_VAR, path)))
 
     def _pairs(self, wanted: Callable[[str], bool], *, required: bool) -> Callable[..., object]:
         def pairs(prefix: str) -> list[GoStruct]:
             if not prefix:
                 return []
-            query = self._query(QueryKind.TREE, prefix)
+            query = self._query(Kind.TREE, prefix)
             found = (records.key_pair(raw, query.name) for raw in self._answer(query) or [])
             return self._not_empty(query, [pair for pair in found if wanted(pair.fields["Key"])], required)
 
@@ -134,12 +134,12 @@ class DataFunctions:
 
     def _variables(self, *, required: bool) -> Callable[..., object]:
         def variables(prefix: str = "") -> list[GoStruct]:
-            query = self._query(QueryKind.NOMAD_VAR_LIST, prefix)
+            query = self._query(Kind.NOMAD_VAR_LIST, prefix)
             return self._not_empty(query, [records.variable_metadata(r) for r in self._answer(query) or []], required)
 
         return variables
 
-    def _instances(self, kind: QueryKind) -> Callable[..., object]:
+    def _instances(self, kind: Kind) -> Callable[..., object]:
         def instances(*words: str) -> list[GoStruct]:
             if not words or not words[0]:
                 return []
@@ -155,14 +155,12 @@ class DataFunctions:
 
         return instances
 
-    def _query(self, kind: QueryKind, text: str) -> Query:
+    def _query(self, kind: Kind, text: str) -> Query:
         return parse(kind, text, self.inputs.namespace).query
 
     def _answer(self, query: Query) -> Any:
         if query not in self.inputs.used and len(self.inputs.used) >= MAX_QUERIES:
-            raise FunctionError(
-                f"a template can ask for at most {MAX_QUERIES} things; read many keys at once with tree"
-            )
+            raise FunctionError(f"a template can ask for at most {MAX_QUERIES} things; read many keys with tree")
         self.inputs.used[query] = None
         return self.inputs.answers.get(query)
 

@@ -25,7 +25,7 @@ def to_text(data: bytes) -> str:
 
 
 class GoStruct:
-    """A struct. Fields are in Go's order; `methods` are neither printed nor encoded."""
+    """Fields are in Go's order. `methods` are neither printed nor encoded."""
 
     def __init__(self, kind: str, fields: dict[str, Any], methods: Mapping[str, object] | None = None) -> None:
         self.kind, self.fields, self.methods = kind, fields, methods or {}
@@ -58,7 +58,7 @@ class TypedMap(dict[Any, Any]):
 
 
 def printed(value: object) -> str:
-    """Go's `%v`, for what records hold."""
+    """Formats a value as Go's `%v` does."""
     match value:
         case None:
             return "<nil>"

@@ -1,4 +1,4 @@
-"""Corrections where gotpl differs from Go. They reach into it, which is why its version is pinned exactly."""
+"""Patches gotpl where it differs from Go. The patches use its internals, so its version is pinned exactly."""
 
 from collections.abc import Callable, Sized
 from dataclasses import dataclass
@@ -25,7 +25,7 @@ class _ScopedCompiler(compiler._Compiler):
     def __init__(self) -> None:
         super().__init__()
         self._blocks: list[IfNode | WithNode | RangeNode] = []
-        self._exits: list[list[OpCode]] = [[]]  # For each open loop, what undoes the blocks opened in it, last first.
+        self._exits: list[list[OpCode]] = [[]]  # For each open loop: what closes its blocks, innermost first.
 
     def emit_node(self, node: TemplateNode) -> None:
         if not isinstance(node, IfNode | WithNode | RangeNode):
@@ -60,7 +60,7 @@ _sandboxed_lookup = ValueAdapter.lookup
 
 
 def _lookup(adapter: ValueAdapter, value: object, field: str) -> object:
-    """A field that a struct lacks is an error with a place, where a key that a map lacks is not."""
+    """A missing struct field is an error with a position. A missing map key is not an error."""
     if not isinstance(value, GoStruct):
         return _sandboxed_lookup(adapter, value, field)
     try:
@@ -75,7 +75,7 @@ def apply() -> None:
 
 
 def parenthesised(source: TemplateSource) -> tuple[str, list[int]]:
-    """Go reads `scratch.Get` as `(scratch).Get`, and gotpl does not. Also gives the offsets of what was inserted."""
+    """Rewrites `scratch.Get` as `(scratch).Get`, as Go reads it. Also returns the offsets of the added brackets."""
     tokens = lex(source.text, left_delimiter=source.delimiters[0], right_delimiter=source.delimiters[1])
     data, text, insertions, done = source.text.encode(), bytearray(), [], 0
     for name, following in pairwise(tokens):
@@ -142,7 +142,7 @@ def _printf(layout: str, *values: object) -> str:
     return sprintf(layout, *adapted)
 
 
-# These differ on missing keys, nil, bytes that are not UTF-8, and lists.
+# gotpl's versions differ from Go's on missing keys, nil, bytes that are not UTF-8, and lists.
 BUILT_INS: dict[str, Callable[..., object]] = {
     "index": _index,
     "len": _length,

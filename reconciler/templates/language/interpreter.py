@@ -1,4 +1,4 @@
-"""consul-template's language on gotpl. It is the only way to gotpl, and always runs it under a sandbox policy."""
+"""Runs consul-template's language on gotpl. Every template goes through here, and runs under a sandbox policy."""
 
 import re
 from collections.abc import Callable
@@ -56,7 +56,7 @@ class Interpreter:
             "scratch": lambda: collection_functions.Scratch(self._data.inputs.scratch).record(),
             "executeTemplate": self._execute_template,
         }
-        # No attribute, property or method of any Python object is allowed: only the fields that records hand out.
+        # Templates can reach no attribute, property or method of a Python object, only the fields of a GoStruct.
         self._policy = gotpl.SandboxPolicy(
             allow_functions=self._functions,
             max_template_chars=2 * SOURCE_BYTES,
@@ -65,7 +65,7 @@ class Interpreter:
         self.compile = lru_cache(maxsize=512)(self._compile)
 
     def render(self, source: TemplateSource, inputs: TemplateInputs) -> bytes:
-        """Raises TemplateFault. Either way, `scope.used` then holds the queries."""
+        """Raises TemplateError. On success and on failure, `inputs.used` then holds the template's queries."""
         compiled = self.compile(source)
         self._data.inputs, self._running = inputs, compiled.template
         missing_is_error.set(source.error_on_missing_key)
@@ -90,9 +90,8 @@ class Interpreter:
                 sandbox=self._policy,
             )
         except gotpl.TemplateSyntaxError as error:
-            message = (
-                str(error).split(": ", 1)[1].replace("unexpected EOF", "unexpected end of file; is an end missing?")
-            )
+            message = str(error).split(": ", 1)[1]
+            message = message.replace("unexpected EOF", "unexpected end of file; is an end missing?")
             raise source.error(_unsupported(message), offset_before(insertions, error.position)) from None
         except RecursionError:
             raise source.error("it is nested too deeply") from None
@@ -113,7 +112,7 @@ def _unsupported(message: str) -> str:
 
 
 def _explained(error: gotpl.TemplateExecutionError) -> str:
-    """An exception's own text may quote a value, which may be a secret. Only text known to be free of them is kept."""
+    """An exception's text may quote a secret value, so this keeps only text that is known to hold no value."""
     cause = error.__cause__
     if isinstance(cause, MemoryError):
         raise cause
@@ -140,15 +139,12 @@ def _from_sprig() -> dict[str, Callable[..., object]]:
     def regex_replace_all(pattern: str, replacement: str, text: str) -> object:
         return sprig["mustRegexReplaceAll"](pattern, text, replacement)
 
-    # Sprig's own encoders know nothing of records.
+    # Sprig's own encoders cannot encode a GoStruct.
+    ours = scalar_functions.FUNCTIONS
     encoders = {"Json": "toJSON", "PrettyJson": "toJSONPretty", "RawJson": "toUnescapedJSON"}
     return {
         **{f"sprig_{name}": function for name, function in sprig.items() if not _LEFT_OUT_OF_SPRIG.fullmatch(name)},
-        **{
-            f"sprig_{to}{name}": scalar_functions.FUNCTIONS[ours]
-            for name, ours in encoders.items()
-            for to in ("to", "mustTo")
-        },
+        **{f"sprig_{to}{name}": ours[own] for name, own in encoders.items() for to in ("to", "mustTo")},
         "regexMatch": regex_match,
         "regexReplaceAll": regex_replace_all,
     }

@@ -1,4 +1,4 @@
-"""What one template may cost. docs/templates.md states these."""
+"""The limits on one template. docs/templates.md lists them."""
 
 _MIB = 1024 * 1024
 SOURCE_BYTES = 1 * _MIB
@@ -6,7 +6,7 @@ OUTPUT_BYTES = 16 * _MIB  # Also bounds what `file` reads.
 MEMORY_BYTES = 512 * _MIB
 CPU_SECONDS = 5  # Processor time, so that a busy host does not fail a good template.
 WALL_SECONDS = 60
-ROUNDS = 32  # Queries whose names come from the answers to other queries.
+ROUNDS = 32  # How deep a template may build queries from the answers to other queries.
 VALIDATE_SECONDS = 30
 
 

@@ -6,11 +6,11 @@ from typing import NamedTuple
 
 
 class FunctionError(ValueError):
-    """Why a template function gave up. It may name a key or a service, and never holds a value."""
+    """A template function failed. The message may name a key or a service, and never holds a value."""
 
 
-class QueryKind(StrEnum):
-    """Named for the function that asks."""
+class Kind(StrEnum):
+    """Each value is the name of the template function that makes the query."""
 
     FILE = "file"
     KEY = "key"
@@ -37,7 +37,7 @@ Parameters = tuple[tuple[str, str], ...]
 class Query(NamedTuple):
     """One read. Templates that differ only in the tag or health that they select share it."""
 
-    kind: QueryKind
+    kind: Kind
     name: str = ""
     parameters: Parameters = ()
 
@@ -64,26 +64,26 @@ _IN_NOMAD = r"(?:@(?P<namespace>[\w-]+|\*)(?:\.(?P<region>[\w-]+))?)?"
 _KEY = rf"(?P<name>[^@?]+){_IN_CONSUL}", "path@datacenter"
 _HEALTH = rf"{_TAGGED}{_IN_CONSUL}{_NEAR}(?:\|(?P<statuses>[\w,]+))?", "tag.name@datacenter~near|status"
 _SYNTAX = {
-    QueryKind.KEY: _KEY,
-    QueryKind.TREE: _KEY,
-    QueryKind.SERVICE: _HEALTH,
-    QueryKind.CONNECT: _HEALTH,
-    QueryKind.SERVICES: (_IN_CONSUL, "@datacenter"),
-    QueryKind.NODE: (rf"(?P<name>[\w.-]*){_IN_CONSUL}", "name@datacenter"),
-    QueryKind.NODES: (_IN_CONSUL + _NEAR, "@datacenter~near"),
-    QueryKind.NOMAD_SERVICE: (_TAGGED + _REGION, "tag.name@region"),
-    QueryKind.NOMAD_SERVICES: (_REGION, "@region"),
-    QueryKind.NOMAD_VAR: (rf"(?P<name>[^@]+){_IN_NOMAD}", "path@namespace.region"),
-    QueryKind.NOMAD_VAR_LIST: (rf"(?P<name>[^@]*){_IN_NOMAD}", "prefix@namespace.region"),
+    Kind.KEY: _KEY,
+    Kind.TREE: _KEY,
+    Kind.SERVICE: _HEALTH,
+    Kind.CONNECT: _HEALTH,
+    Kind.SERVICES: (_IN_CONSUL, "@datacenter"),
+    Kind.NODE: (rf"(?P<name>[\w.-]*){_IN_CONSUL}", "name@datacenter"),
+    Kind.NODES: (_IN_CONSUL + _NEAR, "@datacenter~near"),
+    Kind.NOMAD_SERVICE: (_TAGGED + _REGION, "tag.name@region"),
+    Kind.NOMAD_SERVICES: (_REGION, "@region"),
+    Kind.NOMAD_VAR: (rf"(?P<name>[^@]+){_IN_NOMAD}", "path@namespace.region"),
+    Kind.NOMAD_VAR_LIST: (rf"(?P<name>[^@]*){_IN_NOMAD}", "prefix@namespace.region"),
 }
 
 
-def parse(kind: QueryKind, text: str, namespace: str = "") -> ParsedQuery:
-    """`namespace` is the task's, for a Nomad query that names none. Raises Refusal."""
+def parse(kind: Kind, text: str, namespace: str = "") -> ParsedQuery:
+    """`namespace` is the task's, for a Nomad query that names none. Raises FunctionError."""
     if len(text) > MAX_LENGTH:
         raise FunctionError(f"a query has at most {MAX_LENGTH} characters")
     pattern, form = _SYNTAX[kind]
-    match = re.fullmatch(pattern, text.strip().strip("/") if kind is QueryKind.NOMAD_VAR else text, re.ASCII)
+    match = re.fullmatch(pattern, text.strip().strip("/") if kind is Kind.NOMAD_VAR else text, re.ASCII)
     if match is None:
         raise FunctionError(f"the query is not of the form {form}")
     parts = match.groupdict("")
@@ -107,11 +107,11 @@ def _options(text: str) -> dict[str, str]:
     return options
 
 
-def _path(kind: QueryKind, name: str) -> str:
+def _path(kind: Kind, name: str) -> str:
     """The agents redirect an unclean path. Go's client follows; ours must not, since `..` leads to other endpoints."""
     name = re.sub("/+", "/", name).removeprefix("/")
     if {".", ".."} & set(name.split("/")) or re.search(r"[\x00-\x1f\x7f\ud800-\udfff]", name):
         raise FunctionError("a name cannot hold . or .. as a segment, a control character, or bytes that are not UTF-8")
-    if not name and kind in {QueryKind.KEY, QueryKind.NOMAD_VAR}:
+    if not name and kind in {Kind.KEY, Kind.NOMAD_VAR}:
         raise FunctionError("the path is empty")
     return name

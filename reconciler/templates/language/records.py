@@ -1,4 +1,4 @@
-"""The agents' JSON as the records that consul-template gives a template: its field names, in its order."""
+"""Converts the agents' JSON to the structs that consul-template gives a template, with the same fields in order."""
 
 import base64
 from typing import Any

@@ -1,4 +1,4 @@
-"""A template's text, and where its errors are said to be."""
+"""A template's text, and the file and line that its errors point to."""
 
 import re
 from dataclasses import dataclass
@@ -10,7 +10,7 @@ from reconciler.templates.language.limits import SOURCE_BYTES, mebibytes
 
 
 class TemplateError(ReconcilerError):
-    """Why a file stays as it is. The message is fit for a log: it holds no rendered text and no value."""
+    """A file could not be rendered. The message is safe to log: it holds no rendered text and no value."""
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""Replacing a file in one step, so that a reader sees all of the old one or all of the new one."""
+"""Replaces a file in one step, so that a reader sees all of the old content or all of the new."""
 
 import glob
 import os
@@ -11,11 +11,11 @@ from pathlib import Path
 from reconciler.core.declared_task import Template
 from reconciler.templates.language.limits import OUTPUT_BYTES
 
-_LEFTOVER_AGE = 600  # Seconds after which a staged file was left by a process that was killed.
+_LEFTOVER_AGE = 600  # Seconds. An older staged file was left by a process that was killed.
 
 
 def current(path: Path) -> bytes | None:
-    """None if there is no file. Raises OSError."""
+    """Returns the file's content, or None if there is no file. Raises OSError."""
     try:
         if not stat.S_ISREG(path.stat().st_mode):
             raise OSError(0, "it is not a regular file")
@@ -32,9 +32,9 @@ def has_owner_and_mode(path: Path, template: Template) -> bool:
 
 
 def stage(path: Path, content: bytes, template: Template) -> Path:
-    """A complete copy beside `path`, with its final owner and mode. Until it has them, only this user can read it."""
+    """Writes a copy beside `path` with its final owner and mode. Until it has them, only this user can read it."""
     _make_folder(path.parent)
-    # Hidden, and with another ending: HAProxy and nginx load whole folders.
+    # The copy is hidden and has another suffix, because HAProxy and nginx load whole folders.
     prefix = f".{path.name[:100]}.reconciler-"
     for leftover in path.parent.glob(f"{glob.escape(prefix)}*"):
         with suppress(OSError):
@@ -45,7 +45,7 @@ def stage(path: Path, content: bytes, template: Template) -> Path:
         with os.fdopen(descriptor, "wb") as file:
             file.write(content)
             file.flush()
-            with suppress(FileNotFoundError, PermissionError):  # With no `uid` or `gid`, the file keeps its own.
+            with suppress(FileNotFoundError, PermissionError):  # Without `uid` or `gid`, keep the old owner.
                 old = path.stat()
                 os.fchown(descriptor, old.st_uid, old.st_gid)
             os.fchown(descriptor, *(-1 if n is None else n for n in (template.uid, template.gid)))
@@ -68,7 +68,7 @@ def sync_folder(folder: Path) -> None:
 
 
 def remove(path: Path, allocation: str) -> None:
-    """Also the folders that were the allocation's alone, once they are empty. Raises OSError."""
+    """Removes the file, and any empty folders that are named after the allocation. Raises OSError."""
     path.unlink(missing_ok=True)
     with suppress(OSError):
         for folder in path.parents:
@@ -82,4 +82,4 @@ def _make_folder(folder: Path) -> None:
         _make_folder(folder.parent)
         with suppress(FileExistsError):
             folder.mkdir()
-            folder.chmod(0o755)  # Whatever the umask: the task may run as anyone, and `perms` guards the file.
+            folder.chmod(0o755)  # Ignore the umask: the task may run as any user, and `perms` guards the file.

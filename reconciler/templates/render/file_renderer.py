@@ -1,4 +1,4 @@
-"""One file's way from its template to the disk. Any fault on the way leaves the old file, and owes no signal."""
+"""Renders, validates and writes one file. After any error the old file stays, and no signal is sent."""
 
 import asyncio
 import tempfile
@@ -11,7 +11,7 @@ from reconciler.host.processes import run
 from reconciler.templates.data.cache import QueryCache
 from reconciler.templates.language.data_functions import TemplateInputs
 from reconciler.templates.language.limits import ROUNDS, VALIDATE_SECONDS
-from reconciler.templates.language.query import Query, QueryKind
+from reconciler.templates.language.query import Kind, Query
 from reconciler.templates.language.source import TemplateError, TemplateSource
 from reconciler.templates.render import destination
 from reconciler.templates.render.outputs import OutputFile
@@ -20,7 +20,7 @@ from reconciler.templates.render.worker_pool import WorkerPool
 
 
 class ValidationFailed(TemplateError):
-    """`validate` refused the text. What it printed may quote that text, and so is kept out of the message."""
+    """`validate` refused the text. Its output may quote that text, so the message leaves the output out."""
 
     def __init__(self, refusal: str, printed: str) -> None:
         super().__init__(f"{refusal}; `render --dry-run` shows what it printed")
@@ -29,7 +29,7 @@ class ValidationFailed(TemplateError):
 
 @dataclass(frozen=True)
 class RenderContext:
-    """What all renderings share."""
+    """What every FileRenderer shares."""
 
     cache: QueryCache
     workers: WorkerPool
@@ -38,21 +38,21 @@ class RenderContext:
 
 class FileRenderer:
     def __init__(self, context: RenderContext, replaced: Callable[[OutputFile], None] = lambda _: None) -> None:
-        """`replaced` is called as the file gets new content."""
-        self.stale = asyncio.Event()  # Set when something that it read changes.
+        """`replaced` is called when the file gets new content."""
+        self.stale = asyncio.Event()  # Set when data that the template read has changed.
         self._context, self._wake, self._replaced = context, self.stale.set, replaced
         self._used: Collection[Query] = ()
         self._has_existed = False
 
     async def text(self, output: OutputFile) -> bytes:
-        """Raises TemplateFault."""
+        """Raises TemplateError."""
         if output.problem:
             raise TemplateError(output.problem)
         template, used = output.template, dict[Query, None]()
         try:
             text = template.data
             if template.source:
-                query = Query(QueryKind.FILE, template.source)
+                query = Query(Kind.FILE, template.source)
                 used[query] = None
                 text = (await self._context.cache.get(self._wake, [query]))[query]
                 if isinstance(text, Unknown):
@@ -68,7 +68,7 @@ class FileRenderer:
         return texts.pop()
 
     async def write(self, output: OutputFile, text: bytes) -> bool:
-        """Whether the content changed. Raises TemplateFault."""
+        """Returns whether the content changed. Raises TemplateError."""
         template, path = output.template, Path(output.template.destination)
         try:
             old = await asyncio.to_thread(destination.current, path)
@@ -90,7 +90,7 @@ class FileRenderer:
         return old != text
 
     async def validate_copy(self, output: OutputFile, text: bytes) -> None:
-        """Runs `validate` on a private copy, away from the destination. Raises TemplateFault and OSError."""
+        """Runs `validate` on a private copy, away from the destination. Raises TemplateError and OSError."""
         if output.template.validate:
             with tempfile.TemporaryDirectory() as folder:
                 path = Path(folder, Path(output.template.destination).name)
@@ -101,9 +101,9 @@ class FileRenderer:
         self._context.cache.keep_only(self._wake, ())
 
     def _replace(self, output: OutputFile, staged: Path, *, changes: bool) -> None:
-        """Never yields, so no signal is sent between the two steps. A crash there costs one signal too many."""
+        """Never awaits, so no signal is sent between recording and renaming. A crash there causes one extra signal."""
         pending, path = self._context.pending, output.template.destination
-        # As in Nomad, an allocation is not told of its first file: it is waiting for that, and a signal would end it.
+        # As in Nomad, an allocation's first file causes no signal: the task waits for it, and a signal would kill it.
         notified = [target.key for target in output.targets if self._has_existed or not target.allocation]
         added = pending.add(path, notified) if changes and output.template.change_mode != "noop" else []
         try:
@@ -119,7 +119,7 @@ class FileRenderer:
     async def _run(
         self, source: TemplateSource, env: Mapping[str, str], namespace: str, used: dict[Query, None]
     ) -> bytes:
-        """Runs the template until it has asked for nothing new, starting from what it asked for last time."""
+        """Runs the template until it makes no new query. Starts with the queries of the last run."""
         asked = {*self._used}
         try:
             for _ in range(ROUNDS):
@@ -135,16 +135,14 @@ class FileRenderer:
                         raise TemplateError(result.problem)
                     return result.output
                 asked.update(result.used)
-            raise source.error(f"after {ROUNDS} rounds of reading, it still asks for more")
+            raise source.error(f"after {ROUNDS} rounds of reading, the template still makes new queries")
         finally:
             used.update(dict.fromkeys(asked))
 
 
 def unwritable(path: Path, error: OSError) -> TemplateError:
     fix = "; the daemon's user needs the folder, and root is needed for uid and gid"
-    return TemplateError(
-        f"{path} cannot be written: {error.strerror}{fix if isinstance(error, PermissionError) else ''}"
-    )
+    return TemplateError(f"{path} cannot be written: {error.strerror}{fix * isinstance(error, PermissionError)}")
 
 
 async def _validate(output: OutputFile, staged: Path) -> None:
@@ -156,7 +154,5 @@ async def _validate(output: OutputFile, staged: Path) -> None:
         if isinstance(result, Unknown):
             raise TemplateError(f"{output.template.origin}: validate: {result}")
         if not result.value.ok:
-            ending = f"{command[0]} {result.value.ending}"
-            raise ValidationFailed(
-                f"{output.template.origin}: validate refused the new text: {ending}", result.value.output
-            )
+            refusal = f"{output.template.origin}: validate refused the new text: {command[0]} {result.value.ending}"
+            raise ValidationFailed(refusal, result.value.output)

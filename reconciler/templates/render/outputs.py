@@ -1,4 +1,4 @@
-"""Which files there are to render, and for whom: one for a task of this host, or one for each Nomad allocation."""
+"""Lists the files to render: one for each template of a host's task, or one for each Nomad allocation."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
@@ -19,7 +19,7 @@ _ALLOCATION_ID_VARIABLES = {"NOMAD_ALLOC_ID", "NOMAD_SHORT_ALLOC_ID"}
 
 @dataclass(frozen=True)
 class Target:
-    """A running copy of a task, which reads the file and is told when it changes."""
+    """A running copy of a task. It reads the file, and is signalled when the file changes."""
 
     task: str
     driver: Driver
@@ -40,19 +40,22 @@ def task_and_allocation(target_key: str) -> tuple[str, str]:
 @dataclass(frozen=True)
 class OutputFile:
     task: str
-    template: Template  # With nothing left to interpolate.
+    template: Template  # Already interpolated.
     targets: tuple[Target, ...] = ()
     namespace: str = "default"
-    owner: str = ""  # The allocation that the file goes with.
+    owner: str = ""  # The file is removed when this allocation ends.
     problem: str = ""  # Why it cannot be rendered at all.
 
     @property
     def key(self) -> tuple[str, str]:
         return self.task, self.template.destination
 
+    def target(self, key: str) -> Target | None:
+        return next((target for target in self.targets if target.key == key), None)
+
     @property
     def environments(self) -> list[Mapping[str, str]]:
-        """An allocation that is being stopped gives way to the one that replaces it."""
+        """Leaves out allocations that are stopping, unless there are no others."""
         return [t.environment for t in self.targets if not t.leaving] or [t.environment for t in self.targets]
 
 
@@ -63,7 +66,7 @@ def on_host(task: DeclaredTask) -> list[OutputFile]:
 
 
 def unplaced(task: DeclaredTask, problem: str = "") -> list[OutputFile]:
-    """Stands for a Nomad task's templates in the status while there is nothing to render."""
+    """Returns placeholders, so that the status lists a Nomad task's templates while it has no allocation here."""
     return [OutputFile(task.key, template, problem=problem) for template in task.templates]
 
 

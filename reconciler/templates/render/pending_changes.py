@@ -1,4 +1,4 @@
-"""What must outlive the process: changes that a task has not been told of, and files that go with an allocation."""
+"""Stores the work that must survive a restart: changes to deliver to tasks, and files to remove later."""
 
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
@@ -10,7 +10,7 @@ from reconciler.state.documents import Document
 
 
 class _Pending(BaseModel):
-    # Destinations, not signals: when a job file's mistake is mended, what is due is mended with it.
+    # It stores destinations, not signals, so correcting a job file also corrects the signal that is pending.
     due: dict[str, list[str]] = {}
     files: dict[str, str] = {}
 
@@ -20,15 +20,15 @@ class PendingChanges:
         self._document = Document(database, "templates", _Pending)
 
     def by_target(self) -> dict[str, list[str]]:
-        """The changed destinations of each target."""
+        """Returns the changed destinations of each target."""
         return self._load().due
 
     def files_to_remove(self) -> dict[str, str]:
-        """The allocation of each file."""
+        """Maps each file to its allocation. The file is removed when that allocation ends."""
         return self._load().files
 
     def add(self, destination: str, targets: Collection[str]) -> list[str]:
-        """Gives the targets that were not owed it already."""
+        """Records the change for each target. Returns the targets for which it was not pending already."""
         with self._editing() as entries:
             added = [target for target in targets if destination not in entries.due.get(target, [])]
             for target in added:

@@ -1,4 +1,4 @@
-"""The process that runs templates, so that one which runs away can be killed. It holds no token and no connection."""
+"""The process that runs templates, so that one over its limits can be killed. It holds no token or connection."""
 
 import os
 import pickle
@@ -19,7 +19,7 @@ def main() -> None:
         resource.setrlimit(limit, (most if hard == resource.RLIM_INFINITY else min(most, hard), hard))
     interpreter = Interpreter()
     while header := sys.stdin.buffer.read(LENGTH.size):
-        # The kernel ends the process when this runs out, whatever it is doing and even if the daemon is gone.
+        # The kernel kills the process when this timer expires, whatever it is doing and even if the daemon is gone.
         signal.setitimer(signal.ITIMER_PROF, CPU_SECONDS)
         try:
             source, inputs = pickle.loads(sys.stdin.buffer.read(*LENGTH.unpack(header)))

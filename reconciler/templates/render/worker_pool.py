@@ -1,4 +1,4 @@
-"""Hands templates to worker processes, and turns a worker's death into the limit that was passed."""
+"""Runs templates in worker processes. When a worker dies, it reports which limit the template exceeded."""
 
 import asyncio
 import pickle
@@ -22,7 +22,7 @@ _QUEUE_SECONDS = 1.0  # Seconds that templates queue behind a slow one before an
 
 
 class LimitExceeded(TemplateError):
-    """Too costly to be tried again soon."""
+    """The template exceeded its limit on time or memory, so it is not retried soon."""
 
 
 @dataclass(frozen=True)
@@ -103,9 +103,8 @@ async def _end(worker: asyncio.subprocess.Process) -> None:
 
 def _exit_error(source: TemplateSource, code: int) -> TemplateError:
     if code == -signal.SIGPROF:
-        return LimitExceeded(
-            f"{source.file}: it was stopped after {CPU_SECONDS} s of processor time; look for a long loop"
-        )
+        cause = f"it was stopped after {CPU_SECONDS} s of processor time; look for a long loop"
+        return LimitExceeded(f"{source.file}: {cause}")
     if code == OUT_OF_MEMORY:
         return LimitExceeded(f"{source.file}: it needs more than {mebibytes(MEMORY_BYTES)} of memory")
     return source.error(f"the process that rendered it ended with status {code}")

@@ -7,16 +7,16 @@ import pytest
 
 from reconciler.templates.language.data_functions import TemplateInputs
 from reconciler.templates.language.interpreter import Interpreter
-from reconciler.templates.language.query import Query, QueryKind
+from reconciler.templates.language.query import Kind, Query
 from reconciler.templates.language.source import TemplateError, TemplateSource
 from reconciler.templates.render.worker_pool import LimitExceeded, WorkerPool
 
 SECRET = "hunter2-do-not-log"
 ANSWERS = {
-    Query(QueryKind.KEY, "secret"): {"Key": "secret", "Value": base64.b64encode(SECRET.encode()).decode()},
-    Query(QueryKind.KEY, "gone"): None,
-    Query(QueryKind.TREE, "gone"): None,
-    Query(QueryKind.NODES): [{"Node": "n", "Address": "192.0.2.1", "Meta": {"a": "b"}}],
+    Query(Kind.KEY, "secret"): {"Key": "secret", "Value": base64.b64encode(SECRET.encode()).decode()},
+    Query(Kind.KEY, "gone"): None,
+    Query(Kind.TREE, "gone"): None,
+    Query(Kind.NODES): [{"Node": "n", "Address": "192.0.2.1", "Meta": {"a": "b"}}],
 }
 INTERPRETER = Interpreter()
 

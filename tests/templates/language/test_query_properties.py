@@ -7,9 +7,9 @@ import pytest
 from hypothesis import HealthCheck, given, seed, settings
 from hypothesis import strategies as st
 
-from reconciler.templates.language.query import MAX_LENGTH, FunctionError, QueryKind, parse
+from reconciler.templates.language.query import MAX_LENGTH, FunctionError, Kind, parse
 
-KINDS = st.sampled_from([kind for kind in QueryKind if kind not in {QueryKind.FILE, QueryKind.DATACENTERS}])
+KINDS = st.sampled_from([kind for kind in Kind if kind not in {Kind.FILE, Kind.DATACENTERS}])
 PIECES = [*"@?~|,./=&*:%# \n\x00\udc80\u00e9", "..", "//", "a", "web", "ns", "peer", "any", "passing", "dc1"]
 PATHS = st.lists(st.sampled_from(["", ".", "..", "a", "%2e%2e", "b@dc1"]), max_size=5).map("/".join)
 TEXTS = PATHS | st.lists(st.sampled_from(PIECES), max_size=12).map("".join) | st.text(max_size=30)
@@ -38,13 +38,7 @@ def test_any_text_is_refused_or_stays_inside_its_endpoint(kind, text):
     path = quote(query.name)
     assert not {".", ".."} & set(path.split("/"))
     assert "//" not in path and not path.startswith("/")
-    assert path or kind not in {
-        QueryKind.KEY,
-        QueryKind.SERVICE,
-        QueryKind.CONNECT,
-        QueryKind.NOMAD_SERVICE,
-        QueryKind.NOMAD_VAR,
-    }
+    assert path or kind not in {Kind.KEY, Kind.SERVICE, Kind.CONNECT, Kind.NOMAD_SERVICE, Kind.NOMAD_VAR}
     allowed = (
         {"namespace", "region"} if kind.asks_nomad else {"dc", "near", "ns", "partition", "peer", "sameness-group"}
     )
@@ -55,25 +49,23 @@ def test_any_text_is_refused_or_stays_inside_its_endpoint(kind, text):
 @fuzz(st.just("") | DOTTED, WORD, st.just("") | WORD, st.just("") | DOTTED, st.just("") | DOTTED, STATUSES)
 def test_a_service_query_gives_back_its_parts(tag, name, ns, dc, near, statuses):
     text = (tag and f"{tag}.") + name + optional("?ns=", ns) + optional("@", dc) + optional("~", near)
-    selection = parse(QueryKind.SERVICE, text + optional("|", ",".join(statuses)))
+    selection = parse(Kind.SERVICE, text + optional("|", ",".join(statuses)))
     assert (selection.tag, selection.query.name) == (tag, name)
     assert dict(selection.query.parameters) == {k: v for k, v in {"ns": ns, "dc": dc, "near": near}.items() if v}
     assert selection.statuses == set(statuses or ["passing"])
-    assert selection.query == parse(QueryKind.SERVICE, text.removeprefix(tag and f"{tag}.")).query
+    assert selection.query == parse(Kind.SERVICE, text.removeprefix(tag and f"{tag}.")).query
 
 
 @fuzz(st.lists(SEGMENT.filter(lambda s: s not in {".", ".."}), min_size=1, max_size=4), st.just("") | DOTTED)
 def test_a_key_keeps_every_character_however_its_slashes_are_written(segments, dc):
-    query = parse(QueryKind.KEY, "/".join(segments) + optional("@", dc)).query
+    query = parse(Kind.KEY, "/".join(segments) + optional("@", dc)).query
     assert (query.name, dict(query.parameters).get("dc", "")) == ("/".join(segments), dc)
-    assert query == parse(QueryKind.KEY, "/" + "//".join(segments) + optional("@", dc)).query
+    assert query == parse(Kind.KEY, "/" + "//".join(segments) + optional("@", dc)).query
 
 
 @fuzz(st.lists(DOTTED, min_size=1, max_size=3).map("/".join), st.just("") | WORD, st.just("") | WORD)
 def test_a_variable_is_in_the_tasks_namespace_unless_it_names_one(path, namespace, region):
-    query = parse(
-        QueryKind.NOMAD_VAR, path + optional("@", namespace and namespace + optional(".", region)), "own"
-    ).query
+    query = parse(Kind.NOMAD_VAR, path + optional("@", namespace and namespace + optional(".", region)), "own").query
     assert query.name == path
     assert dict(query.parameters) == {"namespace": namespace or "own"} | (
         {"region": region} if namespace and region else {}
@@ -82,4 +74,4 @@ def test_a_variable_is_in_the_tasks_namespace_unless_it_names_one(path, namespac
 
 def test_a_query_past_the_limit_is_refused():
     with pytest.raises(FunctionError, match="at most"):
-        parse(QueryKind.SERVICE, "a." * MAX_LENGTH)
+        parse(Kind.SERVICE, "a." * MAX_LENGTH)
