@@ -29,7 +29,7 @@ fuzz = settings(
 
 def names_in(shape):
     for name, kind in shape.fields.items():
-        yield from (name, *(names_in(kind) if isinstance(kind, schema.Shape) else ()))
+        yield from (name, *(names_in(kind) if isinstance(kind, schema.BlockSchema) else ()))
 
 
 NAMES = sorted({*names_in(schema.FILE), *schema.API_NAMES, "Name", "Label", "Job"})
