@@ -19,14 +19,15 @@ from tests.chaos.servers import insist, leader_or_any
 from tests.chaos.workload import CHANGES, JOBS, Workload
 from tests.support.wait import eventually
 
-# Raft is given some slack, or a busy machine would hold elections all the time.
+# Raft is given some slack, or a busy machine would hold elections all the time. The jobs are spread, or one
+# host would get nearly all of them.
 LAYOUT = Layout(
     hosts=3,
     servers=3,
     containers=True,
     heartbeat="3s",
     consul_config={"performance": {"raft_multiplier": 2}, "acl": {"token_ttl": "1s", "policy_ttl": "1s"}},
-    server_config={"server": {"raft_multiplier": 3}},
+    server_config={"server": {"raft_multiplier": 3, "default_scheduler_config": {"scheduler_algorithm": "spread"}}},
 )
 
 
