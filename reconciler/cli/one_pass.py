@@ -14,12 +14,12 @@ if TYPE_CHECKING:
 Work = Callable[["Wiring"], Awaitable["Report"]]
 
 
-def run_pass(flags: dict[str, Any], deadline: float | None, as_json: bool, **intent: Any) -> NoReturn:
+def run_pass(flags: dict[str, Any], deadline: float | None, as_json: bool, **mode: Any) -> NoReturn:
     async def work(wiring: "Wiring") -> "Report":
         from reconciler.cli.progress import run_showing_progress
-        from reconciler.sweep.sweep import Intent
+        from reconciler.core.mode import Mode
 
-        return await run_showing_progress(wiring.sweep(), Intent(**intent))
+        return await run_showing_progress(wiring.sweep(), Mode(**mode))
 
     _run(work, flags, deadline, as_json, hook=False)
 

@@ -3,22 +3,22 @@
 import asyncio
 import logging
 import sys
-from dataclasses import replace
 
+from reconciler.core.mode import Mode
 from reconciler.core.report import Report
 from reconciler.sweep.progress import Progress
-from reconciler.sweep.sweep import Intent, Sweep
+from reconciler.sweep.sweep import Sweep
 
 _LONG = 1.0
 
 
-async def run_showing_progress(sweep: Sweep, intent: Intent) -> Report:
+async def run_showing_progress(sweep: Sweep, mode: Mode) -> Report:
     if not sys.stderr.isatty():
-        return await sweep.run(intent)
+        return await sweep.run(mode)
     progress = Progress()
     async with asyncio.TaskGroup() as tasks:
         drawing = tasks.create_task(_draw(progress), name="progress")
-        report = await sweep.run(replace(intent, progress=progress))
+        report = await sweep.run(mode, progress)
         drawing.cancel()
     return report
 

@@ -9,6 +9,7 @@ from reconciler.cli.options import OF_A_PASS, options
 if TYPE_CHECKING:
     from reconciler.cli.wiring import Wiring
     from reconciler.core.report import Report
+    from reconciler.core.result import Removal
 
 
 @click.command()
@@ -33,7 +34,7 @@ def command(
 
     settings = settings_from(flags)
     if not yes and not settings.dry_run:
-        proposed = execute(settings, lambda wiring: _propose(wiring, text, node, force, whole=False), deadline)
+        proposed, _ = execute(settings, lambda wiring: _propose(wiring, text, node, force, whole=False), deadline)
         _describe(proposed, "To remove", err=True)
         try:
             agreed = click.confirm("Remove?", err=True)
@@ -57,7 +58,9 @@ def command(
     sys.exit(report.exit_code())
 
 
-async def _propose(wiring: "Wiring", text: str, node: str | None, force: bool, *, whole: bool) -> "Report":
+async def _propose(
+    wiring: "Wiring", text: str, node: str | None, force: bool, *, whole: bool
+) -> tuple["Report", list["Removal"]]:
     from dataclasses import replace
 
     from reconciler.core.errors import ConfigError
@@ -83,8 +86,9 @@ async def _propose(wiring: "Wiring", text: str, node: str | None, force: bool, *
     evidence, warnings = sighting.evidence(finding), []
     if not evidence.local and evidence.node.dead_since is None:
         warnings.append(f"if a Consul agent on {finding.node} holds it, it will come back: run `remove` there")
-    findings = tuple(removals(sighting, finding, force=force))
-    return Report(sighting.policy.scope, findings, warnings=tuple(warnings), observation=sighting.observation)
+    chosen = removals(sighting, finding, force=force)
+    findings = tuple(removal.finding for removal in chosen)
+    return Report(sighting.policy.scope, findings, warnings=tuple(warnings), observation=sighting.observation), chosen
 
 
 async def _remove(wiring: "Wiring", text: str, node: str | None, force: bool, *, whole: bool) -> "Report":
@@ -93,11 +97,11 @@ async def _remove(wiring: "Wiring", text: str, node: str | None, force: bool, *,
     from reconciler.state.journal import Journal
     from reconciler.sweep.removal import remove
 
-    report = await _propose(wiring, text, node, force, whole=whole)
+    report, chosen = await _propose(wiring, text, node, force, whole=whole)
     if wiring.settings.dry_run:
         return report
     assert wiring.agents.consul is not None
-    findings = await remove(wiring.agents.consul, Journal(wiring.database), report.findings)
+    findings = await remove(wiring.agents.consul, Journal(wiring.database), chosen)
     return replace(report, findings=tuple(findings), warnings=(*report.warnings, *sorted(wiring.database.warnings)))
 
 

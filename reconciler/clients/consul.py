@@ -1,7 +1,6 @@
 """The part of Consul's API that a pass uses."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
 from typing import Any, cast
 
 from msgspec import Raw
@@ -9,8 +8,10 @@ from msgspec import Raw
 from reconciler.clients.api import Api, acls_are_off, quoted, segment
 from reconciler.clients.transport import Answer
 from reconciler.core.entry import ConsulService, Entry, addressable
+from reconciler.core.mode import Fence
 from reconciler.core.payload import Bulk, Payload
 from reconciler.core.read import Absent, Fault, Found, Listing, Read, Unknown
+from reconciler.core.result import Removal
 
 AGENT_READ = 'agent_prefix "" { policy = "read" }'
 NODE_READ = 'node_prefix "" { policy = "read" }'
@@ -88,14 +89,6 @@ class _TransactionError(Payload):
 
 class _Rollback(Payload):
     errors: list[_TransactionError]
-
-
-@dataclass(frozen=True, slots=True)
-class Fence:
-    """A lock that must still be held for a transaction to count."""
-
-    key: str
-    session: str
 
 
 class Consul(Api):
@@ -193,8 +186,9 @@ class Consul(Api):
         read = self.decode(answer, path, list[_Allowed], "")
         return Found([right.allow for right in read.value]) if isinstance(read, Found) else read
 
-    async def deregister(self, entry: Entry) -> Listing[None]:
+    async def deregister(self, removal: Removal) -> Listing[None]:
         """From the agent. Its 200 does not mean that the catalog has changed."""
+        entry = removal.entry
         if not addressable(entry.id):
             return self._unaddressable(entry.id)
         path = f"/v1/agent/service/deregister/{segment(entry.id)}"
@@ -203,14 +197,14 @@ class Consul(Api):
             return Found(None)
         return self.failure(answer, path, rule("service", entry.service, "write"))
 
-    async def delete(self, entries: Sequence[Entry], fence: Fence | None = None) -> dict[str, Unknown]:
+    async def delete(self, removals: Sequence[Removal], fence: Fence | None = None) -> dict[str, Unknown]:
         """From the catalog, each only if unchanged since it was read. Gives the failures by entry key.
 
         /v1/catalog/deregister is never called: with an empty ID it deletes the whole node.
         """
         guards = [{"KV": {"Verb": "check-session", "Key": fence.key, "Session": fence.session}}] if fence else []
         failures: dict[str, Unknown] = {}
-        while left := [entry for entry in entries if entry.key not in failures]:
+        while left := [removal.entry for removal in removals if removal.entry.key not in failures]:
             answer = await self.send("PUT", "/v1/txn", body=[*guards, *map(_delete_cas, left)])
             if isinstance(answer, Answer) and answer.status == 200:
                 break

@@ -34,12 +34,6 @@ async def list_tokens(consul: Consul) -> Read[list[Token]]:
     return Absent() if acls_are_off(answer) else consul.decode(answer, path, list[Token], ACL_WRITE)
 
 
-async def own_token(consul: Consul) -> Read[Token]:
-    """Absent when ACLs are off."""
-    answer = await consul.send("GET", path := "/v1/acl/token/self")
-    return Absent() if acls_are_off(answer) else consul.decode(answer, path, Token, "")
-
-
 async def read_secret(consul: Consul, token: Token) -> Listing[str]:
     path = f"/v1/acl/token/{segment(token.accessor_id)}"
     return _secret(consul, await consul.get(path, Token, needs=ACL_WRITE))

@@ -5,7 +5,8 @@ from urllib.parse import quote
 from pydantic import Base64Bytes
 
 from reconciler.clients.api import segment
-from reconciler.clients.consul import FROM_THE_LEADER, Consul, Fence, rule
+from reconciler.clients.consul import FROM_THE_LEADER, Consul, rule
+from reconciler.core.mode import Fence
 from reconciler.core.payload import Payload
 from reconciler.core.read import Absent, Fault, Found, Listing, Read, Unknown
 

@@ -17,6 +17,7 @@ from reconciler.core.payload import Payload, Slice
 from reconciler.core.read import Absent, Found, Listing, Read, Unknown
 
 A = TypeVar("A", bound=Api)
+T = TypeVar("T")
 NOMAD_AGENT_READ = 'agent { policy = "read" }'
 
 
@@ -117,14 +118,15 @@ async def nomad_agent(nomad: Nomad) -> Listing[NomadAgent]:
     return await nomad.get("/v1/agent/self", NomadAgent, needs=NOMAD_AGENT_READ)
 
 
-async def own_token(api: Api) -> Read[Token]:
-    """Absent with ACLs off. A NomadToken from Nomad."""
-    path = "/v1/acl/token/self"
-    answer = await api.send("GET", path)
+async def own_token(api: Api, shape: type[T]) -> Read[T]:
+    """Absent with ACLs off."""
+    answer = await api.send("GET", path := "/v1/acl/token/self")
     if acls_are_off(answer):
         return Absent()
-    read: Listing[Token] = api.decode(answer, path, NomadToken if api.source == "nomad" else Token, "")
-    return Absent() if isinstance(read, Found) and read.value.accessor_id == "acls-disabled" else read
+    # From 1.10.1, Nomad with ACLs off describes a token that stands for none.
+    known = api.decode(answer, path, Token, "")
+    off = isinstance(known, Found) and known.value.accessor_id == "acls-disabled"
+    return Absent() if off else api.decode(answer, path, shape, "")
 
 
 async def nomad_rules(nomad: Nomad, token: NomadToken) -> Listing[list[Rules]]:

@@ -63,8 +63,6 @@ def index_behind(observation: Observation) -> int | None:
 
 def breaker_cause(observation: Observation, policy: Policy, nodes: Sequence[Evidence]) -> str:
     """Why the breaker is open, or nothing."""
-    if policy.force:
-        return ""
     fix = policy.how_to_force
     if (index := index_behind(observation)) is not None:
         return f"Nomad's index went back from {observation.memory.highest_index} to {index}, as after a restore; {fix}"

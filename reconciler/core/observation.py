@@ -135,6 +135,21 @@ class Declared:
     errors: tuple[str, ...] = ()  # Of job files, each with file, line and fix.
 
 
+@dataclass(frozen=True, slots=True)
+class IdentityToken:
+    accessor: str
+    service: str
+    cluster: str
+    allocation: str
+
+
+@dataclass(frozen=True, slots=True)
+class IdentityTokens:
+    listed: tuple[IdentityToken, ...]
+    own_cluster: str  # This Nomad's cluster ID, or nothing if it is not known.
+    all_entries_seen: bool
+
+
 @dataclass(frozen=True)
 class Observation:
     now: float
@@ -148,4 +163,5 @@ class Observation:
     # By Nomad node, whether its client has each allocation that it was asked about.
     clients: Mapping[str, Listing[Mapping[str, Listing[bool]]]] = field(default_factory=dict)
     members: Listing[frozenset[str]] = Unknown(Fault.LOCAL, "Consul's members were not read")  # Those alive.
+    tokens: IdentityTokens | None = None  # None if they were not listed.
     clock: float = 0.0  # Unix time at `now`. For a brake only.

@@ -1,46 +1,44 @@
 """From an observation to one finding per entry, and to what the next pass should remember."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
 
 from reconciler.core.brakes import brake, breaker_cause
 from reconciler.core.entry import Entry, Owner
 from reconciler.core.finding import Finding, Reason, Verdict
 from reconciler.core.links import find_links
-from reconciler.core.memory import Memory, Timers
+from reconciler.core.memory import Timers
+from reconciler.core.mode import Mode
 from reconciler.core.observation import Observation
-from reconciler.core.policy import Policy
+from reconciler.core.policy import Policy, Scope
 from reconciler.core.remembering import remember
+from reconciler.core.result import Plan
+from reconciler.core.tokens import judge_tokens
 from reconciler.core.verdicts import agents, allocations, declared
 from reconciler.core.verdicts.evidence import Evidence
 
 
-@dataclass(frozen=True, slots=True)
-class Plan:
-    findings: tuple[Finding, ...]
-    memory: Memory
-    breaker: str  # Why it is open, if it is.
-    grace_ends_in: float | None
-
-
-def gather_evidence(observation: Observation, policy: Policy, timers: Timers | None = None) -> list[Evidence]:
+def gather_evidence(
+    observation: Observation, policy: Policy, mode: Mode = Mode(), timers: Timers | None = None
+) -> list[Evidence]:
     links = find_links(observation)
     timers = timers or Timers(observation.memory.timers, observation.now, policy.grace)
-    return [Evidence(observation, policy, node, links.get(node.name), timers) for node in observation.nodes]
+    stopping = mode.host_stopping and policy.scope is Scope.NODE
+    return [Evidence(observation, policy, node, links.get(node.name), timers, stopping) for node in observation.nodes]
 
 
-def plan(observation: Observation, policy: Policy) -> Plan:
+def plan(observation: Observation, policy: Policy, mode: Mode = Mode()) -> Plan:
     timers = Timers(observation.memory.timers, observation.now, policy.grace)
-    nodes = gather_evidence(observation, policy, timers)
-    breaker = breaker_cause(observation, policy, nodes)
+    nodes = gather_evidence(observation, policy, mode, timers)
+    breaker = "" if mode.force else breaker_cause(observation, policy, nodes)
     findings = tuple(brake(f, observation, policy, breaker, node.link) for node in nodes for f in _findings(node))
-    return Plan(findings, remember(observation, policy, nodes, timers), breaker, timers.next_end)
+    planned = Plan(findings, remember(observation, mode, nodes, timers), breaker, timers.next_end)
+    return judge_tokens(observation, policy, planned)
 
 
 def _findings(evidence: Evidence) -> Iterator[Finding]:
     for entry in evidence.node.entries:
         yield _judge(entry, evidence)
-    if evidence.local and not evidence.policy.host_stopping:
+    if evidence.local and not evidence.host_stopping:
         for finding in (*allocations.missing(evidence), *declared.unregistered(evidence)):
             if evidence.policy.covers(finding.node, finding.service):
                 yield finding

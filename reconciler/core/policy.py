@@ -26,9 +26,6 @@ class Policy:
     own_all_nodes: bool = False
     breaker_nodes: int = 3
     breaker_percent: float = 20.0
-    force: bool = False
-    acts: bool = True  # False for `plan`, a dry run and a standby.
-    host_stopping: bool = False
 
     @property
     def how_to_force(self) -> str:

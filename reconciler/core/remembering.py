@@ -8,13 +8,13 @@ from reconciler.core.brakes import CIRCUMSTANTIAL, WINDOW
 from reconciler.core.finding import Finding, Outcome
 from reconciler.core.links import own_servers
 from reconciler.core.memory import Memory, Timers
+from reconciler.core.mode import Mode
 from reconciler.core.observation import Observation
-from reconciler.core.policy import Policy, Scope
 from reconciler.core.read import Found
 from reconciler.core.verdicts.evidence import Evidence
 
 
-def remember(observation: Observation, policy: Policy, nodes: Sequence[Evidence], timers: Timers) -> Memory:
+def remember(observation: Observation, mode: Mode, nodes: Sequence[Evidence], timers: Timers) -> Memory:
     memory, nomad, now = observation.memory, observation.nomad, observation.now
     entries = (entry for evidence in nodes if memory.removals for entry in evidence.node.entries)
     live = {entry.key for entry in entries if entry.allocation and nomad.standing(entry.allocation) is Standing.LIVE}
@@ -22,11 +22,11 @@ def remember(observation: Observation, policy: Policy, nodes: Sequence[Evidence]
     memory = replace(
         memory,
         timers=timers.running,
-        cleaned={node: at for node, at in memory.cleaned.items() if now - at < WINDOW and not policy.force},
+        cleaned={node: at for node, at in memory.cleaned.items() if now - at < WINDOW and not mode.force},
         removals={key: times for key, times in recent.items() if times and key not in live},
     )
     if isinstance(nomad.index, Found):
-        highest = nomad.index.value if policy.force else max(nomad.index.value, memory.highest_index)
+        highest = nomad.index.value if mode.force else max(nomad.index.value, memory.highest_index)
         memory = replace(memory, highest_index=highest)
     if isinstance(nomad.nodes, Found) and nodes:
         links = {e.node.name: e.link.addresses for e in nodes if e.link}
@@ -36,7 +36,7 @@ def remember(observation: Observation, policy: Policy, nodes: Sequence[Evidence]
         links |= {name: known for name, known in memory.links.items() if name in kept - links.keys()}
         servers |= {name: known for name, known in memory.servers.items() if name in kept}
         memory = replace(memory, links=links, servers=servers)
-    return _of_the_host(memory, nodes[0]) if nodes and policy.scope is Scope.NODE else memory
+    return _of_the_host(memory, nodes[0]) if nodes and nodes[0].local else memory
 
 
 def _of_the_host(memory: Memory, evidence: Evidence) -> Memory:
@@ -57,13 +57,13 @@ def _of_the_host(memory: Memory, evidence: Evidence) -> Memory:
     return memory
 
 
-def remember_removals(memory: Memory, findings: Sequence[Finding], policy: Policy, now: float) -> Memory:
+def remember_removals(memory: Memory, findings: Sequence[Finding], mode: Mode, now: float) -> Memory:
     removals, cleaned = dict(memory.removals), dict(memory.cleaned)
     for finding in findings:
         if finding.outcome is Outcome.REMOVED and finding.entry:
             if finding.allocation or finding.id.startswith("_nomad-"):  # A declared task stops and starts at will.
                 removals[finding.entry.key] = (*removals.get(finding.entry.key, ()), now)
-            if finding.reason in CIRCUMSTANTIAL and not policy.force:
+            if finding.reason in CIRCUMSTANTIAL and not mode.force:
                 cleaned[finding.node] = now
     # An entry that is back after its removal was registered in this boot.
     failed = {finding.allocation for finding in findings if finding.outcome is Outcome.FAILED}

@@ -9,11 +9,11 @@ from reconciler.core.brakes import brake
 from reconciler.core.duration import format_duration
 from reconciler.core.finding import Finding, Outcome, Reason, Verdict
 from reconciler.core.memory import Timers
-from reconciler.core.observation import NomadView, Observation
+from reconciler.core.observation import IdentityToken, NomadView, Observation
 from reconciler.core.payload import Payload, Slice
-from reconciler.core.planner import Plan
 from reconciler.core.policy import Policy
 from reconciler.core.read import Fault, Found, Unknown
+from reconciler.core.result import Plan
 
 _DESCRIPTION = re.compile(r"_nomad_si \[([^\]]+)\] \[([0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12})\] \[.*\]")
 
@@ -31,14 +31,6 @@ class ConsulToken(Payload):
     service_identities: Slice[_ServiceIdentity] = ()
     policies: Slice[object] = ()
     roles: Slice[object] = ()
-
-
-@dataclass(frozen=True, slots=True)
-class IdentityToken:
-    accessor: str
-    service: str
-    cluster: str
-    allocation: str
 
 
 def identity_tokens(tokens: Iterable[ConsulToken]) -> list[IdentityToken]:
@@ -61,30 +53,23 @@ def own_cluster(tokens: Sequence[IdentityToken], nomad: NomadView, remembered: s
     return named_by(Standing.LIVE) or remembered or named_by(Standing.FINISHED)
 
 
-def judge_tokens(
-    tokens: Sequence[IdentityToken],
-    observation: Observation,
-    policy: Policy,
-    planned: Plan,
-    cluster: str,
-    *,
-    complete: bool,
-) -> tuple[list[Finding], Plan]:
-    """A finding for each token, with its accessor for an ID and no node; and the plan with their grace periods."""
+def judge_tokens(observation: Observation, policy: Policy, planned: Plan) -> Plan:
+    """Adds a finding for each token, with its accessor for an ID and no node, and their grace periods."""
+    if (tokens := observation.tokens) is None:
+        return planned
     gone = {Outcome.REMOVED, None}
     in_use = {f.allocation for f in planned.findings if f.verdict is not Verdict.REMOVE or f.outcome not in gone}
     timers = Timers(observation.memory.timers, observation.now, policy.grace)
-    evidence = _Evidence(observation, policy, cluster, complete, timers)
-    findings = [
-        Finding(
-            "", token.accessor, token.service, token.allocation, *evidence.decide(token, token.allocation in in_use)
-        )
-        for token in tokens
-    ]
-    memory = replace(planned.memory, timers=planned.memory.timers | timers.running)
+    evidence = _Evidence(observation, policy, tokens.own_cluster, tokens.all_entries_seen, timers)
+    findings = (
+        Finding("", t.accessor, t.service, t.allocation, *evidence.decide(t, t.allocation in in_use))
+        for t in tokens.listed
+    )
+    braked = tuple(brake(finding, observation, policy, planned.breaker, None) for finding in findings)
+    of_entries = {key: since for key, since in planned.memory.timers.items() if not key.startswith("token/")}
+    memory = replace(planned.memory, timers=of_entries | timers.running)
     ends_in = min(filter(None, (planned.grace_ends_in, timers.next_end)), default=None)
-    braked = [brake(finding, observation, policy, planned.breaker, None) for finding in findings]
-    return braked, replace(planned, memory=memory, grace_ends_in=ends_in)
+    return replace(planned, tokens=braked, memory=memory, grace_ends_in=ends_in)
 
 
 @dataclass(frozen=True, slots=True)

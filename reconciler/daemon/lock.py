@@ -9,10 +9,11 @@ import time
 from pydantic import BaseModel, ValidationError
 
 from reconciler.clients import consul_locks
-from reconciler.clients.consul import Consul, Fence
+from reconciler.clients.consul import Consul
 from reconciler.clients.consul_locks import KEY_PREFIX, SESSION_TTL, LockedKey
 from reconciler.clients.nomad import Nomad, Region
 from reconciler.clients.watches import Topic
+from reconciler.core.mode import Fence
 from reconciler.core.read import Absent, Fault, Found, Unknown
 from reconciler.daemon.context import Context
 from reconciler.host.events import happens

@@ -7,6 +7,7 @@ import time
 from dataclasses import asdict, replace
 
 from reconciler.core.finding import Outcome
+from reconciler.core.mode import Mode
 from reconciler.core.policy import Scope
 from reconciler.core.read import Fault, Unknown
 from reconciler.core.report import Report
@@ -16,7 +17,7 @@ from reconciler.daemon.lock import Lock
 from reconciler.daemon.topics import topics
 from reconciler.host.events import happens
 from reconciler.sweep.progress import Progress
-from reconciler.sweep.sweep import Intent, Sweep
+from reconciler.sweep.sweep import Sweep
 
 log = logging.getLogger(__name__)
 
@@ -88,23 +89,23 @@ class _Passes:
 
     async def _one_pass(self, *, look_only: bool = False) -> Report:
         context, fence = self._context, self._lock.fence if self._lock else None
-        intent = Intent(look_only=look_only, standby=bool(self._lock and not fence), fence=fence)
+        mode = Mode(look_only=look_only, standby=bool(self._lock and not fence), fence=fence)
         try:
-            report = await self._logging_progress(intent)
+            report = await self._logging_progress(mode)
         except Exception as error:  # A fault in one pass must not end the checks and templates too.
             log.exception("pass crashed")
             cause = f"the pass crashed with {type(error).__name__}"
             report = Report(
                 context.settings.scope, problems=(Unknown(Fault.LOCAL, cause, "report the log's traceback"),)
             )
-        if intent.standby:  # The findings are the leader's to report, or each would count once per replica.
+        if mode.standby:  # The findings are the leader's to report, or each would count once per replica.
             report = replace(report, findings=(), tokens=None, breaker="", grace_ends_in=None)
         log_changes(context.status.report, report)
         context.status.record(report)
         context.metrics.count(report)
         return report
 
-    async def _logging_progress(self, intent: Intent) -> Report:
+    async def _logging_progress(self, mode: Mode) -> Report:
         progress, status = Progress(), self._context.status
 
         async def follow() -> None:
@@ -117,6 +118,6 @@ class _Passes:
 
         following = asyncio.create_task(follow(), name="progress")
         try:
-            return await self._sweep.run(replace(intent, progress=progress))
+            return await self._sweep.run(mode, progress)
         finally:
             following.cancel()

@@ -9,10 +9,11 @@ from reconciler.core.observation import PAUSE_KEY
 from reconciler.core.planner import plan
 from reconciler.core.policy import Patterns
 from reconciler.core.read import Absent, Unknown
+from reconciler.core.result import Removal
 from reconciler.doctor.lookup import Sighting
 
 
-def removals(sighting: Sighting, finding: Finding, *, force: bool) -> list[Finding]:
+def removals(sighting: Sighting, finding: Finding, *, force: bool) -> list[Removal]:
     """The entry and its sidecar, which the agent would take along anyway. Raises if they must stay."""
     node = sighting.evidence(finding).node
     if finding.entry is None:
@@ -34,7 +35,7 @@ def removals(sighting: Sighting, finding: Finding, *, force: bool) -> list[Findi
             if objection and not force:
                 raise ReconcilerError(f"{entry.id!r} is not removed: {objection}; --force overrides this")
             detail = f"{'forced ' * bool(objection)}by an operator ({candidate.reason}: {candidate.detail})"
-            results.append(Finding.on(entry, Verdict.REMOVE, Reason.OPERATOR, detail))
+            results.append(Removal(Finding.on(entry, Verdict.REMOVE, Reason.OPERATOR, detail)))
     return results
 
 

@@ -1,11 +1,6 @@
 """Consul's limit on connections from one address, which Nomad's templates use up."""
 
-import ipaddress
 import math
-import sys
-from collections import Counter
-from contextlib import suppress
-from pathlib import Path
 from urllib.parse import urlsplit
 
 from reconciler.clients.diagnosis import ConsulAgent, ConsulLimits
@@ -14,10 +9,10 @@ from reconciler.core.address import parse_address
 from reconciler.core.read import Found
 from reconciler.doctor.check import Check, fault, ok, skipped, warning
 from reconciler.host.ports import own_addresses
+from reconciler.host.sockets import connections_by_peer
 
 _DEFAULT_LIMIT = 200
 _NEAR = 0.8
-_ESTABLISHED = "01"
 _NAME = "connections"
 _EFFECT = "templates hang, and Nomad cannot register or deregister"
 
@@ -28,7 +23,7 @@ def check_connections(url: str, agent: ConsulAgent | None, *, answers: bool) -> 
     if address.scheme != "unix" and own_addresses([address.hostname or ""]) == Found(frozenset()):
         return skipped(_NAME, "they can only be counted on the Consul agent's own host")
     listeners = (parse_address(text.partition("://")[2]) for text in config.http_addrs + config.https_addrs)
-    counts = _established({listener.port for listener in listeners if listener} or {address.port or 0})
+    counts = connections_by_peer({listener.port for listener in listeners if listener} or {address.port or 0})
     if not counts:
         return skipped(_NAME, "none to the Consul agent is visible from here")
     [(source, count)] = counts.most_common(1)
@@ -52,22 +47,3 @@ def _cure(limit: int) -> str:
         "reload it (SIGHUP); each task's templates hold one connection for each key or service that they read, so "
         "allow twice their sum, and keep the agent's LimitNOFILE above that"
     )
-
-
-def _established(ports: set[int]) -> Counter[str]:
-    """By the caller's address, the connections that this host has accepted on these ports."""
-    counts: Counter[str] = Counter()
-    for table in ("tcp", "tcp6"):
-        with suppress(OSError):
-            for row in Path("/proc/self/net", table).read_text().splitlines()[1:]:
-                _, local, remote, state, _ = row.split(maxsplit=4)
-                if state == _ESTABLISHED and int(local.rpartition(":")[2], 16) in ports:
-                    counts[_host(remote.partition(":")[0])] += 1
-    return counts
-
-
-def _host(text: str) -> str:
-    """The kernel prints an address as 32-bit words in the machine's byte order."""
-    packed = b"".join(int(text[at : at + 8], 16).to_bytes(4, sys.byteorder) for at in range(0, len(text), 8))
-    address = ipaddress.ip_address(packed)
-    return str(getattr(address, "ipv4_mapped", None) or address)

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from reconciler.clients.consul import rule
 from reconciler.core.entry import Layer
 from reconciler.core.finding import Finding, Outcome, Reason, Verdict
+from reconciler.core.mode import Mode
 from reconciler.core.observation import PAUSE_KEY
 from reconciler.core.policy import Scope
 from reconciler.core.read import Found
@@ -15,18 +16,18 @@ from reconciler.core.verdicts.evidence import Evidence
 from reconciler.doctor.check import Check, Status, fault, ok, skipped, some, warning
 from reconciler.doctor.links import OWN_TOKEN, check_links, cut_off_from_consul
 from reconciler.doctor.versions import before, release_of
-from reconciler.sweep.sweep import Intent, Sweep
+from reconciler.sweep.sweep import Sweep
 
 _SETTLING = 1.0  # Longer than a registration takes to travel from Nomad to the catalog.
 
 
 async def look_twice(sweep: Sweep) -> tuple[Report, list[Finding]]:
     """A pass without its writes, and the disagreements that a second one confirms."""
-    report = await sweep.run(Intent(look_only=True))
+    report = await sweep.run(Mode(look_only=True))
     if not (first := _disagreements(report)):
         return report, []
     await asyncio.sleep(_SETTLING)
-    report = await sweep.run(Intent(look_only=True))
+    report = await sweep.run(Mode(look_only=True))
     return report, [finding for key, finding in _disagreements(report).items() if key in first]
 
 

@@ -9,8 +9,8 @@ from pydantic import SecretStr
 
 from reconciler.clients.agents import Agents
 from reconciler.clients.consul import Consul
-from reconciler.clients.consul_identities import own_token
-from reconciler.clients.diagnosis import apart
+from reconciler.clients.consul_identities import Token
+from reconciler.clients.diagnosis import apart, own_token
 from reconciler.config.credentials import Credentials
 from reconciler.config.settings import ConsulSettings, Settings
 from reconciler.core.declared_task import DeclaredTask
@@ -74,7 +74,7 @@ async def _identity(consul: Consul, settings: ConsulSettings, service: str, file
         return fault(name, f"its token is missing from {file}", _ISSUE)
     credentials = Credentials("consul", settings.model_copy(update={"token": SecretStr(secret), "token_file": None}))
     async with apart(consul, settings.endpoints, credentials) as as_service:
-        token = await own_token(as_service)
+        token = await own_token(as_service, Token)
     if isinstance(token, Unknown) and token.fault is not Fault.TOKEN:
         return skipped(name, f"Consul could not check the token: {token.cause}")
     if not isinstance(token, Found):

@@ -7,13 +7,14 @@ from reconciler.clients.agents import Agents
 from reconciler.config.settings import Settings
 from reconciler.core.errors import ConfigError, ReconcilerError
 from reconciler.core.finding import Finding
+from reconciler.core.mode import Mode
 from reconciler.core.observation import Observation
 from reconciler.core.planner import gather_evidence
 from reconciler.core.policy import Policy, Scope
 from reconciler.core.read import require
 from reconciler.core.report import Report
 from reconciler.core.verdicts.evidence import Evidence
-from reconciler.sweep.sweep import Intent, Sweep
+from reconciler.sweep.sweep import Sweep
 
 _LISTED = 20
 SweepWith = Callable[[Settings], Sweep]
@@ -65,7 +66,7 @@ async def look(settings: Settings, scope: Scope, sweep_with: SweepWith) -> Sight
     if scope is Scope.CLUSTER and settings.no_nomad:
         raise ConfigError("another node's entries need cluster scope, and that needs Nomad; run this on that node")
     scoped = settings.model_copy(update={"scope": scope, "jobs": settings.jobs if scope is Scope.NODE else None})
-    report = await sweep_with(scoped).run(Intent(look_only=True))
+    report = await sweep_with(scoped).run(Mode(look_only=True))
     if report.observation is None:
         raise ReconcilerError("\n".join(map(str, report.problems)))
     return Sighting(report, report.observation, scoped.policy)

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 
 from reconciler.clients.api import Api
-from reconciler.clients.diagnosis import Token, own_token
+from reconciler.clients.diagnosis import NomadToken, Token, own_token
 from reconciler.clients.nomad import Nomad
 from reconciler.config.settings import Agent
 from reconciler.core.read import Absent, Found, Read, Unknown
@@ -21,7 +21,7 @@ async def check_token(api: Api, settings: Agent) -> tuple[list[Check], Read[Toke
     name, secret = f"{api.source} token", api.transport.credentials.token()
     if isinstance(secret, Unknown):
         return [failed(name, secret)], secret
-    token = await own_token(api)
+    token = await own_token(api, NomadToken if api.source == "nomad" else Token)
     if isinstance(token, Absent):
         return [ok(name, "ACLs are off, so none is needed")], token
     if not secret.value:

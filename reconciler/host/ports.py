@@ -1,4 +1,4 @@
-"""This host's sockets, addresses and bridges, and whether an address accepts a connection."""
+"""This host's addresses and bridges, and whether an address accepts a connection."""
 
 import asyncio
 import ipaddress
@@ -13,29 +13,8 @@ from reconciler.core.observation import Dial
 from reconciler.core.read import Fault, Found, Listing, Unknown
 
 _NET = Path("/proc/thread-self/net")
-_LISTEN = "0A"
-_UDP_READS = 4
 _DIAL_TIMEOUT = 1.0
 _DIALS_AT_ONCE = 64
-
-
-def open_ports() -> Listing[frozenset[int]]:
-    """The ports of listening TCP sockets and of all UDP sockets."""
-    ports = set()
-    # A read skips rows when other sockets close meanwhile. A dial makes up for that with TCP, and nothing with UDP.
-    for table in ("tcp", "tcp6", *("udp", "udp6") * _UDP_READS):
-        try:
-            with (_NET / table).open() as rows:
-                next(rows, None)
-                for row in rows:
-                    _, local, _, state, _ = row.split(maxsplit=4)
-                    if state != _LISTEN and table.startswith("tcp"):
-                        break  # Listeners come first, and a busy host has a hundred thousand connections.
-                    ports.add(int(local.rpartition(":")[2], 16))
-        except OSError as error:
-            if not (table.endswith("6") and isinstance(error, FileNotFoundError)):  # A kernel without IPv6.
-                return Unknown(Fault.LOCAL, f"this host's sockets cannot be listed: {error.strerror}")
-    return Found(frozenset(ports))
 
 
 def own_addresses(hosts: Iterable[str]) -> Listing[frozenset[str]]:

@@ -18,12 +18,13 @@ from reconciler.clients.nomad_drain import (
 from reconciler.clients.watches import Topic, Watches
 from reconciler.core.allocation import Standing, standing
 from reconciler.core.finding import Outcome, Reason
+from reconciler.core.mode import Mode
 from reconciler.core.read import Absent, Fault, Found, Listing, Unknown, require
 from reconciler.core.report import Report
 from reconciler.host.events import happens
 from reconciler.lifecycle.eligibility import SHUTDOWN_META, Eligibility
 from reconciler.lifecycle.hooks import combined, run_with_retries
-from reconciler.sweep.sweep import Intent, Sweep
+from reconciler.sweep.sweep import Sweep
 
 log = logging.getLogger(__name__)
 
@@ -76,7 +77,7 @@ class Drain:
             watches.follow(wake.set, [Topic(self._nomad, path), Topic(self._nomad, f"{path}/allocations")])
             report, over = await self._until_over(wake, progress)
             watches.close()
-        report = combined(report, await run_with_retries(self._sweep, Intent(), self._deadline))
+        report = combined(report, await run_with_retries(self._sweep, Mode(), self._deadline))
         fault = over if isinstance(over, Unknown) else self._leftovers(report)
         return replace(report, problems=tuple(dict.fromkeys((fault, *report.problems)))) if fault else report
 

@@ -10,10 +10,11 @@ from dataclasses import replace
 from reconciler.clients.consul import Consul
 from reconciler.core.duration import format_duration
 from reconciler.core.finding import Outcome
+from reconciler.core.mode import Mode
 from reconciler.core.read import Fault, Found, Unknown
 from reconciler.core.report import Report
 from reconciler.host.stopping import host_stopping
-from reconciler.sweep.sweep import Intent, Sweep
+from reconciler.sweep.sweep import Sweep
 
 log = logging.getLogger(__name__)
 
@@ -30,7 +31,7 @@ async def start_up(sweep: Sweep, consul: Consul | None, deadline: float) -> Repo
         async with asyncio.timeout(None if left == math.inf else left - min(left / 5, _RESERVED_FOR_PASS)):
             while consul and not await _in_catalog(consul):
                 await asyncio.sleep(_CATALOG_POLL)
-    return await run_with_retries(sweep, Intent(), deadline)
+    return await run_with_retries(sweep, Mode(), deadline)
 
 
 async def shut_down(sweep: Sweep, deadline: float, *, force: bool, delay: float) -> Report:
@@ -41,7 +42,7 @@ async def shut_down(sweep: Sweep, deadline: float, *, force: bool, delay: float)
         log.info("the host is not going down, so this is an ordinary pass")
         return await sweep.run()
 
-    report = await run_with_retries(sweep, Intent(host_stopping=True), deadline)
+    report = await run_with_retries(sweep, Mode(host_stopping=True), deadline)
     if not (delay and any(finding.outcome for finding in report.findings)):
         return report
     # Refusing a delay that does not fit would leave every entry behind.
@@ -51,16 +52,16 @@ async def shut_down(sweep: Sweep, deadline: float, *, force: bool, delay: float)
     return _warned(report, "--delay was cut short; raise --deadline, which includes it") if wait < delay else report
 
 
-async def run_with_retries(sweep: Sweep, intent: Intent, deadline: float) -> Report:
+async def run_with_retries(sweep: Sweep, mode: Mode, deadline: float) -> Report:
     """Runs the pass, and retries if Consul was electing a leader or was briefly at its connection limit."""
-    report = await sweep.run(intent)
+    report = await sweep.run(mode)
     for _ in range(_TRIES - 1):
         outage = any((p.source, p.fault) == ("consul", Fault.UNREACHABLE) for p in report.problems)
         failed = any(finding.outcome is Outcome.FAILED for finding in report.faults)
         if not (outage or failed) or deadline - time.monotonic() < 2 * _BETWEEN_TRIES:
             break
         await asyncio.sleep(_BETWEEN_TRIES)
-        report = combined(report, await sweep.run(intent))
+        report = combined(report, await sweep.run(mode))
     return report
 
 

@@ -13,8 +13,8 @@ from reconciler.core.memory import Memory
 from reconciler.core.observation import ConsulNode, NomadView, Observation
 from reconciler.core.payload import Payload
 from reconciler.core.read import Fault, Found, Listing, Unknown
-from reconciler.host.listeners import listeners
 from reconciler.host.ports import own_addresses
+from reconciler.host.sockets import listeners
 from reconciler.sweep.own_region import nodes_on, pin_region
 from reconciler.sweep.sight import NomadNodes
 from reconciler.sweep.witnesses import with_renamed_nodes

@@ -5,57 +5,85 @@ from collections.abc import Set
 from dataclasses import replace
 
 from reconciler.clients.consul import Agent, Consul
-from reconciler.clients.nomad import Nomad
+from reconciler.clients.nomad import Nomad, Region
+from reconciler.config.settings import Settings
 from reconciler.core.address import Address, parse_address
 from reconciler.core.links import server_addresses
 from reconciler.core.memory import Memory
-from reconciler.core.observation import NOT_ASKED, ConsulNode, HostView, NomadView, Observation
+from reconciler.core.mode import Mode
+from reconciler.core.observation import NOT_ASKED, ConsulNode, HostView, IdentityTokens, NomadView, Observation
 from reconciler.core.planner import gather_evidence
-from reconciler.core.policy import Policy
-from reconciler.core.read import Found, Unknown
+from reconciler.core.read import Found, Listing, Unknown
 from reconciler.core.verdicts import agents
 from reconciler.core.verdicts.evidence import Evidence
 from reconciler.host.ports import dial
+from reconciler.state.database import Database
 from reconciler.sweep.catalog import Catalog
 from reconciler.sweep.progress import Progress
 from reconciler.sweep.region import RegionTables
 from reconciler.sweep.sight import Gaps, read_pause
+from reconciler.sweep.tokens import TokenReader
 from reconciler.sweep.witnesses import ask_clients, with_departed_hosts, with_renamed_nodes
 
 
 class ClusterObserver:
-    def __init__(self, consul: Consul, nomad: Nomad) -> None:
-        self._consul, self._nomad = consul, nomad
-        self._catalog, self._region = Catalog(consul), RegionTables(nomad)
+    def __init__(self, consul: Consul, nomad: Nomad, settings: Settings, database: Database) -> None:
+        self._consul, self._nomad, self._policy, self._lock_key = (
+            consul,
+            nomad,
+            settings.policy,
+            settings.cluster.lock_key,
+        )
+        self._catalog, self._tables = Catalog(consul), RegionTables(nomad)
+        self._tokens = TokenReader(consul, database, settings)
+        self._region: Listing[Region] = NOT_ASKED
 
-    async def observe(
-        self, agent: Agent, memory: Memory, policy: Policy, gaps: Gaps, progress: Progress, also: Set[str]
-    ) -> Observation:
-        """`also` are allocations to ask about although they may have no entry."""
-        nodes = await self._catalog.read(policy, gaps, progress)
-        view = await self._nomad_view(nodes, gaps, progress, also)
+    async def memory_name(self, agent: Agent) -> str | None:
+        """Pins the region first. One region's links must never be read as another's."""
+        if isinstance(self._region, Unknown):
+            self._region = await self._nomad.region()
+        return f"memory/cluster/{self._subject(agent)}" if isinstance(self._region, Found) else None
+
+    def _subject(self, agent: Agent) -> str:
+        return f"{agent.config.datacenter}/{self._nomad.pinned}/{self._lock_key}"
+
+    async def observe(self, agent: Agent, memory: Memory, mode: Mode, gaps: Gaps, progress: Progress) -> Observation:
+        """Tokens and entries are read before Nomad, so that an allocation started in between cannot look absent."""
+        tokens = await self._tokens.read(gaps)
+        nodes = await self._catalog.read(self._policy, gaps, progress)
+        view = await self._nomad_view(nodes, gaps, progress, {token.allocation for token in tokens or ()})
         observation = Observation(
             time.monotonic(), agent.config.datacenter, nodes, memory, nomad=view, clock=time.time()
         )
-        observation = await with_renamed_nodes(self._consul, observation)
+        observation = await self._with_witnesses(observation, gaps, progress)
+        observation = replace(observation, pause=await read_pause(self._consul, gaps))
+        if tokens is None:
+            return observation
+        remembers = mode.remembers and isinstance(self._region, Found)
+        cluster = self._tokens.own_cluster(self._subject(agent), tokens, observation, remembers)
+        return replace(observation, tokens=IdentityTokens(tuple(tokens), cluster, all_entries_seen=not gaps.problems))
+
+    async def _with_witnesses(self, observation: Observation, gaps: Gaps, progress: Progress) -> Observation:
+        observation, policy = await with_renamed_nodes(self._consul, observation), self._policy
         evidence = gather_evidence(observation, policy)
         observation = await with_departed_hosts(self._consul, observation, evidence, gaps)
         progress.begin("Asking Nomad's clients")
         if clients := await ask_clients(self._nomad, evidence):
             evidence = gather_evidence(observation := replace(observation, clients=clients), policy)
         host = HostView(dialled=await dial({address for node in evidence for address in _to_dial(node)}))
-        return replace(observation, host=host, pause=await read_pause(self._consul, gaps))
+        return replace(observation, host=host)
 
     async def _nomad_view(
         self, nodes: tuple[ConsulNode, ...], gaps: Gaps, progress: Progress, also: Set[str]
     ) -> NomadView:
-        index = gaps.note(await self._nomad.allocations_index())
+        """`also` are allocations to ask about although they may have no entry."""
+        index = gaps.note(self._region if isinstance(self._region, Unknown) else await self._nomad.allocations_index())
         if isinstance(index, Unknown):
             return NomadView(index, index)
-        clients = gaps.note(await self._region.nodes(progress))
+        clients = gaps.note(await self._tables.nodes(progress))
         wanted = {entry.allocation for node in nodes for entry in node.entries if entry.allocation} | also
-        allocations = await self._region.allocations(index.value, wanted, gaps, progress)
         has_servers = any(map(server_addresses, nodes))
+        allocations = await self._tables.allocations(index.value, wanted, gaps, progress)
         return NomadView(
             index, clients, allocations, gaps.note(await self._nomad.servers()) if has_servers else NOT_ASKED
         )

@@ -12,8 +12,9 @@ from reconciler.core.planner import gather_evidence
 from reconciler.core.policy import Policy
 from reconciler.core.read import Fault, Found, Unknown
 from reconciler.core.verdicts.evidence import Evidence
-from reconciler.host.ports import dial, on_own_bridges, open_ports, own_addresses
+from reconciler.host.ports import dial, on_own_bridges, own_addresses
 from reconciler.host.process_table import read_process_table
+from reconciler.host.sockets import open_ports
 
 _DIAL_TIMEOUT = 0.25  # This host's kernel answers at once, and a dead container's address never does.
 _ELSEWHERE = Unknown(Fault.LOCAL, "the host's ports are not visible from here (a container, or another host?)")

@@ -13,6 +13,7 @@ from reconciler.core.allocation import Allocation
 from reconciler.core.entry import SERVER_PREFIX, ConsulService, Entry, Layer, addressable
 from reconciler.core.finding import Finding
 from reconciler.core.memory import Memory
+from reconciler.core.mode import Mode
 from reconciler.core.observation import NOT_ASKED, ConsulNode, Declared, NomadView, Observation
 from reconciler.core.planner import gather_evidence
 from reconciler.core.policy import Policy
@@ -20,6 +21,7 @@ from reconciler.core.read import Absent, Fault, Found, Read, Unknown
 from reconciler.core.verdicts.allocations import expected
 from reconciler.sweep.host import HostObserver
 from reconciler.sweep.own_region import ServerAddresses, nodes_on, pin_region
+from reconciler.sweep.progress import Progress
 from reconciler.sweep.sight import Gaps, NomadNodes, ask_sight, check_sight, health, read_pause
 from reconciler.sweep.witnesses import ask_clients, with_renamed_nodes
 
@@ -34,22 +36,26 @@ class DeclaredJobs(Protocol):
 
 
 class NodeObserver:
-    def __init__(self, consul: Consul, nomad: Nomad | None, declared: DeclaredJobs | None) -> None:
-        self._consul, self._nomad, self._declared = consul, nomad, declared
+    def __init__(self, consul: Consul, nomad: Nomad | None, policy: Policy, declared: DeclaredJobs | None) -> None:
+        self._consul, self._nomad, self._policy, self._declared = consul, nomad, policy, declared
         self._nomad_nodes = NomadNodes(nomad) if nomad else None
         self._servers = ServerAddresses(consul, nomad) if nomad else None
         self._host = HostObserver()
 
-    async def observe(self, agent: Agent, memory: Memory, policy: Policy, gaps: Gaps) -> Observation:
+    async def memory_name(self, agent: Agent) -> str:
+        return f"memory/node/{agent.config.datacenter}/{agent.config.node_name}"
+
+    async def observe(self, agent: Agent, memory: Memory, mode: Mode, gaps: Gaps, progress: Progress) -> Observation:
+        policy = self._policy
         node, pause = await asyncio.gather(self._consul_node(agent, policy, gaps), read_pause(self._consul, gaps))
         observation = Observation(time.monotonic(), agent.config.datacenter, (node,), memory, pause, clock=time.time())
-        if policy.host_stopping or any(problem.fault is Fault.CLASH for problem in gaps.problems):
+        if mode.host_stopping or any(problem.fault is Fault.CLASH for problem in gaps.problems):
             return observation
         view = await self._nomad_view(observation, gaps)
         memory = memory.in_region(self._nomad.pinned if self._nomad else "")
         observation = await with_renamed_nodes(self._consul, replace(observation, nomad=view, memory=memory))
         if self._declared:
-            observation = replace(observation, declared=await self._declared.observe(agent, node, gaps, policy.acts))
+            observation = replace(observation, declared=await self._declared.observe(agent, node, gaps, mode.acts))
 
         # Asked after Nomad, so that a service that was registered between the two reads does not look missing.
         [evidence] = gather_evidence(observation, policy)

@@ -2,15 +2,17 @@
 
 import asyncio
 import logging
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 
-from reconciler.clients.consul import FROM_THE_LEADER, TRANSACTION_SIZE, Consul, Fence
+from reconciler.clients.consul import FROM_THE_LEADER, TRANSACTION_SIZE, Consul
 from reconciler.clients.pacing import CONNECTIONS, for_each
 from reconciler.core.address import Address
 from reconciler.core.entry import Entry, Layer
 from reconciler.core.finding import Finding, Outcome, Reason
+from reconciler.core.mode import Fence
 from reconciler.core.observation import Dial
 from reconciler.core.read import Fault, Found, Listing, Unknown
+from reconciler.core.result import Removal
 from reconciler.host.ports import dial
 from reconciler.state.journal import Journal
 from reconciler.sweep.progress import Progress
@@ -24,26 +26,24 @@ _CLIENT_IS_BACK = Unknown(Fault.LOCAL, "the Nomad client has started meanwhile",
 async def remove(
     consul: Consul,
     journal: Journal,
-    findings: Sequence[Finding],
+    removals: Sequence[Removal],
     fence: Fence | None = None,
     progress: Progress | None = None,
     client: Address | None = None,
 ) -> list[Finding]:
-    """The same findings, each with its outcome. An entry counts as removed once the catalog no longer has it."""
-    entries = [finding.entry for finding in findings if finding.entry]
-    rebooted = {finding.id for finding in findings if finding.reason is Reason.HOST_REBOOTED}
-    one_at_a_time = asyncio.Lock()
+    """Their findings, each with its outcome. An entry counts as removed once the catalog no longer has it."""
+    findings, one_at_a_time = [removal.finding for removal in removals], asyncio.Lock()
 
-    async def deregister(entry: Entry) -> Listing[None]:
-        if client is None or entry.id not in rebooted:
-            return await consul.deregister(entry)
+    async def deregister(removal: Removal) -> Listing[None]:
+        if client is None or removal.finding.reason is not Reason.HOST_REBOOTED:
+            return await consul.deregister(removal)
         # A `client` that starts now registers the same IDs again, and the agent has no compare-and-set.
         async with one_at_a_time:
             down = (await dial([client]))[client] is Dial.REFUSED
-            return await consul.deregister(entry) if down else _CLIENT_IS_BACK
+            return await consul.deregister(removal) if down else _CLIENT_IS_BACK
 
     journal.begin(findings)
-    failures = await _apply(consul, entries, deregister, fence, progress or Progress())
+    failures = await _apply(consul, {r.entry.key: r for r in removals}, deregister, fence, progress or Progress())
     results = []
     for finding in findings:
         assert finding.entry is not None
@@ -60,16 +60,17 @@ async def remove(
 
 async def _apply(
     consul: Consul,
-    entries: list[Entry],
-    deregister: Callable[[Entry], Awaitable[Listing[None]]],
+    removals: Mapping[str, Removal],
+    deregister: Callable[[Removal], Awaitable[Listing[None]]],
     fence: Fence | None,
     progress: Progress,
 ) -> dict[str, Unknown]:
     """The failures, by entry key."""
     failures: dict[str, Unknown] = {}
-    held = {entry.key: entry for entry in entries if Layer.AGENT in entry.layers}
-    for wave in _sidecars_first(list(held.values())):
-        answers = await for_each((entry.key for entry in wave), lambda key: deregister(held[key]))
+    entries = [removal.entry for removal in removals.values()]
+    held = [entry for entry in entries if Layer.AGENT in entry.layers]
+    for wave in _sidecars_first(held):
+        answers = await for_each((entry.key for entry in wave), lambda key: deregister(removals[key]))
         failures |= {key: answer for key, answer in answers.items() if isinstance(answer, Unknown)}
 
     # A catalog delete is undone while the agent holds the entry.
@@ -79,7 +80,7 @@ async def _apply(
         left = [entry for entry in left if entry.key in present]
     refused: dict[str, Unknown] = {}
     for wave in _sidecars_first([entry for entry in left if Layer.CATALOG in entry.layers]):
-        refused |= await _delete(consul, wave, fence, progress)
+        refused |= await _delete(consul, [removals[entry.key] for entry in wave], fence, progress)
     for key, cause in (await _in_catalog(consul, left, progress)).items():
         failures[key] = refused.get(key, cause)
     # A token that is refused may have gone blind too, and then the catalog only looks clean.
@@ -92,14 +93,16 @@ def _sidecars_first(entries: list[Entry]) -> tuple[list[Entry], list[Entry]]:
     return sidecars, [entry for entry in entries if entry.parent_service is None]
 
 
-async def _delete(consul: Consul, entries: list[Entry], fence: Fence | None, progress: Progress) -> dict[str, Unknown]:
+async def _delete(
+    consul: Consul, removals: list[Removal], fence: Fence | None, progress: Progress
+) -> dict[str, Unknown]:
     size = TRANSACTION_SIZE - bool(fence)
     answers = await progress.for_each(
-        "Sending transactions", range(0, len(entries), size), lambda at: consul.delete(entries[at : at + size], fence)
+        "Sending transactions", range(0, len(removals), size), lambda at: consul.delete(removals[at : at + size], fence)
     )
     refused: dict[str, Unknown] = {}
     for at, answer in answers.items():
-        refused |= {entry.key: answer for entry in entries[at : at + size]} if isinstance(answer, Unknown) else answer
+        refused |= {r.entry.key: answer for r in removals[at : at + size]} if isinstance(answer, Unknown) else answer
     return refused
 
 

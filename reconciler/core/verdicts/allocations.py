@@ -33,7 +33,7 @@ def facts_of(entry: Entry, allocation: str, evidence: Evidence) -> Facts:
         return Facts(frozenset({Fact.FINISHED}), {})
     job = evidence.desired.get(allocation)
     observed = {
-        Fact.HOST_STOPPING: evidence.local and evidence.policy.host_stopping,
+        Fact.HOST_STOPPING: evidence.host_stopping,
         Fact.FROM_AFAR: not evidence.local,
         Fact.FINISHED: standing is Standing.FINISHED,
         Fact.LIVE: standing is Standing.LIVE,

@@ -10,7 +10,7 @@ from reconciler.core.verdicts.evidence import Evidence
 
 def judge(entry: Entry, evidence: Evidence) -> Finding:
     declared = evidence.observation.declared
-    if evidence.local and evidence.policy.host_stopping:
+    if evidence.host_stopping:
         return Finding.on(entry, Verdict.REMOVE, Reason.HOST_STOPPING, "the host is going down")
     if declared is None:
         return Finding.on(entry, Verdict.KEEP, Reason.DECLARED_JOB, "a declared job's entry; this pass has no --jobs")

@@ -20,6 +20,7 @@ class Evidence:
     node: ConsulNode
     link: Link | None
     timers: Timers
+    host_stopping: bool
 
     @cached_property
     def local(self) -> bool:

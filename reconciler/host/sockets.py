@@ -1,0 +1,71 @@
+"""This host's sockets, as the kernel lists them in /proc."""
+
+import ipaddress
+import sys
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import suppress
+from itertools import takewhile
+from pathlib import Path
+from typing import NamedTuple
+
+from reconciler.core.read import Fault, Found, Listing, Unknown
+from reconciler.host.boot import boot_id
+
+_NET = Path("/proc/thread-self/net")
+_LISTEN, _ESTABLISHED = "0A", "01"
+_TCP, _UDP = ("tcp", "tcp6"), ("udp", "udp6")
+_UDP_READS = 4
+
+
+class _Socket(NamedTuple):
+    port: int
+    peer: str
+    state: str
+    inode: str
+
+
+def open_ports() -> Listing[frozenset[int]]:
+    """The ports of listening TCP sockets and of all UDP sockets."""
+    try:
+        # A read skips rows when other sockets close meanwhile. A dial makes up for that with TCP, and nothing with UDP.
+        udp = (socket for table in _UDP * _UDP_READS for socket in _sockets(table))
+        return Found(frozenset(socket.port for socket in (*_listening(), *udp)))
+    except OSError as error:
+        return Unknown(Fault.LOCAL, f"this host's sockets cannot be listed: {error.strerror}")
+
+
+def listeners(port: int) -> frozenset[str]:
+    """A name for each socket that listens there; none if they cannot be seen. A restarted program has other names."""
+    with suppress(OSError):
+        return frozenset(f"{boot_id()}/{socket.inode}" for socket in _listening() if socket.port == port)
+    return frozenset()
+
+
+def connections_by_peer(ports: set[int]) -> Counter[str]:
+    """The connections that this host has accepted on these ports; none if they cannot be seen."""
+    with suppress(OSError):
+        sockets = (socket for table in _TCP for socket in _sockets(table))
+        return Counter(_host(s.peer) for s in sockets if s.state == _ESTABLISHED and s.port in ports)
+    return Counter()
+
+
+def _listening() -> Iterator[_Socket]:
+    for table in _TCP:  # Listeners come first, and a busy host has a hundred thousand connections.
+        yield from takewhile(lambda socket: socket.state == _LISTEN, _sockets(table))
+
+
+def _sockets(table: str) -> Iterator[_Socket]:
+    if table.endswith("6") and not (_NET / table).exists():  # A kernel without IPv6.
+        return
+    with (_NET / table).open() as rows:
+        next(rows, None)
+        for fields in map(str.split, rows):
+            yield _Socket(int(fields[1].rpartition(":")[2], 16), fields[2].partition(":")[0], fields[3], fields[9])
+
+
+def _host(text: str) -> str:
+    """The kernel prints an address as 32-bit words in the machine's byte order."""
+    packed = b"".join(int(text[at : at + 8], 16).to_bytes(4, sys.byteorder) for at in range(0, len(text), 8))
+    address = ipaddress.ip_address(packed)
+    return str(getattr(address, "ipv4_mapped", None) or address)

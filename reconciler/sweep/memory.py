@@ -1,0 +1,51 @@
+"""Loads a pass's memory from the state file and saves it. The hooks and `sync` share that file with the daemon."""
+
+from dataclasses import replace
+
+from reconciler.core.memory import Memory
+from reconciler.core.mode import Fence, Mode
+from reconciler.core.remembering import keep_a_reset, remember_removals
+from reconciler.core.result import Plan
+from reconciler.host.boot import boot_id
+from reconciler.state.database import Database
+from reconciler.state.documents import Document
+
+
+class MemoryStore:
+    def __init__(self, database: Database) -> None:
+        self._database = database
+        self._documents: dict[str, Document[Memory]] = {}
+        self._document: Document[Memory] | None = None
+        self._loaded = Memory()
+        self._fence: Fence | None = None
+
+    def load(self, name: str | None, mode: Mode) -> Memory:
+        """Without a name, as while Nomad's region is unknown, the pass has no memory and saves none."""
+        if name and name not in self._documents:
+            self._documents[name] = Document(self._database, name, Memory)
+        self._document = self._documents[name] if name else None
+        self._loaded = _read(self._document, mode) if self._document else Memory()
+        if mode.standby or (mode.fence and mode.fence != self._fence):
+            return replace(self._loaded, timers={})  # A new leader starts the grace periods afresh.
+        return self._loaded
+
+    def save(self, planned: Plan, now: float, mode: Mode) -> None:
+        if self._document is None or not mode.remembers:
+            return
+        memory = remember_removals(planned.memory, planned.findings, mode, now)
+        latest = (self._document.load() or Memory()).in_boot(memory.boot)
+        if mode.standby:
+            memory = replace(memory, timers=latest.timers)
+        self._document.save(keep_a_reset(memory, self._loaded, latest))
+        self._fence = mode.fence
+
+
+def _read(document: Document[Memory], mode: Mode) -> Memory:
+    own_copy = document.unsaved  # This process has seen every pass since.
+    stored = document.load() or Memory()
+    memory = stored.in_boot(boot_id())
+    # A file that cannot be written may have missed what ended a grace period, or that Nomad has been up.
+    supports_a_removal = memory.timers or (memory.recorded and memory.client_boot != memory.boot)
+    if supports_a_removal and mode.remembers and not own_copy and not document.save(stored, always=True):
+        return replace(memory, timers={}, recorded=frozenset())
+    return memory
