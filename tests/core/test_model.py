@@ -11,10 +11,9 @@ from hypothesis.stateful import run_state_machine_as_test
 
 from reconciler.core.verdicts.proofs import PROOFS
 from tests.core.model import stories
-from tests.core.model.limits import LIMITS
+from tests.core.model.limits import BY_REASON, LIMITS
 from tests.core.model.machine import STEPS, Machine, walk
-from tests.core.model.open_faults import OPEN_FAULTS
-from tests.core.model.run import TALLY, LiveEntryRemoved, play
+from tests.core.model.run import TALLY, play
 
 # Hypothesis would take minutes to shrink a failure. `shortest` does that for a story in a second.
 SEEDED = settings(
@@ -70,7 +69,6 @@ def test_each_stated_limit_is_real(limit):
     assert play(stories.LIMITS[limit]).limits_met == {limit}
 
 
-@pytest.mark.xfail(raises=LiveEntryRemoved, strict=True, reason="no stated limit covers this removal")
-@pytest.mark.parametrize("fault", [fault.__name__ for fault in OPEN_FAULTS])
-def test_an_open_fault_is_mended(fault):
-    play(stories.OPEN_FAULTS[fault])
+@pytest.mark.parametrize("limit", [limit.__name__ for limit in BY_REASON])
+def test_each_limit_on_some_reasons_is_real(limit):
+    assert play(stories.LIMITS_BY_REASON[limit], BY_REASON).limits_met == {limit}

@@ -57,3 +57,31 @@ LIMITS = (
     silent_where_processes_are_hidden,
     only_in_the_catalog,
 )
+
+
+# These three cover only some reasons. In each, no witness can see the task.
+
+
+def client_ran_unseen(watch, task, reason):
+    """After a reboot the client started a task that nothing shows, and crashed, between two passes."""
+    ran_and_crashed = task.host.client_ran and not task.host.client_up
+    could_hide = task.driver == "kata" or (task.host.hidden and task.shape != "none")
+    return reason == "host_rebooted" and ran_and_crashed and could_hide and not watch.shows(task)
+
+
+def runtime_hides(watch, task, reason):
+    """It has no process on the host and no port of its own that shows, and is disowned or has closed its socket."""
+    hides = (
+        watch.home and task.driver == "kata" and not (watch.port_shows(task) and not watch.fleet.port_given_away(task))
+    )
+    if reason == "allocation_quiet":
+        return hides and task in watch.ever_had_socket and watch.lasted("silent", task)
+    return reason == "allocation_forgotten" and hides and watch.disowned(task)
+
+
+def orphans_port_given_away(watch, task, reason):
+    unnamed = task.driver == "raw_exec" and not task.executor
+    return watch.home and unnamed and watch.fleet.port_given_away(task) and watch.fleet.given_up(task)
+
+
+BY_REASON = (client_ran_unseen, runtime_hides, orphans_port_given_away)

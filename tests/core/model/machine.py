@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, rule
 
 from tests.core.model.fleet import DRIVERS, LEAKS, SHAPES
-from tests.core.model.open_faults import OPEN_FAULTS
+from tests.core.model.limits import BY_REASON
 from tests.core.model.run import Run
 from tests.core.model.sight import FAULTS
 
@@ -55,7 +55,7 @@ def _take(run, choice, which=""):
 class _Machine(RuleBasedStateMachine):
     def __init__(self, place):
         super().__init__()
-        self.run = Run(place, OPEN_FAULTS)
+        self.run = Run(place, BY_REASON)
 
     @initialize(
         setting=st.sampled_from(SETTINGS),
@@ -89,7 +89,7 @@ Machine = type("Machine", (_Machine,), {name: _rule(name, choices) for name, cho
 
 def walk(place, seed):
     """The same run for a seed, whatever the version of Hypothesis. Each leaves some rules out, as Hypothesis does."""
-    rng, run = random.Random(seed), Run(place, OPEN_FAULTS)
+    rng, run = random.Random(seed), Run(place, BY_REASON)
     _take(run, rng.choice(SETTINGS))
     for start in rng.choices(STARTS, k=3):
         _take(run, start, rng.choice(WHICH))

@@ -79,8 +79,7 @@ NOT_YET = {
     "its port closes late, from afar": "cluster, start docker nat, wipe_client, wait 1, wait 121, close_socket",
 }
 
-# The name is the fault's, in open_faults.py.
-OPEN_FAULTS = {
+LIMITS_BY_REASON = {
     "client_ran_unseen": "node, hide, start docker udp-nat, sleep, reboot, start_client, crash_client, wake",
     "runtime_hides": "node, start kata none, restore, wait 1, disown",
     "orphans_port_given_away": (
