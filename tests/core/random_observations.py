@@ -3,6 +3,7 @@
 from reconciler.core.address import Address
 from reconciler.core.entry import Layer
 from reconciler.core.memory import Memory
+from reconciler.core.mode import Mode
 from reconciler.core.observation import ConsulNode, Dial, HostView, NomadView, Observation, ProcessTable
 from reconciler.core.policy import Policy, Scope
 from reconciler.core.read import Absent, Found
@@ -91,12 +92,10 @@ def observation(rng):
     has = {key: Found(rng.random() < 0.2) for key, read in reads.items() if isinstance(read, Absent)}
     said = dict.fromkeys(nomad.known_nodes, Found(has))
     pause = rng.choice([Absent()] * 5 + [Found(None)])
+    own_all_nodes, mode = rng.random() < 0.2, Mode(force=rng.random() < 0.1)
     policy = Policy(
-        scope=Scope.NODE if local else Scope.CLUSTER,
-        own_all_nodes=rng.random() < 0.2,
-        force=rng.random() < 0.1,
-        breaker_nodes=rng.choice([1, 3]),
+        Scope.NODE if local else Scope.CLUSTER, own_all_nodes=own_all_nodes, breaker_nodes=rng.choice([1, 3])
     )
     return Observation(
         NOW, "dc1", nodes, memory, pause, nomad, host if local else HostView(dialled=host.dialled), clients=said
-    ), policy
+    ), (policy, mode)

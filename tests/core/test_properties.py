@@ -54,8 +54,8 @@ def _with_one_failure(seen):
             yield "Consul", replace(seen, nodes=(*seen.nodes[:at], other, *seen.nodes[at + 1 :]))
 
 
-def _removals(seen, policy):
-    return {(f.node, f.id): f for f in plan(seen, policy).findings if f.verdict == "remove"}
+def _removals(seen, how):
+    return {(f.node, f.id): f for f in plan(seen, *how).findings if f.verdict == "remove"}
 
 
 def _is_live(allocation, clients):
@@ -71,8 +71,8 @@ def _is_live(allocation, clients):
 @given(generators)
 def test_no_observation_removes_a_live_allocations_declared_service(rng):
     for _ in range(OBSERVATIONS):
-        seen, policy = observation(rng)
-        for finding in _removals(seen, policy).values():
+        seen, how = observation(rng)
+        for finding in _removals(seen, how).values():
             read = seen.nomad.allocations.get(finding.allocation)
             if not isinstance(read, Found) or not _is_live(read.value, seen.nomad.known_nodes):
                 continue
@@ -103,10 +103,10 @@ def test_no_failed_read_adds_a_removal_in_more_observations(rng):
         _fail_each_read(*observation(rng))
 
 
-def _fail_each_read(seen, policy):
-    before = _removals(seen, policy)
+def _fail_each_read(seen, how):
+    before = _removals(seen, how)
     for read, failed in _with_one_failure(seen):
-        added = [finding for key, finding in _removals(failed, policy).items() if key not in before]
+        added = [finding for key, finding in _removals(failed, how).items() if key not in before]
         # The one exception: a reboot's entries go although the pause key cannot be read.
         assert all(read == "pause" and finding.reason == "host_rebooted" for finding in added), (read, added)
 
@@ -114,10 +114,10 @@ def _fail_each_read(seen, policy):
 @seeded
 @given(generators)
 def test_no_checks_status_changes_a_removal(rng):
-    seen, policy = observation(rng)
+    seen, how = observation(rng)
     for failing in (None, frozenset(), {e.id for node in seen.nodes for e in node.entries}):
         changed = replace(seen, nodes=tuple(replace(node, failing=failing) for node in seen.nodes))
-        assert _removals(changed, policy).keys() == _removals(seen, policy).keys()
+        assert _removals(changed, how).keys() == _removals(seen, how).keys()
 
 
 def test_the_observations_reach_every_reason_that_removes():

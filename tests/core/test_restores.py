@@ -7,6 +7,7 @@ import pytest
 from reconciler.core.address import Address
 from reconciler.core.finding import Outcome
 from reconciler.core.memory import Memory
+from reconciler.core.mode import Mode
 from reconciler.core.observation import Dial
 from reconciler.core.policy import Policy
 from reconciler.core.read import Found
@@ -92,7 +93,7 @@ MISHAPS = (
 @pytest.mark.parametrize("mishap", MISHAPS, ids=lambda mishap: mishap.__name__.strip("_"))
 @pytest.mark.parametrize("world", WITNESSES.values(), ids=WITNESSES)
 def test_what_runs_on_after_a_restore_is_held_whatever_befalls_the_memory(world, mishap):
-    forced = world.but(policy=replace(world.policy, force=True))  # No brake may be what holds it.
+    forced = world.but(mode=Mode(force=True))  # No brake may be what holds it.
     restored = mishap(forced.then(NOW - 700)).but(read=NOT_FOUND)
     assert restored.verdict() == restored.then().verdict(NOW + 86_400) == "hold still_serving"
 
@@ -153,7 +154,7 @@ def test_from_afar_one_that_was_lost_and_collected_is_held_while_its_client_or_i
         assert held.then(whole=False, layers=()).then(whole=True, layers=BOTH).verdict() == "hold still_serving"
         # A check stays critical for good if its token is revoked before it first passes.
         assert held.but(failing={entry_id()}).verdict() == "hold still_serving"
-        assert held.but(policy=replace(back.policy, force=True)).verdict() == "hold still_serving"
+        assert held.but(mode=Mode(force=True)).verdict() == "hold still_serving"
 
     replaced = cut_off.then(clients=(client("down"), client(key="n2")))
     assert back.verdict() == replaced.verdict() == "remove allocation_forgotten"
@@ -181,5 +182,5 @@ def test_an_entry_that_is_back_after_a_reboots_removal_shows_that_the_client_has
     rebooted = World().rebooted()
     assert rebooted.verdict() == "remove host_rebooted"
     done = [rebooted.finding().ended(Outcome.REMOVED)]
-    back = rebooted.but(memory=remember_removals(rebooted.plan().memory, done, rebooted.policy, NOW))
+    back = rebooted.but(memory=remember_removals(rebooted.plan().memory, done, rebooted.mode, NOW))
     assert back.verdict() == back.then(NOW + 3600).verdict(NOW + 3600) == "hold nomad_unavailable"

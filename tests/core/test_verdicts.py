@@ -8,6 +8,7 @@ from reconciler.core.address import Address
 from reconciler.core.entry import Layer
 from reconciler.core.finding import Outcome
 from reconciler.core.memory import Memory
+from reconciler.core.mode import Mode
 from reconciler.core.observation import Dial
 from reconciler.core.policy import Patterns, Policy
 from reconciler.core.read import Absent, Found
@@ -66,7 +67,7 @@ def crashed(**spec):
 
 
 AT_ONCE = {
-    "the host is stopping": (World(policy=Policy(host_stopping=True)), "remove host_stopping"),
+    "the host is stopping": (World(mode=Mode(host_stopping=True)), "remove host_stopping"),
     "complete": (World(FINISHED), "remove allocation_finished"),
     "failed, all tasks dead": (World(allocation("failed", "dead")), "remove allocation_finished"),
     "failed, a task runs": (World(allocation("failed", "running")), "keep allocation_live"),
@@ -200,7 +201,7 @@ AT_ONCE = {
     "it went back during the pass": (World(Absent(50), memory=Memory(highest_index=100)), "hold breaker"),
     "it went back, with proof": (World(FINISHED, memory=Memory(highest_index=101)), "remove allocation_finished"),
     "it went back, with --force": (
-        FORGOTTEN.but(memory=Memory(highest_index=101), policy=Policy(force=True)),
+        FORGOTTEN.but(memory=Memory(highest_index=101), mode=Mode(force=True)),
         "remove allocation_forgotten",
     ),
     "paused": (World(FINISHED, pause=Found(None)), "hold paused"),
@@ -336,8 +337,8 @@ def test_a_host_that_flapped_between_two_passes_starts_its_grace_again():
 
 
 def test_force_resets_the_breaker():
-    forced = FORGOTTEN.but(memory=Memory(highest_index=101), policy=Policy(force=True))
-    assert forced.then(policy=Policy()).verdict() == "remove allocation_forgotten"
+    forced = FORGOTTEN.but(memory=Memory(highest_index=101), mode=Mode(force=True))
+    assert forced.then(mode=Mode()).verdict() == "remove allocation_forgotten"
 
 
 def test_a_sidecar_is_excluded_with_its_parent():
@@ -349,7 +350,7 @@ def test_a_sidecar_is_excluded_with_its_parent():
 
 @pytest.mark.parametrize("key", ["web", "_nomad-task-5kzlvyuxl4zuuzyczvqbqm3xgsvwfqzq", "_nomad-client-x"])
 def test_a_stopping_host_leaves_what_no_allocation_owns(key):
-    world = World(layers=(), others=(entry(key),), policy=Policy(host_stopping=True))
+    world = World(layers=(), others=(entry(key),), mode=Mode(host_stopping=True))
     assert [finding.verdict for finding in world.plan().findings] == ["keep"]
 
 
@@ -357,7 +358,7 @@ def _removed(world, times):
     for _ in range(times):
         planned = world.plan()
         done = [finding.ended(Outcome.REMOVED) for finding in planned.findings]
-        world = world.but(memory=remember_removals(planned.memory, done, world.policy, NOW))
+        world = world.but(memory=remember_removals(planned.memory, done, world.mode, NOW))
     return world
 
 

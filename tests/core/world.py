@@ -7,6 +7,7 @@ from reconciler.core.address import Address
 from reconciler.core.allocation import Allocation, Node
 from reconciler.core.entry import ConsulService, Entry, Layer
 from reconciler.core.memory import Memory
+from reconciler.core.mode import Mode
 from reconciler.core.observation import ConsulNode, Dial, HostView, NomadView, Observation, ProcessTable
 from reconciler.core.payload import decoder, go_name
 from reconciler.core.planner import plan
@@ -114,6 +115,7 @@ class World:
     pause: object = Absent()
     memory: Memory = Memory(boot="now")
     policy: Policy = Policy()
+    mode: Mode = Mode()
     at: Address = Address(IP, port())
 
     def observation(self, now=NOW):
@@ -133,7 +135,7 @@ class World:
         return Observation(now, "dc1", (node,), self.memory, self.pause, nomad, host, None, said, self.members, now)
 
     def plan(self, now=NOW):
-        return plan(self.observation(now), self.policy)
+        return plan(self.observation(now), self.policy, self.mode)
 
     def finding(self, now=NOW):
         return next((finding for finding in self.plan(now).findings if finding.id == entry_id()), None)

@@ -6,6 +6,7 @@ from inspect import signature
 
 from reconciler.core.finding import Outcome
 from reconciler.core.memory import Memory
+from reconciler.core.mode import Mode
 from reconciler.core.planner import plan
 from reconciler.core.policy import Policy, Scope
 from reconciler.core.remembering import remember_removals
@@ -63,7 +64,8 @@ class Run:
         """`place` is `node`, `cluster`, or `foreign`: node scope on another cluster's host."""
         self.fleet, self.faults, self.story = Fleet(), set(), [place]
         self.home = {"node": self.fleet.hosts[0], "cluster": None, "foreign": self.fleet.hosts[-1]}[place]
-        self.policy = Policy(Scope.NODE if self.home else Scope.CLUSTER, force=True)
+        self.policy = Policy(Scope.NODE if self.home else Scope.CLUSTER)
+        self.mode = Mode(force=True)
         self.watch = Watch(self.fleet, self.home, self.faults, GRACE)
         self.memory, self.awake = _BLANK, True
         self.reasons, self.limits_met, self._excused = set(), set(), excused
@@ -108,7 +110,7 @@ class Run:
         """The hook takes every allocation's entry that it can read, running or not."""
         if self.home and self.home.on:
             seen = observe(self.fleet, self.home, self.faults, self.memory.in_boot(str(self.home.boot)))
-            removed = _removals(plan(seen, replace(self.policy, host_stopping=True)))
+            removed = _removals(plan(seen, self.policy, replace(self.mode, host_stopping=True)))
             if {(e.node, e.id) for e in seen.nodes[0].entries if e.allocation} - removed.keys():
                 self._fail(StaleEntryStayed, "the shutdown hook left an entry")
             self._apply(removed)
@@ -137,7 +139,7 @@ class Run:
         boot = str(self.home.boot) if self.home else "1"
         seen = observe(self.fleet, self.home, self.faults, self.memory.in_boot(boot))
         self.watch.before_pass()
-        planned = plan(seen, self.policy)
+        planned = plan(seen, self.policy, self.mode)
         removed, entries = _removals(planned), self._entries()
         for key, finding in removed.items():
             self._judge(finding, *entries[key])
@@ -148,7 +150,7 @@ class Run:
         listed = {entries[e.node, e.id][1] for e in node.entries if e.allocation}
         self.watch.after_pass(listed if node.whole else None)
         done = [finding.ended(Outcome.REMOVED) for finding in removed.values()]
-        self.memory = remember_removals(planned.memory, done, self.policy, seen.now)
+        self.memory = remember_removals(planned.memory, done, self.mode, seen.now)
         self._apply(removed)
         TALLY["passes"] += 1
         return set(removed)
@@ -171,7 +173,9 @@ class Run:
             if less == memory:
                 continue
             TALLY["erasures"] += 1
-            for key, finding in _removals(plan(replace(seen, memory=less.in_boot(boot)), self.policy)).items():
+            for key, finding in _removals(
+                plan(replace(seen, memory=less.in_boot(boot)), self.policy, self.mode)
+            ).items():
                 if key not in removed and not self._may_go_once_forgotten(entries[key][1], finding):
                     self._fail(ForgettingRemoved, f"without {name}, {finding.id} goes as {finding.reason}")
 
