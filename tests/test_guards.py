@@ -1,6 +1,6 @@
 """Shows that the safety tests can fail: each guard is taken out of a copy of the code, and a test must notice.
 
-These are the guards outside the planner. Its proofs are data, and tests/core/test_weakened_proofs.py weakens them.
+These are the guards outside the planner. Its proofs are data, and tests/plan/test_weakened_proofs.py weakens them.
 """
 
 import os
@@ -24,11 +24,16 @@ GUARDS = {
         "True",
         f"{STAY} -k clients_own",
     ),
-    "no redirects": ("clients/transport.py", "allow_redirects=False", "allow_redirects=True", f"{READS} -k redirect"),
-    "a blind token": ("sweep/sight.py", "not all(allowed.value)", "False", f"{READS} -k consul_token"),
-    "verify": ("sweep/removal.py", " or entry.id in ids", "", f"{REMOVAL} -k agents_200"),
+    "no redirects": (
+        "clients/http/transport.py",
+        "allow_redirects=False",
+        "allow_redirects=True",
+        f"{READS} -k redirect",
+    ),
+    "a blind token": ("sweep/observe/shared_reads.py", "not all(allowed.value)", "False", f"{READS} -k consul_token"),
+    "verify": ("sweep/apply/remove_entries.py", " or entry.id in ids", "", f"{REMOVAL} -k agents_200"),
     "compare-and-set": ("clients/consul.py", '"Verb": "delete-cas"', '"Verb": "delete"', f"{REMOVAL} -k changed_since"),
-    "real sockets": ("host/ports.py", "if state != _LISTEN and", "if False and", "tests/sweep/test_ports.py"),
+    "real sockets": ("host/sockets.py", "socket.state == _LISTEN,", "True,", "tests/sweep/test_ports.py"),
 }
 each_guard = pytest.mark.parametrize(("file", "guard", "without", "tests"), GUARDS.values(), ids=GUARDS)
 

@@ -10,9 +10,9 @@ import pytest
 from reconciler.cli.main import cli
 from reconciler.config import settings
 from reconciler.config.loading import PREFIX, VARIABLES, load_settings
-from reconciler.core.finding import Finding, Reason, Verdict
-from reconciler.core.policy import Scope
-from reconciler.core.report import Report
+from reconciler.model.finding import Finding, Reason, Verdict
+from reconciler.model.policy import Scope
+from reconciler.model.report import Report
 from reconciler.state.database import FORMAT
 from reconciler.state.journal import LIMIT
 from tests.support.cli import ROOT

@@ -3,8 +3,8 @@
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
-from reconciler.core.declared_job import DeclaredCheck
-from reconciler.core.duration import NANOSECONDS
+from reconciler.model.duration import NANOSECONDS
+from reconciler.model.jobs.declared_job import DeclaredCheck
 
 
 @dataclass(slots=True)

@@ -9,12 +9,12 @@ from reconciler.checks.failure_timers import FailureTimers
 from reconciler.checks.scripts import LastState, ScriptResult
 from reconciler.clients.consul import Consul
 from reconciler.clients.consul_agent import AgentCheck, leader
-from reconciler.core.declared_job import DeclaredCheck
-from reconciler.core.declared_task import DeclaredTask
-from reconciler.core.duration import NANOSECONDS, format_duration
-from reconciler.core.read import Found, Listing, Unknown
 from reconciler.drivers.factory import driver_for
 from reconciler.host.boot import boot_id
+from reconciler.model.duration import NANOSECONDS, format_duration
+from reconciler.model.jobs.declared_job import DeclaredCheck
+from reconciler.model.jobs.declared_task import DeclaredTask
+from reconciler.model.read import Found, FoundOrUnknown, Unknown
 from reconciler.state.database import Database
 from reconciler.state.documents import Document
 
@@ -63,7 +63,7 @@ class CheckRestarts:
         self.out_of_attempts: dict[str, str] = {}  # By task.
 
     async def restart_failing(
-        self, checks: Sequence[DeclaredCheck], held: Listing[Mapping[str, AgentCheck]], scripts: _Results
+        self, checks: Sequence[DeclaredCheck], held: FoundOrUnknown[Mapping[str, AgentCheck]], scripts: _Results
     ) -> None:
         self._checks = checks = [check for check in checks if check.check.check_restart]
         on_agent = held.value if isinstance(held, Found) else {}

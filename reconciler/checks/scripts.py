@@ -12,19 +12,19 @@ from reconciler.checks.task_set import TaskSet
 from reconciler.clients.consul import Consul
 from reconciler.clients.consul_agent import AgentCheck, update_check
 from reconciler.config.secrets import redact
-from reconciler.core.declared_job import DeclaredCheck
-from reconciler.core.declared_task import DeclaredTask
-from reconciler.core.duration import NANOSECONDS
-from reconciler.core.read import Found, Listing, Unknown
 from reconciler.drivers.factory import driver_for
-from reconciler.host.processes import OUTPUT_LIMIT, Exit
+from reconciler.host.child_processes import OUTPUT_LIMIT, Exit
+from reconciler.model.duration import NANOSECONDS
+from reconciler.model.jobs.declared_job import DeclaredCheck
+from reconciler.model.jobs.declared_task import DeclaredTask
+from reconciler.model.read import Found, FoundOrUnknown, Unknown
 
 log = logging.getLogger(__name__)
 
 _STAGGER = 0.02  # Between first runs, so that checks with the same interval do not always start together.
 _SHUTDOWN_WAIT = 1.0  # Stopping the daemon may kill its scripts too, which must not count as a result.
 
-LastState = Callable[[DeclaredTask], Listing[bool] | None]
+LastState = Callable[[DeclaredTask], FoundOrUnknown[bool] | None]
 
 
 class ScriptResult(NamedTuple):
@@ -32,7 +32,7 @@ class ScriptResult(NamedTuple):
     output: str
 
 
-def result_of(ran: Listing[Exit]) -> ScriptResult:
+def result_of(ran: FoundOrUnknown[Exit]) -> ScriptResult:
     if isinstance(ran, Unknown):
         return ScriptResult("critical", str(ran))
     done, status = ran.value, {0: "passing", 1: "warning"}.get(ran.value.code, "critical")

@@ -10,7 +10,7 @@ import click
 
 from reconciler import __version__
 from reconciler.config.secrets import redact
-from reconciler.core.errors import ReconcilerError
+from reconciler.model.errors import ReconcilerError
 
 _COMMANDS = (
     "plan",
@@ -41,7 +41,7 @@ class _Commands(Mapping[str, click.Command]):
     def __getitem__(self, name: str) -> click.Command:
         if name not in _COMMANDS:
             raise KeyError(name)
-        command: click.Command = importlib.import_module(f"reconciler.cli.{name.replace('-', '_')}").command
+        command: click.Command = importlib.import_module(f"reconciler.cli.commands.{name.replace('-', '_')}").command
         command.short_help = (command.help or "").partition("\n")[0]  # Wrapped, where click would cut it short.
         return command
 

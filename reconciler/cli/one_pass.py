@@ -8,18 +8,18 @@ from collections.abc import Awaitable, Callable
 from typing import TYPE_CHECKING, Any, NoReturn
 
 if TYPE_CHECKING:
-    from reconciler.cli.wiring import Wiring
-    from reconciler.core.report import Report
+    from reconciler.cli.context import CommandContext
+    from reconciler.model.report import Report
 
-Work = Callable[["Wiring"], Awaitable["Report"]]
+Work = Callable[["CommandContext"], Awaitable["Report"]]
 
 
 def run_pass(flags: dict[str, Any], deadline: float | None, as_json: bool, **mode: Any) -> NoReturn:
-    async def work(wiring: "Wiring") -> "Report":
+    async def work(context: "CommandContext") -> "Report":
         from reconciler.cli.progress import run_showing_progress
-        from reconciler.core.mode import Mode
+        from reconciler.model.mode import Mode
 
-        return await run_showing_progress(wiring.sweep(), Mode(**mode))
+        return await run_showing_progress(context.sweep(), Mode(**mode))
 
     _run(work, flags, deadline, as_json, hook=False)
 
@@ -34,8 +34,8 @@ def _run(work: Work, flags: dict[str, Any], deadline: float | None, as_json: boo
     # package for plugins, would take a quarter of the run.
     gc.disable()
     os.environ["PYDANTIC_DISABLE_PLUGINS"] = "__all__"
+    from reconciler.cli.context import execute, settings_from
     from reconciler.cli.output import show
-    from reconciler.cli.wiring import execute, settings_from
 
     settings = settings_from(flags)
     if hook:

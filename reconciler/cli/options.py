@@ -6,8 +6,8 @@ from typing import Any, TypeVar
 
 import click
 
-from reconciler.core.duration import parse_duration
-from reconciler.core.errors import ConfigError
+from reconciler.model.duration import parse_duration
+from reconciler.model.errors import ConfigError
 
 F = TypeVar("F", bound=Callable[..., Any])
 

@@ -10,10 +10,10 @@ import click
 import msgspec
 
 from reconciler.config.secrets import redact
-from reconciler.core.finding import Finding, Outcome, Reason, Verdict
-from reconciler.core.observation import PAUSE_KEY
-from reconciler.core.policy import Scope
-from reconciler.core.report import Report
+from reconciler.model.finding import Finding, Outcome, Reason, Verdict
+from reconciler.model.observation import PAUSE_KEY
+from reconciler.model.policy import Scope
+from reconciler.model.report import Report
 
 _MOST = 200  # Rows; `--json` has them all.
 _PART = 1000

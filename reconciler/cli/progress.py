@@ -4,8 +4,8 @@ import asyncio
 import logging
 import sys
 
-from reconciler.core.mode import Mode
-from reconciler.core.report import Report
+from reconciler.model.mode import Mode
+from reconciler.model.report import Report
 from reconciler.sweep.progress import Progress
 from reconciler.sweep.sweep import Sweep
 

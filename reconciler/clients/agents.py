@@ -6,8 +6,8 @@ from contextlib import asynccontextmanager
 from dataclasses import dataclass
 
 from reconciler.clients.consul import Consul
+from reconciler.clients.http.transport import Transport
 from reconciler.clients.nomad import Nomad
-from reconciler.clients.transport import Transport
 from reconciler.config.credentials import Credentials
 from reconciler.config.settings import ConsulSettings, NomadSettings, Settings
 

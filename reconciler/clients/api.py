@@ -4,9 +4,9 @@ from collections.abc import Callable
 from typing import TypeVar
 from urllib.parse import quote
 
-from reconciler.clients.transport import TIMEOUT, Answer, Query, Transport
-from reconciler.core.payload import decoder
-from reconciler.core.read import Absent, Fault, Found, Listing, Read, Unknown
+from reconciler.clients.http.transport import TIMEOUT, Query, Response, Transport
+from reconciler.model.payload import decoder
+from reconciler.model.read import Absent, Fault, Found, FoundOrUnknown, Read, Unknown
 
 T = TypeVar("T")
 _TOKEN = {"consul": "CONSUL_HTTP_TOKEN or consul.token_file", "nomad": "NOMAD_TOKEN or nomad.token_file"}
@@ -22,8 +22,8 @@ def quoted(text: str) -> str:
     return '"' + "".join(c if c.isprintable() and c not in '"\\' else f"\\U{ord(c):08x}" for c in text) + '"'
 
 
-def acls_are_off(answer: Answer | Unknown) -> bool:
-    return isinstance(answer, Answer) and answer.status in {400, 401} and "ACL support disabled" in answer.text
+def acls_are_off(answer: Response | Unknown) -> bool:
+    return isinstance(answer, Response) and answer.status in {400, 401} and "ACL support disabled" in answer.text
 
 
 class Api:
@@ -37,41 +37,43 @@ class Api:
 
     async def send(
         self, method: str, path: str, query: Query | None = None, body: object = None, timeout: float = TIMEOUT
-    ) -> Answer | Unknown:
+    ) -> Response | Unknown:
         return await self.transport.request(method, path, {**self.always, **(query or {})}, body, timeout)
 
-    async def get(self, path: str, shape: type[T], *, needs: str, query: Query | None = None) -> Listing[T]:
+    async def get(self, path: str, shape: type[T], *, needs: str, query: Query | None = None) -> FoundOrUnknown[T]:
         return self.decode(await self.send("GET", path, query), path, shape, needs)
 
     async def find(
-        self, path: str, shape: type[T], *, needs: str, absent: Callable[[Answer], bool], query: Query | None = None
+        self, path: str, shape: type[T], *, needs: str, absent: Callable[[Response], bool], query: Query | None = None
     ) -> Read[T]:
         """`absent` tells the agent's own 404 from that of a proxy or a wrong path."""
         answer = await self.send("GET", path, query)
-        if isinstance(answer, Answer) and answer.status == 404 and absent(answer):
+        if isinstance(answer, Response) and answer.status == 404 and absent(answer):
             return Absent(self.index(answer))
         return self.decode(answer, path, shape, needs)
 
     async def write(
         self, method: str, path: str, body: object = None, *, needs: str, query: Query | None = None
-    ) -> Listing[None]:
+    ) -> FoundOrUnknown[None]:
         answer = await self.send(method, path, query, body)
-        return Found(None) if isinstance(answer, Answer) and answer.status == 200 else self.failure(answer, path, needs)
+        return (
+            Found(None) if isinstance(answer, Response) and answer.status == 200 else self.failure(answer, path, needs)
+        )
 
-    def decode(self, answer: Answer | Unknown, path: str, shape: type[T], needs: str) -> Listing[T]:
+    def decode(self, answer: Response | Unknown, path: str, shape: type[T], needs: str) -> FoundOrUnknown[T]:
         if isinstance(answer, Unknown) or answer.status != 200:
             return self.failure(answer, path, needs)
         try:
             value: T = decoder(shape)(answer.body)  # type: ignore[arg-type]
         except (ValueError, RecursionError):  # Its text quotes the body, which may hold a token.
-            return self.strange(path, "a body that is not what its API sends")
+            return self.bad_answer(path, "a body that is not what its API sends")
         return Found(value, self.index(answer), answer.headers.get("X-Consul-Results-Filtered-By-ACLs") == "true")
 
-    def index(self, answer: Answer) -> int:
+    def index(self, answer: Response) -> int:
         text = answer.headers.get(f"X-{self.name}-Index", "")
         return int(text) if text.isascii() and text.isdigit() else 0
 
-    def failure(self, answer: Answer | Unknown, path: str, needs: str) -> Unknown:
+    def failure(self, answer: Response | Unknown, path: str, needs: str) -> Unknown:
         if isinstance(answer, Unknown):
             return answer
         text = answer.text
@@ -84,7 +86,7 @@ class Api:
             return Unknown(Fault.UNREACHABLE, cause, "check that its servers are up and have a leader", self.source)
         if "HTTP request to an HTTPS server" in text:
             return Unknown(Fault.TLS, f"{self.name} speaks TLS", "use https:// in its address", self.source)
-        return self.strange(path, f"{answer.status} {text}".strip())
+        return self.bad_answer(path, f"{answer.status} {text}".strip())
 
     def unknown_token(self) -> Unknown:
         cause = f"{self.name} does not know the token: it is wrong, revoked or expired"
@@ -100,6 +102,6 @@ class Api:
             cause += ", or is revoked or expired"  # Nomad says the same to both.
         return Unknown(Fault.DENIED, cause, f"add to its policy: {needs}", self.source)
 
-    def strange(self, path: str, what: str) -> Unknown:
+    def bad_answer(self, path: str, what: str) -> Unknown:
         fix = f"check that {' or '.join(self.transport.urls)} is {self.name}'s HTTP API, and any proxy before it"
         return Unknown(Fault.BAD_ANSWER, f"{self.name} answered {path} with {what}", fix, self.source)

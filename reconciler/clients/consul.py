@@ -6,12 +6,12 @@ from typing import Any, cast
 from msgspec import Raw
 
 from reconciler.clients.api import Api, acls_are_off, quoted, segment
-from reconciler.clients.transport import Answer
-from reconciler.core.entry import ConsulService, Entry, addressable
-from reconciler.core.mode import Fence
-from reconciler.core.payload import Bulk, Payload
-from reconciler.core.read import Absent, Fault, Found, Listing, Read, Unknown
-from reconciler.core.result import Removal
+from reconciler.clients.http.transport import Response
+from reconciler.model.entry import ConsulService, Entry, addressable
+from reconciler.model.mode import HeldLock
+from reconciler.model.payload import FastPayload, Payload
+from reconciler.model.read import Absent, Fault, Found, FoundOrUnknown, Read, Unknown
+from reconciler.plan.result import Removal
 
 AGENT_READ = 'agent_prefix "" { policy = "read" }'
 NODE_READ = 'node_prefix "" { policy = "read" }'
@@ -45,18 +45,18 @@ class Member(Payload):
     port: int
 
 
-class Agent(Payload):
+class ConsulAgent(Payload):
     config: AgentConfig
     member: Member
 
 
-class CatalogNode(Bulk):
+class CatalogNode(FastPayload):
     node: str
     address: str = ""
     id: str = ""
 
 
-class _NodeServices(Bulk):
+class _NodeServices(FastPayload):
     node: CatalogNode | None = None
     services: list[Raw] | None = None
 
@@ -72,7 +72,7 @@ class HealthCheck(Payload):
     modify_index: int = 0
 
 
-class _Gossip(Bulk):
+class _Gossip(FastPayload):
     name: str
     status: int
     tags: dict[str, str] | None = None
@@ -92,14 +92,14 @@ class _Rollback(Payload):
 
 
 class Consul(Api):
-    async def agent(self) -> Listing[Agent]:
-        read = await self.get("/v1/agent/self", Agent, needs=AGENT_READ)
+    async def agent(self) -> FoundOrUnknown[ConsulAgent]:
+        read = await self.get("/v1/agent/self", ConsulAgent, needs=AGENT_READ)
         if isinstance(read, Found) and (partition := read.value.config.partition) not in {"", "default"}:
             cause = f"the Consul agent is in partition {partition!r}"
             return Unknown(Fault.BAD_ANSWER, cause, "only the default partition is supported", self.source)
         return read
 
-    async def agent_services(self) -> Listing[dict[str, ConsulService]]:
+    async def agent_services(self) -> FoundOrUnknown[dict[str, ConsulService]]:
         read = await self.get(path := "/v1/agent/services", dict[str, Raw], needs=SERVICE_READ)
         return read if isinstance(read, Unknown) else self._services(path, read, read.value.values())
 
@@ -113,10 +113,10 @@ class Consul(Api):
         one = self._services(path, read, [read.value])
         return one if isinstance(one, Unknown) else Found(next(iter(one.value.values())))
 
-    async def nodes(self) -> Listing[list[CatalogNode]]:
+    async def nodes(self) -> FoundOrUnknown[list[CatalogNode]]:
         return await self.get("/v1/catalog/nodes", list[CatalogNode], needs=NODE_READ, query=FROM_THE_LEADER)
 
-    async def living_members(self) -> Listing[frozenset[str]]:
+    async def living_members(self) -> FoundOrUnknown[frozenset[str]]:
         """The names that this agent's gossip has alive. Only a whole list can show that one is not."""
         read = await self.get("/v1/agent/members", list[_Gossip], needs=NODE_READ)
         allowed = await self.allowed([("node", "?", "read")])
@@ -149,19 +149,21 @@ class Consul(Api):
             return Unknown(Fault.CLASH, cause, fix, self.source)
         return self._services(path, read, read.value.services or ())
 
-    def _services(self, path: str, read: Found[object], texts: Iterable[Raw]) -> Listing[dict[str, ConsulService]]:
+    def _services(
+        self, path: str, read: Found[object], texts: Iterable[Raw]
+    ) -> FoundOrUnknown[dict[str, ConsulService]]:
         """By ID."""
         try:
             return Found({service.id: service for service in map(ConsulService.of, texts)}, read.index, read.filtered)
         except ValueError:
-            return self.strange(path, "a service that is not what its API sends")
+            return self.bad_answer(path, "a service that is not what its API sends")
 
-    async def critical_checks(self, node: str | None = None) -> Listing[list[HealthCheck]]:
+    async def critical_checks(self, node: str | None = None) -> FoundOrUnknown[list[HealthCheck]]:
         path = f"/v1/health/node/{segment(node)}" if node else "/v1/health/state/critical"
         query = {**FROM_THE_LEADER, "filter": 'Status == "critical"'}
         return await self.get(path, list[HealthCheck], needs=NODE_READ, query=query)
 
-    async def has_serf_health(self, node: str) -> Listing[bool]:
+    async def has_serf_health(self, node: str) -> FoundOrUnknown[bool]:
         query = {**FROM_THE_LEADER, "filter": 'CheckID == "serfHealth"'}
         read = await self.get(f"/v1/health/node/{segment(node)}", list[HealthCheck], needs=NODE_READ, query=query)
         return Found(bool(read.value)) if isinstance(read, Found) else read
@@ -176,7 +178,7 @@ class Consul(Api):
         )
         return Found(None, read.index) if isinstance(read, Found) else read
 
-    async def allowed(self, rights: Sequence[tuple[str, str, str]]) -> Listing[list[bool]]:
+    async def allowed(self, rights: Sequence[tuple[str, str, str]]) -> FoundOrUnknown[list[bool]]:
         """Whether the token has each (resource, name, access). The endpoint is internal, and may be refused."""
         path = "/v1/internal/acl/authorize"
         body = [{"Resource": resource, "Segment": name, "Access": access} for resource, name, access in rights]
@@ -186,32 +188,34 @@ class Consul(Api):
         read = self.decode(answer, path, list[_Allowed], "")
         return Found([right.allow for right in read.value]) if isinstance(read, Found) else read
 
-    async def deregister(self, removal: Removal) -> Listing[None]:
+    async def deregister(self, removal: Removal) -> FoundOrUnknown[None]:
         """From the agent. Its 200 does not mean that the catalog has changed."""
         entry = removal.entry
         if not addressable(entry.id):
             return self._unaddressable(entry.id)
         path = f"/v1/agent/service/deregister/{segment(entry.id)}"
         answer = await self.send("PUT", path)
-        if isinstance(answer, Answer) and (answer.status == 200 or _names_no_service(answer)):
+        if isinstance(answer, Response) and (answer.status == 200 or _names_no_service(answer)):
             return Found(None)
         return self.failure(answer, path, rule("service", entry.service, "write"))
 
-    async def delete(self, removals: Sequence[Removal], fence: Fence | None = None) -> dict[str, Unknown]:
+    async def delete(self, removals: Sequence[Removal], held_lock: HeldLock | None = None) -> dict[str, Unknown]:
         """From the catalog, each only if unchanged since it was read. Gives the failures by entry key.
 
         /v1/catalog/deregister is never called: with an empty ID it deletes the whole node.
         """
-        guards = [{"KV": {"Verb": "check-session", "Key": fence.key, "Session": fence.session}}] if fence else []
+        guards = (
+            [{"KV": {"Verb": "check-session", "Key": held_lock.key, "Session": held_lock.session}}] if held_lock else []
+        )
         failures: dict[str, Unknown] = {}
         while left := [removal.entry for removal in removals if removal.entry.key not in failures]:
             answer = await self.send("PUT", "/v1/txn", body=[*guards, *map(_delete_cas, left)])
-            if isinstance(answer, Answer) and answer.status == 200:
+            if isinstance(answer, Response) and answer.status == 200:
                 break
             # One refused operation rolls all back, so the others go again without it.
             refused = self.refusals(answer)
-            if fence and 0 in refused:
-                cause = f"the lock {fence.key} is no longer held ({refused[0]})"
+            if held_lock and 0 in refused:
+                cause = f"the lock {held_lock.key} is no longer held ({refused[0]})"
                 whole = Unknown(Fault.DENIED, cause, "its new holder takes over", self.source)
                 return failures | {entry.key: whole for entry in left}
             named = {e.key: self._refusal(e, refused[n]) for n, e in enumerate(left, len(guards)) if n in refused}
@@ -219,10 +223,10 @@ class Consul(Api):
             failures |= named or {entry.key: self.failure(answer, "/v1/txn", needs) for entry in left}
         return failures
 
-    def refusals(self, answer: Answer | Unknown) -> dict[int, str]:
+    def refusals(self, answer: Response | Unknown) -> dict[int, str]:
         if isinstance(answer, Unknown) or answer.status != 409:
             return {}
-        read = self.decode(Answer(200, answer.headers, answer.body), "/v1/txn", _Rollback, "")
+        read = self.decode(Response(200, answer.headers, answer.body), "/v1/txn", _Rollback, "")
         return {error.op_index: error.what for error in read.value.errors} if isinstance(read, Found) else {}
 
     def _refusal(self, entry: Entry, what: str) -> Unknown:
@@ -237,7 +241,7 @@ class Consul(Api):
         return Unknown(Fault.BAD_ANSWER, cause, fix, self.source)
 
 
-def _names_no_service(answer: Answer) -> bool:
+def _names_no_service(answer: Response) -> bool:
     """404 from Consul 1.11 on; before, a deregistration gives 500."""
     text = answer.text.lower()
     return answer.status in {404, 500} and ("unknown service" in text or "unknown proxy service" in text)

@@ -5,15 +5,15 @@ from pydantic import SecretStr
 from reconciler.clients.api import acls_are_off, segment
 from reconciler.clients.consul import ACL_WRITE, FROM_THE_LEADER, Consul
 from reconciler.config.secrets import keep_secret
-from reconciler.core.payload import Payload, Slice
-from reconciler.core.read import Absent, Found, Listing, Read, Unknown
+from reconciler.model.payload import Payload, Slice
+from reconciler.model.read import Absent, Found, FoundOrUnknown, Read, Unknown
 
 
 class ServiceIdentity(Payload):
     service_name: str
 
 
-class Token(Payload):
+class ServiceToken(Payload):
     accessor_id: str
     secret_id: SecretStr = SecretStr("")
     description: str = ""
@@ -28,28 +28,28 @@ class Token(Payload):
         return not more and [identity.service_name for identity in self.service_identities] == [service]
 
 
-async def list_tokens(consul: Consul) -> Read[list[Token]]:
+async def list_tokens(consul: Consul) -> Read[list[ServiceToken]]:
     """Absent when ACLs are off."""
     answer = await consul.send("GET", path := "/v1/acl/tokens", FROM_THE_LEADER)
-    return Absent() if acls_are_off(answer) else consul.decode(answer, path, list[Token], ACL_WRITE)
+    return Absent() if acls_are_off(answer) else consul.decode(answer, path, list[ServiceToken], ACL_WRITE)
 
 
-async def read_secret(consul: Consul, token: Token) -> Listing[str]:
+async def read_secret(consul: Consul, token: ServiceToken) -> FoundOrUnknown[str]:
     path = f"/v1/acl/token/{segment(token.accessor_id)}"
-    return _secret(consul, await consul.get(path, Token, needs=ACL_WRITE))
+    return _secret(consul, await consul.get(path, ServiceToken, needs=ACL_WRITE))
 
 
-async def create_token(consul: Consul, description: str, service: str) -> Listing[str]:
+async def create_token(consul: Consul, description: str, service: str) -> FoundOrUnknown[str]:
     body = {"Description": description, "ServiceIdentities": [{"ServiceName": service}], "Local": True}
     answer = await consul.send("PUT", path := "/v1/acl/token", body=body)
-    return _secret(consul, consul.decode(answer, path, Token, ACL_WRITE))
+    return _secret(consul, consul.decode(answer, path, ServiceToken, ACL_WRITE))
 
 
-async def revoke_token(consul: Consul, token: Token) -> Listing[None]:
+async def revoke_token(consul: Consul, token: ServiceToken) -> FoundOrUnknown[None]:
     return await consul.write("DELETE", f"/v1/acl/token/{segment(token.accessor_id)}", needs=ACL_WRITE)
 
 
-def _secret(consul: Consul, read: Listing[Token]) -> Listing[str]:
+def _secret(consul: Consul, read: FoundOrUnknown[ServiceToken]) -> FoundOrUnknown[str]:
     if isinstance(read, Unknown):
         return read
     secret = read.value.secret_id.get_secret_value()

@@ -6,9 +6,9 @@ from pydantic import Base64Bytes
 
 from reconciler.clients.api import segment
 from reconciler.clients.consul import FROM_THE_LEADER, Consul, rule
-from reconciler.core.mode import Fence
-from reconciler.core.payload import Payload
-from reconciler.core.read import Absent, Fault, Found, Listing, Read, Unknown
+from reconciler.model.mode import HeldLock
+from reconciler.model.payload import Payload
+from reconciler.model.read import Absent, Fault, Found, FoundOrUnknown, Read, Unknown
 
 KEY_PREFIX = "consul-reconciler/leader/"
 SESSION_WRITE = 'session_prefix "" { policy = "write" }'
@@ -32,7 +32,7 @@ def _needs(key: str) -> str:
     return rule("key_prefix", KEY_PREFIX, "write") if key.startswith(KEY_PREFIX) else rule("key", key, "write")
 
 
-async def create_session(consul: Consul, name: str) -> Listing[str]:
+async def create_session(consul: Consul, name: str) -> FoundOrUnknown[str]:
     # No lock delay: it lets an old holder's writes drain, and here those are fenced.
     body = {"Name": name, "TTL": f"{SESSION_TTL}s", "LockDelay": "1ms", "Behavior": "delete"}
     path = "/v1/session/create"
@@ -53,7 +53,7 @@ async def destroy_session(consul: Consul, session: str) -> None:
     await consul.send("PUT", f"/v1/session/destroy/{segment(session)}", timeout=2)
 
 
-async def read_lock(consul: Consul, key: str) -> Listing[LockedKey]:
+async def read_lock(consul: Consul, key: str) -> FoundOrUnknown[LockedKey]:
     read = await consul.find(
         key_path(key),
         tuple[LockedKey],
@@ -64,14 +64,16 @@ async def read_lock(consul: Consul, key: str) -> Listing[LockedKey]:
     return read if isinstance(read, Unknown) else Found(read.value[0] if isinstance(read, Found) else LockedKey())
 
 
-async def acquire(consul: Consul, fence: Fence, value: bytes) -> Listing[bool]:
-    answer = await consul.send("PUT", key_path(fence.key), {"acquire": fence.session}, value)
-    return consul.decode(answer, key_path(fence.key), bool, _needs(fence.key))
+async def acquire(consul: Consul, held_lock: HeldLock, value: bytes) -> FoundOrUnknown[bool]:
+    answer = await consul.send("PUT", key_path(held_lock.key), {"acquire": held_lock.session}, value)
+    return consul.decode(answer, key_path(held_lock.key), bool, _needs(held_lock.key))
 
 
-async def check_fence(consul: Consul, fence: Fence) -> Listing[None]:
+async def check_lock_is_held(consul: Consul, held_lock: HeldLock) -> FoundOrUnknown[None]:
     """For writes that cannot share a transaction with the check."""
-    read = await read_lock(consul, fence.key)
-    if isinstance(read, Found) and read.value.session != fence.session:
-        return Unknown(Fault.DENIED, f"the lock {fence.key} is no longer held", "its new holder takes over", "consul")
+    read = await read_lock(consul, held_lock.key)
+    if isinstance(read, Found) and read.value.session != held_lock.session:
+        return Unknown(
+            Fault.DENIED, f"the lock {held_lock.key} is no longer held", "its new holder takes over", "consul"
+        )
     return Found(None) if isinstance(read, Found) else read

@@ -8,20 +8,20 @@ from typing import Annotated, TypeVar
 from pydantic import Field
 
 from reconciler.clients.api import Api, acls_are_off, segment
-from reconciler.clients.consul import AGENT_READ, Agent, Consul
+from reconciler.clients.consul import AGENT_READ, Consul, ConsulAgent
+from reconciler.clients.http.transport import Response, Transport
 from reconciler.clients.nomad import Nomad
-from reconciler.clients.transport import Answer, Transport
 from reconciler.config.credentials import Credentials
 from reconciler.config.settings import Endpoint
-from reconciler.core.payload import Payload, Slice
-from reconciler.core.read import Absent, Found, Listing, Read, Unknown
+from reconciler.model.payload import Payload, Slice
+from reconciler.model.read import Absent, Found, FoundOrUnknown, Read, Unknown
 
 A = TypeVar("A", bound=Api)
 T = TypeVar("T")
 NOMAD_AGENT_READ = 'agent { policy = "read" }'
 
 
-class Token(Payload):
+class OwnToken(Payload):
     accessor_id: str
     expiration_time: datetime | None = None
 
@@ -30,7 +30,7 @@ class _Role(Payload):
     id: str
 
 
-class NomadToken(Token):
+class NomadToken(OwnToken):
     type: str = ""
     policies: Slice[str] = ()
     roles: Slice[_Role] = ()
@@ -70,7 +70,7 @@ class ConsulLimits(Payload):
     https_addrs: Annotated[Slice[str], Field(alias="HTTPSAddrs")] = ()
 
 
-class ConsulAgent(Agent):
+class ConsulAgentWithLimits(ConsulAgent):
     debug_config: ConsulLimits = Field(default_factory=ConsulLimits)
 
 
@@ -100,7 +100,7 @@ class NomadAgent(Payload):
 
 
 @asynccontextmanager
-async def apart(shared: A, endpoints: Sequence[Endpoint], credentials: Credentials) -> AsyncIterator[A]:
+async def separate_client(shared: A, endpoints: Sequence[Endpoint], credentials: Credentials) -> AsyncIterator[A]:
     """A client like `shared`, for trying other addresses or another token."""
     api = type(shared)(Transport(shared.source, endpoints, credentials))
     api.transport.deadline, api.always = shared.transport.deadline, shared.always
@@ -110,11 +110,11 @@ async def apart(shared: A, endpoints: Sequence[Endpoint], credentials: Credentia
         await api.transport.close()
 
 
-async def consul_agent(consul: Consul) -> Listing[ConsulAgent]:
-    return await consul.get("/v1/agent/self", ConsulAgent, needs=AGENT_READ)
+async def consul_agent(consul: Consul) -> FoundOrUnknown[ConsulAgentWithLimits]:
+    return await consul.get("/v1/agent/self", ConsulAgentWithLimits, needs=AGENT_READ)
 
 
-async def nomad_agent(nomad: Nomad) -> Listing[NomadAgent]:
+async def nomad_agent(nomad: Nomad) -> FoundOrUnknown[NomadAgent]:
     return await nomad.get("/v1/agent/self", NomadAgent, needs=NOMAD_AGENT_READ)
 
 
@@ -124,15 +124,15 @@ async def own_token(api: Api, shape: type[T]) -> Read[T]:
     if acls_are_off(answer):
         return Absent()
     # From 1.10.1, Nomad with ACLs off describes a token that stands for none.
-    known = api.decode(answer, path, Token, "")
+    known = api.decode(answer, path, OwnToken, "")
     off = isinstance(known, Found) and known.value.accessor_id == "acls-disabled"
     return Absent() if off else api.decode(answer, path, shape, "")
 
 
-async def nomad_rules(nomad: Nomad, token: NomadToken) -> Listing[list[Rules]]:
+async def nomad_rules(nomad: Nomad, token: NomadToken) -> FoundOrUnknown[list[Rules]]:
     """A token may read its own roles and policies. One that does not exist grants nothing."""
 
-    def absent(answer: Answer) -> bool:
+    def absent(answer: Response) -> bool:
         return "not found" in answer.text
 
     names = list(token.policies)

@@ -7,12 +7,12 @@ from typing import TypeVar
 from pydantic import Field
 
 from reconciler.clients.api import Api, segment
-from reconciler.clients.transport import Answer, Query
-from reconciler.core.address import Address, parse_address
-from reconciler.core.allocation import Allocation, Node
-from reconciler.core.observation import Server
-from reconciler.core.payload import Map, Payload, Slice
-from reconciler.core.read import Absent, Fault, Found, Listing, Read, Unknown
+from reconciler.clients.http.transport import Query, Response
+from reconciler.model.address import Address, parse_address
+from reconciler.model.allocation import Allocation, Node
+from reconciler.model.observation import Server
+from reconciler.model.payload import Map, Payload, Slice
+from reconciler.model.read import Absent, Fault, Found, FoundOrUnknown, Read, Unknown
 
 T = TypeVar("T")
 NODE_READ = 'node { policy = "read" }'
@@ -64,7 +64,7 @@ class Nomad(Api):
         """The only read that tells an absent allocation from a hidden one."""
         path = f"/v1/allocation/{segment(allocation_id)}"
         answer = await self.send("GET", path)
-        if isinstance(answer, Answer):
+        if isinstance(answer, Response):
             # A proxy's 404, or a wrong path's, has neither these words nor the index.
             if answer.status == 404 and answer.text == "alloc not found" and "X-Nomad-Index" in answer.headers:
                 return Absent(self.index(answer))
@@ -72,27 +72,27 @@ class Nomad(Api):
                 return self.denied(READ_JOB, _HIDDEN)
         read = self.decode(answer, path, Allocation, READ_JOB)
         if isinstance(read, Found) and read.value.id != allocation_id:
-            return self.strange(path, "another allocation")
+            return self.bad_answer(path, "another allocation")
         return read
 
-    async def allocations_index(self) -> Listing[int]:
+    async def allocations_index(self) -> FoundOrUnknown[int]:
         """The index of the whole table, which comes with any 404 and takes no right."""
         read = await self.allocation(_NO_ALLOCATION)
         if isinstance(read, Found):
-            return self.strange("/v1/allocation", "an allocation that cannot exist")
+            return self.bad_answer("/v1/allocation", "an allocation that cannot exist")
         if isinstance(read, Absent):
             return Found(read.index)
         return self.unknown_token() if read.fault is Fault.DENIED else read
 
-    async def reads_some_namespace(self) -> Listing[list[Allocation]]:
+    async def reads_some_namespace(self) -> FoundOrUnknown[list[Allocation]]:
         query: Query = {"namespace": "*", "per_page": 1}
         return await self.get("/v1/allocations", list[Allocation], needs=READ_JOB, query=query)
 
-    async def node_allocations(self, node_id: str) -> Listing[list[Allocation]]:
+    async def node_allocations(self, node_id: str) -> FoundOrUnknown[list[Allocation]]:
         """With their jobs, silently without those that the token may not read."""
         return await self.get(f"/v1/node/{segment(node_id)}/allocations", list[Allocation], needs=NODE_READ)
 
-    async def nodes(self, expression: str = "") -> Listing[list[NodeStub]]:
+    async def nodes(self, expression: str = "") -> FoundOrUnknown[list[NodeStub]]:
         query = {"filter": expression} if expression else {}
         return await self.pages("/v1/nodes", list[NodeStub], needs=NODE_READ, query=query)
 
@@ -100,10 +100,10 @@ class Nomad(Api):
         path = f"/v1/node/{segment(node_id)}"
         return await self.find(path, Node, needs=NODE_READ, absent=lambda answer: answer.text == "node not found")
 
-    async def regions(self) -> Listing[list[str]]:
+    async def regions(self) -> FoundOrUnknown[list[str]]:
         return await self.get("/v1/regions", list[str], needs="")
 
-    async def servers(self) -> Listing[tuple[Server, ...]]:
+    async def servers(self) -> FoundOrUnknown[tuple[Server, ...]]:
         """Those of every federated region."""
         read = await self.get("/v1/agent/members", _Members, needs=NODE_READ)
         if isinstance(read, Unknown):
@@ -111,7 +111,7 @@ class Nomad(Api):
         name = self.pinned or read.value.server_region
         return Found(tuple(member.server(name) for member in read.value.members))
 
-    async def region(self) -> Listing[Region]:
+    async def region(self) -> FoundOrUnknown[Region]:
         """Pins the region of the first agent to answer: the next answer may come from another region's."""
         read = await self.get("/v1/agent/members", _Members, needs=NODE_READ)
         if isinstance(read, Unknown):
@@ -121,10 +121,10 @@ class Nomad(Api):
         tags = [member.tags for member in read.value.members]
         return Found(Region(name, frozenset(t["id"] for t in tags if t.get("region") == name and "id" in t)))
 
-    async def pages(self, path: str, shape: type[list[T]], *, needs: str, query: Query) -> Listing[list[T]]:
+    async def pages(self, path: str, shape: type[list[T]], *, needs: str, query: Query) -> FoundOrUnknown[list[T]]:
         """Has the first page's index: pages are separate snapshots."""
 
-        def ask(token: str) -> asyncio.Task[Answer | Unknown]:
+        def ask(token: str) -> asyncio.Task[Response | Unknown]:
             return asyncio.create_task(
                 self.send("GET", path, {**query, "per_page": _PAGE, "next_token": token}, timeout=30), name="page"
             )
@@ -135,7 +135,7 @@ class Nomad(Api):
         try:
             while True:
                 answer = await asked
-                following = answer.headers.get("X-Nomad-NextToken", "") if isinstance(answer, Answer) else ""
+                following = answer.headers.get("X-Nomad-NextToken", "") if isinstance(answer, Response) else ""
                 if following and following != token:
                     asked = ask(following)
                     await asyncio.sleep(0)  # Sends it, so that the servers prepare it while this page is decoded.
@@ -147,7 +147,7 @@ class Nomad(Api):
                 if not following:
                     return Found(items, indexes[0])
                 if following == token:
-                    return self.strange(path, "the same page again")
+                    return self.bad_answer(path, "the same page again")
                 token = following
         finally:
             asked.cancel()

@@ -4,17 +4,19 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 from reconciler.clients.api import Api, segment
+from reconciler.clients.http.transport import Response, Transport
 from reconciler.clients.nomad import Nomad
-from reconciler.clients.transport import Answer, Transport
 from reconciler.config.settings import Endpoint
-from reconciler.core.allocation import Node
-from reconciler.core.read import Fault, Found, Listing, Unknown
+from reconciler.model.allocation import Node
+from reconciler.model.read import Fault, Found, FoundOrUnknown, Unknown
 
 _TIMEOUT = 2.0  # A client that hangs must not hold up the removals that do not need it.
 _HEALTH = "/v1/agent/health"
 
 
-async def ask_client(nomad: Nomad, node: Node, allocations: Collection[str]) -> Listing[Mapping[str, Listing[bool]]]:
+async def ask_client(
+    nomad: Nomad, node: Node, allocations: Collection[str]
+) -> FoundOrUnknown[Mapping[str, FoundOrUnknown[bool]]]:
     """Whether it has each of these allocations, which its servers do not know. Unknown if no client answers there."""
     try:
         url = f"{'https' if node.tls_enabled else 'http'}://{node.http_addr}"
@@ -27,7 +29,7 @@ async def ask_client(nomad: Nomad, node: Node, allocations: Collection[str]) -> 
         health = client.decode(await client.send("GET", _HEALTH, timeout=_TIMEOUT), _HEALTH, dict[str, Any], "")
         if isinstance(health, Unknown) or "client" not in health.value:
             return _unanswered(node, health.cause if isinstance(health, Unknown) else "that agent is no client")
-        answers: dict[str, Listing[bool]] = {}
+        answers: dict[str, FoundOrUnknown[bool]] = {}
         for allocation in allocations:
             failed = [a for a in answers.values() if isinstance(a, Unknown) and a.fault is Fault.UNREACHABLE]
             answers[allocation] = failed[0] if failed else await _has(client, node, allocation)
@@ -36,10 +38,10 @@ async def ask_client(nomad: Nomad, node: Node, allocations: Collection[str]) -> 
         await client.transport.close()
 
 
-async def _has(client: Api, node: Node, allocation: str) -> Listing[bool]:
+async def _has(client: Api, node: Node, allocation: str) -> FoundOrUnknown[bool]:
     # The client looks for the allocation before it looks at the token, and asks its servers only if it lacks it.
     answer = await client.send("GET", f"/v1/client/allocation/{segment(allocation)}/stats", timeout=_TIMEOUT)
-    if not isinstance(answer, Answer):
+    if not isinstance(answer, Response):
         return _unanswered(node, answer.cause)
     if answer.status == 404 and "Unknown allocation" in answer.text:  # Not a proxy's words.
         return Found(False)

@@ -5,10 +5,10 @@ from pydantic import Field
 
 from reconciler.clients.api import segment
 from reconciler.clients.nomad import NODE_READ, Nomad
-from reconciler.core.allocation import Allocation, Node
-from reconciler.core.duration import NANOSECONDS
-from reconciler.core.payload import Bulk, Map, Payload, Slice
-from reconciler.core.read import Listing, Read
+from reconciler.model.allocation import Allocation, Node
+from reconciler.model.duration import NANOSECONDS
+from reconciler.model.payload import FastPayload, Map, Payload, Slice
+from reconciler.model.read import FoundOrUnknown, Read
 
 NODE_WRITE = 'node { policy = "write" }'
 
@@ -39,7 +39,7 @@ class DrainNode(Node):
         return self.scheduling_eligibility == "eligible" and self.drain_strategy is None
 
 
-class Transition(Bulk):
+class Transition(FastPayload):
     migrate: bool | None = None
 
 
@@ -61,19 +61,19 @@ async def read_node(nomad: Nomad, node_id: str) -> Read[DrainNode]:
     )
 
 
-async def read_allocations(nomad: Nomad, node_id: str) -> Listing[list[DrainAllocation]]:
+async def read_allocations(nomad: Nomad, node_id: str) -> FoundOrUnknown[list[DrainAllocation]]:
     """Silently without those that the token may not read."""
     return await nomad.get(f"{node_path(node_id)}/allocations", list[DrainAllocation], needs=NODE_READ)
 
 
 async def start_drain(
     nomad: Nomad, node_id: str, deadline: float, ignore_system: bool, meta: dict[str, str]
-) -> Listing[None]:
+) -> FoundOrUnknown[None]:
     spec = {"Deadline": round(deadline * NANOSECONDS), "IgnoreSystemJobs": ignore_system}
     return await nomad.write("POST", f"{node_path(node_id)}/drain", {"DrainSpec": spec, "Meta": meta}, needs=NODE_WRITE)
 
 
-async def make_eligible(nomad: Nomad, node: DrainNode) -> Listing[None]:
+async def make_eligible(nomad: Nomad, node: DrainNode) -> FoundOrUnknown[None]:
     """Ends a drain that still runs: Nomad refuses until then, and a lone node's lasts to its deadline."""
     if node.drain_strategy:
         body = {"DrainSpec": None, "MarkEligible": True}

@@ -7,9 +7,9 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 from reconciler.clients.api import Api
-from reconciler.clients.pacing import BLOCKING
-from reconciler.clients.transport import Answer
-from reconciler.core.read import Fault
+from reconciler.clients.http.rate_limits import BLOCKING
+from reconciler.clients.http.transport import Response
+from reconciler.model.read import Fault
 
 Wake = Callable[[], None]
 
@@ -67,8 +67,8 @@ class Watches:
                 answer = await api.send("GET", topic.path, query, timeout=10 + blocks * _WAIT * 17 / 16)
             finally:
                 self._blocking[api.source] -= blocks
-            answered = isinstance(answer, Answer) and answer.status in {200, 404}
-            latest = api.index(answer) if isinstance(answer, Answer) and answered else 0
+            answered = isinstance(answer, Response) and answer.status in {200, 404}
+            latest = api.index(answer) if isinstance(answer, Response) and answered else 0
             if latest != index:
                 index = latest  # Also when it is lower, as after a restore.
                 for wake in [wake for wake, topics in self._topics.items() if topic in topics]:
@@ -77,7 +77,7 @@ class Watches:
                 back_off = _REDIAL
                 await asyncio.sleep(_POLL if polls else _GAP)
             elif api.transport.local and (
-                answer.outage if isinstance(answer, Answer) else answer.fault is Fault.UNREACHABLE
+                answer.outage if isinstance(answer, Response) else answer.fault is Fault.UNREACHABLE
             ):
                 await asyncio.sleep(_REDIAL)
             else:

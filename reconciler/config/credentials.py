@@ -8,8 +8,8 @@ from functools import cached_property
 
 from reconciler.config.files import Stamp, read_text, stamp
 from reconciler.config.secrets import keep_secret
-from reconciler.config.settings import Agent
-from reconciler.core.read import Fault, Found, Listing, Unknown
+from reconciler.config.settings import AgentSettings
+from reconciler.model.read import Fault, Found, FoundOrUnknown, Unknown
 
 log = logging.getLogger(__name__)
 
@@ -20,11 +20,11 @@ _SECRETS = ("token", "token_file", "http_auth")
 
 
 class Credentials:
-    def __init__(self, source: str, settings: Agent) -> None:
+    def __init__(self, source: str, settings: AgentSettings) -> None:
         self._source, self._settings = source, settings
-        self._token: Listing[str] | None = None
+        self._token: FoundOrUnknown[str] | None = None
         self._token_stamp: Stamp = ()
-        self._tls: Listing[ssl.SSLContext] | None = None
+        self._tls: FoundOrUnknown[ssl.SSLContext] | None = None
         self._tls_stamp: tuple[Stamp, ...] = ()
         self.token_file = settings.token_file
         self.authorization = ""
@@ -38,7 +38,7 @@ class Credentials:
         """The same certificates, with no token and no password."""
         return Credentials(self._source, self._settings.model_copy(update=dict.fromkeys(_SECRETS)))
 
-    def token(self, *, afresh: bool = False) -> Listing[str]:
+    def token(self, *, afresh: bool = False) -> FoundOrUnknown[str]:
         """Empty when none is configured. A file that is caught empty or half-written leaves the last good token."""
         current = stamp(self.token_file) if self.token_file else ()
         if self._token is None or afresh or current != self._token_stamp:
@@ -50,7 +50,7 @@ class Credentials:
                 log.warning("keeping the last good token", extra={"cause": token.cause})
         return self._token
 
-    def tls(self) -> Listing[ssl.SSLContext]:
+    def tls(self) -> FoundOrUnknown[ssl.SSLContext]:
         """A certificate and key that do not match yet leave the last good pair."""
         settings = self._settings
         current = tuple(
@@ -64,7 +64,7 @@ class Credentials:
                 log.warning("keeping the last good certificates", extra={"cause": context.cause})
         return self._tls
 
-    def _read_token(self) -> Listing[str]:
+    def _read_token(self) -> FoundOrUnknown[str]:
         path, name = self.token_file, self._source.capitalize()
         token = self._settings.token.get_secret_value().strip() if self._settings.token else ""
         where, fix = f"the {name} token", "give the token's secret ID alone"
@@ -83,7 +83,7 @@ class Credentials:
             return Unknown(Fault.TOKEN, f"{where} holds more than a token", fix, self._source)
         return Found(keep_secret(token))
 
-    def _read_tls(self) -> Listing[ssl.SSLContext]:
+    def _read_tls(self) -> FoundOrUnknown[ssl.SSLContext]:
         settings, name = self._settings, self._source.capitalize()
         files = f"CA {settings.ca_file or settings.ca_path}"
         try:

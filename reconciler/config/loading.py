@@ -14,7 +14,7 @@ from pydantic_core import ErrorDetails
 from reconciler.config import settings as model
 from reconciler.config.files import read_text
 from reconciler.config.settings import Settings
-from reconciler.core.errors import ConfigError
+from reconciler.model.errors import ConfigError
 
 DEFAULT_FILE = Path("/etc/consul-reconciler/config.toml")
 PREFIX = "CONSUL_RECONCILER_"

@@ -16,9 +16,9 @@ from pydantic import (
 )
 from yarl import URL
 
-from reconciler.core.address import Address, parse_address
-from reconciler.core.duration import parse_duration
-from reconciler.core.policy import Patterns, Policy, Scope
+from reconciler.model.address import Address, parse_address
+from reconciler.model.duration import parse_duration
+from reconciler.model.policy import Patterns, Policy, Scope
 
 
 def _duration(value: object) -> float:
@@ -108,7 +108,7 @@ class Endpoint(Section):
         return "http://localhost" if self.socket else str(URL(self.url)).rstrip("/")
 
 
-class Agent(Section):
+class AgentSettings(Section):
     token: SecretStr | None = None
     token_file: Annotated[FilePath, AfterValidator(_not_a_token)] | None = None
     http_auth: SecretStr | None = None
@@ -126,7 +126,7 @@ class Agent(Section):
         return self
 
 
-class ConsulSettings(Agent):
+class ConsulSettings(AgentSettings):
     address: Url = "127.0.0.1:8500"
     ssl: bool = False
     namespace: Annotated[str, AfterValidator(_default_only)] = ""
@@ -141,7 +141,7 @@ class ConsulSettings(Agent):
         return (Endpoint(url=url, tls_server_name=self.tls_server_name),)
 
 
-class NomadSettings(Agent):
+class NomadSettings(AgentSettings):
     addresses: Annotated[
         tuple[Endpoint, ...],
         BeforeValidator(lambda value: [value] if isinstance(value, str) else value),

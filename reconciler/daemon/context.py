@@ -6,10 +6,10 @@ from dataclasses import dataclass, field
 from reconciler.clients.agents import Agents
 from reconciler.clients.watches import Watches
 from reconciler.config.settings import Settings
-from reconciler.daemon.metrics import Metrics
 from reconciler.daemon.status import Status
+from reconciler.daemon.web.metrics import Metrics
 from reconciler.state.database import Database
-from reconciler.sweep.node import DeclaredJobs
+from reconciler.sweep.observe.node import DeclaredJobs
 
 
 @dataclass(frozen=True, slots=True)

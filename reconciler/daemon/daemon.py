@@ -13,16 +13,16 @@ from reconciler.clients.watches import Watches
 from reconciler.config.credentials import Credentials
 from reconciler.config.logs import configure_logging
 from reconciler.config.settings import Settings
-from reconciler.core.errors import ReconcilerError
-from reconciler.core.read import require
 from reconciler.daemon import passes
 from reconciler.daemon.context import Context
-from reconciler.daemon.endpoints import endpoints
-from reconciler.daemon.metrics import Metrics
-from reconciler.daemon.notify import feed_watchdog, notify
 from reconciler.daemon.status import Status
+from reconciler.daemon.systemd_notify import feed_watchdog, notify
+from reconciler.daemon.web.endpoints import endpoints
+from reconciler.daemon.web.metrics import Metrics
+from reconciler.model.errors import ReconcilerError
+from reconciler.model.read import require
 from reconciler.state.database import Database
-from reconciler.sweep.node import DeclaredJobs
+from reconciler.sweep.observe.node import DeclaredJobs
 
 log = logging.getLogger(__name__)
 

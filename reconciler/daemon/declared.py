@@ -14,14 +14,14 @@ from reconciler.checks.scripts import ScriptChecks
 from reconciler.checks.task_set import TaskSet
 from reconciler.clients.consul import Consul
 from reconciler.clients.consul_agent import declared_checks
-from reconciler.core.declared_job import DeclaredCheck, Snapshot
-from reconciler.core.declared_task import DeclaredTask
-from reconciler.core.finding import Reason
-from reconciler.core.read import Found
 from reconciler.daemon import templates
 from reconciler.daemon.context import Context
 from reconciler.declared.jobs import Jobs
 from reconciler.host.events import happens
+from reconciler.model.finding import Reason
+from reconciler.model.jobs.declared_job import DeclaredCheck, Snapshot
+from reconciler.model.jobs.declared_task import DeclaredTask
+from reconciler.model.read import Found
 
 log = logging.getLogger(__name__)
 

@@ -6,11 +6,11 @@ import logging
 from reconciler.clients.nomad import Nomad
 from reconciler.clients.nomad_drain import DrainNode, make_eligible, node_path, read_node
 from reconciler.clients.watches import Topic
-from reconciler.core.read import Fault, Found, Listing, Read, Unknown
 from reconciler.daemon.context import Context
 from reconciler.host.events import happens
 from reconciler.lifecycle.eligibility import Eligibility, IneligibleCause, can_restore
 from reconciler.lifecycle.this_node import client_sockets, this_node
+from reconciler.model.read import Fault, Found, FoundOrUnknown, Read, Unknown
 
 log = logging.getLogger(__name__)
 
@@ -48,7 +48,7 @@ class _Restorer:
             retry = min(retry * 2, _MAX_RETRY) if isinstance(checked, Unknown) else _MIN_RETRY
             await happens(self._wake, checked.value if isinstance(checked, Found) else retry)
 
-    async def _check(self) -> Listing[float]:
+    async def _check(self) -> FoundOrUnknown[float]:
         """Returns the seconds until the next check, unless the node changes sooner."""
         read = await self._node()
         if isinstance(read, Unknown):
@@ -71,7 +71,7 @@ class _Restorer:
         # A client registers a moment before it listens, and no watch tells of that.
         return Found(_MIN_RETRY if node.status == "ready" and not sockets else interval)
 
-    async def _node(self) -> Listing[DrainNode]:
+    async def _node(self) -> FoundOrUnknown[DrainNode]:
         """Tries the marker's node first, which needs no Consul. That node stays down if the client was reinstalled."""
         known = self._eligibility.node_id
         read = await self._follow(known) if known else None

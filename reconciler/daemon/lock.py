@@ -13,10 +13,10 @@ from reconciler.clients.consul import Consul
 from reconciler.clients.consul_locks import KEY_PREFIX, SESSION_TTL, LockedKey
 from reconciler.clients.nomad import Nomad, Region
 from reconciler.clients.watches import Topic
-from reconciler.core.mode import Fence
-from reconciler.core.read import Absent, Fault, Found, Unknown
 from reconciler.daemon.context import Context
 from reconciler.host.events import happens
+from reconciler.model.mode import HeldLock
+from reconciler.model.read import Absent, Fault, Found, Unknown
 
 log = logging.getLogger(__name__)
 
@@ -43,14 +43,14 @@ class Lock:
         self._name = f"{socket.gethostname()}:{os.getpid()}"
         self._region: Region | Unknown = Unknown(Fault.UNREACHABLE, "Nomad has not named its region yet")
         self._session = ""
-        self._held: Fence | None = None
+        self._held: HeldLock | None = None
         self._held_until = 0.0
         self._leader = ""  # Another replica's name.
         self._changed = asyncio.Event()
         self.tried = asyncio.Event()
 
     @property
-    def fence(self) -> Fence | None:
+    def held_lock(self) -> HeldLock | None:
         """None while this replica stands by."""
         return self._held if time.monotonic() < self._held_until else None
 
@@ -83,9 +83,9 @@ class Lock:
         while True:
             self._changed.clear()
             problem = await self._try()
-            if last != (state := (self.fence, self._leader, problem)):
+            if last != (state := (self.held_lock, self._leader, problem)):
                 last = state
-                if self.fence:
+                if self.held_lock:
                     status.lead(self._name)
                 else:
                     status.stand_by(self._leader, problem)
@@ -125,7 +125,7 @@ class Lock:
                 return taken if isinstance(taken, Unknown) else None
         if self._held is None:
             log.info("took the lock", extra={"key": key})
-        self._held, self._held_until = Fence(key, self._session), started + SESSION_TTL
+        self._held, self._held_until = HeldLock(key, self._session), started + SESSION_TTL
         return None
 
     async def _take(self, key: str, value: bytes) -> Found[bool] | Unknown:
@@ -134,7 +134,7 @@ class Lock:
             if isinstance(session, Unknown):
                 return session
             self._session = session.value
-        return await consul_locks.acquire(self._consul, Fence(key, self._session), value)
+        return await consul_locks.acquire(self._consul, HeldLock(key, self._session), value)
 
     def _stand_by(self, key: str, lock: LockedKey, region: Region) -> Unknown | None:
         holder = _holder(lock) or _Holder(replica="another program", nomad_servers=[])

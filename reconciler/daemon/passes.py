@@ -6,16 +6,16 @@ import math
 import time
 from dataclasses import asdict, replace
 
-from reconciler.core.finding import Outcome
-from reconciler.core.mode import Mode
-from reconciler.core.policy import Scope
-from reconciler.core.read import Fault, Unknown
-from reconciler.core.report import Report
-from reconciler.daemon.changes import log_changes
 from reconciler.daemon.context import Context
 from reconciler.daemon.lock import Lock
+from reconciler.daemon.log_changes import log_changes
 from reconciler.daemon.topics import topics
 from reconciler.host.events import happens
+from reconciler.model.finding import Outcome
+from reconciler.model.mode import Mode
+from reconciler.model.policy import Scope
+from reconciler.model.read import Fault, Unknown
+from reconciler.model.report import Report
 from reconciler.sweep.progress import Progress
 from reconciler.sweep.sweep import Sweep
 
@@ -88,8 +88,8 @@ class _Passes:
                 due = schedule.next_after(time.time())
 
     async def _one_pass(self, *, look_only: bool = False) -> Report:
-        context, fence = self._context, self._lock.fence if self._lock else None
-        mode = Mode(look_only=look_only, standby=bool(self._lock and not fence), fence=fence)
+        context, held_lock = self._context, self._lock.held_lock if self._lock else None
+        mode = Mode(look_only=look_only, standby=bool(self._lock and not held_lock), held_lock=held_lock)
         try:
             report = await self._logging_progress(mode)
         except Exception as error:  # A fault in one pass must not end the checks and templates too.

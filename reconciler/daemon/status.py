@@ -4,10 +4,10 @@ import time
 from dataclasses import dataclass, field
 from typing import Any
 
-from reconciler.core.duration import format_duration
-from reconciler.core.finding import Reason, Verdict
-from reconciler.core.read import Unknown
-from reconciler.core.report import Report
+from reconciler.model.duration import format_duration
+from reconciler.model.finding import Reason, Verdict
+from reconciler.model.read import Unknown
+from reconciler.model.report import Report
 
 
 @dataclass(frozen=True, slots=True)

@@ -6,11 +6,11 @@ from reconciler.clients.agents import Agents
 from reconciler.clients.api import segment
 from reconciler.clients.consul import node_services_path
 from reconciler.clients.watches import Topic
-from reconciler.core.observation import PAUSE_KEY
-from reconciler.core.policy import Scope
-from reconciler.core.report import Report
-from reconciler.sweep.catalog import NO_NODE
-from reconciler.sweep.own_region import nodes_on
+from reconciler.model.observation import PAUSE_KEY
+from reconciler.model.policy import Scope
+from reconciler.model.report import Report
+from reconciler.sweep.observe.catalog import NO_NODE
+from reconciler.sweep.observe.own_region import nodes_on
 
 
 def topics(agents: Agents, report: Report, *, standby: bool = False) -> Iterator[Topic]:

@@ -5,10 +5,10 @@ import json
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from reconciler.core.address import Address
-from reconciler.core.duration import NANOSECONDS
-from reconciler.core.entry import DECLARED_PREFIX
-from reconciler.core.job import Check, Proxy, Service, SidecarService
+from reconciler.model.address import Address
+from reconciler.model.duration import NANOSECONDS
+from reconciler.model.entry import DECLARED_PREFIX
+from reconciler.model.jobs.job import Check, Proxy, Service, SidecarService
 
 _TTL_SLACK = 31 * NANOSECONDS  # As in Nomad. The daemon has this long to restart.
 ConsulRequest = dict[str, Any]

@@ -4,8 +4,8 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from reconciler.clients.consul_agent import AgentCheck
-from reconciler.core.declared_job import DeclaredEntry
-from reconciler.core.entry import ConsulService
+from reconciler.model.entry import ConsulService
+from reconciler.model.jobs.declared_job import DeclaredEntry
 
 _MAINTENANCE = "_service_maintenance:"
 _AUTOMATIC_ADDRESSES = {"lan_ipv4", "wan_ipv4", "lan_ipv6", "wan_ipv6", "consul-virtual"}

@@ -9,13 +9,13 @@ from contextlib import suppress
 from pathlib import Path
 
 from reconciler.config.files import read_text, stamp
-from reconciler.core.allocation import Node
-from reconciler.core.declared_job import DeclaredJob, Snapshot
-from reconciler.core.declared_task import Origin
-from reconciler.core.errors import ConfigError
 from reconciler.declared.parse.syntax import quoted
 from reconciler.declared.parse.translate import translate
 from reconciler.declared.private_files import private_folder, require_trusted
+from reconciler.model.allocation import Node
+from reconciler.model.errors import ConfigError
+from reconciler.model.jobs.declared_job import DeclaredJob, Snapshot
+from reconciler.model.jobs.declared_task import Origin
 
 log = logging.getLogger(__name__)
 

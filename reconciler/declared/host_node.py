@@ -3,8 +3,8 @@
 import platform
 import uuid
 
-from reconciler.clients.consul import Agent
-from reconciler.core.allocation import Node
+from reconciler.clients.consul import ConsulAgent
+from reconciler.model.allocation import Node
 
 ADDRESS = "unique.network.ip-address"
 _ARCHITECTURES = {"x86_64": "amd64", "aarch64": "arm64"}
@@ -14,7 +14,7 @@ def stable_id(*names: str) -> str:
     return str(uuid.uuid5(uuid.NAMESPACE_URL, "/".join(["consul-reconciler", *names])))
 
 
-def host_node(agent: Agent | None = None) -> Node:
+def host_node(agent: ConsulAgent | None = None) -> Node:
     """Without an agent, the host has its own name and the loopback address."""
     name, datacenter = (agent.config.node_name, agent.config.datacenter) if agent else (platform.node(), "dc1")
     attributes = {

@@ -8,11 +8,11 @@ from typing import NamedTuple
 
 from reconciler.clients import consul_identities as acl
 from reconciler.clients.consul import Consul
-from reconciler.core.allocation import Node
-from reconciler.core.declared_job import Snapshot
-from reconciler.core.errors import ReconcilerError
-from reconciler.core.read import Absent, require
 from reconciler.declared.private_files import private_folder
+from reconciler.model.allocation import Node
+from reconciler.model.errors import ReconcilerError
+from reconciler.model.jobs.declared_job import Snapshot
+from reconciler.model.read import Absent, require
 from reconciler.state.database import Database
 
 _SUFFIX = ".token"
@@ -61,7 +61,7 @@ class Identities:
         listed = await acl.list_tokens(self._consul)
         if isinstance(listed, Absent):
             return None
-        ours: defaultdict[str, list[acl.Token]] = defaultdict(list)
+        ours: defaultdict[str, list[acl.ServiceToken]] = defaultdict(list)
         for token in require(listed):
             prefix, _, identity = token.description.rpartition(" ")
             if prefix == self._description_prefix:
@@ -76,7 +76,7 @@ class Identities:
             self._delete_files(keep={*wanted, *(step.identity for step in steps if step.error)})
         return steps
 
-    async def _ensure_token(self, identity: str, service: str, tokens: list[acl.Token]) -> list[TokenStep]:
+    async def _ensure_token(self, identity: str, service: str, tokens: list[acl.ServiceToken]) -> list[TokenStep]:
         file, stored, private = token_file(self._database, identity), "", False
         with suppress(OSError):
             stored, private = stored_secret(file)
@@ -100,7 +100,7 @@ class Identities:
         surplus = [await self._revoke(identity, token) for token in tokens if token is not good.get(secret)]
         return [TokenStep(action, identity, service, file), *surplus]
 
-    async def _revoke(self, identity: str, token: acl.Token, *, hold: bool = False) -> TokenStep:
+    async def _revoke(self, identity: str, token: acl.ServiceToken, *, hold: bool = False) -> TokenStep:
         service = ", ".join(each.service_name for each in token.service_identities)
         try:
             if self._acts and not hold:

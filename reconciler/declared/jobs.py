@@ -4,22 +4,22 @@ import asyncio
 import time
 from dataclasses import replace
 
-from reconciler.clients.consul import Agent, Consul
+from reconciler.clients.consul import Consul, ConsulAgent
 from reconciler.config.settings import Settings
-from reconciler.core.allocation import Node
-from reconciler.core.declared_job import DeclaredEntry, Snapshot
-from reconciler.core.errors import ConfigError
-from reconciler.core.finding import Finding, Reason, Verdict
-from reconciler.core.observation import ConsulNode, Declared, DeclaredService
-from reconciler.core.read import Found, require
 from reconciler.declared.folder import JobFolder
 from reconciler.declared.host_node import host_node
 from reconciler.declared.registrar import Registrar
 from reconciler.declared.task_states import TaskStates, any_runs
 from reconciler.host.stopping import host_stopping
+from reconciler.model.allocation import Node
+from reconciler.model.errors import ConfigError
+from reconciler.model.finding import Finding, Reason, Verdict
+from reconciler.model.jobs.declared_job import DeclaredEntry, Snapshot
+from reconciler.model.observation import ConsulNode, Declared, DeclaredService
+from reconciler.model.read import Found, require
 from reconciler.state.database import Database
 from reconciler.state.journal import Journal
-from reconciler.sweep.sight import Gaps
+from reconciler.sweep.observe.shared_reads import ReadProblems
 
 _SETTLE = 0.2  # An editor or a deployment tool may move a file away before it writes the new one.
 _SETTLE_TRIES = 10
@@ -72,13 +72,13 @@ class Jobs:
                 return stamps
         return None
 
-    async def observe(self, agent: Agent, node: ConsulNode, gaps: Gaps, acts: bool) -> Declared:
+    async def observe(self, agent: ConsulAgent, node: ConsulNode, problems: ReadProblems, acts: bool) -> Declared:
         assert self.registrar is not None
         snapshot = await self.refresh(host_node(agent), remember=acts)
         if snapshot.whole and not snapshot.jobs:
-            gaps.warnings.append(f"{self._folder.path} has no job files, so this host declares no services")
+            problems.warnings.append(f"{self._folder.path} has no job files, so this host declares no services")
         entries, present = snapshot.entries, {entry.id for entry in node.entries}
-        changes = await self.registrar.changes(entries, node, gaps, acts)
+        changes = await self.registrar.changes(entries, node, problems, acts)
         groups = [entry.tasks for entry in entries if present & entry.names.keys()]
         must_recheck = {t.key for tasks in groups if Found(True) not in map(self.states.last, tasks) for t in tasks}
         states = await self.states.read((task for entry in entries for task in entry.tasks), must_recheck)
@@ -88,7 +88,7 @@ class Jobs:
             services |= {key: DeclaredService(name, runs, changes.get(key, "")) for key, name in entry.names.items()}
             absent = node.whole and entry.id not in present
             if absent and runs == Found(False) and self._policy.covers(node.name, entry.service.name):
-                gaps.warnings.append(_stopped(entry))  # It has no entry, so no verdict would mention it.
+                problems.warnings.append(_stopped(entry))  # It has no entry, so no verdict would mention it.
         return Declared(services, snapshot.whole, snapshot.errors)
 
     async def register(self, findings: list[Finding]) -> list[Finding]:

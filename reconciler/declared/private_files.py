@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from reconciler.core.errors import ConfigError
+from reconciler.model.errors import ConfigError
 
 
 def require_trusted(status: os.stat_result, path: Path) -> None:

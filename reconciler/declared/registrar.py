@@ -13,17 +13,17 @@ from typing import Any, NamedTuple
 from reconciler.clients import consul_agent
 from reconciler.clients.consul import Consul
 from reconciler.clients.consul_agent import AgentCheck
-from reconciler.clients.pacing import for_each
-from reconciler.core.declared_job import DeclaredEntry
-from reconciler.core.entry import SIDECAR_SUFFIX, ConsulService, Layer
-from reconciler.core.finding import Finding, Outcome
-from reconciler.core.observation import ConsulNode
-from reconciler.core.read import Fault, Found, Listing, Unknown
+from reconciler.clients.http.rate_limits import for_each
 from reconciler.declared.differences import checks_differ, service_differences, surplus_checks
+from reconciler.model.entry import SIDECAR_SUFFIX, ConsulService, Layer
+from reconciler.model.finding import Finding, Outcome
+from reconciler.model.jobs.declared_job import DeclaredEntry
+from reconciler.model.observation import ConsulNode
+from reconciler.model.read import Fault, Found, FoundOrUnknown, Unknown
 from reconciler.state.database import Database
 from reconciler.state.documents import Document
 from reconciler.state.journal import Journal
-from reconciler.sweep.sight import Gaps
+from reconciler.sweep.observe.shared_reads import ReadProblems
 
 log = logging.getLogger(__name__)
 
@@ -55,7 +55,7 @@ class Registrar:
         return _digest(token.value) if isinstance(token, Found) and token.value else ""
 
     async def changes(
-        self, entries: Sequence[DeclaredEntry], node: ConsulNode, gaps: Gaps, acts: bool
+        self, entries: Sequence[DeclaredEntry], node: ConsulNode, problems: ReadProblems, acts: bool
     ) -> dict[str, str]:
         """Maps the ID of each entry that must be registered again to the reason."""
         self._entries = {entry_id: entry for entry in entries for entry_id in entry.names}
@@ -63,8 +63,8 @@ class Registrar:
         present = [seen for seen in node.entries if seen.id in self._entries]
         if not present:
             return {}
-        services = gaps.note(await self._consul.agent_services())
-        checks = gaps.note(await consul_agent.declared_checks(self._consul))
+        services = problems.note(await self._consul.agent_services())
+        checks = problems.note(await consul_agent.declared_checks(self._consul))
         if isinstance(services, Unknown) or isinstance(checks, Unknown):
             return {}
         self._services, self._checks = services.value, defaultdict(list)
@@ -113,7 +113,7 @@ class Registrar:
         journal.finish(results)
         return results
 
-    async def _register(self, entry: DeclaredEntry) -> Listing[None]:
+    async def _register(self, entry: DeclaredEntry) -> FoundOrUnknown[None]:
         # Consul gives sidecars that are registered at the same moment the same port.
         async with self._sidecar_lock if len(entry.names) > 1 else nullcontext():
             answer = await consul_agent.register(self._consul, self._request(entry), list(entry.names.values()))

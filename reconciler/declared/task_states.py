@@ -4,9 +4,9 @@ import asyncio
 import time
 from collections.abc import Callable, Iterable
 
-from reconciler.core.declared_task import DeclaredTask
-from reconciler.core.read import Found, Listing, Unknown
 from reconciler.drivers.factory import driver_for
+from reconciler.model.jobs.declared_task import DeclaredTask
+from reconciler.model.read import Found, FoundOrUnknown, Unknown
 
 _MAX_CONCURRENT = 32
 _MIN_INTERVAL = 0.5
@@ -15,7 +15,7 @@ _PAUSE_FACTOR = 10  # After a poll, pause this many times as long as it took: `d
 _MAX_INTERVAL = 10.0
 
 
-def any_runs(states: list[Listing[bool]]) -> Listing[bool]:
+def any_runs(states: list[FoundOrUnknown[bool]]) -> FoundOrUnknown[bool]:
     if Found(True) in states:
         return Found(True)
     return next((state for state in states if isinstance(state, Unknown)), Found(False))
@@ -23,18 +23,18 @@ def any_runs(states: list[Listing[bool]]) -> Listing[bool]:
 
 class TaskStates:
     def __init__(self) -> None:
-        self._followed: dict[str, tuple[DeclaredTask, Listing[bool] | None]] = {}
+        self._followed: dict[str, tuple[DeclaredTask, FoundOrUnknown[bool] | None]] = {}
         self._slots = asyncio.Semaphore(_MAX_CONCURRENT)
 
-    def last(self, task: DeclaredTask) -> Listing[bool] | None:
+    def last(self, task: DeclaredTask) -> FoundOrUnknown[bool] | None:
         """Returns the last state that `follow` saw, if any."""
         followed, state = self._followed.get(task.key, (None, None))
         return state if followed == task else None
 
-    async def read(self, tasks: Iterable[DeclaredTask], must_recheck: set[str]) -> dict[str, Listing[bool]]:
+    async def read(self, tasks: Iterable[DeclaredTask], must_recheck: set[str]) -> dict[str, FoundOrUnknown[bool]]:
         """Returns states by task key. Polls `must_recheck` tasks again, since a stale "stopped" removes a service."""
 
-        async def state(task: DeclaredTask) -> Listing[bool]:
+        async def state(task: DeclaredTask) -> FoundOrUnknown[bool]:
             last = self.last(task)
             if last is not None and (last != Found(False) or task.key not in must_recheck):
                 return last
@@ -64,5 +64,5 @@ class TaskStates:
                 del self._followed[task.key]
 
 
-def _plain(state: Listing[bool] | None) -> bool | None:
+def _plain(state: FoundOrUnknown[bool] | None) -> bool | None:
     return state.value if isinstance(state, Found) else None

@@ -1,1 +1,1 @@
-"""What `doctor`, `explain` and `remove` find out about the agents and the entries. Nothing here changes anything."""
+"""What `doctor` checks. Nothing here changes anything."""

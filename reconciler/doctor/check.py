@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from enum import StrEnum
 
-from reconciler.core.read import Unknown
+from reconciler.model.read import Unknown
 
 _NAMED = 5
 

@@ -5,17 +5,17 @@ import shlex
 from collections.abc import Iterator, Sequence
 
 from reconciler.clients.consul import rule
-from reconciler.core.entry import Layer
-from reconciler.core.finding import Finding, Outcome, Reason, Verdict
-from reconciler.core.mode import Mode
-from reconciler.core.observation import PAUSE_KEY
-from reconciler.core.policy import Scope
-from reconciler.core.read import Found
-from reconciler.core.report import Report
-from reconciler.core.verdicts.evidence import Evidence
+from reconciler.doctor.access.versions import before, release_of
 from reconciler.doctor.check import Check, Status, fault, ok, skipped, some, warning
 from reconciler.doctor.links import OWN_TOKEN, check_links, cut_off_from_consul
-from reconciler.doctor.versions import before, release_of
+from reconciler.model.entry import Layer
+from reconciler.model.finding import Finding, Outcome, Reason, Verdict
+from reconciler.model.mode import Mode
+from reconciler.model.observation import PAUSE_KEY
+from reconciler.model.policy import Scope
+from reconciler.model.read import Found
+from reconciler.model.report import Report
+from reconciler.plan.evidence import Evidence
 from reconciler.sweep.sweep import Sweep
 
 _SETTLING = 1.0  # Longer than a registration takes to travel from Nomad to the catalog.

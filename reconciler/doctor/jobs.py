@@ -9,16 +9,16 @@ from pydantic import SecretStr
 
 from reconciler.clients.agents import Agents
 from reconciler.clients.consul import Consul
-from reconciler.clients.consul_identities import Token
-from reconciler.clients.diagnosis import apart, own_token
+from reconciler.clients.consul_identities import ServiceToken
+from reconciler.clients.diagnosis import own_token, separate_client
 from reconciler.config.credentials import Credentials
 from reconciler.config.settings import ConsulSettings, Settings
-from reconciler.core.declared_task import DeclaredTask
-from reconciler.core.errors import ReconcilerError
-from reconciler.core.read import Fault, Found, Unknown
 from reconciler.declared.identities import declared_identities, stored_secret, token_file
 from reconciler.declared.jobs import read_jobs
 from reconciler.doctor.check import Check, fault, ok, skipped, warning
+from reconciler.model.errors import ReconcilerError
+from reconciler.model.jobs.declared_task import DeclaredTask
+from reconciler.model.read import Fault, Found, Unknown
 from reconciler.state.database import Database
 from reconciler.templates.once import render_once
 
@@ -73,8 +73,8 @@ async def _identity(consul: Consul, settings: ConsulSettings, service: str, file
     if not secret:
         return fault(name, f"its token is missing from {file}", _ISSUE)
     credentials = Credentials("consul", settings.model_copy(update={"token": SecretStr(secret), "token_file": None}))
-    async with apart(consul, settings.endpoints, credentials) as as_service:
-        token = await own_token(as_service, Token)
+    async with separate_client(consul, settings.endpoints, credentials) as as_service:
+        token = await own_token(as_service, ServiceToken)
     if isinstance(token, Unknown) and token.fault is not Fault.TOKEN:
         return skipped(name, f"Consul could not check the token: {token.cause}")
     if not isinstance(token, Found):

@@ -3,11 +3,11 @@
 from collections.abc import Iterator, Sequence
 
 from reconciler.clients.consul import AGENT_READ
-from reconciler.core.allocation import Node
-from reconciler.core.entry import CLIENT_PREFIX
-from reconciler.core.read import Found
-from reconciler.core.verdicts.evidence import Evidence
 from reconciler.doctor.check import Check, fault, ok, some, warning
+from reconciler.model.allocation import Node
+from reconciler.model.entry import CLIENT_PREFIX
+from reconciler.model.read import Found
+from reconciler.plan.evidence import Evidence
 
 OWN_TOKEN = "the Nomad client's own Consul token"
 _WRONG_CLUSTER = "point NOMAD_ADDR or nomad.addresses at the Nomad cluster that runs there"

@@ -3,10 +3,10 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from reconciler.core.declared_task import CommandConfig
-from reconciler.core.read import Fault, Found, Listing, Unknown
 from reconciler.drivers.driver import QUERY_TIMEOUT, RESTART_TIMEOUT, succeeded
-from reconciler.host.processes import Exit, run
+from reconciler.host.child_processes import Exit, run
+from reconciler.model.jobs.declared_task import CommandConfig
+from reconciler.model.read import Fault, Found, FoundOrUnknown, Unknown
 
 
 @dataclass(frozen=True, slots=True)
@@ -14,7 +14,7 @@ class CommandDriver:
     config: CommandConfig
     env: Mapping[str, str]
 
-    async def running(self) -> Listing[bool]:
+    async def running(self) -> FoundOrUnknown[bool]:
         result = await run(self.config.running, QUERY_TIMEOUT, self.env)
         if isinstance(result, Unknown):
             return result
@@ -23,16 +23,18 @@ class CommandDriver:
         fix = "make it exit with 0 while the task runs and with 1 when it is stopped"
         return Unknown(Fault.LOCAL, f"the `running` command {result.value}", fix)
 
-    async def exec(self, argv: Sequence[str], timeout: float) -> Listing[Exit]:
+    async def exec(self, argv: Sequence[str], timeout: float) -> FoundOrUnknown[Exit]:
         return await self._run("exec", self.config.exec, argv, timeout)
 
-    async def signal(self, name: str) -> Listing[None]:
+    async def signal(self, name: str) -> FoundOrUnknown[None]:
         return succeeded("the `signal` command", await self._run("signal", self.config.signal, [name], QUERY_TIMEOUT))
 
-    async def restart(self) -> Listing[None]:
+    async def restart(self) -> FoundOrUnknown[None]:
         return succeeded("the `restart` command", await self._run("restart", self.config.restart, [], RESTART_TIMEOUT))
 
-    async def _run(self, name: str, command: Sequence[str], more: Sequence[str], timeout: float) -> Listing[Exit]:
+    async def _run(
+        self, name: str, command: Sequence[str], more: Sequence[str], timeout: float
+    ) -> FoundOrUnknown[Exit]:
         if not command:
             return Unknown(Fault.LOCAL, f"the task has no `{name}` command", "add one to its `config` block")
         return await run([*command, *more], timeout, self.env)

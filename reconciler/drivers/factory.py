@@ -1,9 +1,9 @@
 """Chooses the driver of a declared task."""
 
-from reconciler.core.declared_task import CommandConfig, DeclaredTask, SystemdConfig
 from reconciler.drivers.command import CommandDriver
 from reconciler.drivers.driver import Driver
 from reconciler.drivers.systemd import SystemdDriver
+from reconciler.model.jobs.declared_task import CommandConfig, DeclaredTask, SystemdConfig
 
 
 def driver_for(task: DeclaredTask) -> Driver:

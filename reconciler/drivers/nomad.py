@@ -4,12 +4,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from reconciler.clients.api import quoted, segment
+from reconciler.clients.http.transport import TIMEOUT, Response
 from reconciler.clients.nomad import Nomad
-from reconciler.clients.transport import TIMEOUT, Answer
-from reconciler.core.declared_task import NomadConfig
-from reconciler.core.read import Absent, Fault, Found, Listing, Unknown
 from reconciler.drivers.driver import RESTART_TIMEOUT
-from reconciler.host.processes import Exit
+from reconciler.host.child_processes import Exit
+from reconciler.model.jobs.declared_task import NomadConfig
+from reconciler.model.read import Absent, Fault, Found, FoundOrUnknown, Unknown
 
 # Nomad's servers learn of a start late, so a task that looks pending may already have read the old file.
 STARTING = Unknown(Fault.UNREACHABLE, "the task has not started yet", source="nomad")
@@ -21,7 +21,7 @@ class NomadDriver:
     config: NomadConfig
     allocation: str
 
-    async def running(self) -> Listing[bool]:
+    async def running(self) -> FoundOrUnknown[bool]:
         read = await self.nomad.allocation(self.allocation)
         if isinstance(read, Unknown):
             return read
@@ -32,20 +32,20 @@ class NomadDriver:
             return Found(task.state == "running")
         return Found(False) if read.value.ended else STARTING
 
-    async def exec(self, argv: Sequence[str], timeout: float) -> Listing[Exit]:
+    async def exec(self, argv: Sequence[str], timeout: float) -> FoundOrUnknown[Exit]:
         fix = 'use change_mode = "signal" or "restart"'
         return Unknown(Fault.LOCAL, "a script cannot be run in a task that Nomad runs", fix)
 
-    async def signal(self, name: str) -> Listing[None]:
+    async def signal(self, name: str) -> FoundOrUnknown[None]:
         return await self._post("signal", {"Task": self.config.task, "Signal": name}, TIMEOUT)
 
-    async def restart(self) -> Listing[None]:
+    async def restart(self) -> FoundOrUnknown[None]:
         return await self._post("restart", {"TaskName": self.config.task}, RESTART_TIMEOUT)
 
-    async def _post(self, action: str, body: dict[str, str], timeout: float) -> Listing[None]:
+    async def _post(self, action: str, body: dict[str, str], timeout: float) -> FoundOrUnknown[None]:
         path = f"/v1/client/allocation/{segment(self.allocation)}/{action}"
         answer = await self.nomad.send("POST", path, {"namespace": self.config.namespace}, body, timeout)
-        if isinstance(answer, Answer) and answer.status == 200:
+        if isinstance(answer, Response) and answer.status == 200:
             return Found(None)
         needs = f'namespace {quoted(self.config.namespace)} {{ capabilities = ["read-job", "alloc-lifecycle"] }}'
         return self.nomad.failure(answer, path, needs)

@@ -5,10 +5,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from reconciler.core.declared_task import SystemdConfig
-from reconciler.core.read import Fault, Found, Listing, Unknown
 from reconciler.drivers.driver import QUERY_TIMEOUT, RESTART_TIMEOUT, succeeded
-from reconciler.host.processes import Exit, run
+from reconciler.host.child_processes import Exit, run
+from reconciler.model.jobs.declared_task import SystemdConfig
+from reconciler.model.read import Fault, Found, FoundOrUnknown, Unknown
 
 _SYSTEMCTL = ("systemctl", "--no-ask-password")
 _RUNNING = {"active", "reloading", "refreshing"}
@@ -22,7 +22,7 @@ class SystemdDriver:
     config: SystemdConfig
     env: Mapping[str, str]
 
-    async def running(self) -> Listing[bool]:
+    async def running(self) -> FoundOrUnknown[bool]:
         shown = await self._show()
         if isinstance(shown, Unknown):
             return shown
@@ -35,7 +35,7 @@ class SystemdDriver:
             return Found(False)
         return Unknown(Fault.LOCAL, f"systemd gives {self.config.unit} the state {state}")
 
-    async def exec(self, argv: Sequence[str], timeout: float) -> Listing[Exit]:
+    async def exec(self, argv: Sequence[str], timeout: float) -> FoundOrUnknown[Exit]:
         shown = await self._show()
         if isinstance(shown, Unknown):
             return shown
@@ -49,17 +49,17 @@ class SystemdDriver:
             return Unknown(Fault.LOCAL, f"cannot enter {self.config.unit}: {error.strerror}", fix)
         return await run([*entering, *argv], timeout, self.env)
 
-    async def signal(self, name: str) -> Listing[None]:
+    async def signal(self, name: str) -> FoundOrUnknown[None]:
         # systemd 252 renamed the option to --kill-whom, of which this is still a prefix.
         result = await self._systemctl(QUERY_TIMEOUT, "kill", "--kill-who=main", f"--signal={name}")
         return succeeded(f"systemctl kill {self.config.unit}", result)
 
-    async def restart(self) -> Listing[None]:
+    async def restart(self) -> FoundOrUnknown[None]:
         # `restart` would also start a unit that an operator has just stopped.
         result = await self._systemctl(RESTART_TIMEOUT, "try-restart")
         return succeeded(f"systemctl try-restart {self.config.unit}", result)
 
-    async def _show(self) -> Listing[dict[str, str]]:
+    async def _show(self) -> FoundOrUnknown[dict[str, str]]:
         result = await self._systemctl(QUERY_TIMEOUT, "show", "--property=LoadState,ActiveState,MainPID")
         if isinstance(result, Unknown):
             return result
@@ -67,7 +67,7 @@ class SystemdDriver:
             return Unknown(Fault.LOCAL, f"systemctl show {self.config.unit} {result.value}")
         return Found(dict(line.partition("=")[::2] for line in result.value.output.splitlines()))
 
-    async def _systemctl(self, timeout: float, *arguments: str) -> Listing[Exit]:
+    async def _systemctl(self, timeout: float, *arguments: str) -> FoundOrUnknown[Exit]:
         return await run([*_SYSTEMCTL, *arguments, "--", self.config.unit], timeout)
 
 

@@ -8,16 +8,16 @@ from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
-from reconciler.core.address import Address
-from reconciler.core.observation import Dial
-from reconciler.core.read import Fault, Found, Listing, Unknown
+from reconciler.model.address import Address
+from reconciler.model.observation import Dial
+from reconciler.model.read import Fault, Found, FoundOrUnknown, Unknown
 
 _NET = Path("/proc/thread-self/net")
 _DIAL_TIMEOUT = 1.0
 _DIALS_AT_ONCE = 64
 
 
-def own_addresses(hosts: Iterable[str]) -> Listing[frozenset[str]]:
+def own_addresses(hosts: Iterable[str]) -> FoundOrUnknown[frozenset[str]]:
     """Those that are addresses of this host. A name is not resolved, and so is not one."""
     try:
         configured = _configured_addresses()
@@ -43,7 +43,7 @@ def _configured_addresses() -> set[ipaddress.IPv4Address | ipaddress.IPv6Address
     return addresses
 
 
-def on_own_bridges(hosts: Iterable[str]) -> Listing[frozenset[str]]:
+def on_own_bridges(hosts: Iterable[str]) -> FoundOrUnknown[frozenset[str]]:
     """Those that are on a bridge with no gateway, as containers' own IPv4 addresses are."""
     try:
         routes = [row.split() for row in (_NET / "route").read_text().splitlines()[1:]]

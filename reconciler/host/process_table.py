@@ -8,8 +8,8 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 
-from reconciler.core.observation import ProcessTable
-from reconciler.core.read import Fault, Found, Listing, Unknown
+from reconciler.model.observation import ProcessTable
+from reconciler.model.read import Fault, Found, FoundOrUnknown, Unknown
 
 PROC = "/proc"
 _ID = rb"[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}"
@@ -46,7 +46,7 @@ class _Process:
         return set(_ALLOCATION.findall(b" ".join(self.argv[2:]))) if self.argv[1:2] == [b"executor"] else set()
 
 
-def read_process_table() -> Listing[ProcessTable]:
+def read_process_table() -> FoundOrUnknown[ProcessTable]:
     """DENIED where the table is not the host's whole one, which lasts; any other failure may pass."""
     try:
         scan = _Scan()

@@ -9,8 +9,8 @@ from itertools import takewhile
 from pathlib import Path
 from typing import NamedTuple
 
-from reconciler.core.read import Fault, Found, Listing, Unknown
 from reconciler.host.boot import boot_id
+from reconciler.model.read import Fault, Found, FoundOrUnknown, Unknown
 
 _NET = Path("/proc/thread-self/net")
 _LISTEN, _ESTABLISHED = "0A", "01"
@@ -25,7 +25,7 @@ class _Socket(NamedTuple):
     inode: str
 
 
-def open_ports() -> Listing[frozenset[int]]:
+def open_ports() -> FoundOrUnknown[frozenset[int]]:
     """The ports of listening TCP sockets and of all UDP sockets."""
     try:
         # A read skips rows when other sockets close meanwhile. A dial makes up for that with TCP, and nothing with UDP.

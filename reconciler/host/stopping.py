@@ -3,8 +3,8 @@
 import os
 from pathlib import Path
 
-from reconciler.core.read import Fault, Found, Listing, Unknown
-from reconciler.host.processes import run
+from reconciler.host.child_processes import run
+from reconciler.model.read import Fault, Found, FoundOrUnknown, Unknown
 
 # Without D-Bus only root can ask, so the units do that just before the command, and leave the answer here.
 _ANSWERS = Path("/run")
@@ -12,7 +12,7 @@ _STATES = {"initializing", "starting", "running", "degraded", "maintenance", "st
 _TIMEOUT = 2.0
 
 
-async def host_stopping() -> Listing[bool]:
+async def host_stopping() -> FoundOrUnknown[bool]:
     state = _left_by_the_unit()
     if state not in _STATES:
         asked = await run(["systemctl", "is-system-running"], _TIMEOUT)

@@ -16,14 +16,14 @@ from reconciler.clients.nomad_drain import (
     start_drain,
 )
 from reconciler.clients.watches import Topic, Watches
-from reconciler.core.allocation import Standing, standing
-from reconciler.core.finding import Outcome, Reason
-from reconciler.core.mode import Mode
-from reconciler.core.read import Absent, Fault, Found, Listing, Unknown, require
-from reconciler.core.report import Report
 from reconciler.host.events import happens
 from reconciler.lifecycle.eligibility import SHUTDOWN_META, Eligibility
 from reconciler.lifecycle.hooks import combined, run_with_retries
+from reconciler.model.allocation import AllocationState, state_of
+from reconciler.model.finding import Outcome, Reason
+from reconciler.model.mode import Mode
+from reconciler.model.read import Absent, Fault, Found, FoundOrUnknown, Unknown, require
+from reconciler.model.report import Report
 from reconciler.sweep.sweep import Sweep
 
 log = logging.getLogger(__name__)
@@ -81,7 +81,7 @@ class Drain:
         fault = over if isinstance(over, Unknown) else self._leftovers(report)
         return replace(report, problems=tuple(dict.fromkeys((fault, *report.problems)))) if fault else report
 
-    async def _until_over(self, wake: asyncio.Event, progress: Progress) -> tuple[Report, Listing[bool]]:
+    async def _until_over(self, wake: asyncio.Event, progress: Progress) -> tuple[Report, FoundOrUnknown[bool]]:
         report, swept, waiting = await self._sweep.run(), set[str](), False
         while time.monotonic() < self._deadline - _RESERVED_FOR_REPORT:
             wake.clear()
@@ -99,7 +99,7 @@ class Drain:
         cause = f"the deadline passed with {len(self._running)} of {len(self._affected)} allocations still running"
         return report, Unknown(Fault.LOCAL, cause, "the drain goes on in Nomad; run `drain` again to follow it")
 
-    async def _over(self) -> Listing[bool]:
+    async def _over(self) -> FoundOrUnknown[bool]:
         # Read the node first: Nomad tells the last allocations to leave before it calls the drain complete.
         read = await self._node()
         if isinstance(read, Unknown):
@@ -120,7 +120,7 @@ class Drain:
             system = allocation.job is not None and allocation.job.type == "system"
             return allocation.told_to_leave or (ignore_system is not None and not (ignore_system and system))
 
-        live = (a for a in allocations if standing(Found(a), {node.id: node}) is Standing.LIVE)
+        live = (a for a in allocations if state_of(Found(a), {node.id: node}) is AllocationState.LIVE)
         self._running = {allocation.id for allocation in live if leaves(allocation)}
         stays = {allocation.id for allocation in allocations if not allocation.ended and not leaves(allocation)}
         self._affected = (self._affected | self._running) - stays
@@ -137,6 +137,6 @@ class Drain:
         cause = f"Consul still holds {len(left)} {'entry' if len(left) == 1 else 'entries'} of drained allocations"
         return Unknown(Fault.LOCAL, cause, f"see `explain {left[0].id}`") if left else None
 
-    async def _node(self) -> Listing[DrainNode]:
+    async def _node(self) -> FoundOrUnknown[DrainNode]:
         read = await read_node(self._nomad, self._node_id)
         return Unknown(Fault.LOCAL, f"the node {self._node_id} was purged") if isinstance(read, Absent) else read

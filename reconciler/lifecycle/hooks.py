@@ -8,12 +8,12 @@ from contextlib import suppress
 from dataclasses import replace
 
 from reconciler.clients.consul import Consul
-from reconciler.core.duration import format_duration
-from reconciler.core.finding import Outcome
-from reconciler.core.mode import Mode
-from reconciler.core.read import Fault, Found, Unknown
-from reconciler.core.report import Report
 from reconciler.host.stopping import host_stopping
+from reconciler.model.duration import format_duration
+from reconciler.model.finding import Outcome
+from reconciler.model.mode import Mode
+from reconciler.model.read import Fault, Found, Unknown
+from reconciler.model.report import Report
 from reconciler.sweep.sweep import Sweep
 
 log = logging.getLogger(__name__)

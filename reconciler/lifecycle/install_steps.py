@@ -8,8 +8,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from reconciler.core.errors import ReconcilerError
-from reconciler.host.processes import child_environment
+from reconciler.host.child_processes import child_environment
+from reconciler.model.errors import ReconcilerError
 
 _COMMAND_TIMEOUT = 180  # Stopping the units runs their hooks.
 

@@ -3,21 +3,21 @@
 from urllib.parse import urlsplit
 
 from reconciler.clients.consul import Consul
+from reconciler.clients.http.rate_limits import for_each
 from reconciler.clients.nomad import NODE_READ, Nomad
-from reconciler.clients.pacing import for_each
-from reconciler.core.address import parse_address
-from reconciler.core.allocation import Node
-from reconciler.core.entry import Entry, Layer
-from reconciler.core.links import find_links
-from reconciler.core.memory import Memory
-from reconciler.core.observation import ConsulNode, NomadView, Observation
-from reconciler.core.payload import Payload
-from reconciler.core.read import Fault, Found, Listing, Unknown
 from reconciler.host.ports import own_addresses
 from reconciler.host.sockets import listeners
-from reconciler.sweep.own_region import nodes_on, pin_region
-from reconciler.sweep.sight import NomadNodes
-from reconciler.sweep.witnesses import with_renamed_nodes
+from reconciler.model.address import parse_address
+from reconciler.model.allocation import Node
+from reconciler.model.entry import Entry, Layer
+from reconciler.model.memory import Memory
+from reconciler.model.observation import ConsulNode, NomadView, Observation
+from reconciler.model.payload import Payload
+from reconciler.model.read import Fault, Found, FoundOrUnknown, Unknown
+from reconciler.plan.links import find_links
+from reconciler.sweep.observe.own_region import nodes_on, pin_region
+from reconciler.sweep.observe.shared_reads import NomadNodes
+from reconciler.sweep.observe.witnesses import with_renamed_nodes
 
 
 class _NodeAddress(Payload):
@@ -30,7 +30,7 @@ def client_sockets(node: Node) -> frozenset[str]:
     return listeners(address.port) if address else frozenset()
 
 
-async def this_node(consul: Consul | None, nomad: Nomad) -> Listing[str]:
+async def this_node(consul: Consul | None, nomad: Nomad) -> FoundOrUnknown[str]:
     """The ID of the one ready node whose client listens on this host."""
     read = (await _linked(consul, nomad) if consul else None) or await _at_own_address(nomad)
     if isinstance(read, Unknown):
@@ -43,7 +43,7 @@ async def this_node(consul: Consul | None, nomad: Nomad) -> Listing[str]:
     return Found(here[0]) if here else Unknown(Fault.LOCAL, "no ready Nomad client runs on this host", fix)
 
 
-async def _linked(consul: Consul, nomad: Nomad) -> Listing[list[Node]] | None:
+async def _linked(consul: Consul, nomad: Nomad) -> FoundOrUnknown[list[Node]] | None:
     """Returns the clients that a pass would link to the local Consul agent, or None if Consul does not answer."""
     agent = await consul.agent()
     if isinstance(agent, Unknown) or isinstance(held := await consul.agent_services(), Unknown):
@@ -60,7 +60,7 @@ async def _linked(consul: Consul, nomad: Nomad) -> Listing[list[Node]] | None:
     return Found(list(link[node.name].clients) if link else [])
 
 
-async def _at_own_address(nomad: Nomad) -> Listing[list[Node]]:
+async def _at_own_address(nomad: Nomad) -> FoundOrUnknown[list[Node]]:
     stubs = await nomad.pages("/v1/nodes", list[_NodeAddress], needs=NODE_READ, query={})
     if isinstance(stubs, Unknown):
         return stubs

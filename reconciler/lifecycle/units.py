@@ -11,8 +11,8 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from reconciler.config.shipped import shipped
-from reconciler.core.errors import ConfigError
 from reconciler.lifecycle.install_steps import InstallStep, back_up, delete, link, make_folder, run, write
+from reconciler.model.errors import ConfigError
 
 USER = "consul-reconciler"
 DAEMON, HOOKS, DRAIN = (f"consul-reconciler{part}.service" for part in ("", "-hooks", "-drain"))

@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable
 from typing import TypeVar
 
-from reconciler.core.errors import ReconcilerError
+from reconciler.model.errors import ReconcilerError
 
 T = TypeVar("T")
 

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from reconciler.core.finding import Reason
-from reconciler.core.read import Absent, Found, Listing
+from reconciler.model.finding import Reason
+from reconciler.model.read import Absent, Found, FoundOrUnknown
 from reconciler.state.database import Database
 
 HOUR = 3600
@@ -22,7 +22,7 @@ class Activity:
     latest: list[dict[str, Any]] = field(default_factory=list)  # Newest first, whatever their outcome.
 
 
-def read_activity(database: Database, since: int, words: Sequence[str], limit: int) -> Listing[Activity]:
+def read_activity(database: Database, since: int, words: Sequence[str], limit: int) -> FoundOrUnknown[Activity]:
     """Of the records that have all these words."""
     where = " AND ".join(["time >= ?", _IS_REMOVAL, *[_HAS_WORD] * len(words)])
 

@@ -7,7 +7,7 @@ from contextlib import closing, suppress
 from pathlib import Path
 from typing import TypeVar
 
-from reconciler.core.read import Absent, Fault, Found, Listing, Read, Unknown
+from reconciler.model.read import Absent, Fault, Found, FoundOrUnknown, Read, Unknown
 
 T = TypeVar("T")
 SHARED_FOLDER = Path("/var/lib/consul-reconciler")
@@ -60,7 +60,7 @@ class Database:
         except (sqlite3.Error, OSError, _NewerFormatError) as error:
             return self._failure("read", error)
 
-    def write(self, change: Callable[[sqlite3.Connection], T]) -> Listing[T]:
+    def write(self, change: Callable[[sqlite3.Connection], T]) -> FoundOrUnknown[T]:
         try:
             try:
                 return Found(self._transaction(change))

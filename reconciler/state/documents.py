@@ -7,7 +7,7 @@ from typing import Any, Generic, TypeVar
 
 from pydantic import TypeAdapter, ValidationError
 
-from reconciler.core.read import Found, Unknown
+from reconciler.model.read import Found, Unknown
 from reconciler.state.database import Database
 
 T = TypeVar("T")

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from reconciler.config.secrets import redact
-from reconciler.core.finding import Finding
-from reconciler.core.read import Absent, Found, Listing
+from reconciler.model.finding import Finding
+from reconciler.model.read import Absent, Found, FoundOrUnknown
 from reconciler.state.database import Database
 
 LIMIT = 50_000  # Records, of about 1 kB each.
@@ -61,7 +61,7 @@ class Journal:
         reason: str | None = None,
         entry_id: str | None = None,
         limit: int = LIMIT,
-    ) -> Listing[list[Record]]:
+    ) -> FoundOrUnknown[list[Record]]:
         """Newest first. `service` is a glob; times are Unix times."""
         filters = {"time >=": since, "time <=": until, "service GLOB": service, "reason =": reason, "id =": entry_id}
         given = {test: value for test, value in filters.items() if value is not None}

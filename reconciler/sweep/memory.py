@@ -2,11 +2,11 @@
 
 from dataclasses import replace
 
-from reconciler.core.memory import Memory
-from reconciler.core.mode import Fence, Mode
-from reconciler.core.remembering import keep_a_reset, remember_removals
-from reconciler.core.result import Plan
 from reconciler.host.boot import boot_id
+from reconciler.model.memory import Memory
+from reconciler.model.mode import HeldLock, Mode
+from reconciler.plan.memory import keep_a_reset, remember_removals
+from reconciler.plan.result import Plan
 from reconciler.state.database import Database
 from reconciler.state.documents import Document
 
@@ -17,7 +17,7 @@ class MemoryStore:
         self._documents: dict[str, Document[Memory]] = {}
         self._document: Document[Memory] | None = None
         self._loaded = Memory()
-        self._fence: Fence | None = None
+        self._held_lock: HeldLock | None = None
 
     def load(self, name: str | None, mode: Mode) -> Memory:
         """Without a name, as while Nomad's region is unknown, the pass has no memory and saves none."""
@@ -25,7 +25,7 @@ class MemoryStore:
             self._documents[name] = Document(self._database, name, Memory)
         self._document = self._documents[name] if name else None
         self._loaded = _read(self._document, mode) if self._document else Memory()
-        if mode.standby or (mode.fence and mode.fence != self._fence):
+        if mode.standby or (mode.held_lock and mode.held_lock != self._held_lock):
             return replace(self._loaded, timers={})  # A new leader starts the grace periods afresh.
         return self._loaded
 
@@ -37,7 +37,7 @@ class MemoryStore:
         if mode.standby:
             memory = replace(memory, timers=latest.timers)
         self._document.save(keep_a_reset(memory, self._loaded, latest))
-        self._fence = mode.fence
+        self._held_lock = mode.held_lock
 
 
 def _read(document: Document[Memory], mode: Mode) -> Memory:

@@ -4,8 +4,8 @@ from collections.abc import Awaitable, Callable, Collection, Hashable
 from dataclasses import dataclass
 from typing import TypeVar
 
-from reconciler.clients.pacing import for_each
-from reconciler.core.read import Unknown
+from reconciler.clients.http.rate_limits import for_each
+from reconciler.model.read import Unknown
 
 K = TypeVar("K", bound=Hashable)
 R = TypeVar("R")

@@ -7,25 +7,25 @@ from dataclasses import replace
 from reconciler.clients.agents import Agents
 from reconciler.clients.consul import Consul
 from reconciler.config.settings import Settings
-from reconciler.core.address import parse_address
-from reconciler.core.finding import Finding, Verdict
-from reconciler.core.mode import Mode
-from reconciler.core.observation import Observation
-from reconciler.core.planner import plan
-from reconciler.core.policy import Scope
-from reconciler.core.read import Unknown
-from reconciler.core.report import Report
-from reconciler.core.result import Plan
-from reconciler.core.tokens import judge_tokens
+from reconciler.model.address import parse_address
+from reconciler.model.finding import Finding, Verdict
+from reconciler.model.mode import Mode
+from reconciler.model.observation import Observation
+from reconciler.model.policy import Scope
+from reconciler.model.read import Unknown
+from reconciler.model.report import Report
+from reconciler.plan.planner import plan
+from reconciler.plan.result import Plan
+from reconciler.plan.tokens import judge_tokens
 from reconciler.state.database import Database
 from reconciler.state.journal import Journal
-from reconciler.sweep.cluster import ClusterObserver
+from reconciler.sweep.apply.remove_entries import remove
+from reconciler.sweep.apply.revoke_tokens import revoke
 from reconciler.sweep.memory import MemoryStore
-from reconciler.sweep.node import DeclaredJobs, NodeObserver
+from reconciler.sweep.observe.cluster import ClusterObserver
+from reconciler.sweep.observe.node import DeclaredJobs, NodeObserver
+from reconciler.sweep.observe.shared_reads import ReadProblems
 from reconciler.sweep.progress import Progress
-from reconciler.sweep.removal import remove
-from reconciler.sweep.revocation import revoke
-from reconciler.sweep.sight import Gaps
 
 _MOST_PROBLEMS = 20  # A broken proxy gives one for each node of a fleet.
 
@@ -46,17 +46,17 @@ class Sweep:
         if self._consul is None or self._scope is None:
             return Report(self._policy.scope)
         mode, progress = replace(mode, dry_run=self._settings.dry_run), progress or Progress()
-        started, gaps = time.monotonic(), Gaps()
+        started, problems = time.monotonic(), ReadProblems()
         if isinstance(agent := await self._consul.agent(), Unknown):
             return Report(self._policy.scope, problems=(agent,), duration=time.monotonic() - started)
 
         memory = self._memory.load(await self._scope.memory_name(agent.value), mode)
-        observation = await self._scope.observe(agent.value, memory, mode, gaps, progress)
+        observation = await self._scope.observe(agent.value, memory, mode, problems, progress)
         planned = plan(observation, self._policy, mode)
         if mode.acts:
             planned = await self._apply(self._consul, planned, observation, mode, progress)
         self._memory.save(planned, observation.now, mode)
-        return self._report(observation, planned, gaps, time.monotonic() - started)
+        return self._report(observation, planned, problems, time.monotonic() - started)
 
     async def _apply(
         self, consul: Consul, planned: Plan, observation: Observation, mode: Mode, progress: Progress
@@ -65,26 +65,26 @@ class Sweep:
         journal, done = Journal(self._database), []
         if removals := planned.removals:
             client = parse_address(observation.memory.client_address)
-            done += await remove(consul, journal, removals, mode.fence, progress, client)
+            done += await remove(consul, journal, removals, mode.held_lock, progress, client)
         if self._declared and (wanted := [f for f in planned.findings if f.verdict is Verdict.REGISTER]):
             done += await self._declared.register(wanted)
         if done:  # The token of an entry that could not be removed may still be in use.
             planned = replace(planned, findings=_with_outcomes(planned.findings, done))
             planned = judge_tokens(observation, self._policy, planned)
         if self._settings.revoke_tokens and (leaked := planned.token_removals):
-            revoked = await revoke(consul, journal, leaked, mode.fence, progress)
+            revoked = await revoke(consul, journal, leaked, mode.held_lock, progress)
             planned = replace(planned, tokens=_with_outcomes(planned.tokens or (), revoked))
         return planned
 
-    def _report(self, observation: Observation, planned: Plan, gaps: Gaps, duration: float) -> Report:
+    def _report(self, observation: Observation, planned: Plan, problems: ReadProblems, duration: float) -> Report:
         if planned.token_removals and not self._settings.revoke_tokens:
-            gaps.warnings.append("identity tokens have outlived their allocations; --revoke-tokens revokes them")
-        warnings = (*gaps.warnings, *sorted(self._database.warnings))
+            problems.warnings.append("identity tokens have outlived their allocations; --revoke-tokens revokes them")
+        warnings = (*problems.warnings, *sorted(self._database.warnings))
         self._database.warnings.clear()
         return Report(
             self._policy.scope,
             planned.findings,
-            tuple(gaps.problems)[:_MOST_PROBLEMS],
+            tuple(problems.failures)[:_MOST_PROBLEMS],
             warnings,
             planned.breaker,
             observation,

@@ -8,9 +8,9 @@ from typing import NamedTuple
 
 from reconciler.clients.agents import Agents
 from reconciler.clients.watches import Watches
-from reconciler.core.declared_job import Snapshot
-from reconciler.core.declared_task import DeclaredTask
 from reconciler.host.events import woken
+from reconciler.model.jobs.declared_job import Snapshot
+from reconciler.model.jobs.declared_task import DeclaredTask
 from reconciler.state.database import Database
 from reconciler.templates.change_notifier import ChangeNotifier
 from reconciler.templates.data.cache import QueryCache

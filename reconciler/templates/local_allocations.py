@@ -10,10 +10,10 @@ from reconciler.clients.agents import Agents
 from reconciler.clients.api import quoted, segment
 from reconciler.clients.nomad import Nomad
 from reconciler.clients.watches import Topic
-from reconciler.core.allocation import Allocation, Node, Standing, standing
-from reconciler.core.declared_task import DeclaredTask, NomadConfig
-from reconciler.core.job import Job
-from reconciler.core.read import Absent, Fault, Found, Listing, Read, Unknown
+from reconciler.model.allocation import Allocation, AllocationState, Node, state_of
+from reconciler.model.jobs.declared_task import DeclaredTask, NomadConfig
+from reconciler.model.jobs.job import Job
+from reconciler.model.read import Absent, Fault, Found, FoundOrUnknown, Read, Unknown
 from reconciler.templates.render import destination
 from reconciler.templates.render.outputs import OutputFile, in_nomad, on_host, task_and_allocation, unplaced
 from reconciler.templates.render.pending_changes import PendingChanges
@@ -70,7 +70,7 @@ class LocalAllocations:
             return
         assert isinstance(node, Found)
         self._node = node.value
-        self._allocations = [a for a in listed.value if standing(Found(a), {}) is Standing.LIVE]
+        self._allocations = [a for a in listed.value if state_of(Found(a), {}) is AllocationState.LIVE]
         jobs = {config: await self._job(nomad, config) for config in configs}
         self._no_such_job = {config for config, job in jobs.items() if isinstance(job, Absent)}
         self.problems = {config: problem for config, job in jobs.items() if (problem := _problem(config, job))}
@@ -85,7 +85,10 @@ class LocalAllocations:
         for allocation in {*pending.files_to_remove().values(), *with_changes} - {
             live.id for live in self._allocations
         }:
-            if standing(await nomad.allocation(allocation), {}) not in {Standing.FINISHED, Standing.NOT_FOUND}:
+            if state_of(await nomad.allocation(allocation), {}) not in {
+                AllocationState.FINISHED,
+                AllocationState.NOT_FOUND,
+            }:
                 continue
             for key, due in pending.by_target().items():
                 if task_and_allocation(key)[1] == allocation:
@@ -119,7 +122,7 @@ class LocalAllocations:
             query={"namespace": config.namespace},
         )
 
-    async def _this_node(self, nomad: Nomad) -> Listing[Node]:
+    async def _this_node(self, nomad: Nomad) -> FoundOrUnknown[Node]:
         known = await nomad.node(self._node.id) if self._node else None
         if isinstance(known, Unknown) or (isinstance(known, Found) and known.value.status != "down"):
             return known
@@ -127,7 +130,7 @@ class LocalAllocations:
         found = await self._by_consul(nomad) or await _by_agent(nomad)
         return known if isinstance(found, Unknown) and isinstance(known, Found) else found
 
-    async def _by_consul(self, nomad: Nomad) -> Listing[Node] | None:
+    async def _by_consul(self, nomad: Nomad) -> FoundOrUnknown[Node] | None:
         """Finds the node by its Consul name. This needs no extra ACL rule, and works when NOMAD_ADDR is a server."""
         agent = self._agents.consul and await self._agents.consul.agent()
         if not isinstance(agent, Found):
@@ -152,7 +155,7 @@ def _problem(config: NomadConfig, job: Read[Job]) -> str:
     return f"the Nomad job {config.job} has no task {config.task}; it has {', '.join(names)}"
 
 
-async def _by_agent(nomad: Nomad) -> Listing[Node]:
+async def _by_agent(nomad: Nomad) -> FoundOrUnknown[Node]:
     agent = await nomad.get("/v1/agent/self", dict[str, Any], needs='agent { policy = "read" }')
     if isinstance(agent, Unknown):
         return agent

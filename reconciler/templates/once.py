@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Literal
 
 from reconciler.clients.agents import Agents
-from reconciler.core.declared_task import DeclaredTask
 from reconciler.drivers.nomad import STARTING
+from reconciler.model.jobs.declared_task import DeclaredTask
 from reconciler.state.database import Database
 from reconciler.templates.data.cache import QueryCache
 from reconciler.templates.language.source import TemplateError

@@ -2,9 +2,9 @@
 
 from collections.abc import Collection
 
-from reconciler.core.declared_task import ChangeScript, Template
-from reconciler.core.read import Fault, Found, Listing, Unknown
 from reconciler.drivers.driver import Driver
+from reconciler.model.jobs.declared_task import ChangeScript, Template
+from reconciler.model.read import Fault, Found, FoundOrUnknown, Unknown
 
 
 async def signal_or_restart(driver: Driver, changed: Collection[Template]) -> tuple[list[str], Unknown | None]:
@@ -32,7 +32,7 @@ async def signal_or_restart(driver: Driver, changed: Collection[Template]) -> tu
     return [path for path in everything if path not in failures], next(iter(failures.values()), None)
 
 
-async def _run(driver: Driver, script: ChangeScript) -> Listing[None]:
+async def _run(driver: Driver, script: ChangeScript) -> FoundOrUnknown[None]:
     result = await driver.exec([script.command, *script.args], script.timeout)
     if isinstance(result, Unknown):
         return result

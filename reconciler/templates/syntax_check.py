@@ -3,9 +3,9 @@
 import time
 from collections.abc import Iterable
 
-from reconciler.core.declared_task import DeclaredTask, Template
-from reconciler.core.environment import references
-from reconciler.core.read import Unknown
+from reconciler.model.jobs.declared_task import DeclaredTask, Template
+from reconciler.model.jobs.environment import references
+from reconciler.model.read import Unknown
 from reconciler.templates.data.watched_file import WatchedFile
 from reconciler.templates.language.interpreter import Interpreter
 from reconciler.templates.language.source import TemplateError, TemplateSource

@@ -10,7 +10,7 @@ from reconciler.clients.agents import connect
 from reconciler.config import credentials as module
 from reconciler.config.credentials import Credentials
 from reconciler.config.settings import ConsulSettings, Settings
-from reconciler.core.read import Fault, Found
+from reconciler.model.read import Fault, Found
 
 UUID = "3f598234-482d-c3f6-7a0d-bb4f046bfe03"
 JWT = "eyJhbGciOiJFZERTQSJ9.eyJzdWIiOiJ4In0." + base64.urlsafe_b64encode(bytes(range(64))).decode().rstrip("=")

@@ -13,9 +13,9 @@ from tests.support.needs import needs_containers
 
 # What the usual clean-up script does.
 TAKES_LOST_FOR_FINISHED = """
-_standing = standing
-def standing(*args):
-    return Standing.FINISHED if _standing(*args) is Standing.LOST else _standing(*args)
+_state_of = state_of
+def state_of(*args):
+    return AllocationState.FINISHED if _state_of(*args) is AllocationState.LOST else _state_of(*args)
 """
 ONLY_CLAIMS_TO_REMOVE = """
 async def _apply(*args):
@@ -57,7 +57,7 @@ def test_a_short_run_removes_no_live_entry_and_leaves_no_stale_one(tmp_path):
 
 @pytest.mark.full
 def test_the_judge_catches_a_product_that_removes_lost_allocations_which_still_serve(tmp_path):
-    source = mutant(tmp_path, "core/allocation.py", TAKES_LOST_FOR_FINISHED)
+    source = mutant(tmp_path, "model/allocation.py", TAKES_LOST_FOR_FINISHED)
 
     code, result = chaos(tmp_path, "--source", source, "--seed", "3", "--waves", "1", "--only", "client_cut_off")
 
@@ -67,7 +67,7 @@ def test_the_judge_catches_a_product_that_removes_lost_allocations_which_still_s
 
 @pytest.mark.full
 def test_the_judge_catches_a_product_that_only_claims_to_remove(tmp_path):
-    source = mutant(tmp_path, "sweep/removal.py", ONLY_CLAIMS_TO_REMOVE)
+    source = mutant(tmp_path, "sweep/apply/remove_entries.py", ONLY_CLAIMS_TO_REMOVE)
 
     only = ["--only", "long_power_cut", "--patience", "20"]
     code, result = chaos(tmp_path, "--source", source, "--seed", "5", "--waves", "1", *only)

@@ -3,9 +3,9 @@
 import pytest
 
 from reconciler.checks.failure_timers import FailureTimers
-from reconciler.core.declared_job import DeclaredCheck
-from reconciler.core.duration import NANOSECONDS
-from reconciler.core.job import Check, CheckRestart
+from reconciler.model.duration import NANOSECONDS
+from reconciler.model.jobs.declared_job import DeclaredCheck
+from reconciler.model.jobs.job import Check, CheckRestart
 
 STATUSES = {"p": "passing", "w": "warning", "c": "critical", "_": ""}
 

@@ -3,7 +3,7 @@ import codecs
 import pytest
 
 from reconciler.config.loading import load_settings
-from reconciler.core.errors import ConfigError
+from reconciler.model.errors import ConfigError
 
 EXAMPLE = """\
 dry_run  = true

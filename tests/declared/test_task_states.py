@@ -2,9 +2,9 @@
 
 import asyncio
 
-from reconciler.core.declared_task import CommandConfig, DeclaredTask
-from reconciler.core.read import Found
 from reconciler.declared.task_states import TaskStates
+from reconciler.model.jobs.declared_task import CommandConfig, DeclaredTask
+from reconciler.model.read import Found
 
 
 def test_a_task_that_only_a_pass_saw_running_wakes_the_next_pass_when_it_stops(tmp_path):

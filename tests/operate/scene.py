@@ -3,7 +3,7 @@
 import json
 from urllib.parse import urlencode
 
-from reconciler.core.observation import PAUSE_KEY
+from reconciler.model.observation import PAUSE_KEY
 from tests.fleet.fleet import entry_id, put_in_catalog
 
 HTML = """<img src=x onerror="document.title='broken'"><b>&amp;</b>'"""

@@ -54,7 +54,9 @@ def test_the_build_context_is_enough_for_a_wheel_with_the_page(tmp_path):
         (shutil.copytree if (ROOT / name).is_dir() else shutil.copy)(ROOT / name, tmp_path / name)
     subprocess.run([sys.executable, "-m", "hatchling", "build", "-t", "wheel"], cwd=tmp_path, check=True)
     [wheel] = (tmp_path / "dist").iterdir()
-    assert all(f"reconciler/daemon/page/{name}".encode() in wheel.read_bytes() for name in ("index.html", "page.js"))
+    assert all(
+        f"reconciler/daemon/web/page/{name}".encode() in wheel.read_bytes() for name in ("index.html", "page.js")
+    )
 
 
 class Engine:

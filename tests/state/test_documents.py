@@ -5,7 +5,7 @@ from contextlib import closing
 
 import pytest
 
-from reconciler.core.memory import Memory
+from reconciler.model.memory import Memory
 from reconciler.state.database import Database
 from reconciler.state.documents import Document
 

@@ -7,9 +7,9 @@ from pathlib import Path
 
 import pytest
 
-from reconciler.core.memory import Memory
 from reconciler.declared.registrar import _Digests
 from reconciler.lifecycle.eligibility import EligibilityMarker
+from reconciler.model.memory import Memory
 from reconciler.state.database import FORMAT, Database
 from reconciler.state.documents import Document
 from reconciler.state.journal import Journal

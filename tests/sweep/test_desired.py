@@ -2,9 +2,9 @@
 
 import pytest
 
-from reconciler.core.allocation import Allocation, Node
-from reconciler.core.desired import desired_services
-from reconciler.core.payload import decoder
+from reconciler.model.allocation import Allocation, Node
+from reconciler.model.jobs.desired import desired_services
+from reconciler.model.payload import decoder
 from reconciler.sandbox.jobs import group, job, service, task
 from tests.support.observer import Observer
 from tests.support.wait import eventually

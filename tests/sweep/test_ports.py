@@ -2,10 +2,10 @@ import asyncio
 import socket
 import subprocess
 
-from reconciler.core.address import Address
-from reconciler.core.observation import Dial
 from reconciler.host.ports import dial, own_addresses
 from reconciler.host.sockets import open_ports
+from reconciler.model.address import Address
+from reconciler.model.observation import Dial
 
 
 def test_listening_and_udp_sockets_are_open_ports_and_an_outgoing_connection_is_not(own_network):

@@ -4,11 +4,11 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from reconciler.core.duration import NANOSECONDS
-from reconciler.core.environment import interpolate
-from reconciler.core.job import Check, CheckRestart, Connect, Service, Weights
 from reconciler.declared.parse.blocks import Block
 from reconciler.declared.parse.syntax import JobFileError, quoted
+from reconciler.model.duration import NANOSECONDS
+from reconciler.model.jobs.environment import interpolate
+from reconciler.model.jobs.job import Check, CheckRestart, Connect, Service, Weights
 
 _NAME = re.compile(r"[A-Za-z0-9]([A-Za-z0-9-]{0,61}[A-Za-z0-9])?")
 _META_KEY = re.compile(r"(?!consul-)[A-Za-z0-9_-]{1,128}")

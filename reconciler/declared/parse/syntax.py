@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from difflib import get_close_matches
 from typing import TypeAlias
 
-from reconciler.core.environment import references
+from reconciler.model.jobs.environment import references
 
 MAX_DEPTH = 32
 _TEMPLATE_PART = re.compile(r"\$\$\{|%%\{|\$\{[^{}\n]*\}?|%\{[^{}\n]*\}?")

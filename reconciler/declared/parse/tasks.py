@@ -6,7 +6,10 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from reconciler.core.declared_task import (
+from reconciler.declared.parse.blocks import Block
+from reconciler.declared.parse.syntax import JobFileError, quoted
+from reconciler.model.duration import NANOSECONDS
+from reconciler.model.jobs.declared_task import (
     ChangeScript,
     CommandConfig,
     DriverConfig,
@@ -16,11 +19,8 @@ from reconciler.core.declared_task import (
     Template,
     Wait,
 )
-from reconciler.core.duration import NANOSECONDS
-from reconciler.core.environment import interpolate
-from reconciler.core.job import RestartPolicy
-from reconciler.declared.parse.blocks import Block
-from reconciler.declared.parse.syntax import JobFileError, quoted
+from reconciler.model.jobs.environment import interpolate
+from reconciler.model.jobs.job import RestartPolicy
 
 _CONFIG = {
     "systemd": {"unit": '"haproxy.service"'},

@@ -5,14 +5,6 @@ from dataclasses import replace
 from pathlib import Path
 from urllib.parse import quote
 
-from reconciler.core.allocation import AllocatedResources, Allocation, Node, Port, SharedResources
-from reconciler.core.declared_job import DeclaredCheck, DeclaredEntry, DeclaredJob
-from reconciler.core.declared_task import DeclaredTask, NomadConfig, Origin
-from reconciler.core.desired import Registration, desired_services, interpolated
-from reconciler.core.entry import DECLARED_PREFIX, addressable
-from reconciler.core.environment import environment, node_variables, variables
-from reconciler.core.errors import ConfigError
-from reconciler.core.job import Check, Job, Task, TaskGroup
 from reconciler.declared.consul_requests import service_request
 from reconciler.declared.host_node import ADDRESS, stable_id
 from reconciler.declared.parse.blocks import Block, job_block
@@ -20,6 +12,14 @@ from reconciler.declared.parse.json_text import parse_json
 from reconciler.declared.parse.services import check_interpolated, name_parts, service_of
 from reconciler.declared.parse.syntax import Body, JobFileError, quoted, suggest
 from reconciler.declared.parse.tasks import driver_config, require_command, restart_policy, template_of
+from reconciler.model.allocation import AllocatedResources, Allocation, Node, Port, SharedResources
+from reconciler.model.entry import DECLARED_PREFIX, addressable
+from reconciler.model.errors import ConfigError
+from reconciler.model.jobs.declared_job import DeclaredCheck, DeclaredEntry, DeclaredJob
+from reconciler.model.jobs.declared_task import DeclaredTask, NomadConfig, Origin
+from reconciler.model.jobs.desired import Registration, desired_services, interpolated
+from reconciler.model.jobs.environment import environment, node_variables, variables
+from reconciler.model.jobs.job import Check, Job, Task, TaskGroup
 
 _NOMAD_REGISTERS_IT = "Nomad registers the services of its own tasks; move this one to its job"
 

@@ -5,8 +5,8 @@ import signal
 from collections.abc import Callable
 from typing import Any, TypeAlias, TypeVar
 
-from reconciler.core.duration import NANOSECONDS, parse_duration
 from reconciler.declared.parse.syntax import Body, Expression, JobFileError, SyntaxNode, Text, quoted
+from reconciler.model.duration import NANOSECONDS, parse_duration
 
 T = TypeVar("T")
 Converter: TypeAlias = Callable[[SyntaxNode, str], T]

@@ -9,8 +9,8 @@ from typing import Any
 from reconciler.clients.agents import Agents
 from reconciler.clients.api import Api
 from reconciler.clients.watches import Wake, Watches
-from reconciler.core.read import Fault, Unknown
 from reconciler.host.events import woken
+from reconciler.model.read import Fault, Unknown
 from reconciler.templates.data import reads
 from reconciler.templates.data.watched_file import WatchedFile
 from reconciler.templates.language.query import Kind, Query

@@ -13,12 +13,12 @@ from pydantic import Field
 
 from reconciler.clients.api import Api, quoted
 from reconciler.clients.consul import NODE_READ, SERVICE_READ, TRANSACTION_SIZE, Consul, rule
-from reconciler.clients.pacing import for_each
-from reconciler.clients.transport import Answer
+from reconciler.clients.http.rate_limits import for_each
+from reconciler.clients.http.transport import Response
 from reconciler.clients.watches import Topic
-from reconciler.core.entry import SIDECAR_SUFFIX
-from reconciler.core.payload import Payload, Slice
-from reconciler.core.read import Absent, Found, Unknown
+from reconciler.model.entry import SIDECAR_SUFFIX
+from reconciler.model.payload import Payload, Slice
+from reconciler.model.read import Absent, Found, Unknown
 from reconciler.templates.language.query import Kind, Parameters, Query
 
 Answers: TypeAlias = dict[Query, Any]
@@ -160,7 +160,7 @@ async def _why_empty(api: Api, query: Query, name: str, needs: str) -> Unknown |
     return read if isinstance(read, Unknown) else None
 
 
-def _has_index(api: Api, answer: Answer) -> bool:
+def _has_index(api: Api, answer: Response) -> bool:
     """An agent's 404 has an index header. A proxy's 404 does not."""
     return f"X-{api.name}-Index" in answer.headers
 

@@ -7,7 +7,7 @@ import stat
 import time
 
 from reconciler.config.files import Stamp, stamp
-from reconciler.core.read import Fault, Unknown
+from reconciler.model.read import Fault, Unknown
 from reconciler.templates.language.go_values import to_text
 from reconciler.templates.language.limits import OUTPUT_BYTES, mebibytes
 

@@ -3,8 +3,8 @@
 import re
 from dataclasses import dataclass
 
-from reconciler.core.declared_task import Template
-from reconciler.core.errors import ReconcilerError
+from reconciler.model.errors import ReconcilerError
+from reconciler.model.jobs.declared_task import Template
 from reconciler.templates.language.go_values import to_bytes
 from reconciler.templates.language.limits import SOURCE_BYTES, mebibytes
 

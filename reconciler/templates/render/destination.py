@@ -8,7 +8,7 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
-from reconciler.core.declared_task import Template
+from reconciler.model.jobs.declared_task import Template
 from reconciler.templates.language.limits import OUTPUT_BYTES
 
 _LEFTOVER_AGE = 600  # Seconds. An older staged file was left by a process that was killed.

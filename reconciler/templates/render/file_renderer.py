@@ -6,8 +6,8 @@ from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from reconciler.core.read import Unknown
-from reconciler.host.processes import run
+from reconciler.host.child_processes import run
+from reconciler.model.read import Unknown
 from reconciler.templates.data.cache import QueryCache
 from reconciler.templates.language.data_functions import TemplateInputs
 from reconciler.templates.language.limits import ROUNDS, VALIDATE_SECONDS

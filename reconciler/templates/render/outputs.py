@@ -5,13 +5,13 @@ from dataclasses import dataclass, replace
 from pathlib import PurePosixPath
 
 from reconciler.clients.nomad import Nomad
-from reconciler.core.allocation import Allocation, Node
-from reconciler.core.declared_task import DeclaredTask, NomadConfig, Template
-from reconciler.core.environment import interpolate, references, variables
 from reconciler.drivers.driver import Driver
 from reconciler.drivers.factory import driver_for
 from reconciler.drivers.nomad import NomadDriver
-from reconciler.host.processes import child_environment
+from reconciler.host.child_processes import child_environment
+from reconciler.model.allocation import Allocation, Node
+from reconciler.model.jobs.declared_task import DeclaredTask, NomadConfig, Template
+from reconciler.model.jobs.environment import interpolate, references, variables
 from reconciler.templates.language.source import TemplateError
 
 _ALLOCATION_ID_VARIABLES = {"NOMAD_ALLOC_ID", "NOMAD_SHORT_ALLOC_ID"}

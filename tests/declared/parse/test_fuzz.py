@@ -11,11 +11,11 @@ from pathlib import Path
 from hypothesis import HealthCheck, given, seed, settings
 from hypothesis import strategies as st
 
-from reconciler.core.errors import ConfigError
 from reconciler.declared.folder import UniqueNames
 from reconciler.declared.host_node import host_node
 from reconciler.declared.parse import schema
 from reconciler.declared.parse.translate import translate
+from reconciler.model.errors import ConfigError
 from tests.declared.samples import API_JSON, HCL, HCL_JSON
 
 NODE = host_node()

@@ -8,11 +8,11 @@ from pathlib import Path
 
 import pytest
 
-from reconciler.core.declared_task import NomadConfig, Wait
-from reconciler.core.errors import ConfigError
 from reconciler.declared.folder import UniqueNames
 from reconciler.declared.host_node import host_node
 from reconciler.declared.parse.translate import translate
+from reconciler.model.errors import ConfigError
+from reconciler.model.jobs.declared_task import NomadConfig, Wait
 from tests.declared.samples import API_JSON, DATA, HCL, HCL_JSON
 from tests.declared.site import write
 

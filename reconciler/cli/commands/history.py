@@ -1,0 +1,95 @@
+import time
+from datetime import UTC, datetime
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from reconciler.cli.options import options
+from reconciler.model.duration import parse_duration
+
+if TYPE_CHECKING:
+    from reconciler.state.journal import Record
+
+
+def _moment(_: click.Context, __: click.Parameter, text: str | None) -> float | None:
+    if text is None:
+        return None
+    try:
+        return time.time() - parse_duration(text)
+    except ValueError:
+        pass
+    try:
+        moment = datetime.fromisoformat(text)
+        return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()  # As the table prints it.
+    except ValueError:
+        raise click.BadParameter("write how long ago, as in 90m or 48h, or a time, as in 2026-03-01T14:00Z") from None
+
+
+def when(record: "Record") -> str:
+    return datetime.fromtimestamp(record.time, UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
+
+
+def record_json(record: "Record") -> dict[str, Any]:
+    from dataclasses import asdict
+
+    return asdict(record) | {"time": when(record)}
+
+
+@click.command()
+@click.option("--since", metavar="TIME", callback=_moment, help="From this time (UTC), or this long ago.")
+@click.option("--until", metavar="TIME", callback=_moment, help="Up to this time (UTC), or this long ago.")
+@click.option("--service", metavar="PATTERN", help="Only services whose name matches, as in 'web-*'.")
+@click.option("--reason", metavar="REASON", help="Only this reason, as in allocation_finished.")
+@click.option("--limit", type=click.IntRange(0, 10**9), default=100, metavar="N", help="The newest N; 0 for all. [100]")
+@options("json", "state_dir")
+def command(
+    since: float | None,
+    until: float | None,
+    service: str | None,
+    reason: str | None,
+    limit: int,
+    as_json: bool,
+    **flags: Any,
+) -> None:
+    """Show what was removed and why, newest first.
+
+    It reads the journal in the state file, and needs no agent. With --json, each record has the whole registration.
+
+    \b
+    Example:
+      consul-reconciler history --since 24h --service 'web-*'
+    """
+    from reconciler.cli.context import settings_from
+    from reconciler.cli.output import columns, printable, say, say_json
+    from reconciler.model.errors import ConfigError
+    from reconciler.model.finding import Reason
+    from reconciler.model.read import require
+    from reconciler.model.report import JSON_VERSION
+    from reconciler.state.database import Database
+    from reconciler.state.journal import LIMIT, Journal
+
+    if reason is not None and reason not in list(Reason):
+        raise ConfigError(f"--reason: {reason!r} is not a reason; use one of {', '.join(sorted(Reason))}")
+    if since is not None and until is not None and since > until:
+        raise ConfigError("--since is later than --until; swap them")
+    database, limit = Database(settings_from(flags).state_dir), limit or LIMIT
+    pattern = service and service.encode(errors="replace").decode()
+    found = require(
+        Journal(database).records(since=since, until=until, service=pattern, reason=reason, limit=limit + 1)
+    )
+    records, more = found[:limit], len(found) > limit
+    if as_json:
+        say_json({"version": JSON_VERSION, "more": more, "records": list(map(record_json, records))})
+        return
+    if not records:
+        say(
+            f"No matching records in {database.path}." if database.path.exists() else f"{database.path} does not exist."
+        )
+        return
+    rows = [[when(r), r.outcome or "interrupted", r.service, r.node, r.reason, r.id] for r in records]
+    header, *lines = columns([["TIME", "OUTCOME", "SERVICE", "NODE", "REASON", "ID"], *rows])
+    say(click.style(header, bold=True))
+    for record, line in zip(records, lines, strict=True):
+        say(f"{line}\n{' ' * header.index('OUTCOME')}{click.style(printable(record.detail), dim=True)}")
+    if more:
+        say("... and older ones; --limit 0 shows them all")

@@ -1,0 +1,52 @@
+import sys
+from typing import Any
+
+import click
+
+from reconciler.cli.options import options
+
+
+@click.command()
+@options("json", "dry_run", "deadline", "state_dir", "jobs", "no_nomad")
+def command(as_json: bool, deadline: float | None, **flags: Any) -> None:
+    """Issue and revoke the identity tokens of declared Connect services.
+
+    Run it when job files are deployed, with a token that has acl = "write". The daemon needs no such token.
+
+    \b
+    Example:
+      CONSUL_HTTP_TOKEN_FILE=operator.token consul-reconciler identities --jobs /etc/consul-reconciler/jobs
+    """
+    from reconciler.cli.context import CommandContext, execute, settings_from
+    from reconciler.cli.output import columns, printable, say, say_json
+    from reconciler.declared.identities import Identities, TokenAction, TokenStep
+    from reconciler.declared.jobs import read_host_node, read_jobs
+    from reconciler.model.errors import ConfigError
+    from reconciler.model.jobs.declared_job import Snapshot
+    from reconciler.model.report import JSON_VERSION
+
+    async def reconcile(context: CommandContext) -> tuple[Snapshot, list[TokenStep] | None]:
+        consul = context.agents.consul
+        if consul is None:
+            raise ConfigError("identities needs Consul; unset no_consul")
+        snapshot, node = await read_jobs(settings, consul, context.database), await read_host_node(consul)
+        return snapshot, await Identities(consul, node, context.database, acts=not settings.dry_run).reconcile(snapshot)
+
+    settings = settings_from(flags)
+    snapshot, found = execute(settings, reconcile, deadline)
+    steps = found or []
+    failures = [f"{step.identity}: {step.error}" for step in steps if step.error]
+    for error in (*snapshot.errors, *failures):
+        say(f"error: {printable(error)}", err=True)
+    changes = sum(step.action not in {TokenAction.KEEP, TokenAction.HOLD} and not step.error for step in steps)
+    if as_json:
+        rows = [step._asdict() | {"file": step.file and str(step.file)} for step in steps]
+        say_json({"version": JSON_VERSION, "problems": [*snapshot.errors, *failures], "identities": rows})
+    elif found is None:
+        say("Consul's ACLs are off, so services need no tokens.")
+    else:
+        table = [["failed" if s.error else s.action, s.service, str(s.file or s.identity)] for s in steps]
+        for line in columns([["ACTION", "SERVICE", "TOKEN"], *table]) if steps else ():
+            say(line)
+        say(f"{changes} {'to change' if settings.dry_run else 'changed'}." if changes else "Nothing was changed.")
+    sys.exit(2 if snapshot.errors else 1 if failures else 3 if changes and settings.dry_run else 0)

@@ -1,0 +1,26 @@
+import signal
+from typing import Any
+
+import click
+
+from reconciler.cli.options import OF_A_PASS, options
+
+
+@click.command()
+@options("scope", "listen", "interval", "dry_run", "restore_eligibility", "revoke_tokens", *OF_A_PASS)
+def command(**flags: Any) -> None:
+    """Keep Consul clean until stopped, and serve /health and /metrics.
+
+    A pass follows every change in Nomad or Consul. SIGHUP reloads the configuration.
+
+    \b
+    Example:
+      consul-reconciler run --dry-run --listen 127.0.0.1:9746
+    """
+    signal.signal(signal.SIGHUP, signal.SIG_IGN)  # Until the daemon takes it; the configuration is yet to be read.
+    import asyncio
+
+    from reconciler.cli.context import open_jobs, read_settings, settings_from
+    from reconciler.daemon.daemon import Daemon
+
+    asyncio.run(Daemon(settings_from(flags), lambda: read_settings(flags), open_jobs).run())

@@ -1,0 +1,1 @@
+"""The HTTP transport: connections, failover and rate limits."""

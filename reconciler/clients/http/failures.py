@@ -1,0 +1,53 @@
+"""A connection's failure, in words that name the fix."""
+
+import os
+import ssl
+
+import aiohttp
+
+from reconciler.model.read import Fault, Unknown
+
+_ADDRESS = {"consul": "CONSUL_HTTP_ADDR or consul.address", "nomad": "NOMAD_ADDR or nomad.addresses"}
+_CA = {"consul": "CONSUL_CACERT or consul.ca_file", "nomad": "NOMAD_CACERT or nomad.ca_file"}
+_CERTIFICATE = {"consul": "CONSUL_CLIENT_CERT and CONSUL_CLIENT_KEY", "nomad": "NOMAD_CLIENT_CERT and NOMAD_CLIENT_KEY"}
+_NAME_MISMATCH = {62, 64}  # OpenSSL's codes for a host name and an IP address.
+
+
+def connection_failure(source: str, url: str, error: Exception) -> Unknown:
+    agent = f"{source.capitalize()} at {url}"
+    check = f"check that the agent runs, and that {_ADDRESS[source]} is right"
+    present = f"present a certificate that its CA signed: {_CERTIFICATE[source]}, or cert_file and key_file"
+
+    def unknown(fault: Fault, cause: str, fix: str) -> Unknown:
+        return Unknown(fault, f"{agent} {cause}", fix, source)
+
+    if isinstance(error, TimeoutError):
+        return unknown(Fault.UNREACHABLE, "did not answer in time", "check its load, and that it reaches its servers")
+    if isinstance(tls := _ssl_cause(error), ssl.SSLCertVerificationError):
+        fix = f"set {_CA[source]} to the CA that signed it, or renew it"
+        if tls.verify_code in _NAME_MISMATCH:
+            fix = f"set {source.upper()}_TLS_SERVER_NAME or tls_server_name to a name in it"
+        return unknown(Fault.TLS, f"has a certificate that is not trusted: {tls.verify_message.rstrip('.')}", fix)
+    if tls:
+        reason = str(getattr(tls, "reason", None) or "failed")
+        plain = reason in {"WRONG_VERSION_NUMBER", "RECORD_LAYER_FAILURE"}
+        fix = "it seems to speak plain HTTP: use http://" if plain else present
+        return unknown(Fault.TLS, f"ended the TLS handshake: {reason.lower().replace('_', ' ')}", fix)
+    if isinstance(error, aiohttp.ClientConnectorError) and not isinstance(error.os_error, ConnectionResetError):
+        number = error.os_error.errno or 0
+        cause = os.strerror(number).lower() if number > 0 else "its name does not resolve"
+        return unknown(Fault.UNREACHABLE, f"cannot be reached: {cause}", check)
+    if isinstance(error, aiohttp.ClientResponseError):
+        return unknown(Fault.BAD_ANSWER, "did not answer in HTTP", f"if it speaks TLS use https://; else {check}")
+    fix = "it may be restarting, or at its http_max_conns_per_client"
+    if url.startswith("https://"):
+        fix += f"; if it verifies clients, {present}"
+    return unknown(Fault.UNREACHABLE, "closed the connection", fix)
+
+
+def _ssl_cause(error: BaseException | None) -> ssl.SSLError | None:
+    found = None
+    while error is not None:  # The innermost one: aiohttp's wrappers are SSLErrors too.
+        found = error if isinstance(error, ssl.SSLError) else found
+        error = error.__cause__
+    return found

@@ -1,0 +1,192 @@
+"""The one HTTP transport: a deadline on every call, no redirects, failover, and the connection budget."""
+
+import asyncio
+import json
+import logging
+import math
+import ssl
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from urllib.parse import quote, urlencode
+
+import aiohttp
+from yarl import URL
+
+from reconciler import __version__
+from reconciler.clients.http.failures import connection_failure
+from reconciler.clients.http.rate_limits import CONNECTIONS, RateLimiter
+from reconciler.config.credentials import Credentials
+from reconciler.config.secrets import redact
+from reconciler.config.settings import Endpoint
+from reconciler.model.address import is_loopback
+from reconciler.model.read import Fault, Unknown
+
+log = logging.getLogger(__name__)
+
+TIMEOUT = 10.0  # Longer than the 7 s for which a leaderless Consul holds a request, so that its own words get through.
+_CONNECT_TIMEOUT = 3.0
+_PASSED_OVER = 5.0  # How long an address that failed waits behind the others.
+_TRIES_WHEN_LIMITED = 8
+_OUTAGES = ("no cluster leader", "no known consul servers", "no servers", "no path to", "rpc error", "eof", "rpc call")
+
+Query = Mapping[str, str | int]
+
+
+@dataclass(frozen=True, slots=True)
+class Response:
+    status: int
+    headers: Mapping[str, str]
+    body: bytes
+
+    @property
+    def text(self) -> str:
+        """The start of the body on one line, fit for a message."""
+        return " ".join(redact(self.body[:8192].decode(errors="replace")).split())[:300]
+
+    @property
+    def outage(self) -> bool:
+        """The agent, or a proxy before it, cannot reach the servers."""
+        if self.status != 500:
+            return self.status in {429, 502, 503, 504}
+        text = self.text.lower()
+        refusal = any(word in text for word in ("unknown", "not found", "denied"))
+        return not refusal and any(words in text for words in _OUTAGES)
+
+
+class _Route:
+    """One address of the agent, with its connections."""
+
+    def __init__(self, endpoint: Endpoint) -> None:
+        self.endpoint = endpoint
+        self.socket, self.base = endpoint.socket, endpoint.origin
+        self.local = is_loopback(URL(self.base).host or "")
+        self.failed_at = -math.inf
+        self._session: aiohttp.ClientSession | None = None
+        self._context: ssl.SSLContext | None = None
+
+    async def session(self, context: ssl.SSLContext | None) -> aiohttp.ClientSession:
+        if self._session and context is not self._context:
+            await self.close()  # Connections made with the old certificate would add to the budget.
+        if self._session is None:
+            self._context = context
+            self._session = aiohttp.ClientSession(
+                connector=aiohttp.UnixConnector(self.socket)
+                if self.socket
+                else aiohttp.TCPConnector(ssl=context or False),
+                # Compression would cost an agent on the same host more than it saves.
+                headers={"User-Agent": f"consul-reconciler/{__version__}"}
+                | ({"Accept-Encoding": "identity"} if self.local else {}),
+                timeout=aiohttp.ClientTimeout(sock_connect=_CONNECT_TIMEOUT),
+                cookie_jar=aiohttp.DummyCookieJar(),
+            )
+        return self._session
+
+    async def close(self) -> None:
+        session, self._session = self._session, None
+        if session:
+            await session.close()
+
+
+class Transport:
+    def __init__(self, source: str, endpoints: Sequence[Endpoint], credentials: Credentials, rate: float = 0) -> None:
+        self.source = source
+        self.credentials = credentials
+        self.deadline = math.inf  # Of the whole command, on the monotonic clock.
+        self.endpoints = tuple(endpoints)
+        self._routes = [_Route(endpoint) for endpoint in endpoints]
+        self._connections = asyncio.Semaphore(CONNECTIONS)
+        self._rate_limiter = RateLimiter(rate)
+        self._token_header = f"X-{source.capitalize()}-Token"
+
+    @property
+    def local(self) -> bool:
+        return self._routes[0].local
+
+    @property
+    def urls(self) -> list[str]:
+        return [endpoint.url for endpoint in self.endpoints]
+
+    async def fall_back_on(self, endpoints: Sequence[Endpoint]) -> None:
+        """Addresses to try after the configured ones, in place of those given before."""
+        old = {route.endpoint: route for route in self._routes}
+        self._routes = [old.pop(e) if e in old else _Route(e) for e in dict.fromkeys((*self.endpoints, *endpoints))]
+        for route in old.values():
+            await route.close()
+
+    async def request(
+        self, method: str, path: str, query: Query | None = None, body: object = None, timeout: float = TIMEOUT
+    ) -> Response | Unknown:
+        """`path` is already percent-encoded, and is sent as it is."""
+        target = f"{path}?{urlencode(query, quote_via=quote)}" if query else path
+        data = None if body is None else body if isinstance(body, bytes) else json.dumps(body).encode()
+        token = self.credentials.token()
+        if isinstance(token, Unknown):
+            return token
+        for _ in range(_TRIES_WHEN_LIMITED):
+            await self._rate_limiter.turn()
+            async with self._connections:
+                answer = await self._any_route(method, target, data, token.value, timeout)
+            if isinstance(answer, Unknown):
+                break
+            if answer.status == 429:
+                self._rate_limiter.slow_down()
+                continue
+            self._rate_limiter.speed_up()
+            newer = self.credentials.token(afresh=True) if answer.status == 403 else token
+            if isinstance(newer, Unknown) or newer == token:
+                break
+            token = newer
+        return answer
+
+    async def close(self) -> None:
+        for route in self._routes:
+            await route.close()
+
+    async def _any_route(
+        self, method: str, target: str, data: bytes | None, token: str, timeout: float
+    ) -> Response | Unknown:
+        failures: list[Response | Unknown] = []
+        recently = time.monotonic() - _PASSED_OVER
+        for route in sorted(self._routes, key=lambda route: route.failed_at > recently):
+            answer, sent = await self._send(route, method, target, data, token, timeout)
+            if isinstance(answer, Response) and not answer.outage:
+                return answer
+            route.failed_at = time.monotonic()
+            failures.append(answer)
+            if sent and method != "GET":
+                return answer  # It may have been carried out.
+        # Any other failure says more than an address that is simply down.
+        return min(failures, key=lambda failure: isinstance(failure, Unknown) and failure.fault is Fault.UNREACHABLE)
+
+    async def _send(
+        self, route: _Route, method: str, target: str, data: bytes | None, token: str, timeout: float
+    ) -> tuple[Response | Unknown, bool]:
+        # One agent that hangs must leave time for the work that does not need it.
+        timeout = min(timeout, (self.deadline - time.monotonic()) / 2)
+        if timeout < 0.01:
+            cause = f"the deadline passed while waiting for {self.source.capitalize()}"
+            return Unknown(Fault.UNREACHABLE, cause, "check the agent, or raise --deadline", self.source), False
+        tls = self.credentials.tls() if route.base.startswith("https:") else None
+        if isinstance(tls, Unknown):
+            return tls, False
+        headers = {self._token_header: token, "Authorization": self.credentials.authorization}
+        session = await route.session(tls.value if tls else None)
+        try:
+            async with (
+                asyncio.timeout(timeout),
+                session.request(
+                    method,
+                    URL(route.base + target, encoded=True),
+                    data=data,
+                    headers={name: value for name, value in headers.items() if value},
+                    server_hostname=(route.endpoint.tls_server_name or None) if tls else None,
+                    allow_redirects=False,  # Consul redirects to a cleaned path, which may name another service.
+                ) as response,
+            ):
+                answer = Response(response.status, response.headers, await response.read())
+        except (aiohttp.ClientError, OSError) as error:
+            unsent = isinstance(error, aiohttp.ClientConnectorError | aiohttp.ConnectionTimeoutError)
+            return connection_failure(self.source, route.endpoint.url, error), not unsent
+        log.debug("request", extra={"to": self.source, "method": method, "path": target, "status": answer.status})
+        return answer, True

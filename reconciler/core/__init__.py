@@ -1,1 +1,0 @@
-"""Pure types and decisions: no clock, network or logging."""

@@ -1,0 +1,44 @@
+"""Logs what differs from the last pass, so that the log is quiet while nothing changes."""
+
+import logging
+
+from reconciler.model.finding import Outcome, Verdict
+from reconciler.model.report import Report
+
+log = logging.getLogger(__name__)
+
+_MESSAGES = {
+    Verdict.REMOVE: "stale entry stays",
+    Verdict.REGISTER: "service not registered",
+    Verdict.MISSING: "service missing",
+    Verdict.HOLD: "entry held",
+    Verdict.KEEP: "entry only in the catalog",
+}
+_MOST = 100  # An outage holds every entry of a fleet at once.
+
+
+def log_changes(before: Report | None, report: Report) -> None:
+    before = before or Report(report.scope)
+    for problem in report.problems:
+        if problem not in before.problems:
+            log.error("pass incomplete", extra={"cause": problem.cause, "fix": problem.fix})
+    if report.complete and not before.complete:
+        log.info("passes complete again")
+    for warning in (*report.warnings, *report.degraded):
+        if warning not in (*before.warnings, *before.degraded):
+            log.warning("needs attention", extra={"cause": warning})
+
+    said = {str(problem) for problem in report.problems}
+    known = {(f.node, f.id, f.reason, f.outcome) for f in before.notable}
+    new = [
+        f
+        for f in report.notable
+        if (f.node, f.id, f.reason, f.outcome) not in known
+        and f.outcome not in {Outcome.REMOVED, Outcome.REGISTERED}  # Logged where it is done.
+        and f.detail not in said
+    ]
+    for finding in new[:_MOST]:
+        level = logging.WARNING if finding.stale or finding.outcome else logging.INFO
+        log.log(level, _MESSAGES[finding.verdict], extra={k: v for k, v in finding.as_json().items() if v})
+    if len(new) > _MOST:
+        log.info("more findings changed", extra={"count": len(new) - _MOST})

@@ -1,0 +1,112 @@
+"""The daemon's HTTP endpoints. All are read-only."""
+
+import asyncio
+import json
+import os
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from copy import copy
+from pathlib import Path
+
+from aiohttp import web
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+
+from reconciler.config.secrets import redact
+from reconciler.config.settings import Settings
+from reconciler.daemon.status import Status
+from reconciler.daemon.web.metrics import Metrics
+from reconciler.daemon.web.status_json import overview
+from reconciler.model.address import is_loopback
+from reconciler.model.errors import ReconcilerError
+
+_PAGE = Path(__file__).parent / "page"
+_FILES = {
+    "/": ("index.html", "text/html"),
+    "/page.css": ("page.css", "text/css"),
+    "/page.js": ("page.js", "text/javascript"),
+}
+_HEADERS = {
+    "Cache-Control": "no-store",
+    "Content-Security-Policy": "default-src 'none'; script-src 'self'; style-src 'self'; connect-src 'self';"
+    " img-src data:; base-uri 'none'; form-action 'none'; frame-ancestors 'none'; require-trusted-types-for 'script'",
+    "X-Content-Type-Options": "nosniff",
+}
+_ROWS, _MOST_ROWS = 100, 1_000_000
+_MOST_WORDS = 16
+
+
+class _Handlers:
+    def __init__(self, settings: Settings, status: Status, metrics: Metrics) -> None:
+        self._settings, self._status, self._metrics = settings, status, metrics
+        self._one_at_a_time = asyncio.Lock()
+        self.on_loopback = False
+
+    async def health(self, request: web.Request) -> web.Response:
+        health = self._status.health(in_detail=not self._refusal(request))
+        return _json(json.dumps(health), status=503 if health["status"] == "failing" else 200)
+
+    async def scrape(self, _: web.Request) -> web.Response:
+        return web.Response(body=generate_latest(self._metrics.registry), headers={"Content-Type": CONTENT_TYPE_LATEST})
+
+    async def page(self, request: web.Request) -> web.Response:
+        self._admit(request)
+        name, kind = _FILES[request.path]
+        return web.Response(body=(_PAGE / name).read_bytes(), content_type=kind, charset="utf-8", headers=_HEADERS)
+
+    async def status(self, request: web.Request) -> web.Response:
+        self._admit(request)
+        words, limit = request.query.get("filter", "").split(), request.query.get("limit", str(_ROWS))
+        if len(words) > _MOST_WORDS:
+            raise web.HTTPBadRequest(text=f"the filter has {len(words)} words; use at most {_MOST_WORDS}\n")
+        if not (limit.isdecimal() and len(limit) < 10 and int(limit) <= _MOST_ROWS):
+            raise web.HTTPBadRequest(text=f"limit is not a number of rows; use 0 to {_MOST_ROWS}\n")
+        # In a thread, so that viewers cannot hold up a pass. The copy keeps one moment's values together.
+        async with self._one_at_a_time:
+            status = copy(self._status)
+            status.troubles = dict(status.troubles)
+            text = await asyncio.to_thread(lambda: json.dumps(overview(self._settings, status, words, int(limit))))
+        return _json(text)
+
+    def _admit(self, request: web.Request) -> None:
+        if refusal := self._refusal(request):
+            raise web.HTTPForbidden(text=f"{refusal}; set status_page = true to serve it\n")
+
+    def _refusal(self, request: web.Request) -> str:
+        """Why this request may not see what Consul's ACLs protect."""
+        if self._settings.status_page is not None:
+            return "" if self._settings.status_page else "the status page is turned off"
+        if not self.on_loopback:
+            return "the status page shows what Consul's ACLs protect, so it is off on any address but loopback"
+        # Any web site can point a name of its own at 127.0.0.1, and then read the answers through a browser here.
+        if not _names_loopback(request.host):
+            return "the status page answers only to localhost and loopback addresses"
+        return ""
+
+
+def _names_loopback(authority: str) -> bool:
+    host = authority[1:].partition("]")[0] if authority.startswith("[") else authority.partition(":")[0]
+    return is_loopback(host)
+
+
+def _json(text: str, status: int = 200) -> web.Response:
+    return web.json_response(text=redact(text), status=status, headers=_HEADERS)
+
+
+@asynccontextmanager
+async def endpoints(settings: Settings, status: Status, metrics: Metrics) -> AsyncIterator[None]:
+    metrics.configure(settings)
+    handlers, app = _Handlers(settings, status, metrics), web.Application()
+    routes = {"/health": handlers.health, "/metrics": handlers.scrape, "/v1/status": handlers.status}
+    app.add_routes(web.get(path, handler) for path, handler in (routes | dict.fromkeys(_FILES, handlers.page)).items())
+    runner = web.AppRunner(app, access_log=None, shutdown_timeout=1)
+    await runner.setup()
+    try:
+        try:
+            await web.TCPSite(runner, settings.listen.host or None, settings.listen.port).start()
+        except OSError as error:
+            cause = os.strerror(error.errno).lower() if error.errno and error.errno > 0 else "no such address"
+            raise ReconcilerError(f"cannot listen on {settings.listen}: {cause}; name another with --listen") from None
+        handlers.on_loopback = all(is_loopback(address[0]) for address in runner.addresses)
+        yield
+    finally:
+        await runner.cleanup()

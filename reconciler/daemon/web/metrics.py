@@ -1,0 +1,130 @@
+"""Prometheus metrics. No label holds an ID or a name."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import product
+from typing import TypeVar
+
+from prometheus_client import CollectorRegistry, Counter, Histogram, Metric, ProcessCollector, disable_created_metrics
+from prometheus_client.core import GaugeMetricFamily
+from prometheus_client.registry import Collector
+
+from reconciler import __version__
+from reconciler.config.settings import Settings
+from reconciler.daemon.status import Status
+from reconciler.model.finding import Outcome, Reason, Verdict
+from reconciler.model.read import Fault
+from reconciler.model.report import Report
+
+Labels = TypeVar("Labels", bound=tuple[str, ...])
+
+_PREFIX = "consul_reconciler_"
+_BUCKETS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60)
+_REMOVAL_REASONS = (
+    Reason.ALLOCATION_FINISHED,
+    Reason.HOST_REBOOTED,
+    Reason.SERVICE_UNDECLARED,
+    Reason.CATALOG_GHOST,
+    Reason.ALLOCATION_FORGOTTEN,
+    Reason.ALLOCATION_QUIET,
+    Reason.HOST_DEAD,
+    Reason.AGENT_SUPERSEDED,
+    Reason.TASK_STOPPED,
+)
+
+
+class Metrics(Collector):
+    def __init__(self, status: Status) -> None:
+        disable_created_metrics()  # type: ignore[no-untyped-call]
+        self._status = status
+        self._info: dict[str, str] = {}
+        self._returned: set[tuple[str, str]] = set()
+        self.registry = CollectorRegistry()
+        self.registry.register(self)
+        ProcessCollector(registry=self.registry)
+        self._removals = self._counter(
+            "removals",
+            "Removals that were tried.",
+            reason=_REMOVAL_REASONS,
+            outcome=(Outcome.REMOVED, Outcome.FAILED, Outcome.RETURNED),
+        )
+        self._registrations = self._counter(
+            "registrations",
+            "Registrations of declared services that were tried.",
+            reason=(Reason.NOT_REGISTERED, Reason.SERVICE_CHANGED),
+            outcome=(Outcome.REGISTERED, Outcome.FAILED),
+        )
+        self._revocations = self._counter(
+            "revocations", "Revocations of leaked tokens that were tried.", outcome=(Outcome.REMOVED, Outcome.FAILED)
+        )
+        self._duration = Histogram(
+            _PREFIX + "pass_duration_seconds", "How long a pass took.", buckets=_BUCKETS, registry=self.registry
+        )
+
+    def _counter(self, name: str, meaning: str, **labels: Sequence[str]) -> Counter:
+        """`increase()` misses the first step of a series that appears with it, so these start at 0."""
+        counter = Counter(_PREFIX + name, meaning, list(labels), registry=self.registry)
+        for values in product(*labels.values()):
+            counter.labels(*values)
+        return counter
+
+    def configure(self, settings: Settings) -> None:
+        self._info = {"version": __version__, "scope": settings.scope, "dry_run": str(settings.dry_run).lower()}
+
+    def count(self, report: Report) -> None:
+        self._duration.observe(report.duration)
+        for token in report.tokens or ():
+            if token.outcome:
+                self._revocations.labels(token.outcome).inc()
+        returned = set()
+        for finding in report.findings:
+            if not finding.outcome:
+                continue
+            if finding.outcome is Outcome.RETURNED:  # Every pass reports it, and none tries again.
+                returned.add((finding.node, finding.id))
+                if (finding.node, finding.id) in self._returned:
+                    continue
+            counter = self._registrations if finding.verdict is Verdict.REGISTER else self._removals
+            counter.labels(finding.reason, finding.outcome).inc()
+        self._returned = returned if report.complete else returned | self._returned
+
+    def collect(self) -> Iterator[Metric]:
+        status, report = self._status, self._status.report
+        yield _gauge("info", "The version and mode of this daemon.", list(self._info), {tuple(self._info.values()): 1})
+        yield _gauge("entries", "Findings of the last pass.", ["verdict", "reason"], report.counts if report else {})
+
+        stale = [report.passing(f) for f in report.notable if f.stale] if report else []
+        held = [report.passing(f) for f in report.held] if report else []
+        for name, meaning, passing in (
+            ("stale_entries", "Known to be stale, and still in Consul.", stale),
+            ("held_entries", "Not known to be live or stale, and still in Consul.", held),
+        ):
+            yield _gauge(name, meaning, ["passing"], {("true",): passing.count(True), ("false",): passing.count(False)})
+
+        faults = [problem.fault for problem in status.problems]
+        problems = {(fault,): faults.count(fault) for fault in Fault}
+        yield _gauge("problems", "What keeps the last pass from being complete.", ["fault"], problems)
+
+        failing = [bool(state.error) for state in status.templates]
+        templates = {("ok",): failing.count(False), ("failing",): failing.count(True)}
+        yield _gauge("templates", "Templates of declared jobs.", ["state"], templates)
+
+        leaked = sum(token.stale for token in report.tokens or ()) if report else 0
+        for name, meaning, value in (
+            ("leaked_tokens", "Identity tokens of allocations that have ended.", leaked),
+            ("oldest_hold_seconds", "The age of the oldest hold on an entry that takes traffic.", status.oldest_hold),
+            ("last_success_timestamp_seconds", "When the last complete pass ended.", status.last_success),
+            ("last_attempt_timestamp_seconds", "When the last pass ended.", status.last_attempt),
+            ("healthy", "Whether /health answers 200.", not status.failures),
+            ("degraded", "Whether something needs a person although passes complete.", bool(status.degraded)),
+            ("standby", "Whether this daemon waits for the cluster's lock.", status.standby),
+            ("paused", "Whether the pause key exists.", bool(report and report.paused)),
+            ("breaker_open", "Whether the breaker holds removals.", status.breaker_open),
+        ):
+            yield GaugeMetricFamily(_PREFIX + name, meaning, value)
+
+
+def _gauge(name: str, meaning: str, labels: list[str], values: Mapping[Labels, int]) -> Metric:
+    family = GaugeMetricFamily(_PREFIX + name, meaning, labels=labels)
+    for key in sorted(values):
+        family.add_metric(key, values[key])
+    return family

@@ -1,0 +1,1 @@
+"""Checks of the agents' addresses, certificates, tokens and releases."""

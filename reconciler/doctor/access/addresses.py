@@ -1,0 +1,60 @@
+"""Whether each address of an agent answers as that agent, and has a leader behind it."""
+
+import asyncio
+from dataclasses import replace
+
+from reconciler.clients.api import Api
+from reconciler.clients.diagnosis import separate_client
+from reconciler.clients.http.transport import Response
+from reconciler.config.credentials import Credentials
+from reconciler.config.settings import ConsulSettings, Endpoint, NomadSettings
+from reconciler.doctor.access.tls import check_client_certificate, check_tls
+from reconciler.doctor.check import Check, Status, failed, fault, ok
+from reconciler.model.read import Fault, Found, Unknown
+
+_LEADER = "/v1/status/leader"
+# Both agents have that path, and only the one has this. Neither takes a right.
+_OWN_PATH = {"consul": "/v1/catalog/datacenters", "nomad": "/v1/regions"}
+
+
+async def check_reach(api: Api, settings: ConsulSettings | NomadSettings) -> tuple[list[Check], bool]:
+    """The checks, and whether some address leads to a leader."""
+    tokenless = Credentials(api.source, settings.model_copy(update={"token": None, "token_file": None}))
+
+    async def address(endpoint: Endpoint) -> list[Check]:
+        # First without the token, so that a bad one cannot hide that the agent is well.
+        for credentials in (tokenless, api.transport.credentials):
+            async with separate_client(api, [endpoint], credentials) as one:
+                answer = await one.send("GET", _LEADER)
+                if isinstance(answer, Unknown) or answer.status not in {401, 403}:
+                    return await _judge(one, endpoint, answer, skip_verify=settings.tls_skip_verify)
+                refusal = f"{endpoint.url} lets no request through ({answer.status} {answer.text})"
+        fix = "a task's api.sock needs a valid token, even with ACLs off; a proxy may need http_auth"
+        return [fault(api.source, refusal, fix)]
+
+    results = await asyncio.gather(*map(address, settings.endpoints))
+    usable = any(all(check.status is not Status.FAULT for check in found) for found in results)
+    checks = [check for found in results for check in found]
+    if usable:  # Another address stands in for one that fails.
+        checks = [replace(c, status=Status.WARNING) if c.status is Status.FAULT else c for c in checks]
+    return [*dict.fromkeys(checks), *check_client_certificate(api.source, settings.cert_file)], usable
+
+
+async def _judge(api: Api, endpoint: Endpoint, answer: Response | Unknown, *, skip_verify: bool) -> list[Check]:
+    source, read = api.source, api.decode(answer, _LEADER, str, "")
+    outage = answer.text if isinstance(answer, Response) and answer.status == 500 and answer.outage else ""
+    if isinstance(read, Unknown) and not outage:
+        return [failed(f"{source} tls" if read.fault is Fault.TLS else source, read)]
+    leader = read.value if isinstance(read, Found) else ""
+    other = await api.send("GET", _OWN_PATH[source]) if leader else None
+    if isinstance(other, Response) and other.status == 404:
+        return [failed(source, api.bad_answer(_OWN_PATH[source], "404"))]
+
+    checks = [ok(source, f"answers at {endpoint.url}"), *await check_tls(api, endpoint, skip_verify=skip_verify)]
+    if leader:
+        return [*checks, ok(f"{source} leader", leader)]
+    fix = f"start enough {api.name} servers for a quorum, and check that this agent reaches them"
+    if source == "nomad" and "region" in outage:
+        fix = "set NOMAD_REGION or nomad.region to a region that exists"
+    said = f" ({outage})" if outage else ""
+    return [*checks, fault(f"{source} leader", f"the agent at {endpoint.url} knows no leader{said}", fix)]

@@ -1,0 +1,106 @@
+"""What the Consul token can and cannot see and do. Nothing is tried: Consul is asked."""
+
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from reconciler.clients.consul import ACL_WRITE, AGENT_READ, NODE_READ, SERVICE_READ, Consul, rule
+from reconciler.config.settings import Settings
+from reconciler.doctor.check import Check, Status, add, ok, skipped, some, warning
+from reconciler.model.entry import Owner, owner_of
+from reconciler.model.finding import Reason
+from reconciler.model.observation import PAUSE_KEY
+from reconciler.model.policy import Scope
+from reconciler.model.read import Found, FoundOrUnknown, Unknown
+from reconciler.model.report import Report
+
+_Right = tuple[str, str, str]  # Resource, name and access.
+_NAME = "consul rights"
+_ANY = "?"  # No rule for one name matches it, only a rule for a prefix.
+_SERVICE_WRITE = rule("service_prefix", "", "write")
+_MANAGE: _Right = ("acl", "", "write")
+_AT_ONCE = 64  # Consul's limit.
+_RULES_SHOWN = 10
+
+
+@dataclass(frozen=True, slots=True)
+class _Need:
+    what: str
+    rights: tuple[_Right, ...]
+    rule: str
+    without: Status = Status.FAULT
+
+
+def _needs(settings: Settings, node: str) -> Iterator[_Need]:
+    cluster = settings.scope is Scope.CLUSTER
+    yield _Need("read the agent", (("agent", node, "read"),), AGENT_READ)
+    yield _Need(
+        "read every node" if cluster else "read this node", (("node", _ANY if cluster else node, "read"),), NODE_READ
+    )
+    covered = tuple(("service", name, "read") for name in _covered_names(settings))
+    yield _Need("read every service that it covers", covered, SERVICE_READ)
+    yield _Need("see the pause key", (("key", PAUSE_KEY, "read"),), rule("key", PAUSE_KEY, "read"), Status.WARNING)
+    if cluster:
+        # Only the daemon takes the lock.
+        key = settings.cluster.lock_key or f"consul-reconciler/leader/{_ANY}"
+        lock = rule("key", key, "write") if settings.cluster.lock_key else rule("key_prefix", key[:-1], "write")
+        session = rule("session_prefix", "", "write")
+        yield _Need("open the session that `run` needs", (("session", node, "write"),), session, Status.WARNING)
+        yield _Need("take the lock that `run` needs", (("key", key, "write"),), lock, Status.WARNING)
+        if settings.revoke_tokens:
+            yield _Need("revoke tokens", (_MANAGE,), ACL_WRITE)
+
+
+def _covered_names(settings: Settings) -> list[str]:
+    return [re.sub(r"[*?\[].*", _ANY, pattern) for pattern in settings.include.services] or [_ANY]
+
+
+async def check_consul_rights(consul: Consul, settings: Settings, node: str | None, report: Report) -> list[Check]:
+    """`node` is the agent's, if the token may read that."""
+    needs = list(_needs(settings, node or _ANY))
+    # Without Nomad, only the declared names are ever written.
+    owners = {Owner.DECLARED} if settings.no_nomad else set(Owner) - {Owner.OTHER}
+    ours = (finding for finding in report.findings if owner_of(finding.id)[0] in owners)
+    present = sorted({finding.service for finding in ours if finding.reason is not Reason.EXCLUDED})
+    to_come = [] if settings.no_nomad else _covered_names(settings)
+    writes = [("service", service, "write") for service in (*present, *to_come)]
+    needed = [right for need in needs for right in need.rights]
+    read = await _granted(consul, [*needed, *writes, _MANAGE])
+    if isinstance(read, Unknown):
+        return [skipped(_NAME, f"Consul would not say: {read.cause}")]
+    granted = read.value
+
+    held = [need.what for need in needs if granted.issuperset(need.rights)]
+    checks = [Check(_NAME, n.without, f"it cannot {n.what}", add(n.rule)) for n in needs if n.what not in held]
+    if not granted.issuperset(writes):
+        refused = [service for service in present if ("service", service, "write") not in granted]
+        checks.append(_cannot_remove(refused, settings, writes_some=not granted.isdisjoint(writes)))
+    elif writes:
+        held.append("remove entries")
+    if _MANAGE in granted and _MANAGE not in needed:
+        policy = "declared" if settings.no_nomad and settings.jobs else settings.scope
+        fix = f"only `identities` and revoking tokens need that; give it the shipped policy consul-{policy}.hcl instead"
+        checks.append(warning(_NAME, "it may write ACLs, and so grant itself anything", fix))
+    return [ok(_NAME, f"it can {', '.join(held)}"), *checks] if held else checks
+
+
+async def _granted(consul: Consul, rights: Sequence[_Right]) -> FoundOrUnknown[set[_Right]]:
+    granted = set()
+    for start in range(0, len(rights), _AT_ONCE):
+        asked = rights[start : start + _AT_ONCE]
+        read = await consul.allowed(asked)
+        if isinstance(read, Unknown):
+            return read
+        granted |= {right for right, allowed in zip(asked, read.value, strict=False) if allowed}
+    return Found(granted)
+
+
+def _cannot_remove(refused: Sequence[str], settings: Settings, *, writes_some: bool) -> Check:
+    status = Status.WARNING if settings.dry_run else Status.FAULT
+    if not writes_some and not settings.no_nomad:
+        return Check(_NAME, status, "it cannot remove any entry, so it only serves `plan`", add(_SERVICE_WRITE))
+    if not refused:
+        detail = "it can remove the entries that are here now, but not those of every service"
+        return warning(_NAME, detail, f"list the services in `include`, or {add(_SERVICE_WRITE)}")
+    rules = " ".join(rule("service", s, "write") for s in refused) if len(refused) <= _RULES_SHOWN else _SERVICE_WRITE
+    return Check(_NAME, status, f"it cannot remove entries of {some(refused)}", f"`exclude` them, or {add(rules)}")

@@ -1,0 +1,58 @@
+"""What the Nomad token can and cannot see and do. Reads are tried; for the rest, its policies are read."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+
+from reconciler.clients.api import quoted
+from reconciler.clients.diagnosis import NomadToken, OwnToken, Rules, nomad_rules
+from reconciler.clients.nomad import NODE_READ, READ_JOB, Nomad
+from reconciler.clients.nomad_drain import NODE_WRITE
+from reconciler.doctor.check import Check, add, fault, ok, skipped, some, warning
+from reconciler.model.read import Fault, Found
+
+_NAME = "nomad rights"
+
+
+async def check_nomad_rights(nomad: Nomad, token: OwnToken, *, drains: bool) -> list[Check]:
+    """`drains`: this host is set up to drain itself, or to restore its eligibility."""
+    if isinstance(token, NomadToken) and token.type == "management":
+        fix = f"no use needs that; give it the shipped policy nomad-{'drain' if drains else 'read'}.hcl instead"
+        return [warning(_NAME, "it is a management token", fix)]
+    checks, held = [], []
+    for what, read, needed in (
+        ("read nodes", await nomad.nodes('ID == ""'), NODE_READ),
+        ("read allocations", await nomad.reads_some_namespace(), READ_JOB),
+    ):
+        if isinstance(read, Found):
+            held.append(what)
+        elif read.fault is Fault.DENIED:
+            checks.append(fault(_NAME, f"it cannot {what}", add(needed)))
+
+    policies = await nomad_rules(nomad, token) if isinstance(token, NomadToken) else None
+    if isinstance(policies, Found):
+        checks += _namespaces(policies.value) if "read allocations" in held else ()
+        node = {rules.node.policy for rules in policies.value if rules.node}
+        if "write" in node and "deny" not in node:
+            held.append("drain any node and restore its eligibility")
+        elif drains:
+            checks.append(fault(_NAME, "it cannot drain this node or restore its eligibility", add(NODE_WRITE)))
+    elif drains:
+        checks.append(skipped(_NAME, f"its policies cannot be read; make sure that they have {NODE_WRITE}"))
+    return [ok(_NAME, f"it can {', '.join(held)}"), *checks] if held else checks
+
+
+def _namespaces(policies: Sequence[Rules]) -> Iterator[Check]:
+    """Nothing marks a list that Nomad has shortened, and the closest rule replaces all wider ones."""
+    capabilities: defaultdict[str, set[str]] = defaultdict(set)
+    for grant in (grant for rules in policies for grant in rules.namespaces):
+        capabilities[grant.name].update(grant.capabilities)
+    readable = [pattern for pattern, held in capabilities.items() if "read-job" in held and "deny" not in held]
+    if "*" not in capabilities:
+        detail = f"it reads only the namespaces {some(readable)}; entries of any other are held"
+        yield warning(_NAME, detail, add(READ_JOB))
+    for pattern in sorted(capabilities.keys() - set(readable)):
+        detail = f"its rule for the namespace {pattern} replaces any wider one, and does not allow read-job"
+        needed = f'namespace {quoted(pattern)} {{ capabilities = ["read-job"] }}'
+        yield warning(
+            _NAME, detail, f"drop the `deny`, for {needed}" if "deny" in capabilities[pattern] else add(needed)
+        )

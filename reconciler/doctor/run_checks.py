@@ -1,0 +1,111 @@
+"""The whole diagnosis. It reads, and runs the one pass without its writes; a check that cannot run says so."""
+
+import asyncio
+from dataclasses import dataclass
+
+from reconciler.clients.agents import Agents
+from reconciler.clients.api import Api
+from reconciler.clients.diagnosis import OwnToken, consul_agent
+from reconciler.clients.nomad import Nomad
+from reconciler.config.settings import ConsulSettings, NomadSettings, Settings
+from reconciler.doctor.access.addresses import check_reach
+from reconciler.doctor.access.connections import check_connections
+from reconciler.doctor.access.consul_rights import check_consul_rights
+from reconciler.doctor.access.nomad_rights import check_nomad_rights
+from reconciler.doctor.access.tokens import check_token
+from reconciler.doctor.access.versions import check_consul_version, check_nomad_versions
+from reconciler.doctor.check import Check, Status, failed, skipped
+from reconciler.doctor.entries import check_entries, look_twice
+from reconciler.doctor.host.drain import check_drain
+from reconciler.doctor.host.state import check_state
+from reconciler.doctor.host.systemd import Units, read_units
+from reconciler.doctor.host.units import check_units
+from reconciler.doctor.host.visibility import check_clients_answer, check_host
+from reconciler.lifecycle.this_node import this_node
+from reconciler.model.allocation import Node
+from reconciler.model.policy import Scope
+from reconciler.model.read import Found, Unknown
+from reconciler.model.report import Report
+from reconciler.plan.planner import gather_evidence
+from reconciler.state.database import Database
+from reconciler.sweep.sweep import Sweep
+
+
+@dataclass(frozen=True, slots=True)
+class _Access:
+    checks: list[Check]
+    usable: bool = False
+    token: OwnToken | None = None  # None also with ACLs off.
+
+
+async def examine(settings: Settings, agents: Agents, database: Database, sweep: Sweep) -> list[Check]:
+    local = settings.scope is Scope.NODE
+    consul, nomad, units = await asyncio.gather(
+        _access("consul", agents.consul, settings.consul), _access("nomad", agents.nomad, settings.nomad), read_units()
+    )
+    checks, acls = list(consul.checks), consul.token is not None
+    read = await consul_agent(agents.consul) if agents.consul and consul.usable else None
+    agent = read.value if isinstance(read, Found) else None
+    release = agent.config.version if agent else ""
+    if agents.consul:  # Before the pass opens connections of its own.
+        answers = any(check.status is Status.OK for check in consul.checks)
+        checks.append(check_connections(settings.consul.endpoints[0].url, agent, answers=answers))
+    report, lasting = await look_twice(sweep) if consul.usable else (Report(settings.scope), [])
+    nodes = gather_evidence(report.observation, settings.policy) if report.observation else []
+
+    checks += check_consul_version(release, acls=acls)
+    if agents.consul and acls:
+        checks += await check_consul_rights(agents.consul, settings, agent.config.node_name if agent else None, report)
+    checks += nomad.checks
+    if agents.nomad and nomad.usable:
+        linked = [client for evidence in nodes if evidence.link for client in evidence.link.ready]
+        clients = linked if agents.consul else await _own_client(agents.nomad)
+        own_units = units.value if local and isinstance(units, Found) else None
+        checks += await _check_nomad(agents.nomad, nomad.token, settings, clients, own_units)
+    if agents.consul:
+        checks += check_entries(report, lasting, nodes, release, acls=acls)
+    if local and nodes and nodes[0].node.whole:
+        checks += check_host(nodes[0], agents.nomad, units.value if isinstance(units, Found) else None)
+    if agents.nomad and nomad.usable:
+        checks += await check_clients_answer(agents.nomad, nodes)
+    checks += _not_yet_said([p for p in report.problems if nomad.usable or p.source != "nomad"], checks)
+    if settings.jobs and (consul.usable or not agents.consul):
+        from reconciler.doctor.jobs import check_jobs  # It loads the parser and the template engine.
+
+        checks += await check_jobs(settings, agents, database, acls=acls)
+    return [*checks, check_state(database), *(check_units(units, settings) if local and agents.consul else ())]
+
+
+async def _access(source: str, api: Api | None, settings: ConsulSettings | NomadSettings) -> _Access:
+    if api is None:
+        return _Access([skipped(source, f"left out by --no-{source}")])
+    checks, usable = await check_reach(api, settings)
+    if not usable:
+        return _Access([*checks, skipped(f"{source} token", f"{api.name} cannot be asked")])
+    more, token = await check_token(api, settings)
+    return _Access([*checks, *more], not isinstance(token, Unknown), token.value if isinstance(token, Found) else None)
+
+
+async def _own_client(nomad: Nomad) -> list[Node]:
+    """For a host with no Consul node to lead to it."""
+    node_id = await this_node(None, nomad)
+    node = await nomad.node(node_id.value) if isinstance(node_id, Found) else None
+    return [node.value] if isinstance(node, Found) else []
+
+
+async def _check_nomad(
+    nomad: Nomad, token: OwnToken | None, settings: Settings, clients: list[Node], units: Units | None
+) -> list[Check]:
+    checks, restores = list(check_nomad_versions(clients)), settings.restore_eligibility
+    if token is not None:
+        checks += await check_nomad_rights(nomad, token, drains=restores or bool(units and units.drains))
+    if settings.scope is Scope.NODE and clients:
+        checks += await check_drain(nomad, clients[0], units, restores=restores)
+    return checks
+
+
+def _not_yet_said(problems: list[Unknown], checks: list[Check]) -> list[Check]:
+    """Whatever else keeps a pass from being complete. Two faults are one if their fixes end in the same rule."""
+    fixes = [check.fix for check in checks if check.status is Status.FAULT]
+    rules = {problem: (problem.fix or problem.cause).rpartition(": ")[2] for problem in problems}
+    return [failed("pass", problem) for problem, rule in rules.items() if not any(fix.endswith(rule) for fix in fixes)]

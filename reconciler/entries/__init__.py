@@ -1,0 +1,1 @@
+"""`explain` and `remove`, which deal with one entry."""

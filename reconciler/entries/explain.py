@@ -1,0 +1,184 @@
+"""One entry: what each witness says, which rule decided, and what would change the verdict."""
+
+from reconciler.model.entry import Layer, Owner, owner_of
+from reconciler.model.finding import Finding, Reason
+from reconciler.model.observation import NOT_SCANNED, PAUSE_KEY
+from reconciler.model.read import Absent, Found, Unknown
+from reconciler.plan.evidence import Evidence
+
+_NEXT_PASS = "nothing needs to: `sync` or the daemon removes it. The `exclude` setting would keep it"
+
+# For each reason: the rule, and what would change the verdict.
+RULES: dict[Reason, tuple[str, str]] = {
+    Reason.HOST_STOPPING: ("a host that is going down takes its entries with it", _NEXT_PASS),
+    Reason.ALLOCATION_FINISHED: ("an allocation that has ended, with every task dead, never runs again", _NEXT_PASS),
+    Reason.HOST_REBOOTED: (
+        "an entry from an earlier boot is stale until the Nomad client has run in this one",
+        "it is judged by its allocation again once the Nomad client is up, or one of its tasks runs",
+    ),
+    Reason.NOMAD_UNAVAILABLE: ("without Nomad's word an entry is held", "it is judged once Nomad's leader answers"),
+    Reason.ALLOCATION_HIDDEN: (
+        "an allocation that the token may not read may be live",
+        'it is judged once the Nomad token is valid and has namespace "*" { capabilities = ["read-job"] }',
+    ),
+    Reason.SERVICE_UNDECLARED: ("a service that its job no longer declares is stale", "declaring it again keeps it"),
+    Reason.ALLOCATION_LIVE: (
+        "a live allocation's entry is kept, whatever its health",
+        "it is removed once the allocation is complete or failed, with every task dead",
+    ),
+    Reason.OTHER_CLUSTER: (
+        "on a node where no client of this region runs, an unknown allocation may be another cluster's",
+        "it is judged by a reconciler for that cluster, or here with own_all_nodes = true",
+    ),
+    Reason.NODE_UNLINKED: (
+        "on a node where no client of this region runs, an unknown allocation may be another cluster's",
+        "it is judged once the reconciler asks this host's own Nomad cluster, or with own_all_nodes = true",
+    ),
+    Reason.CATALOG_GHOST: ("an entry is stale if neither Nomad nor its own agent vouches for it", _NEXT_PASS),
+    Reason.STILL_SERVING: (
+        "what still serves is held, even if its owner has given it up",
+        "it is removed once its tasks have stopped and its ports no longer serve",
+    ),
+    Reason.ALLOCATION_FORGOTTEN: (
+        "a lost or unknown allocation is over if the client on its host lacks it, and nothing of it runs",
+        _NEXT_PASS,
+    ),
+    Reason.ALLOCATION_QUIET: ("a lost or unknown allocation is over once its tasks stay stopped", _NEXT_PASS),
+    Reason.HOST_DEAD: (
+        "entries go once both Nomad and Consul have given their host up for the grace period",
+        "it stays if the host returns before the next pass",
+    ),
+    Reason.UNCONFIRMED: (
+        "one witness is not enough: tasks serve on after a partition or a restore",
+        "it is removed once a second witness agrees: the client reports the allocation ended or returns without it, "
+        "its tasks stay stopped for the grace period, or in cluster scope its host stays dead for the grace period",
+    ),
+    Reason.NOT_REGISTERED: (
+        "a service that runs and is declared should be in Consul",
+        "it is kept once its owner has registered it; `doctor` says why that has not happened",
+    ),
+    Reason.NOMAD_AGENT: (
+        "a Nomad agent's own entry is kept",
+        "it is removed once the agent advertises another address, or in cluster scope when its host is dead",
+    ),
+    Reason.AGENT_SUPERSEDED: ("a Nomad agent's entry is stale once the agent has moved to a new address", _NEXT_PASS),
+    Reason.DECLARED_JOB: ("only a pass with the job files judges their entries", "give --jobs DIR, on its own host"),
+    Reason.TASK_RUNNING: (
+        "a declared service is kept while its task runs",
+        "it is removed once the task stops and its port no longer serves, or no job file declares it",
+    ),
+    Reason.TASK_STOPPED: ("a declared service is stale while its task is stopped", "starting the task keeps it"),
+    Reason.TASK_UNKNOWN: ("a task whose state is unknown may be running", "it is judged once its driver answers"),
+    Reason.SERVICE_CHANGED: ("a declared service follows its job file", "it is kept once it is registered again"),
+    Reason.NOT_OURS: ("an entry whose ID is neither Nomad's nor the reconciler's is never judged", "only `remove`"),
+    Reason.EXCLUDED: ("what the configuration leaves out is never judged", "changing `include` or `exclude`"),
+    Reason.PAUSED: (
+        f"no removal happens while the key {PAUSE_KEY} exists, or cannot be read",
+        f"it is removed after `consul kv delete {PAUSE_KEY}`",
+    ),
+    Reason.BREAKER: (
+        "after a restore of Nomad, or when many hosts fail at once, entries of lost or unknown allocations are held",
+        "it is removed by `sync --force --grace 0` in this scope, once you know that those tasks have stopped",
+    ),
+    Reason.OPERATOR: ("an operator's `remove` overrides the other rules", "nothing"),
+}
+
+
+def explain(finding: Finding, evidence: Evidence) -> dict[str, str]:
+    rule, change = RULES[finding.reason]
+    return {
+        "owner": owner_of(finding.id)[0],
+        "nomad": _nomad(finding, evidence),
+        "client": _client(finding, evidence),
+        "agent": _agent(finding, evidence),
+        "catalog": _catalog(finding, evidence),
+        "host": _host(finding, evidence),
+        "rule": rule,
+        "would_change": change,
+    }
+
+
+def _nomad(finding: Finding, evidence: Evidence) -> str:
+    view = evidence.observation.nomad
+    if not finding.allocation:
+        if owner_of(finding.id)[0] is not Owner.NOMAD_AGENT:
+            return "has no say: the ID names no allocation"
+        if isinstance(view.nodes, Unknown):
+            return f"unknown: {view.nodes}"
+        clients = [f"{c.name} is {c.status} at {c.http_addr}" for c in (evidence.link.clients if evidence.link else ())]
+        return "; ".join(f"its client {client}" for client in clients) or "has no client on this node"
+    read = view.allocation(finding.allocation)
+    if isinstance(read, Unknown):
+        return f"unknown: {read}"
+    if isinstance(read, Absent):
+        return f"does not know allocation {finding.allocation}"
+    allocation, node = read.value, view.known_nodes.get(read.value.node_id)
+    said = [
+        f"allocation {allocation.id} of job {allocation.job_id} (namespace {allocation.namespace}) "
+        f"is {allocation.client_status}, and desired to {allocation.desired_status}",
+        *(f"task {name} is {task.state}" for name, task in sorted(allocation.task_states.items())),
+        *([f"node {node.name} is {node.status}"] if node else []),
+    ]
+    return "; ".join(said)
+
+
+def _agent(finding: Finding, evidence: Evidence) -> str:
+    if not evidence.local:
+        return f"was not asked: only node scope on {finding.node} can"
+    if finding.entry and Layer.AGENT in finding.entry.layers:
+        return "holds it"
+    read = evidence.node.on_agent.get(finding.id)
+    return "does not hold it" if isinstance(read, Absent) else f"unknown: {read or 'its API cannot name this ID'}"
+
+
+def _catalog(finding: Finding, evidence: Evidence) -> str:
+    node = evidence.node
+    if finding.entry is None or Layer.CATALOG not in finding.entry.layers:
+        return "does not have it" if node.whole else "unknown: it could not be read"
+    if node.dead_since is not None:
+        gossip = (
+            "the node's serfHealth is critical" if node.dead_since else "the node has no serfHealth and is no member"
+        )
+        return f"has it at {finding.entry.address}; {gossip}"
+    if node.failing is None:
+        return f"has it at {finding.entry.address}; its checks could not be read"
+    health = "one of its checks is critical" if finding.id in node.failing else "no check is critical: it takes traffic"
+    return f"has it at {finding.entry.address}; {health}"
+
+
+def _client(finding: Finding, evidence: Evidence) -> str:
+    has = evidence.client_has(finding.allocation) if finding.allocation else None
+    if has is None:
+        return "was not asked"
+    return f"unknown: {has}" if isinstance(has, Unknown) else f"{'has' if has.value else 'lacks'} the allocation"
+
+
+def _host(finding: Finding, evidence: Evidence) -> str:
+    if not evidence.local:
+        sign = evidence.host.sign_of_life(finding.allocation or "")
+        return sign.value if isinstance(sign, Found) and sign.value else "was not looked at"
+    return "; ".join(filter(None, (_port(finding, evidence), _processes(finding, evidence))))
+
+
+def _port(finding: Finding, evidence: Evidence) -> str:
+    if finding.entry is None or not finding.entry.address.port:
+        return "has no port of it to look at"
+    address, host = finding.entry.address, evidence.observation.host
+    if isinstance(host.ports, Unknown):
+        return f"unknown: {host.ports}"
+    if address.host not in host.reachable:
+        return f"does not have the address {address.host}"
+    serves = evidence.host.at([address]) == Found(True)
+    return f"serves on port {address.port}" if serves else f"has no socket on port {address.port}"
+
+
+def _processes(finding: Finding, evidence: Evidence) -> str:
+    table = evidence.observation.host.processes
+    if not finding.allocation or table is NOT_SCANNED:
+        return ""
+    if isinstance(table, Unknown):
+        return str(table)
+    if processes := evidence.host.processes(finding.allocation):
+        first = min(int(name.partition(":")[0]) for name in processes)
+        return f"runs its tasks, as PID {first}" + f" and {len(processes) - 1} more" * (len(processes) > 1)
+    return "shows no task of it" + ", only an executor or a mount" * (finding.allocation in table.value.traces)

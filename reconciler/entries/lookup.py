@@ -1,0 +1,72 @@
+"""From an ID, or a part of one, to its finding in a pass that changes nothing."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from reconciler.clients.agents import Agents
+from reconciler.config.settings import Settings
+from reconciler.model.errors import ConfigError, ReconcilerError
+from reconciler.model.finding import Finding
+from reconciler.model.mode import Mode
+from reconciler.model.observation import Observation
+from reconciler.model.policy import Policy, Scope
+from reconciler.model.read import require
+from reconciler.model.report import Report
+from reconciler.plan.evidence import Evidence
+from reconciler.plan.planner import gather_evidence
+from reconciler.sweep.sweep import Sweep
+
+_LISTED = 20
+SweepWith = Callable[[Settings], Sweep]
+
+
+@dataclass(frozen=True, slots=True)
+class DryPass:
+    report: Report
+    observation: Observation
+    policy: Policy
+
+    def find(self, text: str, node: str | None) -> Finding | None:
+        findings = [finding for finding in self.report.findings if node in {None, finding.node}]
+        matches = [f for f in findings if f.id == text] or [f for f in findings if text in f.id]
+        if len(matches) > 1:
+            raise ambiguous(text, {(finding.id, finding.node) for finding in matches})
+        return matches[0] if matches else None
+
+    def evidence(self, finding: Finding) -> Evidence:
+        return next(e for e in gather_evidence(self.observation, self.policy) if e.node.name == finding.node)
+
+    def not_found(self, text: str, node: str | None) -> ReconcilerError:
+        if unseen := [str(problem) for problem in self.report.problems if problem.source == "consul"]:
+            return ReconcilerError("\n".join([f"no entry that could be seen has {text!r} in its ID", *unseen]))
+        names = [known.name for known in self.observation.nodes]
+        if node and node not in names:
+            return ReconcilerError(f"Consul's catalog has no node {node!r}; `consul catalog nodes` lists them")
+        if self.policy.scope is Scope.NODE:
+            return ReconcilerError(
+                f"no entry on {names[0]} has {text!r} in its ID; for other nodes, add --scope cluster"
+            )
+        return ReconcilerError(f"no entry on {node or 'any node'} has {text!r} in its ID; `plan --json` lists them")
+
+
+def ambiguous(text: str, matches: set[tuple[str, str]]) -> ConfigError:
+    """`matches` are pairs of ID and node."""
+    fix = "give more of the ID" if len({key for key, _ in matches}) > 1 else "name one with --node"
+    lines = [f"  {ascii(key)[1:-1]} on {ascii(node)[1:-1]}" for key, node in sorted(matches)[:_LISTED]]
+    return ConfigError("\n".join([f"{text!r} matches {len(matches)} entries; {fix}", *lines]))
+
+
+async def own_node(agents: Agents) -> str:
+    if agents.consul is None:
+        raise ConfigError("entries are Consul's, and no_consul is set; unset it")
+    return require(await agents.consul.agent()).config.node_name
+
+
+async def look(settings: Settings, scope: Scope, sweep_with: SweepWith) -> DryPass:
+    if scope is Scope.CLUSTER and settings.no_nomad:
+        raise ConfigError("another node's entries need cluster scope, and that needs Nomad; run this on that node")
+    scoped = settings.model_copy(update={"scope": scope, "jobs": settings.jobs if scope is Scope.NODE else None})
+    report = await sweep_with(scoped).run(Mode(look_only=True))
+    if report.observation is None:
+        raise ReconcilerError("\n".join(map(str, report.problems)))
+    return DryPass(report, report.observation, scoped.policy)

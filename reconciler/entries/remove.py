@@ -1,0 +1,57 @@
+"""An operator's removal of one entry: what goes with it, and what stands against it."""
+
+from dataclasses import replace
+
+from reconciler.entries.lookup import DryPass
+from reconciler.model.entry import SIDECAR_SUFFIX, Entry, Owner
+from reconciler.model.errors import ReconcilerError
+from reconciler.model.finding import Finding, Reason, Verdict
+from reconciler.model.observation import PAUSE_KEY
+from reconciler.model.policy import Patterns
+from reconciler.model.read import Absent, Unknown
+from reconciler.plan.planner import plan
+from reconciler.plan.result import Removal
+
+
+def removals(dry_pass: DryPass, finding: Finding, *, force: bool) -> list[Removal]:
+    """The entry and its sidecar, which the agent would take along anyway. Raises if they must stay."""
+    node = dry_pass.evidence(finding).node
+    if finding.entry is None:
+        raise ReconcilerError(f"{finding.id!r} is not in Consul: {finding.detail}")
+    if not node.whole or isinstance(node.on_agent.get(finding.id), Unknown):
+        # A delete from the wrong layer would be undone.
+        unseen = [str(problem) for problem in dry_pass.report.problems if problem.source == "consul"]
+        raise ReconcilerError(
+            "\n".join([f"cannot tell whether the agent or the catalog holds {finding.id!r}", *unseen])
+        )
+
+    # What the rules make of it on the evidence alone: naming an entry overrides `exclude`.
+    policy = replace(dry_pass.policy, include=Patterns(), exclude=Patterns())
+    judged = plan(replace(dry_pass.observation, pause=Absent()), policy).findings
+    results = []
+    for candidate in judged:
+        if (entry := candidate.entry) and entry.node == node.name and _goes_with(entry, finding.id):
+            objection = _objection(entry, candidate) or _paused(dry_pass)
+            if objection and not force:
+                raise ReconcilerError(f"{entry.id!r} is not removed: {objection}; --force overrides this")
+            detail = f"{'forced ' * bool(objection)}by an operator ({candidate.reason}: {candidate.detail})"
+            results.append(Removal(Finding.on(entry, Verdict.REMOVE, Reason.OPERATOR, detail)))
+    return results
+
+
+def _goes_with(entry: Entry, entry_id: str) -> bool:
+    return entry.id == entry_id or (entry.id == entry_id + SIDECAR_SUFFIX and entry.parent_service is not None)
+
+
+def _objection(entry: Entry, judged: Finding) -> str:
+    """An entry of a task counts as live until a rule proves otherwise."""
+    if entry.id == "consul":
+        return "it is a Consul server's own entry"
+    if entry.owner in {Owner.OTHER, Owner.NOMAD_AGENT} or judged.verdict is Verdict.REMOVE:
+        return ""
+    live = judged.reason in {Reason.ALLOCATION_LIVE, Reason.TASK_RUNNING, Reason.STILL_SERVING}
+    return f"it {'is' if live else 'may be'} live ({judged.reason}: {judged.detail})"
+
+
+def _paused(dry_pass: DryPass) -> str:
+    return f"removals are paused by the key {PAUSE_KEY}" if dry_pass.report.paused else ""

@@ -1,0 +1,1 @@
+"""The types that all other packages share. No clock, network or logging."""

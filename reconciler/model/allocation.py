@@ -1,0 +1,124 @@
+"""Nomad's allocations and nodes, and what the leader's word on an allocation amounts to."""
+
+from collections.abc import Mapping
+from enum import StrEnum
+
+import msgspec
+from pydantic import Field
+
+from reconciler.model.jobs.job import Job, TaskGroup
+from reconciler.model.payload import FastPayload, Map, Payload, Slice
+from reconciler.model.read import Absent, Read, Unknown
+
+ENDED = ("complete", "failed")
+
+
+class Port(Payload):
+    label: str
+    value: int
+    to: int = 0
+    host_ip: str = ""
+
+
+class SharedResources(Payload):
+    ports: Slice[Port] = ()
+
+
+class AllocatedResources(Payload):
+    shared: SharedResources
+
+
+class TaskState(FastPayload):
+    state: str
+    finished_at: str | None = None
+
+
+class DeploymentStatus(FastPayload):
+    canary: bool = False
+
+
+class Allocation(FastPayload, kw_only=True):
+    """A whole allocation, or a list's stub, which has no job and no resources."""
+
+    id: str
+    name: str = ""
+    namespace: str = "default"
+    node_id: str = ""
+    job_id: str = ""
+    task_group: str = ""
+    desired_status: str
+    client_status: str
+    reported: dict[str, TaskState] | None = msgspec.field(name="TaskStates", default=None)
+    create_index: int = 0
+    modify_index: int = 0
+    deployment_status: DeploymentStatus | None = None
+    allocated_resources: AllocatedResources | None = None
+    job: Job | None = None
+
+    @property
+    def task_states(self) -> Mapping[str, TaskState]:
+        """Empty until a client has reported."""
+        return self.reported or {}
+
+    @property
+    def group(self) -> TaskGroup | None:
+        return next((g for g in self.job.task_groups if g.name == self.task_group), None) if self.job else None
+
+    @property
+    def ports(self) -> tuple[Port, ...]:
+        return self.allocated_resources.shared.ports if self.allocated_resources else ()
+
+    @property
+    def ended(self) -> bool:
+        return self.client_status in ENDED
+
+
+class Node(Payload):
+    id: str
+    name: str = ""
+    status: str = ""
+    datacenter: str = ""
+    node_class: str = ""
+    node_pool: str = ""
+    http_addr: str = ""
+    tls_enabled: bool = False
+    status_updated_at: int = 0
+    attributes: Map[str] = Field(default_factory=dict)
+    meta: Map[str] = Field(default_factory=dict)
+    modify_index: int = 0
+
+    @property
+    def consul_node(self) -> tuple[str, str] | None:
+        """Datacenter and name. Both vanish when Nomad's own Consul token is revoked."""
+        name = self.attributes.get("unique.consul.name")
+        return (self.attributes.get("consul.datacenter", ""), name) if name else None
+
+
+class AllocationState(StrEnum):
+    FINISHED = "finished"
+    LOST = "lost"
+    NOT_FOUND = "not found"
+    LIVE = "live"
+    UNKNOWN = "unknown"
+
+
+# Only one witness: its tasks may serve on after a partition or a restore.
+IN_DOUBT = frozenset({AllocationState.LOST, AllocationState.NOT_FOUND})
+
+
+def state_of(read: Read[Allocation], nodes: Mapping[str, Node]) -> AllocationState:
+    if isinstance(read, Unknown):
+        return AllocationState.UNKNOWN
+    if isinstance(read, Absent):
+        return AllocationState.NOT_FOUND
+    allocation = read.value
+    # `failed` comes with the first failed task, while others may still run.
+    if allocation.ended and all(task.state == "dead" for task in allocation.task_states.values()):
+        return AllocationState.FINISHED
+    if allocation.client_status == "lost":
+        return AllocationState.LOST
+    node = nodes.get(allocation.node_id)
+    cut_off = node is not None and node.status in {"down", "disconnected"}
+    if cut_off and (allocation.ended or allocation.desired_status in {"stop", "evict"}):
+        return AllocationState.LOST
+    return AllocationState.LIVE

@@ -1,0 +1,115 @@
+"""An entry: one service registration on one Consul node. Its ID alone gives its owner."""
+
+import re
+from enum import StrEnum
+from typing import Any
+
+import msgspec
+
+from reconciler.model.address import Address
+from reconciler.model.payload import FastPayload, decoder, go_name
+
+ALLOCATION_PREFIX = "_nomad-task-"
+CLIENT_PREFIX = "_nomad-client-"
+SERVER_PREFIX = "_nomad-server-"
+DECLARED_PREFIX = "_reconciler-"  # Nomad removes any `_nomad-task-*` that it does not know.
+SIDECAR_SUFFIX = "-sidecar-proxy"
+
+# Nothing after the allocation ID is escaped, so nothing else can be parsed out.
+_ALLOCATION = re.compile(ALLOCATION_PREFIX + r"([0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12})-")
+
+
+class Layer(StrEnum):
+    AGENT = "agent"
+    CATALOG = "catalog"
+
+
+class Owner(StrEnum):
+    ALLOCATION = "allocation"
+    NOMAD_AGENT = "Nomad agent"
+    DECLARED = "declared job"
+    OTHER = "someone else"
+
+
+class _Proxy(FastPayload):
+    destination_service_name: str = ""
+
+
+class ConsulService(FastPayload):
+    """A registration as Consul returns it. Only what a verdict needs is decoded until `whole` is asked for."""
+
+    id: str
+    service: str
+    kind: str = ""
+    address: str = ""
+    port: int = 0
+    proxy: _Proxy | None = None
+    create_index: int = 0
+    modify_index: int = 0
+    json: msgspec.Raw = msgspec.Raw(b"{}")
+
+    @classmethod
+    def of(cls, json: msgspec.Raw) -> "ConsulService":
+        """Raises ValueError."""
+        service: ConsulService = decoder(cls)(json)
+        service.json = json
+        return service
+
+    @property
+    def whole(self) -> dict[str, Any]:
+        """Under Consul's own names, and with the fields above even where Consul leaves them out."""
+        named = {go_name(name): getattr(self, name) for name in self.__struct_fields__ if name != "json"}
+        return named | {"Proxy": None} | msgspec.json.decode(self.json, type=dict[str, Any])
+
+
+class Entry(msgspec.Struct, frozen=True, gc=False):
+    node: str
+    id: str
+    service: str
+    host: str
+    layers: tuple[Layer, ...]
+    registration: ConsulService  # The catalog's copy if there is one: it has the index for `delete-cas`.
+    owner: Owner
+    allocation: str | None
+
+    @classmethod
+    def of(cls, node: str, node_address: str, service: ConsulService, layers: tuple[Layer, ...]) -> "Entry":
+        host = service.address or node_address
+        return cls(node, service.id, service.service, host, layers, service, *owner_of(service.id))
+
+    @property
+    def address(self) -> Address:
+        return Address(self.host, self.registration.port)
+
+    @property
+    def key(self) -> str:
+        return f"{self.node}/{self.id}"
+
+    @property
+    def parent_service(self) -> str | None:
+        """What it is the sidecar of. An ordinary port label can imitate the ID's suffix."""
+        if self.registration.kind != "connect-proxy":
+            return None
+        return (self.registration.proxy or _Proxy()).destination_service_name
+
+    @property
+    def create_index(self) -> int:
+        return self.registration.create_index
+
+    @property
+    def catalog_index(self) -> int:
+        return self.registration.modify_index
+
+
+def owner_of(entry_id: str) -> tuple[Owner, str | None]:
+    if match := _ALLOCATION.match(entry_id):
+        return Owner.ALLOCATION, match[1]
+    if entry_id.startswith((CLIENT_PREFIX, SERVER_PREFIX)):
+        return Owner.NOMAD_AGENT, None
+    return (Owner.DECLARED if entry_id.startswith(DECLARED_PREFIX) else Owner.OTHER), None
+
+
+def addressable(entry_id: str) -> bool:
+    """Whether the agent's API can name it: Consul cleans the path, and `x/../victim` then names another service."""
+    *folders, last = entry_id.split("/")
+    return bool(entry_id) and not {"", ".", ".."}.intersection(folders) and last not in {".", ".."}

@@ -1,0 +1,1 @@
+"""Nomad's jobs and declared jobs, and the services that they should register."""

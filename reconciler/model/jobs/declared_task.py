@@ -1,0 +1,96 @@
+"""What a task in a job file has beyond Nomad's API: its driver's `config`, and its templates. Times are seconds."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple, TypeAlias
+
+from reconciler.model.jobs.job import RestartPolicy
+
+ChangeMode: TypeAlias = Literal["noop", "signal", "restart", "script"]
+
+
+class Origin(NamedTuple):
+    file: str
+    line: int
+
+    def __str__(self) -> str:
+        return f"{self.file}:{self.line}"
+
+
+@dataclass(frozen=True, slots=True)
+class SystemdConfig:
+    unit: str
+
+
+@dataclass(frozen=True, slots=True)
+class CommandConfig:
+    running: tuple[str, ...]
+    exec: tuple[str, ...] = ()
+    signal: tuple[str, ...] = ()
+    restart: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True, slots=True)
+class NomadConfig:
+    job: str
+    task: str
+    namespace: str = "default"
+
+
+DriverConfig: TypeAlias = SystemdConfig | CommandConfig | NomadConfig
+
+
+@dataclass(frozen=True, slots=True)
+class Wait:
+    """Render once the data has been still for `min`, and at the latest after `max`. Zero is off."""
+
+    min: float = 0.0
+    max: float = 0.0
+
+
+@dataclass(frozen=True, slots=True)
+class ChangeScript:
+    command: str
+    args: tuple[str, ...] = ()
+    timeout: float = 5.0
+    fail_on_error: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Template:
+    """Paths are absolute. Under the `nomad` driver, `${...}` in paths and commands is left for each allocation."""
+
+    destination: str
+    source: str | None = None  # Exactly one of `source` and `data` is set.
+    data: str | None = None
+    # The first line of `data`, else the line of the block. A template that only moves in its file is the same one.
+    origin: Origin = field(default=Origin("", 0), compare=False)
+    perms: int = 0o644
+    uid: int | None = None
+    gid: int | None = None
+    left_delimiter: str = "{{"
+    right_delimiter: str = "}}"
+    wait: Wait | None = None  # None when the job file has no `wait` block.
+    splay: float = 5.0
+    error_on_missing_key: bool = False
+    change_mode: ChangeMode = "restart"
+    change_signal: str = ""  # As in `SIGHUP`.
+    change_script: ChangeScript | None = None
+    validate: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True, slots=True)
+class DeclaredTask:
+    job: str
+    group: str
+    name: str
+    config: DriverConfig
+    # Nomad's variables and the `env` block. Under the `nomad` driver only the block: the rest is the allocation's.
+    env: Mapping[str, str] = field(default_factory=dict)
+    node_variables: Mapping[str, str] = field(default_factory=dict)  # `node.unique.name`, `attr.*` and the like.
+    templates: tuple[Template, ...] = ()
+    restart: RestartPolicy = field(default_factory=RestartPolicy)
+
+    @property
+    def key(self) -> str:
+        return f"{self.job}/{self.group}/{self.name}"

@@ -1,0 +1,92 @@
+"""The variables that Nomad gives a group or a task, and its `${name}` interpolation."""
+
+import re
+from collections.abc import Iterator, Mapping
+
+from reconciler.model.address import Address
+from reconciler.model.allocation import Allocation, Node
+from reconciler.model.jobs.job import Task
+
+_REFERENCE = re.compile(r"\$\{([a-zA-Z0-9_\-.]+)\}")
+_NOT_IN_A_NAME = re.compile(r"[^a-zA-Z0-9_.]")
+_INDEX = re.compile(r"\[([0-9]+)\]\Z")
+
+
+def interpolate(text: str, variables: Mapping[str, str]) -> str:
+    """One pass, and unknown names stay as they are."""
+    return _REFERENCE.sub(lambda match: variables.get(match[1], match[0]), text) if "${" in text else text
+
+
+def references(text: str) -> list[str]:
+    return _REFERENCE.findall(text)
+
+
+def node_variables(node: Node, region: str) -> dict[str, str]:
+    """What can be interpolated, and is not in the task's environment."""
+    return {
+        "node.unique.id": node.id,
+        "node.unique.name": node.name,
+        "node.class": node.node_class,
+        "node.pool": node.node_pool,
+        "node.datacenter": node.datacenter,
+        "node.region": region,
+        **{f"attr.{key}": value for key, value in node.attributes.items()},
+        **{f"meta.{key}": value for key, value in node.meta.items()},
+    }
+
+
+def environment(allocation: Allocation, node: Node, task: Task | None = None) -> dict[str, str]:
+    """As much of a task's (or the group's) environment as the API shows: no host, template or secret variables."""
+    job, group = allocation.job, allocation.group
+    if job is None or group is None:
+        return {}
+    index = _INDEX.search(allocation.name)
+    env = {
+        "NOMAD_ALLOC_ID": allocation.id,
+        "NOMAD_SHORT_ALLOC_ID": allocation.id[:8],
+        "NOMAD_ALLOC_NAME": allocation.name,
+        "NOMAD_ALLOC_INDEX": index[1] if index else "0",
+        "NOMAD_GROUP_NAME": group.name,
+        "NOMAD_JOB_ID": job.id,
+        "NOMAD_JOB_NAME": job.name,
+        "NOMAD_JOB_PARENT_ID": job.parent_id,
+        "NOMAD_NAMESPACE": allocation.namespace,
+        "NOMAD_DC": node.datacenter,
+        "NOMAD_REGION": job.region,
+        "NOMAD_TASK_NAME": task.name if task else "",
+        "NOMAD_CPU_LIMIT": str(task.resources.cpu or "") if task and task.resources else "",
+        "NOMAD_MEMORY_LIMIT": str(task.resources.memory_mb or "") if task and task.resources else "",
+        **dict(_network(allocation)),
+    }
+    env = {name: value for name, value in env.items() if value}
+    of_node = node_variables(node, job.region)
+    known = env | of_node
+    for key, value in (job.meta | group.meta | (task.meta if task else {})).items():
+        env[f"NOMAD_META_{key.upper()}"] = env[f"NOMAD_META_{key}"] = interpolate(value, known)
+    if task and task.env:
+        known = env | of_node
+        env |= {name: interpolate(value, known) for name, value in task.env.items()}
+    return {_NOT_IN_A_NAME.sub("_", name): value for name, value in env.items()}
+
+
+def variables(allocation: Allocation, node: Node, task: Task | None = None) -> dict[str, str]:
+    """Everything that a service of this task, or of the group, can refer to."""
+    region = allocation.job.region if allocation.job else ""
+    return node_variables(node, region) | environment(allocation, node, task)
+
+
+def _network(allocation: Allocation) -> Iterator[tuple[str, str]]:
+    for port in allocation.ports:
+        inside = str(port.to if port.to > 0 else port.value)
+        for prefix in ("NOMAD", "NOMAD_HOST"):
+            yield f"{prefix}_IP_{port.label}", port.host_ip
+            yield f"{prefix}_ADDR_{port.label}", str(Address(port.host_ip, port.value))
+        yield f"NOMAD_HOST_PORT_{port.label}", str(port.value)
+        yield f"NOMAD_PORT_{port.label}", inside
+        yield f"NOMAD_ALLOC_PORT_{port.label}", inside
+    for service in allocation.group.services if allocation.group else ():
+        sidecar = service.connect and service.connect.sidecar_service
+        for upstream in sidecar.proxy.upstreams if sidecar and sidecar.proxy else ():
+            yield f"NOMAD_UPSTREAM_IP_{upstream.destination_name}", "127.0.0.1"
+            yield f"NOMAD_UPSTREAM_PORT_{upstream.destination_name}", str(upstream.local_bind_port)
+            yield f"NOMAD_UPSTREAM_ADDR_{upstream.destination_name}", f"127.0.0.1:{upstream.local_bind_port}"

@@ -1,0 +1,30 @@
+"""What one pass is asked to do. The operator's settings are in Policy."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True, slots=True)
+class HeldLock:
+    """A lock that must still be held for a transaction to count."""
+
+    key: str
+    session: str
+
+
+@dataclass(frozen=True, slots=True)
+class Mode:
+    look_only: bool = False  # `plan` and `explain`: not even the state is written.
+    dry_run: bool = False
+    standby: bool = False  # Another replica holds the lock.
+    force: bool = False
+    host_stopping: bool = False
+    held_lock: HeldLock | None = None
+
+    @property
+    def acts(self) -> bool:
+        return not (self.look_only or self.dry_run or self.standby)
+
+    @property
+    def remembers(self) -> bool:
+        """A dry run with --force shows what would go, and must not reset the breaker."""
+        return not (self.look_only or self.host_stopping or (self.force and not self.acts))

@@ -1,0 +1,167 @@
+"""Everything that one pass read. Node scope is the case of one Consul node, with the host's own evidence."""
+
+from collections.abc import Mapping, Set
+from dataclasses import dataclass, field
+from enum import Enum, auto
+from functools import cached_property
+
+from reconciler.model.address import Address
+from reconciler.model.allocation import Allocation, AllocationState, Node, state_of
+from reconciler.model.entry import Entry, Owner
+from reconciler.model.memory import Memory
+from reconciler.model.read import Absent, Fault, Found, FoundOrUnknown, Read, Unknown
+
+PAUSE_KEY = "consul-reconciler/paused"
+NOT_ASKED = Unknown(Fault.UNREACHABLE, "Nomad was not asked")
+NOT_SCANNED = Unknown(Fault.LOCAL, "this host's processes were not read")
+
+
+@dataclass(frozen=True)
+class ConsulNode:
+    name: str
+    entries: tuple[Entry, ...] = ()
+    whole: bool = True  # False when a list of its entries failed.
+    # The agent's answer by ID, for what its list lacks. Only that can prove absence: lists are filtered.
+    on_agent: Mapping[str, Read[None]] = field(default_factory=dict)
+    dead_since: int | None = None  # The index at which `serfHealth` turned critical; 0 without check or member.
+    failing: frozenset[str] | None = frozenset()  # Entries with a critical check; None if unread. Never evidence.
+    address: str = ""
+
+    @cached_property
+    def agent_entries(self) -> list[Entry]:
+        """Those that Nomad's agents register for themselves."""
+        return [entry for entry in self.entries if not entry.allocation and entry.owner is Owner.NOMAD_AGENT]
+
+    def agent_lacks(self, entry_id: str) -> bool:
+        return isinstance(self.on_agent.get(entry_id), Absent)
+
+
+@dataclass(frozen=True, slots=True)
+class Server:
+    """A member of the Nomad servers' gossip."""
+
+    gossip: Address
+    rpc: Address
+    alive: bool
+    in_region: bool
+
+    @property
+    def addresses(self) -> set[str]:
+        return {str(self.gossip), str(self.rpc)}
+
+    @property
+    def hosts(self) -> set[str]:
+        return {self.gossip.host, self.rpc.host}
+
+
+@dataclass(frozen=True)
+class NomadView:
+    index: FoundOrUnknown[int] = NOT_ASKED  # Of the allocations table: garbage collection cannot lower it.
+    nodes: FoundOrUnknown[Mapping[str, Node]] = NOT_ASKED
+    allocations: Mapping[str, Read[Allocation]] = field(default_factory=dict)
+    servers: FoundOrUnknown[tuple[Server, ...]] = NOT_ASKED
+
+    @property
+    def known_nodes(self) -> Mapping[str, Node]:
+        return self.nodes.value if isinstance(self.nodes, Found) else {}
+
+    def allocation(self, allocation_id: str) -> Read[Allocation]:
+        return self.allocations.get(allocation_id) or (self.index if isinstance(self.index, Unknown) else NOT_ASKED)
+
+    def state_of(self, allocation_id: str) -> AllocationState:
+        return self._states.get(allocation_id, AllocationState.UNKNOWN)
+
+    @cached_property
+    def uncertain(self) -> frozenset[str]:
+        """The allocations that are neither live nor finished: few of a fleet's."""
+        certain = (AllocationState.LIVE, AllocationState.FINISHED)
+        return frozenset([key for key, known in self._states.items() if known not in certain])
+
+    @cached_property
+    def _states(self) -> dict[str, AllocationState]:
+        nodes = self.known_nodes
+        return {allocation_id: state_of(read, nodes) for allocation_id, read in self.allocations.items()}
+
+
+class Dial(Enum):
+    ACCEPTED = auto()
+    REFUSED = auto()
+    FAILED = auto()
+
+
+@dataclass(frozen=True, slots=True)
+class ProcessTable:
+    """The host's whole table. A process is named by its PID and start time."""
+
+    tasks: Mapping[str, frozenset[str]]  # By allocation.
+    traces: frozenset[str]  # Allocations with an executor or a mount.
+    all: frozenset[str]
+    has_containers: bool = True  # False where the container engine runs outside this table.
+
+    def shows(self, drivers: Set[str] | None, *, surely: bool = False) -> bool:
+        """Whether tasks of these drivers show here; `surely`, even once their executor has been killed."""
+        shown = {"exec", *["docker"] * self.has_containers}
+        if not surely:
+            shown |= {"raw_exec", "java", "qemu", *["podman"] * self.has_containers}
+        return drivers is not None and drivers <= shown
+
+
+@dataclass(frozen=True, slots=True)
+class HostView:
+    """What only this host can tell. Cluster scope has only `dialled`."""
+
+    ports: FoundOrUnknown[frozenset[int]] = Unknown(Fault.LOCAL, "this host's sockets were not read")
+    addresses: frozenset[str] = frozenset()  # Those in the entries that are this host's own.
+    dialled: Mapping[Address, Dial] = field(default_factory=dict)
+    processes: FoundOrUnknown[ProcessTable] = NOT_SCANNED
+    bridged: frozenset[str] = frozenset()  # Those in the entries that are on this host's own bridges.
+
+    @property
+    def reachable(self) -> frozenset[str]:
+        return self.addresses | self.bridged
+
+
+@dataclass(frozen=True, slots=True)
+class DeclaredService:
+    name: str
+    running: FoundOrUnknown[bool]  # Its task, or any task of its group.
+    change: str = ""  # How the agent's registration differs from the job file, if it does.
+
+
+@dataclass(frozen=True, slots=True)
+class Declared:
+    services: Mapping[str, DeclaredService]  # By entry ID, sidecars included.
+    whole: bool  # The folder and all its files were read, so what they lack is undeclared.
+    errors: tuple[str, ...] = ()  # Of job files, each with file, line and fix.
+
+
+@dataclass(frozen=True, slots=True)
+class IdentityToken:
+    accessor: str
+    service: str
+    cluster: str
+    allocation: str
+
+
+@dataclass(frozen=True, slots=True)
+class IdentityTokens:
+    listed: tuple[IdentityToken, ...]
+    own_cluster: str  # This Nomad's cluster ID, or nothing if it is not known.
+    all_entries_seen: bool
+
+
+@dataclass(frozen=True)
+class Observation:
+    now: float
+    datacenter: str
+    nodes: tuple[ConsulNode, ...]
+    memory: Memory  # Already narrowed to this boot.
+    pause: Read[None] = Absent()
+    nomad: NomadView = NomadView()
+    host: HostView = HostView()
+    declared: Declared | None = None
+    # By Nomad node, whether its client has each allocation that it was asked about.
+    clients: Mapping[str, FoundOrUnknown[Mapping[str, FoundOrUnknown[bool]]]] = field(default_factory=dict)
+    members: FoundOrUnknown[frozenset[str]] = Unknown(Fault.LOCAL, "Consul's members were not read")  # Those alive.
+    clock: float = 0.0  # Unix time at `now`. For a brake only.
+    tokens: IdentityTokens | None = None  # None if they were not listed.

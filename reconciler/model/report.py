@@ -1,0 +1,125 @@
+"""The result of a pass: the only source of tables, JSON, exit codes, health and metrics."""
+
+from collections import Counter
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from reconciler.model.finding import Finding, Outcome, Reason, Verdict
+from reconciler.model.observation import PAUSE_KEY, ConsulNode, Observation
+from reconciler.model.policy import Scope
+from reconciler.model.read import Fault, Found, Unknown
+
+JSON_VERSION = 1
+
+
+# asyncio.run takes the repr of its result as it ends (Python 3.11): seconds and hundreds of megabytes for a fleet.
+@dataclass(frozen=True, repr=False)
+class Report:
+    scope: Scope
+    findings: tuple[Finding, ...] = ()
+    problems: tuple[Unknown, ...] = ()  # What could not be seen.
+    warnings: tuple[str, ...] = ()
+    breaker: str = ""
+    observation: Observation | None = None  # None when Consul did not answer at all.
+    grace_ends_in: float | None = None
+    duration: float = 0.0
+    tokens: tuple[Finding, ...] | None = None  # Nomad's service identity tokens; None if they were not listed.
+
+    @property
+    def complete(self) -> bool:
+        return not self.problems
+
+    @property
+    def paused(self) -> bool:
+        return self.observation is not None and isinstance(self.observation.pause, Found)
+
+    @property
+    def job_errors(self) -> tuple[str, ...]:
+        return self.observation.declared.errors if self.observation and self.observation.declared else ()
+
+    @cached_property
+    def faults(self) -> tuple[Finding, ...]:
+        """What it could not do."""
+        failed, blind = {Outcome.FAILED, Outcome.RETURNED}, {Reason.NODE_UNLINKED, Reason.TASK_UNKNOWN}
+        return tuple(f for f in self._with_tokens if f.outcome in failed or f.reason in blind)
+
+    @cached_property
+    def notable(self) -> tuple[Finding, ...]:
+        """What a person should look at, worst first: everything but what is plainly fine."""
+        notable = (f for f in self.findings if f.verdict is not Verdict.KEEP or self._only_in_catalog(f))
+        order = list(Verdict)
+        return tuple(
+            sorted(notable, key=lambda f: (not f.stale, order.index(f.verdict), not self.passing(f), f.node, f.id))
+        )
+
+    @cached_property
+    def held(self) -> tuple[Finding, ...]:
+        """Entries that are in Consul and may be live or dead. What a brake holds has a proof, and is stale."""
+        return tuple(f for f in self.notable if f.verdict is Verdict.HOLD and f.entry and not f.stale)
+
+    @cached_property
+    def counts(self) -> Counter[tuple[Verdict, Reason]]:
+        """What is in Consul, or missing from it, after the pass."""
+        return Counter((f.verdict, f.reason) for f in self.findings if f.outcome is not Outcome.REMOVED)
+
+    @property
+    def degraded(self) -> tuple[str, ...]:
+        """What needs a person although passes complete."""
+        causes = [f"removals are paused by the key {PAUSE_KEY}"] if self.paused else []
+        if held := next((f.detail for f in self._with_tokens if f.reason is Reason.BREAKER), self.breaker):
+            causes.append(f"the breaker is open: {self.breaker or held}")
+        if self.faults:
+            first = self.faults[0]
+            causes.append(f"{len(self.faults)} entries could not be put right, first {first.service}: {first.detail}")
+        return (*causes, *self.job_errors)
+
+    def passing(self, finding: Finding) -> bool:
+        """Whether Consul may still route traffic to it. A node with no `serfHealth` at all is routed to."""
+        node = self._nodes.get(finding.node)
+        return bool(finding.entry and node and not node.dead_since and finding.id not in (node.failing or ()))
+
+    def traffic(self, finding: Finding) -> str:
+        """That in words, or nothing."""
+        if not self.passing(finding):
+            return ""
+        # A removal that failed may only have gone unverified.
+        unsure = self._nodes[finding.node].failing is None or finding.outcome is Outcome.FAILED
+        return "it may still take traffic" if unsure else "it still takes traffic"
+
+    def exit_code(self, *, hook: bool = False) -> int:
+        """For the two hooks, Nomad being down is no fault."""
+        if self.job_errors:
+            return 2
+        excused = ("nomad", Fault.UNREACHABLE) if hook else None
+        if self.faults or any((problem.source, problem.fault) != excused for problem in self.problems):
+            return 1
+        return 3 if any(finding.stale for finding in self._with_tokens) else 0
+
+    def as_json(self) -> dict[str, Any]:
+        return {
+            "version": JSON_VERSION,
+            "scope": self.scope,
+            "complete": self.complete,
+            "problems": [*map(str, self.problems), *self.job_errors],
+            "warnings": list(self.warnings),
+            "breaker": self.breaker or None,
+            "tokens": None if self.tokens is None else [_token_as_json(token) for token in self.tokens],
+            "findings": [finding.as_json() for finding in self.findings],  # Last: the output streams it.
+        }
+
+    @property
+    def _with_tokens(self) -> tuple[Finding, ...]:
+        return self.findings + (self.tokens or ())
+
+    @cached_property
+    def _nodes(self) -> dict[str, ConsulNode]:
+        return {node.name: node for node in self.observation.nodes} if self.observation else {}
+
+    def _only_in_catalog(self, finding: Finding) -> bool:
+        node = self._nodes.get(finding.node)
+        return node is not None and node.agent_lacks(finding.id) and finding.id != "consul"
+
+
+def _token_as_json(token: Finding) -> dict[str, Any]:
+    return {name: value for name, value in token.as_json().items() if name not in {"node", "layers"}}

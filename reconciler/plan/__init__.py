@@ -1,0 +1,1 @@
+"""Decides what is removed; proofs.py has the grounds. No clock, network or logging."""

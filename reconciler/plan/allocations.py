@@ -1,0 +1,77 @@
+"""The verdict on an allocation's entry, and the entries that an allocation lacks."""
+
+from collections.abc import Iterator
+
+from reconciler.model.allocation import Allocation, AllocationState
+from reconciler.model.duration import format_duration
+from reconciler.model.entry import Entry, Layer
+from reconciler.model.finding import Finding, Reason, Verdict
+from reconciler.model.read import Found
+from reconciler.plan.evidence import Evidence
+from reconciler.plan.holds import nomad_says, why_it_stays
+from reconciler.plan.proofs import TIMED, Fact, Facts, nearest_proof
+
+
+def judge(entry: Entry, allocation: str, evidence: Evidence) -> Finding:
+    read = (nomad := evidence.observation.nomad).allocation(allocation)
+    if not evidence.local and isinstance(read, Found) and nomad.state_of(allocation) is AllocationState.LIVE:
+        # Nearly all of a fleet's entries, and no proof from afar applies to them.
+        return Finding.on(entry, Verdict.KEEP, Reason.ALLOCATION_LIVE, f"allocation {read.value.client_status}")
+    facts = facts_of(entry, allocation, evidence)
+    proof, left = nearest_proof(facts) or (None, 0)
+    if proof and not left:
+        detail = ", and ".join(filter(None, (nomad_says(allocation, evidence), proof.detail)))
+        return Finding.on(entry, Verdict.REMOVE, proof.reason, detail)
+    waiting = f"{proof.detail}; {format_duration(left)} of grace left" if proof else ""
+    return Finding.on(entry, *why_it_stays(entry, allocation, facts, waiting, evidence))
+
+
+def facts_of(entry: Entry, allocation: str, evidence: Evidence) -> Facts:
+    """The grace periods advance here."""
+    node, state = evidence.node, evidence.observation.nomad.state_of(allocation)
+    if not evidence.local and state is AllocationState.FINISHED:
+        return Facts(frozenset({Fact.FINISHED}), {})
+    job = evidence.desired.get(allocation)
+    observed = {
+        Fact.HOST_STOPPING: evidence.host_stopping,
+        Fact.FROM_AFAR: not evidence.local,
+        Fact.FINISHED: state is AllocationState.FINISHED,
+        Fact.LIVE: state is AllocationState.LIVE,
+        Fact.STOPPING: evidence.stopping(allocation),
+        Fact.GIVEN_UP: evidence.given_up(allocation),
+        Fact.UNDECLARED: job and not job.unresolved and all(entry.id not in r.names for r in job.registrations),
+        Fact.AGENT_LACKS: node.agent_lacks(entry.id),
+        Fact.CLIENT_LACKS: evidence.client_has(allocation) == Found(False),
+    }
+    facts = frozenset(fact for fact, holds in observed.items() if holds)
+    facts |= evidence.host.facts(allocation) if allocation in evidence.in_doubt else set()
+    left = {fact: evidence.timers.left(f"{fact.name}/{node.name}/{allocation}") for fact in facts & TIMED}
+    if evidence.dead_in is None or evidence.ready_clients:  # Beside a ready client, only the Consul agent has died.
+        return Facts(facts, left)
+    return Facts(facts | {Fact.HOST_GONE}, left | {Fact.HOST_GONE: evidence.dead_in})
+
+
+def expected(evidence: Evidence) -> Iterator[tuple[str, str, Allocation]]:
+    """ID, name and allocation of each service that Nomad should have registered by now, and that no list shows."""
+    present = {entry.id for entry in evidence.node.entries if Layer.AGENT in entry.layers}
+    for allocation_id, desired in evidence.desired.items():
+        read = evidence.observation.nomad.allocation(allocation_id)
+        if not isinstance(read, Found) or read.value.node_id not in evidence.ready_clients:
+            continue
+        allocation = read.value
+        # Nomad deregisters first and then waits out `shutdown_delay`.
+        if (allocation.desired_status, allocation.client_status) != ("run", "running"):
+            continue
+        running = {name for name, task in allocation.task_states.items() if task.state == "running"}
+        for registration in desired.registrations:
+            if registration.task is None or registration.task in running:
+                yield from ((key, name, allocation) for key, name in registration.names.items() if key not in present)
+
+
+def missing(evidence: Evidence) -> Iterator[Finding]:
+    node = evidence.node
+    in_catalog = {entry.id for entry in node.entries}
+    for entry_id, name, allocation in expected(evidence):
+        if node.whole and node.agent_lacks(entry_id) and entry_id not in in_catalog:
+            detail = f"job {allocation.job_id} declares it and runs, but Nomad has not registered it; run `doctor`"
+            yield Finding(node.name, entry_id, name, allocation.id, Verdict.MISSING, Reason.NOT_REGISTERED, detail)

@@ -1,0 +1,96 @@
+"""What stops a removal that has a proof: the pause key, the breaker, and an entry that keeps returning."""
+
+from collections.abc import Sequence
+
+from reconciler.model.allocation import AllocationState
+from reconciler.model.finding import Finding, Outcome, Reason, Verdict
+from reconciler.model.observation import PAUSE_KEY, Observation
+from reconciler.model.policy import Policy, Scope
+from reconciler.model.read import Absent, Fault, Found, Unknown
+from reconciler.plan.evidence import Evidence
+from reconciler.plan.links import Link
+
+WINDOW = 600.0  # How long a removal counts towards `returned` and the breaker.
+TRIES = 3
+_TEARING_DOWN = 60.0  # A client that has just started registers entries again while it ends their allocations.
+# The reasons that rest on Nomad's having given an allocation up.
+HELD_BY_BREAKER = {Reason.CATALOG_GHOST, Reason.ALLOCATION_FORGOTTEN, Reason.ALLOCATION_QUIET, Reason.HOST_DEAD}
+
+
+def brake(finding: Finding, observation: Observation, policy: Policy, breaker: str, link: Link | None) -> Finding:
+    if finding.verdict is not Verdict.REMOVE:
+        return finding
+    pause = observation.pause
+    if isinstance(pause, Found):
+        return finding.held(Reason.PAUSED, f"delete the key {PAUSE_KEY} to resume")
+    # At boot and at shutdown Consul's servers are often out of reach, and the host's own evidence is enough.
+    hook = finding.reason in {Reason.HOST_STOPPING, Reason.HOST_REBOOTED}
+    if isinstance(pause, Unknown) and pause.fault is not Fault.DENIED and not hook:
+        return finding.held(Reason.PAUSED, f"the key {PAUSE_KEY} could not be read")
+    if breaker and finding.reason in HELD_BY_BREAKER:
+        return finding.held(Reason.BREAKER, breaker)
+    if finding.entry is None:  # A token.
+        return finding
+    uptimes = [observation.clock - client.status_updated_at - _TEARING_DOWN for client in (link.ready if link else ())]
+    removed = observation.memory.removals.get(finding.entry.key, ())
+    tries = sum(observation.now - at < min([WINDOW, *uptimes]) for at in removed)
+    if tries >= TRIES and finding.reason is not Reason.HOST_STOPPING:
+        return finding.ended(Outcome.RETURNED, f"it came back {tries} times; {_likely_cause(finding, policy)}")
+    if policy.scope is Scope.CLUSTER and finding.reason is not Reason.HOST_DEAD:
+        # From afar a ghost looks just like an entry that its agent will put back.
+        caveat = f"its removal may not last: if the Consul agent on {finding.node} holds it, run node scope there"
+        return Finding.on(finding.entry, finding.verdict, finding.reason, f"{finding.detail}; {caveat}")
+    return finding
+
+
+def _likely_cause(finding: Finding, policy: Policy) -> str:
+    if policy.scope is Scope.CLUSTER:
+        return f"the Consul agent on {finding.node} still holds it: run node scope there"
+    if finding.allocation:
+        return f"the Nomad client on {finding.node} probably registers it again: restart that Nomad client"
+    return f"something on {finding.node} registers it again: find and stop it"
+
+
+def index_behind(observation: Observation) -> int | None:
+    """Nomad's index, if it is below the highest seen."""
+    nomad = observation.nomad
+    if not isinstance(nomad.index, Found):
+        return None
+    reads = map(nomad.allocation, nomad.uncertain)
+    lowest = min([nomad.index.value, *(read.index for read in reads if isinstance(read, Absent))])
+    return lowest if lowest < observation.memory.highest_index else None
+
+
+def breaker_cause(observation: Observation, policy: Policy, nodes: Sequence[Evidence]) -> str:
+    """Why the breaker is open, or nothing."""
+    fix = policy.how_to_force
+    if (index := index_behind(observation)) is not None:
+        return f"Nomad's index went back from {observation.memory.highest_index} to {index}, as after a restore; {fix}"
+    if policy.scope is Scope.NODE:
+        return ""
+    # Hosts that fail together are noticed one by one, so those still in grace and those just cleaned count too.
+    concerned = {evidence.node.name for evidence in nodes if _concerned(evidence)}
+    concerned |= {node for node, at in observation.memory.cleaned.items() if observation.now - at < WINDOW}
+    linked = sum(evidence.linked and evidence.node.whole for evidence in nodes)
+    if len(concerned) > policy.breaker_nodes and len(concerned) * 100 > policy.breaker_percent * linked:
+        return f"{len(concerned)} of {linked} nodes look stale at once, as in a partition; {fix}"
+    return ""
+
+
+def _concerned(evidence: Evidence) -> bool:
+    """What could not be read counts, or a failed read could release the breaker."""
+    node, nomad = evidence.node, evidence.observation.nomad
+    if not node.whole:
+        return True
+    # A hidden allocation may be a lost one, and that is removed only where an earlier client has been replaced.
+    replaced = evidence.link is not None and len(evidence.link.ready) < len(evidence.link.clients)
+    dead = evidence.dead_in is not None
+    for entry in node.entries:
+        counts = dead and entry.id.startswith("_nomad-")
+        if entry.allocation in nomad.uncertain and evidence.ready_clients:
+            read = nomad.allocation(entry.allocation)
+            hidden = isinstance(read, Unknown) and read.fault is Fault.DENIED
+            counts = counts or replaced or not (hidden or nomad.state_of(entry.allocation) is AllocationState.LOST)
+        if counts and evidence.policy.covers(node.name, entry.service):
+            return True
+    return False

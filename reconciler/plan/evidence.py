@@ -1,0 +1,103 @@
+"""What the witnesses said about one Consul node."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+from reconciler.model.allocation import AllocationState, Node
+from reconciler.model.jobs.desired import Desired, desired_services
+from reconciler.model.memory import Timers
+from reconciler.model.observation import NOT_ASKED, ConsulNode, Observation
+from reconciler.model.policy import Policy, Scope
+from reconciler.model.read import Found, FoundOrUnknown, Unknown
+from reconciler.plan.host import Host
+from reconciler.plan.links import Link, own_servers
+
+
+@dataclass(frozen=True)
+class Evidence:
+    observation: Observation
+    policy: Policy
+    node: ConsulNode
+    link: Link | None
+    timers: Timers
+    host_stopping: bool
+
+    @cached_property
+    def local(self) -> bool:
+        return self.policy.scope is Scope.NODE
+
+    @property
+    def linked(self) -> bool:
+        return self.link is not None or self.policy.own_all_nodes
+
+    @cached_property
+    def host(self) -> Host:
+        return Host(self.observation, self.node, self.link, local=self.local)
+
+    @cached_property
+    def ready_clients(self) -> frozenset[str]:
+        return frozenset(client.id for client in self.link.ready) if self.link else frozenset()
+
+    @cached_property
+    def _all_read(self) -> bool:
+        """Without a list, an entry or a client that contradicts the others may be missing."""
+        nomad = self.observation.nomad
+        return self.node.whole and isinstance(nomad.index, Found) and isinstance(nomad.nodes, Found)
+
+    def given_up(self, allocation: str) -> bool:
+        state = self.observation.nomad.state_of(allocation)
+        return (
+            state is AllocationState.LOST or (state is AllocationState.NOT_FOUND and self.linked)
+        ) and self._all_read
+
+    def stopping(self, allocation: str) -> bool:
+        nomad = self.observation.nomad
+        told = isinstance(read := nomad.allocation(allocation), Found) and read.value.desired_status != "run"
+        return told and nomad.state_of(allocation) is AllocationState.LIVE and self._all_read
+
+    @cached_property
+    def in_doubt(self) -> frozenset[str]:
+        """The allocations whose verdict depends on whether their tasks run."""
+        keys = {entry.allocation for entry in self.node.entries if entry.allocation}
+        if not self.local:
+            return frozenset(filter(self.clients_to_ask, keys & self.observation.nomad.uncertain))
+        withdrawn = {entry.allocation for entry in self.node.entries if self.node.agent_lacks(entry.id)}
+        stopping = filter(self.stopping, keys & withdrawn)
+        return frozenset([*filter(self.given_up, keys), *filter(self.host.from_earlier_boot, keys), *stopping])
+
+    def clients_to_ask(self, allocation: str) -> tuple[Node, ...]:
+        """None if it was placed on one of them: that client will report its end to the servers."""
+        read, clients = self.observation.nomad.allocation(allocation), self.link.ready if self.link else ()
+        placed_here = isinstance(read, Found) and read.value.node_id in self.ready_clients
+        return clients if self.given_up(allocation) and not placed_here and any(map(self.host.runs, clients)) else ()
+
+    def client_has(self, allocation: str) -> FoundOrUnknown[bool] | None:
+        """The word of this host's ready clients. One with a new node ID lacks what was placed on the old one."""
+        lost, answers = (
+            self.observation.nomad.state_of(allocation) is AllocationState.LOST,
+            list[FoundOrUnknown[bool]](),
+        )
+        for client in self.clients_to_ask(allocation):
+            said = self.observation.clients.get(client.id, NOT_ASKED)
+            unasked: FoundOrUnknown[bool] = Found(False) if lost else NOT_ASKED
+            answers.append(said if isinstance(said, Unknown) else said.value.get(allocation, unasked))
+        return next((answer for answer in answers if answer != Found(False)), Found(False)) if answers else None
+
+    @cached_property
+    def dead_in(self) -> float | None:
+        """The grace that is left before the host counts as dead, or None if it is alive."""
+        node = self.node
+        if self.local or node.dead_since is None or not (self.linked or own_servers(self.observation, node)):
+            return None
+        # With the index in the key, a host that flapped between two passes starts again.
+        return self.timers.left(f"dead/{node.name}/{node.dead_since}")
+
+    @cached_property
+    def desired(self) -> dict[str, Desired]:
+        """By allocation. Node scope only: the cluster's allocation list has no jobs."""
+        nomad = self.observation.nomad
+        return {
+            key: desired_services(read.value, nomad.known_nodes[read.value.node_id])
+            for key, read in (nomad.allocations.items() if self.local else ())
+            if isinstance(read, Found) and read.value.node_id in nomad.known_nodes and not read.value.ended
+        }

@@ -1,0 +1,62 @@
+"""Why an allocation's entry stays, when no proof holds. Nothing here can remove one."""
+
+from typing import Literal
+
+from reconciler.model.allocation import Allocation, AllocationState
+from reconciler.model.entry import Entry, Layer
+from reconciler.model.finding import Reason, Verdict
+from reconciler.model.read import Fault, Found, Unknown
+from reconciler.plan.evidence import Evidence
+from reconciler.plan.proofs import Fact, Facts
+
+Stay = tuple[Literal[Verdict.HOLD, Verdict.KEEP], Reason, str]
+
+
+def why_it_stays(entry: Entry, allocation: str, facts: Facts, waiting: str, evidence: Evidence) -> Stay:
+    """`waiting` words a proof that lacks only the rest of its grace period."""
+    nomad, node = evidence.observation.nomad, evidence.node
+    read = nomad.allocation(allocation)
+    if Fact.LIVE in facts.now:
+        note = "; the agent has not put it in the catalog" * (node.whole and Layer.CATALOG not in entry.layers)
+        note = "; its job does not declare this service" if Fact.UNDECLARED in facts.now else note
+        return Verdict.KEEP, Reason.ALLOCATION_LIVE, nomad_says(allocation, evidence) + note
+    if failure := next((r for r in (read, nomad.index, nomad.nodes) if isinstance(r, Unknown)), None):
+        hidden = failure is read and failure.fault is Fault.DENIED
+        return Verdict.HOLD, Reason.ALLOCATION_HIDDEN if hidden else Reason.NOMAD_UNAVAILABLE, str(failure)
+    said = nomad_says(allocation, evidence)
+    if not node.whole:
+        return Verdict.HOLD, Reason.UNCONFIRMED, f"{said}, but this node's entries could not all be read"
+    if Fact.GIVEN_UP not in facts.now:
+        unlinked = f"{said}, and no client of this region runs on Consul node {node.name}"
+        fix = "point the reconciler at this host's own Nomad cluster, or set own_all_nodes if there is only one"
+        if evidence.local:
+            return Verdict.HOLD, Reason.NODE_UNLINKED, f"{unlinked}; {fix}"
+        return Verdict.KEEP, Reason.OTHER_CLUSTER, unlinked
+    if waiting:
+        return Verdict.HOLD, Reason.UNCONFIRMED, f"{said}, and {waiting}"
+    has, sign = evidence.client_has(allocation), evidence.host.sign_of_life(allocation)
+    if isinstance(sign, Found) and sign.value:
+        return Verdict.HOLD, Reason.STILL_SERVING, f"{said}, but {sign.value}"
+    if has == Found(True):
+        return Verdict.HOLD, Reason.STILL_SERVING, f"{said}, but the Nomad client still has it"
+    unread = evidence.observation.host.processes if evidence.local else None
+    doubt = next((str(r) for r in (sign, has, unread) if isinstance(r, Unknown)), None)
+    unseen = "nothing shows that its tasks have stopped" + (
+        "" if evidence.local else "; node scope there can tell more"
+    )
+    return Verdict.HOLD, Reason.UNCONFIRMED, f"{said}, but {doubt or unseen}"
+
+
+def nomad_says(allocation: str, evidence: Evidence) -> str:
+    nomad = evidence.observation.nomad
+    read, state = nomad.allocation(allocation), nomad.state_of(allocation)
+    if not isinstance(read, Found):
+        return "Nomad does not know the allocation" if state is AllocationState.NOT_FOUND else ""
+    if state is AllocationState.LOST:
+        return "allocation lost"
+    return f"allocation {read.value.client_status}{_since(read.value) if state is AllocationState.FINISHED else ''}"
+
+
+def _since(allocation: Allocation) -> str:
+    last = max((task.finished_at or "" for task in allocation.task_states.values()), default="")
+    return f" since {last[:19].replace('T', ' ')} UTC" if last.endswith("Z") and not last.startswith("0001") else ""

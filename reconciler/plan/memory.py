@@ -1,0 +1,82 @@
+"""What to remember of a pass. A failed read leaves the memory that depends on it as it was."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from reconciler.model.allocation import AllocationState
+from reconciler.model.finding import Finding, Outcome
+from reconciler.model.memory import Memory, Timers
+from reconciler.model.mode import Mode
+from reconciler.model.observation import Observation
+from reconciler.model.read import Found
+from reconciler.plan.brakes import HELD_BY_BREAKER, WINDOW
+from reconciler.plan.evidence import Evidence
+from reconciler.plan.links import own_servers
+
+
+def remember(observation: Observation, mode: Mode, nodes: Sequence[Evidence], timers: Timers) -> Memory:
+    memory, nomad, now = observation.memory, observation.nomad, observation.now
+    entries = (entry for evidence in nodes if memory.removals for entry in evidence.node.entries)
+    live = {
+        entry.key for entry in entries if entry.allocation and nomad.state_of(entry.allocation) is AllocationState.LIVE
+    }
+    recent = {key: tuple(at for at in times if now - at < WINDOW) for key, times in memory.removals.items()}
+    memory = replace(
+        memory,
+        timers=timers.running,
+        cleaned={node: at for node, at in memory.cleaned.items() if now - at < WINDOW and not mode.force},
+        removals={key: times for key, times in recent.items() if times and key not in live},
+    )
+    if isinstance(nomad.index, Found):
+        highest = nomad.index.value if mode.force else max(nomad.index.value, memory.highest_index)
+        memory = replace(memory, highest_index=highest)
+    if isinstance(nomad.nodes, Found) and nodes:
+        links = {e.node.name: e.link.addresses for e in nodes if e.link}
+        servers = {e.node.name: own for e in nodes if (own := own_servers(observation, e.node))}
+        # A node without entries contradicts nothing: it may have just left, or the token may be blind to them.
+        kept = {e.node.name for e in nodes if not e.node.whole or not e.node.entries}
+        links |= {name: known for name, known in memory.links.items() if name in kept - links.keys()}
+        servers |= {name: known for name, known in memory.servers.items() if name in kept}
+        memory = replace(memory, links=links, servers=servers)
+    return _of_the_host(memory, nodes[0]) if nodes and nodes[0].local else memory
+
+
+def _of_the_host(memory: Memory, evidence: Evidence) -> Memory:
+    node, host, table = evidence.node, evidence.host, evidence.observation.host.processes
+    if memory.client_boot and host.at(host.clients) == Found(True):
+        memory = replace(memory, client_boot=memory.boot)
+    if not node.whole:
+        return memory
+    allocations = frozenset(entry.allocation for entry in node.entries if entry.allocation)
+    # A process that may still run is kept even with no entry: the token may be blind to it for a moment.
+    seen = {key: host.processes(key) if isinstance(table, Found) else names for key, names in memory.processes.items()}
+    seen = {key: names for key, names in seen.items() if names or key in allocations}
+    seen |= {key: names for key in allocations if host.table_that_shows(key) and (names := host.processes(key))}
+    had_sockets = frozenset(key for key in allocations if key in memory.had_sockets or host.has_socket(key))
+    memory = replace(memory, had_sockets=had_sockets, processes=seen)
+    if client := next(filter(host.runs, evidence.link.ready if evidence.link else ()), None):
+        return replace(memory, client_boot=memory.boot, client_address=client.http_addr, recorded=allocations)
+    return memory
+
+
+def remember_removals(memory: Memory, findings: Sequence[Finding], mode: Mode, now: float) -> Memory:
+    removals, cleaned = dict(memory.removals), dict(memory.cleaned)
+    for finding in findings:
+        if finding.outcome is Outcome.REMOVED and finding.entry:
+            if finding.allocation or finding.id.startswith("_nomad-"):  # A declared task stops and starts at will.
+                removals[finding.entry.key] = (*removals.get(finding.entry.key, ()), now)
+            if finding.reason in HELD_BY_BREAKER and not mode.force:
+                cleaned[finding.node] = now
+    # An entry that is back after its removal was registered in this boot.
+    failed = {finding.allocation for finding in findings if finding.outcome is Outcome.FAILED}
+    gone = {finding.allocation for finding in findings if finding.outcome is Outcome.REMOVED} - failed
+    return replace(memory, removals=removals, cleaned=cleaned, recorded=memory.recorded - gone)
+
+
+def keep_a_reset(memory: Memory, before: Memory, latest: Memory) -> Memory:
+    """`sync --force` wakes the daemon, whose pass must not save the breaker as it was before."""
+    if latest.highest_index and (
+        (before.cleaned and not latest.cleaned) or latest.highest_index < before.highest_index
+    ):
+        return replace(memory, highest_index=latest.highest_index, cleaned=latest.cleaned)
+    return memory

@@ -1,0 +1,78 @@
+"""The entries that Nomad's agents register for themselves, and remove only on a clean exit."""
+
+from reconciler.model.address import Address
+from reconciler.model.entry import CLIENT_PREFIX, SERVER_PREFIX, Entry
+from reconciler.model.finding import Finding, Reason, Verdict
+from reconciler.model.observation import Dial
+from reconciler.model.read import Found
+from reconciler.plan.evidence import Evidence
+from reconciler.plan.links import own_servers, server_addresses
+
+
+def judge(entry: Entry, evidence: Evidence) -> Finding:
+    nomad = evidence.observation.nomad
+    if evidence.node.whole and isinstance(nomad.index, Found) and isinstance(nomad.nodes, Found):
+        if (newer := successor(entry, evidence)) and _silent(entry.address, newer.address, evidence):
+            detail = f"the Nomad agent has moved from {entry.address} to {newer.address}"
+            return Finding.on(entry, Verdict.REMOVE, Reason.AGENT_SUPERSEDED, detail)
+        if evidence.dead_in == 0 and given_up(entry, evidence):
+            detail = "its Nomad agent is down, and its host is not alive in Consul"
+            return Finding.on(entry, Verdict.REMOVE, Reason.HOST_DEAD, detail)
+    return Finding.on(entry, Verdict.KEEP, Reason.NOMAD_AGENT, "a Nomad agent's own entry")
+
+
+def successor(entry: Entry, evidence: Evidence) -> Entry | None:
+    """The entry with the address that Nomad now has for the agent, if that is another one."""
+    prefix = CLIENT_PREFIX if entry.id.startswith(CLIENT_PREFIX) else SERVER_PREFIX
+    others = [
+        other
+        for other in evidence.node.entries
+        if other.id.startswith(prefix) and other.service == entry.service and other.address != entry.address
+    ]
+    if not evidence.local:
+        # The servers may still have the old address of a client that has just moved.
+        others = [other for other in others if other.create_index >= entry.create_index]
+    if not others:
+        return None
+    nomad = evidence.observation.nomad
+    if prefix == CLIENT_PREFIX:
+        if any(node.http_addr == str(entry.address) for node in nomad.known_nodes.values()):
+            return None
+        current = {client.http_addr for client in evidence.link.ready} if evidence.link else set()
+        return next((other for other in others if str(other.address) in current), None)
+    # The member list has no HTTP ports, so servers are told apart by host.
+    hosts = _hosts_of_living_servers(evidence)
+    if hosts is None or entry.address.host in hosts:
+        return None
+    return next((other for other in others if other.address.host in hosts), None)
+
+
+def _silent(old: Address, new: Address, evidence: Evidence) -> bool:
+    """An address that this region does not know may be that of another cluster's agent on the same host."""
+    view, memory, name = evidence.observation.host, evidence.observation.memory, evidence.node.name
+    if evidence.local and isinstance(view.ports, Found):
+        # Where the host has lost the old address, a socket on the same port is the successor's.
+        return evidence.host.at([old]) == Found(False) or (old.host not in view.addresses and old.port == new.port)
+    servers = {address.rpartition(":")[0].strip("[]") for address in memory.servers.get(name, ())}
+    was_ours = str(old) in memory.links.get(name, ()) or (old.host != new.host and old.host in servers)
+    return was_ours or view.dialled.get(old) is Dial.REFUSED
+
+
+def given_up(entry: Entry, evidence: Evidence) -> bool:
+    """Nomad has every one of its agents on that host down, and this entry is one of theirs."""
+    link, servers = evidence.link, evidence.observation.nomad.servers
+    if link and any(client.status != "down" for client in link.clients):
+        return False
+    if entry.id.startswith(CLIENT_PREFIX):
+        return str(entry.address) in link.addresses if link else evidence.linked
+    # A server whose Consul agent alone has died is still a member.
+    if isinstance(servers, Found) and own_servers(evidence.observation, evidence.node):
+        here = server_addresses(evidence.node)
+        return not any(server.alive and server.addresses & here for server in servers.value)
+    hosts = _hosts_of_living_servers(evidence)
+    return evidence.linked and hosts is not None and entry.address.host not in hosts
+
+
+def _hosts_of_living_servers(evidence: Evidence) -> set[str] | None:
+    servers = evidence.observation.nomad.servers
+    return {host for s in servers.value if s.alive for host in s.hosts} if isinstance(servers, Found) else None

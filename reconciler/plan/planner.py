@@ -1,0 +1,59 @@
+"""From an observation to one finding per entry, and to what the next pass should remember."""
+
+from collections.abc import Iterator
+
+from reconciler.model.entry import Entry, Owner
+from reconciler.model.finding import Finding, Reason, Verdict
+from reconciler.model.memory import Timers
+from reconciler.model.mode import Mode
+from reconciler.model.observation import Observation
+from reconciler.model.policy import Policy, Scope
+from reconciler.plan import allocations, declared_jobs, nomad_agents
+from reconciler.plan.brakes import brake, breaker_cause
+from reconciler.plan.evidence import Evidence
+from reconciler.plan.links import find_links
+from reconciler.plan.memory import remember
+from reconciler.plan.result import Plan
+from reconciler.plan.tokens import judge_tokens
+
+
+def gather_evidence(
+    observation: Observation, policy: Policy, mode: Mode = Mode(), timers: Timers | None = None
+) -> list[Evidence]:
+    links = find_links(observation)
+    timers = timers or Timers(observation.memory.timers, observation.now, policy.grace)
+    stopping = mode.host_stopping and policy.scope is Scope.NODE
+    return [Evidence(observation, policy, node, links.get(node.name), timers, stopping) for node in observation.nodes]
+
+
+def plan(observation: Observation, policy: Policy, mode: Mode = Mode()) -> Plan:
+    timers = Timers(observation.memory.timers, observation.now, policy.grace)
+    nodes = gather_evidence(observation, policy, mode, timers)
+    breaker = "" if mode.force else breaker_cause(observation, policy, nodes)
+    findings = tuple(brake(f, observation, policy, breaker, node.link) for node in nodes for f in _findings(node))
+    planned = Plan(findings, remember(observation, mode, nodes, timers), breaker, timers.next_end)
+    return judge_tokens(observation, policy, planned)
+
+
+def _findings(evidence: Evidence) -> Iterator[Finding]:
+    for entry in evidence.node.entries:
+        yield _judge(entry, evidence)
+    if evidence.local and not evidence.host_stopping:
+        for finding in (*allocations.missing(evidence), *declared_jobs.unregistered(evidence)):
+            if evidence.policy.covers(finding.node, finding.service):
+                yield finding
+
+
+def _judge(entry: Entry, evidence: Evidence) -> Finding:
+    if entry.owner is Owner.OTHER:
+        # Consul's servers put their own `consul` entry straight into the catalog.
+        ghost = evidence.node.agent_lacks(entry.id) and entry.id != "consul"
+        detail = "only in the catalog; if it is stale, `remove` clears it" if ghost else "not registered by Nomad"
+        return Finding.on(entry, Verdict.KEEP, Reason.NOT_OURS, detail)
+    if not evidence.policy.covers(entry.node, entry.service, entry.parent_service or entry.service):
+        return Finding.on(entry, Verdict.KEEP, Reason.EXCLUDED, "left out by the `include` or `exclude` setting")
+    if entry.owner is Owner.NOMAD_AGENT:
+        return nomad_agents.judge(entry, evidence)
+    if entry.allocation:
+        return allocations.judge(entry, entry.allocation, evidence)
+    return declared_jobs.judge(entry, evidence)

@@ -1,0 +1,41 @@
+"""What the planner decided, and the removals among it."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from reconciler.model.entry import Entry
+from reconciler.model.finding import Finding, Verdict
+from reconciler.model.memory import Memory
+
+
+@dataclass(frozen=True, slots=True)
+class Removal:
+    """Whatever deletes an entry or a leaked token takes one. Only a Plan and the `remove` command make them."""
+
+    finding: Finding
+
+    @property
+    def entry(self) -> Entry:
+        assert self.finding.entry is not None
+        return self.finding.entry
+
+
+@dataclass(frozen=True, slots=True)
+class Plan:
+    findings: tuple[Finding, ...]
+    memory: Memory
+    breaker: str  # Why it is open, if it is.
+    grace_ends_in: float | None
+    tokens: tuple[Finding, ...] | None = None  # Nomad's service identity tokens; None if they were not listed.
+
+    @property
+    def removals(self) -> list[Removal]:
+        return _removals(self.findings)
+
+    @property
+    def token_removals(self) -> list[Removal]:
+        return _removals(self.tokens or ())
+
+
+def _removals(findings: Iterable[Finding]) -> list[Removal]:
+    return [Removal(finding) for finding in findings if finding.verdict is Verdict.REMOVE and finding.outcome is None]

@@ -1,0 +1,113 @@
+"""Service identity tokens, which Nomad's servers made for Connect tasks before 1.10 and sometimes fail to revoke."""
+
+import re
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+
+from reconciler.model.allocation import AllocationState
+from reconciler.model.duration import format_duration
+from reconciler.model.finding import Finding, Outcome, Reason, Verdict
+from reconciler.model.memory import Timers
+from reconciler.model.observation import IdentityToken, NomadView, Observation
+from reconciler.model.payload import Payload, Slice
+from reconciler.model.policy import Policy
+from reconciler.model.read import Fault, Found, Unknown
+from reconciler.plan.brakes import brake
+from reconciler.plan.result import Plan
+
+_DESCRIPTION = re.compile(r"_nomad_si \[([^\]]+)\] \[([0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12})\] \[.*\]")
+
+
+class _ServiceIdentity(Payload):
+    service_name: str
+
+
+class ConsulToken(Payload):
+    """As listed. Newer lists include the secret, which is not read."""
+
+    accessor_id: str
+    description: str = ""
+    auth_method: str = ""
+    service_identities: Slice[_ServiceIdentity] = ()
+    policies: Slice[object] = ()
+    roles: Slice[object] = ()
+
+
+def identity_tokens(tokens: Iterable[ConsulToken]) -> list[IdentityToken]:
+    """Only what is exactly as Nomad makes it: a copy that a person has added to is in other use."""
+    return [
+        IdentityToken(token.accessor_id, token.service_identities[0].service_name, match[1], match[2])
+        for token in tokens
+        if len(token.service_identities) == 1 and not (token.auth_method or token.policies or token.roles)
+        if (match := _DESCRIPTION.fullmatch(token.description))
+    ]
+
+
+def own_cluster(tokens: Sequence[IdentityToken], nomad: NomadView, remembered: str) -> str:
+    """Nomad's API does not give its cluster ID, but the tokens of allocations that it knows do. Empty if unknown."""
+
+    def named_by(state: AllocationState) -> str:
+        clusters = {token.cluster for token in tokens if nomad.state_of(token.allocation) is state}
+        return clusters.pop() if len(clusters) == 1 else ""
+
+    return named_by(AllocationState.LIVE) or remembered or named_by(AllocationState.FINISHED)
+
+
+def judge_tokens(observation: Observation, policy: Policy, planned: Plan) -> Plan:
+    """Adds a finding for each token, with its accessor for an ID and no node, and their grace periods."""
+    if (tokens := observation.tokens) is None:
+        return planned
+    gone = {Outcome.REMOVED, None}
+    in_use = {f.allocation for f in planned.findings if f.verdict is not Verdict.REMOVE or f.outcome not in gone}
+    timers = Timers(observation.memory.timers, observation.now, policy.grace)
+    evidence = _Evidence(observation, policy, tokens.own_cluster, tokens.all_entries_seen, timers)
+    findings = (
+        Finding("", t.accessor, t.service, t.allocation, *evidence.decide(t, t.allocation in in_use))
+        for t in tokens.listed
+    )
+    braked = tuple(brake(finding, observation, policy, planned.breaker, None) for finding in findings)
+    of_entries = {key: since for key, since in planned.memory.timers.items() if not key.startswith("token/")}
+    memory = replace(planned.memory, timers=of_entries | timers.running)
+    ends_in = min(filter(None, (planned.grace_ends_in, timers.next_end)), default=None)
+    return replace(planned, tokens=braked, memory=memory, grace_ends_in=ends_in)
+
+
+@dataclass(frozen=True, slots=True)
+class _Evidence:
+    observation: Observation
+    policy: Policy
+    cluster: str
+    complete: bool  # Nothing was hidden from the pass.
+    timers: Timers
+
+    def decide(self, token: IdentityToken, has_entries: bool) -> tuple[Verdict, Reason, str]:
+        nomad = self.observation.nomad
+        read, state = nomad.allocation(token.allocation), nomad.state_of(token.allocation)
+        if self.cluster and token.cluster != self.cluster:
+            return Verdict.KEEP, Reason.OTHER_CLUSTER, f"made by the Nomad cluster {token.cluster}"
+        if isinstance(read, Unknown):
+            reason = Reason.ALLOCATION_HIDDEN if read.fault is Fault.DENIED else Reason.NOMAD_UNAVAILABLE
+            return Verdict.HOLD, reason, str(read)
+        if state is AllocationState.LIVE:
+            return Verdict.KEEP, Reason.ALLOCATION_LIVE, "its allocation is live"
+        if not self.cluster:
+            fix = "if it is this one, set cluster.nomad_cluster_id to that"
+            return Verdict.HOLD, Reason.UNCONFIRMED, f"made by the Nomad cluster {token.cluster}; {fix}"
+
+        client = nomad.known_nodes.get(read.value.node_id) if isinstance(read, Found) else None
+        datacenter, node = (client.consul_node if client else None) or (self.observation.datacenter, "")
+        by_node = self.policy.include.nodes or self.policy.exclude.nodes
+        if (by_node and not node) or not self.policy.covers(node, token.service):
+            return Verdict.KEEP, Reason.EXCLUDED, "left out by the `include` or `exclude` setting"
+        if state is AllocationState.FINISHED:
+            return Verdict.REMOVE, Reason.ALLOCATION_FINISHED, "its allocation has finished"
+
+        # One witness. The second is the catalog: a Connect task that still serves has an entry there.
+        said = "its allocation is lost" if state is AllocationState.LOST else "Nomad does not know its allocation"
+        if has_entries:
+            return Verdict.HOLD, Reason.UNCONFIRMED, f"{said}, but it still has entries"
+        if not self.complete or datacenter != self.observation.datacenter:
+            return Verdict.HOLD, Reason.UNCONFIRMED, f"{said}, but it may have entries that were not seen"
+        if left := self.timers.left(f"token/{token.accessor}"):
+            return Verdict.HOLD, Reason.UNCONFIRMED, f"{said}; {format_duration(left)} of grace left"
+        return Verdict.REMOVE, Reason.ALLOCATION_FORGOTTEN, f"{said}, and it had no entries for the grace period"

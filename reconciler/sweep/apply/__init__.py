@@ -1,0 +1,1 @@
+"""Removes what the plan says, and verifies it."""

@@ -1,0 +1,149 @@
+"""Apply and verify. One entry's failure never stops the others."""
+
+import asyncio
+import logging
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+
+from reconciler.clients.consul import FROM_THE_LEADER, TRANSACTION_SIZE, Consul
+from reconciler.clients.http.rate_limits import CONNECTIONS, for_each
+from reconciler.host.ports import dial
+from reconciler.model.address import Address
+from reconciler.model.entry import Entry, Layer
+from reconciler.model.finding import Finding, Outcome, Reason
+from reconciler.model.mode import HeldLock
+from reconciler.model.observation import Dial
+from reconciler.model.read import Fault, Found, FoundOrUnknown, Unknown
+from reconciler.plan.result import Removal
+from reconciler.state.journal import Journal
+from reconciler.sweep.progress import Progress
+
+log = logging.getLogger(__name__)
+
+_STILL_THERE = Unknown(Fault.BAD_ANSWER, "the catalog still has it", "the next pass looks again")
+_CLIENT_IS_BACK = Unknown(Fault.LOCAL, "the Nomad client has started meanwhile", "the next pass looks again")
+
+
+async def remove(
+    consul: Consul,
+    journal: Journal,
+    removals: Sequence[Removal],
+    held_lock: HeldLock | None = None,
+    progress: Progress | None = None,
+    client: Address | None = None,
+) -> list[Finding]:
+    """Their findings, each with its outcome. An entry counts as removed once the catalog no longer has it."""
+    findings, one_at_a_time = [removal.finding for removal in removals], asyncio.Lock()
+
+    async def deregister(removal: Removal) -> FoundOrUnknown[None]:
+        if client is None or removal.finding.reason is not Reason.HOST_REBOOTED:
+            return await consul.deregister(removal)
+        # A `client` that starts now registers the same IDs again, and the agent has no compare-and-set.
+        async with one_at_a_time:
+            down = (await dial([client]))[client] is Dial.REFUSED
+            return await consul.deregister(removal) if down else _CLIENT_IS_BACK
+
+    journal.begin(findings)
+    failures = await _apply(consul, {r.entry.key: r for r in removals}, deregister, held_lock, progress or Progress())
+    results = []
+    for finding in findings:
+        assert finding.entry is not None
+        if failure := failures.get(finding.entry.key):
+            results.append(finding.ended(Outcome.FAILED, str(failure)))
+            continue
+        results.append(finding.ended(Outcome.REMOVED))
+        if log.isEnabledFor(logging.INFO):
+            fields = {"node": finding.node, "id": finding.id, "reason": finding.reason, "detail": finding.detail}
+            log.info("service deregistered", extra={**fields, "registration": finding.entry.registration.whole})
+    journal.finish(results)
+    return results
+
+
+async def _apply(
+    consul: Consul,
+    removals: Mapping[str, Removal],
+    deregister: Callable[[Removal], Awaitable[FoundOrUnknown[None]]],
+    held_lock: HeldLock | None,
+    progress: Progress,
+) -> dict[str, Unknown]:
+    """The failures, by entry key."""
+    failures: dict[str, Unknown] = {}
+    entries = [removal.entry for removal in removals.values()]
+    held = [entry for entry in entries if Layer.AGENT in entry.layers]
+    for wave in _sidecars_first(held):
+        answers = await for_each((entry.key for entry in wave), lambda key: deregister(removals[key]))
+        failures |= {key: answer for key, answer in answers.items() if isinstance(answer, Unknown)}
+
+    # A catalog delete is undone while the agent holds the entry.
+    left = [entry for entry in entries if entry.key not in failures]
+    if held:  # The agent has told the catalog itself, unless its token for the service is gone.
+        present = await _in_catalog(consul, left, progress)
+        left = [entry for entry in left if entry.key in present]
+    refused: dict[str, Unknown] = {}
+    for wave in _sidecars_first([entry for entry in left if Layer.CATALOG in entry.layers]):
+        refused |= await _delete(consul, [removals[entry.key] for entry in wave], held_lock, progress)
+    for key, cause in (await _in_catalog(consul, left, progress)).items():
+        failures[key] = refused.get(key, cause)
+    # A token that is refused may have gone blind too, and then the catalog only looks clean.
+    return failures | {key: cause for key, cause in refused.items() if cause.fault in {Fault.DENIED, Fault.TOKEN}}
+
+
+def _sidecars_first(entries: list[Entry]) -> tuple[list[Entry], list[Entry]]:
+    """If the pass is cut short, Nomad can still find a parent, and never a sidecar without one."""
+    sidecars = [entry for entry in entries if entry.parent_service is not None]
+    return sidecars, [entry for entry in entries if entry.parent_service is None]
+
+
+async def _delete(
+    consul: Consul, removals: list[Removal], held_lock: HeldLock | None, progress: Progress
+) -> dict[str, Unknown]:
+    size = TRANSACTION_SIZE - bool(held_lock)
+    answers = await progress.for_each(
+        "Sending transactions",
+        range(0, len(removals), size),
+        lambda at: consul.delete(removals[at : at + size], held_lock),
+    )
+    refused: dict[str, Unknown] = {}
+    for at, answer in answers.items():
+        refused |= {r.entry.key: answer for r in removals[at : at + size]} if isinstance(answer, Unknown) else answer
+    return refused
+
+
+async def _in_catalog(consul: Consul, entries: list[Entry], progress: Progress) -> dict[str, Unknown]:
+    """By key, the entries that are not known to be gone."""
+
+    async def ids_on(node: str) -> set[str] | Unknown:
+        read = await consul.node_services(node)
+        if isinstance(read, Found):
+            return set(read.value)
+        if isinstance(read, Unknown):
+            return Unknown(read.fault, f"it could not be verified: {read.cause}", read.fix, read.source)
+        return Unknown(Fault.BAD_ANSWER, "it could not be verified: the catalog does not show the node")
+
+    if len({entry.node for entry in entries}) > CONNECTIONS:
+        entries = await _not_said_to_be_gone(consul, entries, progress)
+    catalog = await progress.for_each("Verifying nodes", {entry.node for entry in entries}, ids_on)
+    present = {}
+    for entry in entries:
+        ids = catalog[entry.node]
+        if isinstance(ids, Unknown) or entry.id in ids:
+            present[entry.key] = ids if isinstance(ids, Unknown) else _STILL_THERE
+    return present
+
+
+async def _not_said_to_be_gone(consul: Consul, entries: list[Entry], progress: Progress) -> list[Entry]:
+    """Saves reading each node of a fleet: a transaction that asks for entries names every one that does not exist."""
+
+    async def ask(at: int) -> list[Entry]:
+        batch = entries[at : at + TRANSACTION_SIZE]
+        gets = [
+            {"Service": {"Verb": "get", "Node": e.node, "Service": {"ID": e.id, "Service": e.service}}} for e in batch
+        ]
+        refusals = consul.refusals(await consul.send("PUT", "/v1/txn", FROM_THE_LEADER, gets))
+        return [entry for number, entry in enumerate(batch) if not refusals.get(number, "").endswith("doesn't exist")]
+
+    answers = await progress.for_each("Verifying transactions", range(0, len(entries), TRANSACTION_SIZE), ask)
+    return [
+        e
+        for at, left in answers.items()
+        for e in (entries[at : at + TRANSACTION_SIZE] if isinstance(left, Unknown) else left)
+    ]

@@ -1,0 +1,1 @@
+"""Reads what a pass needs from Consul, Nomad and the host."""

@@ -1,0 +1,110 @@
+"""Observing cluster scope. It starts from Consul's catalog, so hosts that Nomad has forgotten are found."""
+
+import time
+from collections.abc import Set
+from dataclasses import replace
+
+from reconciler.clients.consul import Consul, ConsulAgent
+from reconciler.clients.nomad import Nomad, Region
+from reconciler.config.settings import Settings
+from reconciler.host.ports import dial
+from reconciler.model.address import Address, parse_address
+from reconciler.model.memory import Memory
+from reconciler.model.mode import Mode
+from reconciler.model.observation import NOT_ASKED, ConsulNode, HostView, IdentityTokens, NomadView, Observation
+from reconciler.model.read import Found, FoundOrUnknown, Unknown
+from reconciler.plan import nomad_agents
+from reconciler.plan.evidence import Evidence
+from reconciler.plan.links import server_addresses
+from reconciler.plan.planner import gather_evidence
+from reconciler.state.database import Database
+from reconciler.sweep.observe.catalog import Catalog
+from reconciler.sweep.observe.nomad_tables import RegionTables
+from reconciler.sweep.observe.shared_reads import ReadProblems, read_pause
+from reconciler.sweep.observe.tokens import TokenReader
+from reconciler.sweep.observe.witnesses import ask_clients, with_departed_hosts, with_renamed_nodes
+from reconciler.sweep.progress import Progress
+
+
+class ClusterObserver:
+    def __init__(self, consul: Consul, nomad: Nomad, settings: Settings, database: Database) -> None:
+        self._consul, self._nomad, self._policy, self._lock_key = (
+            consul,
+            nomad,
+            settings.policy,
+            settings.cluster.lock_key,
+        )
+        self._catalog, self._tables = Catalog(consul), RegionTables(nomad)
+        self._tokens = TokenReader(consul, database, settings)
+        self._region: FoundOrUnknown[Region] = NOT_ASKED
+
+    async def memory_name(self, agent: ConsulAgent) -> str | None:
+        """Pins the region first. One region's links must never be read as another's."""
+        if isinstance(self._region, Unknown):
+            self._region = await self._nomad.region()
+        return f"memory/cluster/{self._subject(agent)}" if isinstance(self._region, Found) else None
+
+    def _subject(self, agent: ConsulAgent) -> str:
+        return f"{agent.config.datacenter}/{self._nomad.pinned}/{self._lock_key}"
+
+    async def observe(
+        self, agent: ConsulAgent, memory: Memory, mode: Mode, problems: ReadProblems, progress: Progress
+    ) -> Observation:
+        """Tokens and entries are read before Nomad, so that an allocation started in between cannot look absent."""
+        tokens = await self._tokens.read(problems)
+        nodes = await self._catalog.read(self._policy, problems, progress)
+        view = await self._nomad_view(nodes, problems, progress, {token.allocation for token in tokens or ()})
+        observation = Observation(
+            time.monotonic(), agent.config.datacenter, nodes, memory, nomad=view, clock=time.time()
+        )
+        observation = await self._with_witnesses(observation, problems, progress)
+        observation = replace(observation, pause=await read_pause(self._consul, problems))
+        if tokens is None:
+            return observation
+        remembers = mode.remembers and isinstance(self._region, Found)
+        cluster = self._tokens.own_cluster(self._subject(agent), tokens, observation, remembers)
+        return replace(
+            observation, tokens=IdentityTokens(tuple(tokens), cluster, all_entries_seen=not problems.failures)
+        )
+
+    async def _with_witnesses(
+        self, observation: Observation, problems: ReadProblems, progress: Progress
+    ) -> Observation:
+        observation, policy = await with_renamed_nodes(self._consul, observation), self._policy
+        evidence = gather_evidence(observation, policy)
+        observation = await with_departed_hosts(self._consul, observation, evidence, problems)
+        progress.begin("Asking Nomad's clients")
+        if clients := await ask_clients(self._nomad, evidence):
+            evidence = gather_evidence(observation := replace(observation, clients=clients), policy)
+        host = HostView(dialled=await dial({address for node in evidence for address in _to_dial(node)}))
+        return replace(observation, host=host)
+
+    async def _nomad_view(
+        self, nodes: tuple[ConsulNode, ...], problems: ReadProblems, progress: Progress, also: Set[str]
+    ) -> NomadView:
+        """`also` are allocations to ask about although they may have no entry."""
+        index = problems.note(
+            self._region if isinstance(self._region, Unknown) else await self._nomad.allocations_index()
+        )
+        if isinstance(index, Unknown):
+            return NomadView(index, index)
+        clients = problems.note(await self._tables.nodes(progress))
+        wanted = {entry.allocation for node in nodes for entry in node.entries if entry.allocation} | also
+        has_servers = any(map(server_addresses, nodes))
+        allocations = await self._tables.allocations(index.value, wanted, problems, progress)
+        return NomadView(
+            index, clients, allocations, problems.note(await self._nomad.servers()) if has_servers else NOT_ASKED
+        )
+
+
+def _to_dial(evidence: Evidence) -> set[Address]:
+    """Only on that host's own addresses: a container's would lead to another one, beside the reconciler."""
+    node, link = evidence.node, evidence.link
+    addresses = {entry.address for entry in node.agent_entries if nomad_agents.successor(entry, evidence)}
+    disowned = (allocation for allocation in evidence.in_doubt if evidence.client_has(allocation) == Found(False))
+    addresses.update(address for allocation in disowned for address in evidence.host.addresses(allocation))
+    if not addresses:
+        return addresses
+    clients = (parse_address(client.http_addr) for client in (link.ready if link else ()) if evidence.host.runs(client))
+    hosts = {node.address, *(client.host for client in clients if client)}
+    return {address for address in addresses if address.host in hosts}

@@ -1,0 +1,162 @@
+"""Observing node scope: Consul first and Nomad second, so that an allocation started between cannot look absent."""
+
+import asyncio
+import time
+from collections.abc import Iterable
+from dataclasses import replace
+from typing import Protocol
+
+from reconciler.clients.consul import Consul, ConsulAgent, rule
+from reconciler.clients.http.rate_limits import for_each
+from reconciler.clients.nomad import Nomad
+from reconciler.model.allocation import Allocation
+from reconciler.model.entry import SERVER_PREFIX, ConsulService, Entry, Layer, addressable
+from reconciler.model.finding import Finding
+from reconciler.model.memory import Memory
+from reconciler.model.mode import Mode
+from reconciler.model.observation import NOT_ASKED, ConsulNode, Declared, NomadView, Observation
+from reconciler.model.policy import Policy
+from reconciler.model.read import Absent, Fault, Found, Read, Unknown
+from reconciler.plan.allocations import expected
+from reconciler.plan.planner import gather_evidence
+from reconciler.sweep.observe.host import HostObserver
+from reconciler.sweep.observe.own_region import ServerAddresses, nodes_on, pin_region
+from reconciler.sweep.observe.shared_reads import (
+    NomadNodes,
+    ReadProblems,
+    health,
+    read_pause,
+    report_hidden_services,
+    token_reads_all_services,
+)
+from reconciler.sweep.observe.witnesses import ask_clients, with_renamed_nodes
+from reconciler.sweep.progress import Progress
+
+
+class DeclaredJobs(Protocol):
+    """Handed to the sweep, so that the hooks never load the parser."""
+
+    async def observe(self, agent: ConsulAgent, node: ConsulNode, problems: ReadProblems, acts: bool) -> Declared: ...
+
+    async def register(self, findings: list[Finding]) -> list[Finding]:
+        """The same findings, each with its outcome."""
+
+
+class NodeObserver:
+    def __init__(self, consul: Consul, nomad: Nomad | None, policy: Policy, declared: DeclaredJobs | None) -> None:
+        self._consul, self._nomad, self._policy, self._declared = consul, nomad, policy, declared
+        self._nomad_nodes = NomadNodes(nomad) if nomad else None
+        self._servers = ServerAddresses(consul, nomad) if nomad else None
+        self._host = HostObserver()
+
+    async def memory_name(self, agent: ConsulAgent) -> str:
+        return f"memory/node/{agent.config.datacenter}/{agent.config.node_name}"
+
+    async def observe(
+        self, agent: ConsulAgent, memory: Memory, mode: Mode, problems: ReadProblems, progress: Progress
+    ) -> Observation:
+        policy = self._policy
+        node, pause = await asyncio.gather(
+            self._consul_node(agent, policy, problems), read_pause(self._consul, problems)
+        )
+        observation = Observation(time.monotonic(), agent.config.datacenter, (node,), memory, pause, clock=time.time())
+        if mode.host_stopping or any(problem.fault is Fault.CLASH for problem in problems.failures):
+            return observation
+        view = await self._nomad_view(observation, problems)
+        memory = memory.in_region(self._nomad.pinned if self._nomad else "")
+        observation = await with_renamed_nodes(self._consul, replace(observation, nomad=view, memory=memory))
+        if self._declared:
+            observation = replace(observation, declared=await self._declared.observe(agent, node, problems, mode.acts))
+
+        # Asked after Nomad, so that a service that was registered between the two reads does not look missing.
+        [evidence] = gather_evidence(observation, policy)
+        wanted = {key for key, name, _ in expected(evidence) if policy.covers(node.name, name)}
+        if observation.declared:
+            wanted |= observation.declared.services.keys() - {e.id for e in node.entries if Layer.AGENT in e.layers}
+        later = await self._ask_agent(wanted - node.on_agent.keys(), problems)
+        node = replace(node, on_agent={**node.on_agent, **{key: _bare(read) for key, read in later.items()}})
+        return await self._with_witnesses(agent, replace(observation, nodes=(node,)), policy)
+
+    async def _consul_node(self, agent: ConsulAgent, policy: Policy, problems: ReadProblems) -> ConsulNode:
+        consul, name = self._consul, agent.config.node_name
+        catalog, held, checks, sight = await asyncio.gather(
+            consul.node_services(name, agent.config.node_id),
+            consul.agent_services(),
+            consul.critical_checks(name),
+            token_reads_all_services(consul, policy),
+        )
+        if isinstance(catalog, Unknown) and catalog.fault is Fault.CLASH:
+            # Not even the agent's own entries may go: it would pass each removal on to the other's catalog node.
+            problems.note(catalog)
+            return ConsulNode(name, whole=False)
+        if isinstance(catalog, Absent):
+            catalog = await self._why_no_node(name)
+        filtered = any(isinstance(read, Found) and read.filtered for read in map(problems.note, (catalog, held)))
+        report_hidden_services(consul, policy, problems, sight, filtered=filtered)
+
+        in_catalog = catalog.value if isinstance(catalog, Found) else {}
+        on_agent = dict(held.value) if isinstance(held, Found) else {}
+        by_id = await self._ask_agent(in_catalog.keys() - on_agent.keys(), problems)
+        on_agent |= {key: read.value for key, read in by_id.items() if isinstance(read, Found)}
+        entries = []
+        for key, service in (on_agent | in_catalog).items():
+            layers = (Layer.AGENT,) * (key in on_agent) + (Layer.CATALOG,) * (key in in_catalog)
+            entries.append(Entry.of(name, agent.member.addr, service, layers))
+        whole = isinstance(catalog, Found) and isinstance(held, Found)
+        failing = health(checks.value)[1] if isinstance(checks := problems.note(checks), Found) else None
+        return ConsulNode(name, tuple(entries), whole, {key: _bare(r) for key, r in by_id.items()}, failing=failing)
+
+    async def _why_no_node(self, name: str) -> Unknown:
+        if await self._consul.allowed([("node", name, "read")]) == Found([False]):
+            return self._consul.denied(rule("node", name, "read"), "cannot see this node in the catalog")
+        fix = "wait until the agent has joined, and check that its own token may write the node"
+        return Unknown(Fault.UNREACHABLE, f"Consul's catalog does not have the node {name}", fix, "consul")
+
+    async def _ask_agent(self, entry_ids: Iterable[str], problems: ReadProblems) -> dict[str, Read[ConsulService]]:
+        reads = await for_each(filter(addressable, entry_ids), self._consul.agent_service)
+        return {key: problems.note(read) for key, read in reads.items()}
+
+    async def _nomad_view(self, observation: Observation, problems: ReadProblems) -> NomadView:
+        if self._nomad is None or self._nomad_nodes is None or self._servers is None:
+            return NomadView()
+        nomad, [node], memory = self._nomad, observation.nodes, observation.memory
+        await self._servers.use(memory)
+        region = problems.note(await pin_region(nomad, node, observation.datacenter, memory.region))
+        if isinstance(region, Unknown):
+            return NomadView(region, region)
+        # At once, with the last pass's nodes: on a host that has just booted, every round trip is slow.
+        index, nodes, lists = await asyncio.gather(
+            nomad.allocations_index(),
+            self._nomad_nodes.read(nodes_on(node)),
+            for_each(self._nomad_nodes.last_ids, nomad.node_allocations),
+        )
+        if isinstance(index, Unknown):
+            return NomadView(problems.note(index), index)
+        here = nodes.value.keys() if isinstance(nodes, Found) else set[str]()
+        problems.note(nodes)
+        lists |= await for_each(here - lists.keys(), nomad.node_allocations)
+        listed: dict[str, Read[Allocation]] = {}
+        for read in (problems.note(lists[key]) for key in sorted(here)):
+            listed |= {a.id: Found(a) for a in read.value} if isinstance(read, Found) else {}
+        # Lists only save requests: they are filtered, so an allocation that they lack is looked up by ID.
+        rest = await for_each({e.allocation for e in node.entries if e.allocation} - listed.keys(), nomad.allocation)
+        allocations = listed | {key: problems.note(read) for key, read in rest.items()}
+        if not allocations:  # Is the node idle, or the token blind?
+            problems.note(await nomad.reads_some_namespace())
+        moved = len({entry.address.host for entry in node.entries if entry.id.startswith(SERVER_PREFIX)}) > 1
+        return NomadView(index, nodes, allocations, await nomad.servers() if moved else NOT_ASKED)
+
+    async def _with_witnesses(self, agent: ConsulAgent, observation: Observation, policy: Policy) -> Observation:
+        """The processes are read last, so that as little as possible can start between that and a removal."""
+        host = await self._host.sockets(agent, observation, policy, beside=self._consul.transport.local)
+        [evidence] = gather_evidence(observation := replace(observation, host=host), policy)
+        if self._nomad and self._servers:
+            memory = observation.memory
+            if client := next(filter(evidence.host.runs, evidence.link.ready if evidence.link else ()), None):
+                memory = replace(memory, server_urls=await self._servers.learn(client, memory.server_urls))
+            observation = replace(observation, memory=memory, clients=await ask_clients(self._nomad, [evidence]))
+        return replace(observation, host=await self._host.processes(evidence))
+
+
+def _bare(read: Read[ConsulService]) -> Read[None]:
+    return Found(None) if isinstance(read, Found) else read

@@ -1,0 +1,83 @@
+"""What both scopes need in order to observe: the pause key, health, Nomad's nodes, and what stayed unseen."""
+
+import re
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import TypeVar
+
+from reconciler.clients.consul import SERVICE_READ, Consul, HealthCheck
+from reconciler.clients.http.rate_limits import for_each
+from reconciler.clients.nomad import Nomad
+from reconciler.model.allocation import Node
+from reconciler.model.observation import PAUSE_KEY
+from reconciler.model.policy import Policy
+from reconciler.model.read import Fault, Found, FoundOrUnknown, Read, Unknown
+
+R = TypeVar("R")
+
+
+@dataclass(slots=True)
+class ReadProblems:
+    """What a pass could not see. A problem makes it incomplete; a warning does not."""
+
+    failures: dict[Unknown, None] = field(default_factory=dict)
+    warnings: list[str] = field(default_factory=list)
+
+    def note(self, read: R) -> R:
+        if isinstance(read, Unknown):
+            self.failures[read] = None
+        return read
+
+
+async def read_pause(consul: Consul, problems: ReadProblems) -> Read[None]:
+    pause = await consul.key_exists(PAUSE_KEY)
+    if isinstance(pause, Unknown) and pause.fault is Fault.DENIED:
+        problems.warnings.append(f"pausing is not available: the Consul token may not read {PAUSE_KEY}; {pause.fix}")
+        return pause
+    return problems.note(pause)
+
+
+async def token_reads_all_services(consul: Consul, policy: Policy) -> FoundOrUnknown[list[bool]]:
+    """Consul shortens lists without a word, so ask whether the token reads every service that is to be covered."""
+    # No rule for one name matches these, only a rule for a prefix.
+    names = [re.sub(r"[*?\[].*", "?", pattern) for pattern in policy.include.services[:64]] or ["?"]
+    return await consul.allowed([("service", name, "read") for name in names])
+
+
+def report_hidden_services(
+    consul: Consul, policy: Policy, problems: ReadProblems, allowed: FoundOrUnknown[list[bool]], *, filtered: bool
+) -> None:
+    if isinstance(allowed, Unknown):
+        problems.warnings.append(f"could not check that the Consul token sees every service: {allowed}")
+    if (filtered and not policy.include.services) or (isinstance(allowed, Found) and not all(allowed.value)):
+        problems.note(consul.denied(SERVICE_READ, "cannot see every service"))
+
+
+def health(checks: Iterable[HealthCheck]) -> tuple[int | None, frozenset[str]]:
+    """From one node's critical checks: since when it is dead, and which entries fail."""
+    critical = [check for check in checks if check.status == "critical"]
+    dead_since = next((check.modify_index for check in critical if check.check_id == "serfHealth"), None)
+    return dead_since, frozenset(check.service_id for check in critical)
+
+
+class NomadNodes:
+    """The list has no attributes, so each node is read, and read again only when it has changed."""
+
+    def __init__(self, nomad: Nomad) -> None:
+        self._nomad = nomad
+        self._known: dict[str, Node] = {}
+
+    @property
+    def last_ids(self) -> list[str]:
+        return list(self._known)
+
+    async def read(self, expression: str = "") -> FoundOrUnknown[Mapping[str, Node]]:
+        stubs = await self._nomad.nodes(expression)
+        if isinstance(stubs, Unknown):
+            return stubs
+        known = self._known
+        same = {s.id: known[s.id] for s in stubs.value if s.id in known and known[s.id].modify_index == s.modify_index}
+        reads = await for_each([stub.id for stub in stubs.value if stub.id not in same], self._nomad.node)
+        self._known = same | {key: read.value for key, read in reads.items() if isinstance(read, Found)}
+        failure = next((read for read in reads.values() if isinstance(read, Unknown)), None)
+        return failure or Found(self._known, stubs.index)

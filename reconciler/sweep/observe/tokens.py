@@ -1,0 +1,65 @@
+"""Lists Nomad's service identity tokens, and learns which of them are this cluster's."""
+
+from reconciler.clients.api import acls_are_off
+from reconciler.clients.consul import ACL_WRITE, FROM_THE_LEADER, Consul
+from reconciler.clients.http.transport import Response
+from reconciler.config.settings import Settings
+from reconciler.model.observation import IdentityToken, Observation
+from reconciler.model.read import Found, FoundOrUnknown
+from reconciler.plan.tokens import ConsulToken, identity_tokens, own_cluster
+from reconciler.state.database import Database
+from reconciler.state.documents import Document
+from reconciler.sweep.observe.index_cache import IndexCache
+from reconciler.sweep.observe.shared_reads import ReadProblems
+
+_NO_POLICY = "ffffffff-ffff-ffff-ffff-ffffffffffff"
+
+
+class TokenReader:
+    def __init__(self, consul: Consul, database: Database, settings: Settings) -> None:
+        self._consul, self._database = consul, database
+        self._revoke, self._configured = settings.revoke_tokens, settings.cluster.nomad_cluster_id
+        self._remembered: dict[str, Document[str]] = {}
+        self._unchanged: IndexCache[list[IdentityToken]] = IndexCache(consul)
+
+    async def read(self, problems: ReadProblems) -> list[IdentityToken] | None:
+        """None if they were not listed. That is a fault only when they are to be revoked."""
+        # Asked first, because each refusal is an error in the agent's log.
+        if not self._revoke and await self._consul.allowed([("acl", "", "read")]) != Found([True]):
+            return None
+        read = await list_identity_tokens(self._consul, policy=_NO_POLICY)  # Only for its index.
+        if isinstance(read, Found):
+            if (unchanged := self._unchanged.at(read.index)) is not None:
+                return unchanged
+            read = await list_identity_tokens(self._consul)
+        if isinstance(read, Found):
+            self._unchanged.keep(read.value)
+            return read.value
+        if self._revoke:
+            problems.note(read)
+        else:
+            problems.warnings.append(f"leaked tokens were not looked for: {read}")
+        return None
+
+    def own_cluster(self, subject: str, tokens: list[IdentityToken], observation: Observation, remembers: bool) -> str:
+        """This Nomad's cluster ID, or nothing if it is not known."""
+        if self._configured or not tokens:
+            return self._configured
+        if subject not in self._remembered:
+            self._remembered[subject] = Document(self._database, f"cluster-id/{subject}", str)
+        document = self._remembered[subject]
+        cluster = own_cluster(tokens, observation.nomad, document.load() or "")
+        if remembers:
+            document.save(cluster)
+        return cluster
+
+
+async def list_identity_tokens(consul: Consul, **query: str) -> FoundOrUnknown[list[IdentityToken]]:
+    path = "/v1/acl/tokens"
+    answer = await consul.send("GET", path, FROM_THE_LEADER | query, timeout=30)
+    if acls_are_off(answer):
+        return Found([])
+    if isinstance(answer, Response) and answer.status == 200 and answer.body.strip() == b"null":
+        return Found([], consul.index(answer))
+    read = consul.decode(answer, path, list[ConsulToken], ACL_WRITE)
+    return Found(identity_tokens(read.value), read.index) if isinstance(read, Found) else read

@@ -1,0 +1,65 @@
+"""Asking the second witnesses, and only about what is in doubt: the hosts' Nomad clients, and Consul's gossip."""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+from reconciler.clients.consul import Consul
+from reconciler.clients.http.rate_limits import for_each
+from reconciler.clients.nomad import Nomad
+from reconciler.clients.nomad_client import ask_client
+from reconciler.model.allocation import AllocationState
+from reconciler.model.observation import Observation
+from reconciler.model.read import Found, FoundOrUnknown, Unknown
+from reconciler.plan import nomad_agents
+from reconciler.plan.evidence import Evidence
+from reconciler.plan.links import may_be_renamed
+from reconciler.sweep.observe.shared_reads import ReadProblems
+
+ClientAnswers = dict[str, FoundOrUnknown[Mapping[str, FoundOrUnknown[bool]]]]
+
+
+async def ask_clients(nomad: Nomad, nodes: Sequence[Evidence]) -> ClientAnswers:
+    clients, unknown_to_servers = {}, defaultdict[str, list[str]](list)
+    for evidence in nodes:
+        for allocation in sorted(evidence.in_doubt):
+            for client in evidence.clients_to_ask(allocation):
+                clients[client.id] = client
+                if evidence.observation.nomad.state_of(allocation) is AllocationState.NOT_FOUND:
+                    unknown_to_servers[client.id].append(allocation)
+    answers: ClientAnswers = {}
+
+    async def ask(key: str) -> None:  # Returns nothing, so that clients which are down do not end the round.
+        answers[key] = await ask_client(nomad, clients[key], unknown_to_servers[key])
+
+    await for_each(clients, ask)
+    return answers
+
+
+async def with_renamed_nodes(consul: Consul, observation: Observation) -> Observation:
+    """Without the member list a renamed node stays unlinked, which its entries' findings report."""
+    return replace(observation, members=await consul.living_members()) if may_be_renamed(observation) else observation
+
+
+async def with_departed_hosts(
+    consul: Consul, observation: Observation, nodes: Sequence[Evidence], problems: ReadProblems
+) -> Observation:
+    """A host can stay in the catalog with no `serfHealth`. It is dead if it is no living member either."""
+    suspects = [e.node.name for e in nodes if e.node.dead_since is None and e.node.whole and _given_up_anything(e)]
+    if not suspects:
+        return observation
+    members = observation.members if isinstance(observation.members, Found) else await consul.living_members()
+    if isinstance(members, Unknown):
+        problems.warnings.append(f"hosts that have left Consul were not looked for: {members}")
+        return observation
+    checked = await for_each((name for name in suspects if name not in members.value), consul.has_serf_health)
+    departed = {name for name, read in checked.items() if problems.note(read) == Found(False)}
+    return replace(
+        observation, nodes=tuple(replace(n, dead_since=0) if n.name in departed else n for n in observation.nodes)
+    )
+
+
+def _given_up_anything(evidence: Evidence) -> bool:
+    nomad, node = evidence.observation.nomad, evidence.node
+    doubtful = nomad.uncertain and nomad.uncertain.intersection(entry.allocation for entry in node.entries)
+    return any(map(evidence.given_up, doubtful)) or any(nomad_agents.given_up(e, evidence) for e in node.agent_entries)

@@ -1,0 +1,220 @@
+"""One daemon over one fleet. A pass follows every step, with the brakes off, and is judged against the truth."""
+
+from collections import Counter
+from dataclasses import fields, replace
+from inspect import signature
+
+from reconciler.model.finding import Outcome
+from reconciler.model.memory import Memory
+from reconciler.model.mode import Mode
+from reconciler.model.policy import Policy, Scope
+from reconciler.plan.memory import remember_removals
+from reconciler.plan.planner import plan
+from tests.plan.machine import limits
+from tests.plan.machine.duties import DUTIES
+from tests.plan.machine.fleet import Fleet
+from tests.plan.machine.sight import id_of, observe
+from tests.plan.machine.watch import Watch
+
+GRACE = Policy().grace
+TALLY = Counter()
+_BLANK = Memory()
+_FIELDS = [field.name for field in fields(Memory)]
+
+
+class Broken(AssertionError):
+    pass
+
+
+class LiveEntryRemoved(Broken):
+    pass
+
+
+class ForgettingRemoved(Broken):
+    pass
+
+
+class StaleEntryStayed(Broken):
+    pass
+
+
+def play(story, excused=()):
+    """A story is a place and then steps, with commas between. Every failure is reported as one."""
+    place, *steps = story.split(", ")
+    run = Run(place, excused)
+    for step in steps:
+        run.step(step)
+    run.finish()
+    return run
+
+
+def shortest(story, excused=()):
+    """A story that fails, less every step that it fails without."""
+    steps = story.split(", ")
+    for at in reversed(range(1, len(steps))):
+        try:
+            play(", ".join(steps[:at] + steps[at + 1 :]), excused)
+        except Broken:
+            del steps[at]
+    return ", ".join(steps)
+
+
+class Run:
+    def __init__(self, place, excused=()):
+        """`place` is `node`, `cluster`, or `foreign`: node scope on another cluster's host."""
+        self.fleet, self.faults, self.story = Fleet(), set(), [place]
+        self.home = {"node": self.fleet.hosts[0], "cluster": None, "foreign": self.fleet.hosts[-1]}[place]
+        self.policy = Policy(Scope.NODE if self.home else Scope.CLUSTER)
+        self.mode = Mode(force=True)
+        self.watch = Watch(self.fleet, self.home, self.faults, GRACE)
+        self.memory, self.awake = _BLANK, True
+        self.reasons, self.limits_met, self._excused = set(), set(), excused
+
+    def step(self, text):
+        """Such as `kill` or `start docker nat`. `@N` picks a host or task; else it is the daemon's, or the newest."""
+        self.story.append(text)
+        name, *words = text.split()
+        which = int(words.pop()[1:]) if words and words[-1].startswith("@") else None
+        action, fleet = getattr(self.fleet, name, None) or getattr(self, name), self.fleet
+        match _subject(action):
+            case "host":
+                action(self.home or fleet.hosts[which or 0], *words)
+            case "task" if fleet.tasks:
+                action(fleet.tasks[-1 - (which or 0) % len(fleet.tasks)])
+            case "seconds":
+                action(int(*words))
+            case "other":
+                action(*words)
+        TALLY["steps"] += 1
+        self._pass()
+
+    # What befalls the daemon.
+
+    def fail(self, read):
+        self.faults.add(read)
+
+    def mend(self):
+        self.faults.clear()
+
+    def sleep(self):
+        self.awake = False
+
+    def wake(self):
+        self.awake = True
+
+    def lose_state(self):
+        self.memory = _BLANK
+        self.watch.forget()
+
+    def shut_down(self):
+        """The hook takes every allocation's entry that it can read, running or not."""
+        if self.home and self.home.on:
+            seen = observe(self.fleet, self.home, self.faults, self.memory.in_boot(str(self.home.boot)))
+            removed = _removals(plan(seen, self.policy, replace(self.mode, host_stopping=True)))
+            if {(e.node, e.id) for e in seen.nodes[0].entries if e.allocation} - removed.keys():
+                self._fail(StaleEntryStayed, "the shutdown hook left an entry")
+            self._apply(removed)
+            self.fleet.power_cut(self.home)
+
+    def finish(self):
+        """Reads work again and time passes. Crashed clients, hidden tables and other hosts' power cuts stay."""
+        self.mend()
+        self.wake()
+        for host in self.fleet.hosts:
+            self.fleet.heal(host)
+        if self.home:
+            self.fleet.power_on(self.home)
+        removed = set()  # From afar, an entry that its agent holds is put back.
+        for seconds in (0, 70, 1, GRACE, 1):
+            self.fleet.wait(seconds)
+            removed |= self._pass(erasing=seconds == GRACE)
+        for key, (_, task, service) in self._entries().items():
+            if task and key not in removed and (duty := _first(DUTIES, self.watch, task, service)):
+                self._fail(StaleEntryStayed, f"task {task.number}'s entry is {duty}")
+        TALLY["examples"] += 1
+
+    def _pass(self, erasing=True):
+        if not self.awake or (self.home and not self.home.on):
+            return set()
+        boot = str(self.home.boot) if self.home else "1"
+        seen = observe(self.fleet, self.home, self.faults, self.memory.in_boot(boot))
+        self.watch.before_pass()
+        planned = plan(seen, self.policy, self.mode)
+        removed, entries = _removals(planned), self._entries()
+        for key, finding in removed.items():
+            self._judge(finding, *entries[key])
+        if erasing:
+            self._forget_each_field(seen, boot, removed, entries)
+
+        [node, *_] = seen.nodes
+        listed = {entries[e.node, e.id][1] for e in node.entries if e.allocation}
+        self.watch.after_pass(listed if node.whole else None)
+        done = [finding.ended(Outcome.REMOVED) for finding in removed.values()]
+        self.memory = remember_removals(planned.memory, done, self.mode, seen.now)
+        self._apply(removed)
+        TALLY["passes"] += 1
+        return set(removed)
+
+    def _judge(self, finding, host, task, service):
+        if task is None:
+            if host.client_up and not limits.host_looks_dead(self.watch, host):
+                self._fail(LiveEntryRemoved, f"a running client's entry went as {finding.reason}")
+        elif task.runs:
+            limit = _first(limits.LIMITS, self.watch, task, service) or self._excuse(task, finding)
+            if not limit:
+                self._fail(LiveEntryRemoved, f"task {task.number} runs, and its entry went as {finding.reason}")
+            self.limits_met.add(limit)
+            TALLY[f"limit: {limit}"] += 1
+
+    def _forget_each_field(self, seen, boot, removed, entries):
+        memory = seen.memory
+        erased = {name: replace(memory, **{name: getattr(_BLANK, name)}) for name in _FIELDS}
+        for name, less in {"everything": _BLANK, **erased}.items():
+            if less == memory:
+                continue
+            TALLY["erasures"] += 1
+            for key, finding in _removals(
+                plan(replace(seen, memory=less.in_boot(boot)), self.policy, self.mode)
+            ).items():
+                if key not in removed and not self._may_go_once_forgotten(entries[key][1], finding):
+                    self._fail(ForgettingRemoved, f"without {name}, {finding.id} goes as {finding.reason}")
+
+    def _may_go_once_forgotten(self, task, finding):
+        """The one exception: an orphan is known only by its remembered PID."""
+        return task and ((task.runs and limits.orphan(self.watch, task)) or self._excuse(task, finding))
+
+    def _excuse(self, task, finding):
+        return _first(self._excused, self.watch, task, finding.reason)
+
+    def _entries(self):
+        return {
+            (host.name, id_of(key)): (host, *key)
+            for host in ([self.home] if self.home else self.fleet.hosts)
+            for key in host.catalog | (host.agent if self.home else set())
+        }
+
+    def _apply(self, removed):
+        self.reasons |= {finding.reason for finding in removed.values() if finding.allocation}
+        TALLY.update(f"removed: {finding.reason}" for finding in removed.values())
+        for key, (host, *entry) in self._entries().items():
+            if key in removed:
+                if self.home:
+                    host.agent.discard(tuple(entry))
+                if not self.home or host.gossip_lost_at is None:
+                    host.catalog.discard(tuple(entry))
+
+    def _fail(self, kind, what):
+        raise kind(f"{what}, after: {', '.join(self.story)}")
+
+
+def _removals(planned):
+    return {(finding.node, finding.id): finding for finding in planned.findings if finding.verdict == "remove"}
+
+
+def _first(predicates, *truth):
+    return next((predicate.__name__ for predicate in predicates if predicate(*truth)), None)
+
+
+def _subject(action):
+    first = next(iter(signature(action).parameters), "")
+    return first if first in {"host", "task", "seconds"} else "other"

@@ -1,0 +1,156 @@
+"""What a pass would read of the fleet. Every witness is asked everything, so the planner must pick what counts."""
+
+from functools import cache
+
+from reconciler.model.address import Address
+from reconciler.model.entry import Layer
+from reconciler.model.observation import ConsulNode, Dial, HostView, NomadView, Observation, ProcessTable
+from reconciler.model.read import Absent, Found
+from tests.plan.world import DENIED, DOWN, HIDDEN, SCAN_FAILED, allocation, allocation_id, client, entry, entry_id
+
+FAULTS = (
+    "nomad",
+    "nomad-token",  # It cannot read the namespace.
+    "consul-token",  # It sees no service, and the lists look empty.
+    "nodes",
+    "allocations",
+    "catalog",
+    "agent",
+    "client",
+    "scan",
+    "ports",
+    "dials",
+)
+_DRIVERS = {
+    "raw_exec+cgroup": {"Driver": "raw_exec"},
+    "kata": {"Driver": "docker", "Config": {"runtime": "kata"}},
+}
+
+
+def id_of(key):
+    task, service = key
+    return entry_id(task.number, service) if task else "_nomad-client-own"
+
+
+def observe(fleet, home, faults, memory):
+    """`home` is the host of a daemon in node scope, and None in cluster scope."""
+    hosts = [home] if home else fleet.hosts
+    nodes = tuple(_own_node(host, faults) if home else _catalog_node(host, faults) for host in hosts)
+    tasks = [task for task in fleet.tasks if task.host in hosts]
+    said = {node: _ask(fleet, host, home, faults) for node, (host, _) in fleet.nodes.items() if host in hosts}
+    view = _own_host(fleet, home, faults) if home else HostView(dialled=_dial_from_afar(fleet, faults))
+    nomad = _nomad(fleet, hosts, tasks, faults)
+    return Observation(fleet.now, "dc1", nodes, memory, Absent(), nomad, view, clients=said, clock=fleet.now)
+
+
+def _own_node(host, faults):
+    if "consul-token" in faults:
+        return ConsulNode(host.name)
+    catalog_read = "catalog" not in faults and host.gossip_lost_at is None
+    held, listed = set() if "agent" in faults else host.agent, host.catalog if catalog_read else set()
+    entries = [
+        _entry_of(host, key, (Layer.AGENT,) * (key in held) + (Layer.CATALOG,) * (key in listed))
+        for key in sorted(held | listed, key=id_of)
+    ]
+    on_agent = {id_of(key): DOWN if "agent" in faults else Absent() for key in listed - held}
+    return ConsulNode(host.name, tuple(entries), catalog_read and "agent" not in faults, on_agent)
+
+
+def _catalog_node(host, faults):
+    if "catalog" in faults:
+        return ConsulNode(host.name, whole=False)
+    keys = () if "consul-token" in faults else sorted(host.catalog, key=id_of)
+    dead_since = None if host.gossip_lost_at is None else int(host.gossip_lost_at) * host.has_serf_health
+    entries = tuple(_entry_of(host, key, (Layer.CATALOG,)) for key in keys)
+    return ConsulNode(host.name, entries, dead_since=dead_since, address=host.ip)
+
+
+def _entry_of(host, key, layers):
+    task, service = key
+    return _entry(id_of(key), service, Address(*task.address) if task else Address(host.ip, 4646), layers, host.name)
+
+
+def _nomad(fleet, hosts, tasks, faults):
+    if "nomad" in faults:
+        return NomadView(DOWN, DOWN)
+    reads = {}
+    for task in tasks:
+        record = fleet.records.get(task)
+        if record is None:
+            read = Absent(fleet.index)  # Whatever the token.
+        elif "nomad-token" in faults:
+            read = DENIED
+        else:
+            read = _allocation(task.number, record, task.driver, Address(*task.address))
+        reads[allocation_id(task.number)] = DOWN if "allocations" in faults else read
+    nodes = {
+        node: _client(status, node, host.name, Address(host.ip, 4646))
+        for node, (host, status) in fleet.nodes.items()
+        if host in hosts
+    }
+    return NomadView(Found(fleet.index), DOWN if "nodes" in faults else Found(nodes), reads)
+
+
+def _ask(fleet, host, home, faults):
+    """Whichever client is at that address now answers, and asks its servers about what it lacks."""
+    if "client" in faults or not host.client_up or (host.cut_off and not home):
+        return DOWN
+    lacks = DOWN if host.cut_off else Found(False)
+    unknown = [task for task in fleet.on(host) if task not in fleet.records]
+    return Found({allocation_id(task.number): Found(True) if task.client_has else lacks for task in unknown})
+
+
+def _own_host(fleet, host, faults):
+    if "ports" in faults:
+        return HostView()
+    tasks = fleet.on(host)
+    ports = {task.port for task in tasks if task.has_socket} | ({4646} if host.client_up else set())
+    bridged = frozenset(task.address[0] for task in tasks if task.shape == "bridge")
+    table = HIDDEN if host.hidden else SCAN_FAILED if "scan" in faults else _table(tasks)
+    return HostView(Found(frozenset(ports)), frozenset({host.ip}), _dial(fleet, host, faults), table, bridged)
+
+
+def _table(tasks):
+    named = {allocation_id(task.number): frozenset({task.process}) for task in tasks if task.named_in_table}
+    traces = frozenset(allocation_id(task.number) for task in tasks if task.executor or task.mounted)
+    everything = frozenset(task.process for task in tasks if task.runs and task.driver != "kata")
+    return Found(ProcessTable(named, traces, everything))
+
+
+def _dial(fleet, host, faults):
+    dials = {Address(host.ip, 4646): Dial.ACCEPTED if host.client_up else Dial.REFUSED}
+    for task in sorted(fleet.on(host), key=lambda task: task.accepts):
+        # A dead container's address is nobody's, so nothing refuses.
+        closed = Dial.FAILED if task.shape == "bridge" and not task.runs else Dial.REFUSED
+        dials[Address(*task.address)] = Dial.ACCEPTED if task.accepts else closed
+    return {address: Dial.FAILED if "dials" in faults else dial for address, dial in dials.items() if address.port}
+
+
+def _dial_from_afar(fleet, faults):
+    return {
+        address: dial if host.on and not host.cut_off else Dial.FAILED
+        for host in fleet.hosts
+        for address, dial in _dial(fleet, host, faults).items()
+        if address.host == host.ip
+    }
+
+
+# Decoding costs more than planning.
+_entry, _client = cache(entry), cache(client)
+
+
+@cache
+def _allocation(number, record, driver, address):
+    # A lost allocation keeps its tasks' last states.
+    state, spec = "dead" if record.finished else "running", _DRIVERS.get(driver, {"Driver": driver})
+    return allocation(
+        record.status,
+        state,
+        record.desired,
+        number=number,
+        node=record.node,
+        service=record.service,
+        on_port=address.port,
+        ip=address.host,
+        **spec,
+    )

@@ -1,0 +1,377 @@
+"""What each proof removes, and each missing fact or brake that stops it."""
+
+from dataclasses import replace
+
+import pytest
+
+from reconciler.model.address import Address
+from reconciler.model.entry import Layer
+from reconciler.model.finding import Outcome
+from reconciler.model.memory import Memory
+from reconciler.model.mode import Mode
+from reconciler.model.observation import Dial
+from reconciler.model.policy import Patterns, Policy
+from reconciler.model.read import Absent, Found
+from reconciler.plan.memory import remember_removals
+from tests.plan.world import (
+    CLIENT,
+    CLIENT_DOWN,
+    CLUSTER,
+    DENIED,
+    DOWN,
+    EXECUTOR_ONLY,
+    FINISHED,
+    GHOST,
+    HIDDEN,
+    IP,
+    LATER,
+    LOST,
+    NOT_FOUND,
+    NOW,
+    RUNS,
+    SCAN_FAILED,
+    SERVING,
+    World,
+    allocation,
+    allocation_id,
+    client,
+    entry,
+    entry_id,
+    port,
+    table,
+)
+
+HERE = Address(IP, port())
+ON_A_BRIDGE = Address("172.26.64.2", port())
+LOOPBACK = Address("127.0.0.1", 4646)
+STRANGER = entry("_nomad-client-x", "nomad-client", Address(IP, 5656))
+OWN_CLIENT = entry("_nomad-client-y", "nomad-client", CLIENT)
+
+FORGOTTEN = World(NOT_FOUND)
+REBOOTED = World().rebooted()
+QUIET = World(ports=SERVING).then(read=LOST, clients=CLIENT_DOWN, ports=set())
+DEAD = World(LOST, CLIENT_DOWN, dead_since=7, policy=CLUSTER)
+AFAR = World(NOT_FOUND, policy=CLUSTER)
+BRIDGED = FORGOTTEN.but(at=ON_A_BRIDGE, bridged=frozenset({ON_A_BRIDGE.host}), dials={ON_A_BRIDGE: Dial.FAILED})
+GIVEN_AWAY = {"ports": SERVING, "other_reads": {allocation_id(2): allocation(number=2, on_port=port())}}
+# Its client may be starting: it neither accepts nor refuses.
+STARTING = REBOOTED.but(
+    read=allocation(Driver="docker"), clients=(client(),), index=Found(100), dials={CLIENT: Dial.FAILED}
+)
+RENAMED = FORGOTTEN.but(clients=(client(consul="old"),), others=(OWN_CLIENT,))
+
+
+def crashed(**spec):
+    """Its client has crashed, and the daemon has never seen its task."""
+    return World(allocation("lost", desired="stop", **spec), CLIENT_DOWN, ports=set(), processes=EXECUTOR_ONLY)
+
+
+AT_ONCE = {
+    "the host is stopping": (World(mode=Mode(host_stopping=True)), "remove host_stopping"),
+    "complete": (World(FINISHED), "remove allocation_finished"),
+    "failed, all tasks dead": (World(allocation("failed", "dead")), "remove allocation_finished"),
+    "failed, a task runs": (World(allocation("failed", "running")), "keep allocation_live"),
+    "told to stop, still stopping": (World(allocation(desired="stop")), "keep allocation_live"),
+    "pending between two restarts": (World(allocation("pending", "dead")), "keep allocation_live"),
+    "unknown on a disconnected node": (World(allocation("unknown"), (client("disconnected"),)), "keep allocation_live"),
+    "told to stop on a dead node": (World(allocation("unknown", desired="stop"), CLIENT_DOWN), "hold unconfirmed"),
+    "rebooted": (REBOOTED, "remove host_rebooted"),
+    "rebooted, but it serves": (REBOOTED.but(ports={port()}), "hold nomad_unavailable"),
+    "rebooted, but a task runs": (REBOOTED.but(processes=RUNS), "hold nomad_unavailable"),
+    "rebooted, with the processes hidden": (REBOOTED.but(processes=HIDDEN), "remove host_rebooted"),
+    "rebooted, and nothing can look": (REBOOTED.but(processes=HIDDEN, at=Address(IP, 0)), "hold nomad_unavailable"),
+    "rebooted, but the scan failed": (REBOOTED.but(processes=SCAN_FAILED), "hold nomad_unavailable"),
+    "rebooted, but the client is up": (REBOOTED.but(ports={CLIENT.port}), "hold nomad_unavailable"),
+    "rebooted, but a client is up elsewhere": (
+        REBOOTED.but(ports={5656}, others=(STRANGER,)),
+        "hold nomad_unavailable",
+    ),
+    "rebooted, but the client only timed out": (REBOOTED.but(dials={CLIENT: Dial.FAILED}), "hold nomad_unavailable"),
+    "rebooted, but the client's address is gone": (
+        REBOOTED.but(memory=replace(REBOOTED.memory, client_address="10.9.9.9:4646")),
+        "hold nomad_unavailable",
+    ),
+    "rebooted, but the client has been up": (
+        REBOOTED.but(ports={CLIENT.port}).then(ports=set()),
+        "hold nomad_unavailable",
+    ),
+    "rebooted, but never recorded": (World(layers=()).rebooted().but(layers=World.layers), "hold nomad_unavailable"),
+    "rebooted, in a container": (REBOOTED.but(ports=DOWN), "hold nomad_unavailable"),
+    "no boot ID to be had": (REBOOTED.but(memory=REBOOTED.memory.in_boot("")), "hold nomad_unavailable"),
+    "Nomad restarts in the same boot": (World().then(read=DOWN, ports=set()), "hold nomad_unavailable"),
+    "hidden": (World(DENIED), "hold allocation_hidden"),
+    "undeclared and only in the catalog": (World(allocation(service="api"), **GHOST), "remove service_undeclared"),
+    "undeclared, and the agent holds it": (World(allocation(service="api")), "keep allocation_live"),
+    "undeclared, and the agent did not say": (
+        World(allocation(service="api"), layers=(Layer.CATALOG,), on_agent=DOWN),
+        "keep allocation_live",
+    ),
+    "its name cannot be resolved": (World(allocation(service="${FROM_VAULT}"), **GHOST), "keep allocation_live"),
+    "declared and only in the catalog": (World(**GHOST), "keep allocation_live"),
+    "unlinked": (FORGOTTEN.but(clients=(client(consul="other"),), **GHOST), "hold node_unlinked"),
+    "the name is in another datacenter": (FORGOTTEN.but(clients=(client(datacenter="dc2"),)), "hold node_unlinked"),
+    "the name is a coincidence": (FORGOTTEN.but(others=(STRANGER,)), "hold node_unlinked"),
+    "linked by address alone": (
+        FORGOTTEN.but(clients=(client(consul=None),), others=(OWN_CLIENT,)),
+        "remove allocation_forgotten",
+    ),
+    "the address has passed to another host": (
+        FORGOTTEN.but(clients=(client(consul="other"),), others=(OWN_CLIENT,)),
+        "hold node_unlinked",
+    ),
+    "linked as remembered": (World().then(read=NOT_FOUND, clients=(), **GHOST), "remove catalog_ghost"),
+    "own_all_nodes": (FORGOTTEN.but(clients=(), policy=Policy(own_all_nodes=True), **GHOST), "remove catalog_ghost"),
+    "another cluster's": (AFAR.but(clients=()), "keep other_cluster"),
+    "a lost ghost": (World(LOST, CLIENT_DOWN, **GHOST), "remove catalog_ghost"),
+    "a lost ghost, but a list failed": (World(LOST, CLIENT_DOWN, whole=False, **GHOST), "hold unconfirmed"),
+    "a lost ghost that is undeclared, but a list failed": (
+        World(allocation("lost", desired="stop", service="api"), CLIENT_DOWN, whole=False, **GHOST),
+        "hold unconfirmed",
+    ),
+    "a lost ghost, but no node list": (World(LOST, DOWN, **GHOST), "hold nomad_unavailable"),
+    "forgotten": (FORGOTTEN, "remove allocation_forgotten"),
+    "forgotten, with a socket": (FORGOTTEN.but(ports=SERVING), "hold still_serving"),
+    "forgotten, behind NAT": (FORGOTTEN.but(dials={HERE: Dial.ACCEPTED}), "hold still_serving"),
+    "forgotten, and the dial timed out": (FORGOTTEN.but(dials={HERE: Dial.FAILED}), "hold unconfirmed"),
+    "forgotten, in a container": (FORGOTTEN.but(ports=DOWN), "hold unconfirmed"),
+    "forgotten, but the client runs it": (FORGOTTEN.but(client_has=Found(True)), "hold still_serving"),
+    "forgotten, but the client did not say": (FORGOTTEN.but(client_has=DOWN), "hold unconfirmed"),
+    "forgotten, but the client is down": (FORGOTTEN.but(clients=CLIENT_DOWN), "hold unconfirmed"),
+    "forgotten, but the ready client is not up": (FORGOTTEN.but(ports=set()), "hold unconfirmed"),
+    "forgotten, and its other port serves": (
+        FORGOTTEN.but(ports={CLIENT.port, 9}, others=(entry(f"_nomad-task-{allocation_id()}-x", at=Address(IP, 9)),)),
+        "hold still_serving",
+    ),
+    "forgotten, and its port has passed on": (
+        FORGOTTEN.but(ports=SERVING, other_reads={allocation_id(2): allocation(number=2, on_port=port())}),
+        "remove allocation_forgotten",
+    ),
+    "forgotten, but a task runs": (FORGOTTEN.but(processes=RUNS), "hold still_serving"),
+    "forgotten, but a process that was seen outlives its executor": (
+        World(processes=RUNS).then(read=NOT_FOUND, processes=table(others={"7:1"})),
+        "hold still_serving",
+    ),
+    "forgotten, and its PID has passed on": (
+        World(processes=RUNS).then(read=NOT_FOUND, processes=table(others={"7:2"})),
+        "remove allocation_forgotten",
+    ),
+    "its port has passed on, but a task runs": (FORGOTTEN.but(processes=RUNS, **GIVEN_AWAY), "hold still_serving"),
+    "its port has passed on, with the processes hidden": (
+        FORGOTTEN.but(processes=HIDDEN, **GIVEN_AWAY),
+        "hold still_serving",
+    ),
+    "it answers on a bridge": (BRIDGED.but(dials={ON_A_BRIDGE: Dial.ACCEPTED}), "hold still_serving"),
+    "its bridge address refuses, and another program has the port": (
+        BRIDGED.but(dials={ON_A_BRIDGE: Dial.REFUSED}, ports=SERVING),
+        "remove allocation_forgotten",
+    ),
+    "the Consul agent was renamed": (RENAMED.but(members=Found({"host"})), "remove allocation_forgotten"),
+    "not renamed: the old name lives": (RENAMED.but(members=Found({"host", "old"})), "hold node_unlinked"),
+    "not renamed: the client is down": (
+        RENAMED.but(members=Found({"host"}), clients=(client("down", consul="old"),), **GHOST),
+        "hold node_unlinked",
+    ),
+    "linked as remembered of another region": (
+        World(NOT_FOUND, (), memory=replace(World().plan().memory, region="eu").in_region("us"), **GHOST),
+        "hold node_unlinked",
+    ),
+    "linked as remembered of this region": (
+        World(NOT_FOUND, (), memory=replace(World().plan().memory, region="eu").in_region("eu"), **GHOST),
+        "remove catalog_ghost",
+    ),
+    "the index of another region was higher": (
+        FORGOTTEN.but(memory=Memory(region="eu", highest_index=101).in_region("us")),
+        "remove allocation_forgotten",
+    ),
+    "lost on an earlier node, but the new client is silent": (
+        World(LOST, (client("down"), client(key="n2")), client_answers=False),
+        "hold unconfirmed",
+    ),
+    "lost on an earlier node, but a task runs": (
+        World(LOST, (client("down"), client(key="n2")), processes=RUNS),
+        "hold still_serving",
+    ),
+    "lost on the node that is ready again": (World(LOST), "hold unconfirmed"),
+    "lost on an earlier node": (World(LOST, (client("down"), client(key="n2"))), "remove allocation_forgotten"),
+    "the index went back": (FORGOTTEN.but(memory=Memory(highest_index=101)), "hold breaker"),
+    "it went back, for a ghost": (
+        World(NOT_FOUND, layers=(Layer.CATALOG,), on_agent=Absent(), memory=Memory(highest_index=101)),
+        "hold breaker",
+    ),
+    "it went back during the pass": (World(Absent(50), memory=Memory(highest_index=100)), "hold breaker"),
+    "it went back, with proof": (World(FINISHED, memory=Memory(highest_index=101)), "remove allocation_finished"),
+    "it went back, with --force": (
+        FORGOTTEN.but(memory=Memory(highest_index=101), mode=Mode(force=True)),
+        "remove allocation_forgotten",
+    ),
+    "paused": (World(FINISHED, pause=Found(None)), "hold paused"),
+    "paused, at boot": (REBOOTED.but(pause=Found(None)), "hold paused"),
+    "the pause key cannot be read": (World(FINISHED, pause=DOWN), "hold paused"),
+    "it cannot be read at boot": (REBOOTED.but(pause=DOWN), "remove host_rebooted"),
+    "the token may not read it": (World(FINISHED, pause=DENIED), "remove allocation_finished"),
+    "excluded": (World(FINISHED, policy=Policy(exclude=Patterns(services=("w*",)))), "keep excluded"),
+    "its node is excluded": (World(FINISHED, policy=Policy(exclude=Patterns(nodes=("host",)))), "keep excluded"),
+    "not included": (World(FINISHED, policy=Policy(include=Patterns(nodes=("canary-*",)))), "keep excluded"),
+    "missing": (World(layers=(), on_agent=Absent()), "missing not_registered"),
+    "hidden is not missing": (World(layers=(), on_agent=DENIED), None),
+    "in its shutdown_delay is not missing": (World(allocation(desired="stop"), layers=(), on_agent=Absent()), None),
+    "a restarting task's is not missing": (World(allocation(task="pending"), layers=(), on_agent=Absent()), None),
+}
+
+AFTER_GRACE = {
+    "quiet": (QUIET, "remove allocation_quiet"),
+    "never seen": (World().then(read=LOST, clients=CLIENT_DOWN, ports=set()), "hold unconfirmed"),
+    "seen in an earlier boot": (
+        QUIET.but(memory=replace(QUIET.memory.in_boot("next"), client_boot="next")),
+        "hold unconfirmed",
+    ),
+    "a container's own port was seen": (
+        World(ports=SERVING, at=Address("172.17.0.2", port())).then(read=LOST, clients=CLIENT_DOWN, ports=set()),
+        "hold unconfirmed",
+    ),
+    "dead": (DEAD, "remove host_dead"),
+    "only its Consul agent is dead": (DEAD.but(read=allocation(), clients=(client(),)), "keep allocation_live"),
+    "only cut off from Nomad": (DEAD.but(dead_since=None), "hold unconfirmed"),
+    "another cluster's dead host": (DEAD.but(read=NOT_FOUND, clients=()), "keep other_cluster"),
+    "forgotten, from afar": (AFAR, "remove allocation_forgotten"),
+    "forgotten, whatever its check says": (AFAR.but(failing={entry_id()}), "remove allocation_forgotten"),
+    "forgotten, and its checks were not read": (AFAR.but(failing=None), "remove allocation_forgotten"),
+    "from afar, the client has it": (AFAR.but(client_has=Found(True), failing={entry_id()}), "hold still_serving"),
+    "from afar, the client is silent": (AFAR.but(client_answers=False), "hold unconfirmed"),
+    "from afar, its port answers": (AFAR.but(dials={HERE: Dial.ACCEPTED}), "hold still_serving"),
+    "from afar, its port answers for another": (
+        AFAR.but(dials={HERE: Dial.ACCEPTED}, others=(entry(entry_id(2)),), other_reads=GIVEN_AWAY["other_reads"]),
+        "remove allocation_forgotten",
+    ),
+    "from afar, loopback is not that host's": (AFAR.but(clients=(client(address=LOOPBACK),)), "hold unconfirmed"),
+    "the whole cluster is on loopback": (
+        AFAR.but(clients=(client(address=LOOPBACK),), node_address=LOOPBACK.host),
+        "remove allocation_forgotten",
+    ),
+    "the client that lacks it is a clone's": (
+        FORGOTTEN.but(clients=(client(address=Address("10.0.0.2", 4646)),), others=(OWN_CLIENT,)),
+        "hold node_unlinked",
+    ),
+    "a clone's client is ready, and this host's is down": (
+        AFAR.but(clients=(client("down"), client(key="n2", address=Address("10.0.0.2", 4646))), others=(OWN_CLIENT,)),
+        "hold unconfirmed",
+    ),
+    "a clone's client is ready, and this host's hangs": (
+        FORGOTTEN.but(
+            clients=(client("down"), client(key="n2", address=Address("10.0.0.2", 4646))), others=(OWN_CLIENT,)
+        ),
+        "hold unconfirmed",
+    ),
+    "dead, but its allocation is hidden": (DEAD.but(read=DENIED), "hold allocation_hidden"),
+    "no task yet after a reboot": (STARTING, "keep allocation_live"),
+    "no task yet after a reboot, nor an entry on the agent": (STARTING.but(**GHOST), "keep allocation_live"),
+    "no task after a reboot, and told to stop": (
+        STARTING.but(read=allocation(desired="stop", Driver="docker")),
+        "keep allocation_live",
+    ),
+    "dead, with no serfHealth": (DEAD.but(dead_since=0), "remove host_dead"),
+    "forgotten, with its executor left": (FORGOTTEN.but(processes=EXECUTOR_ONLY), "remove allocation_forgotten"),
+    "forgotten, with the processes hidden": (FORGOTTEN.but(processes=HIDDEN), "remove allocation_forgotten"),
+    "forgotten, with the processes hidden and no port here": (
+        FORGOTTEN.but(processes=HIDDEN, at=Address("10.9.9.9", 80)),
+        "hold unconfirmed",
+    ),
+    "forgotten, but the scan failed": (FORGOTTEN.but(processes=SCAN_FAILED), "hold unconfirmed"),
+    "its bridge address is silent": (BRIDGED, "remove allocation_forgotten"),
+    "its bridge address is silent, with the processes hidden": (BRIDGED.but(processes=HIDDEN), "hold unconfirmed"),
+    "quiet, with the processes hidden": (QUIET.but(processes=HIDDEN), "remove allocation_quiet"),
+    "quiet, but the scan failed": (QUIET.but(processes=SCAN_FAILED), "hold unconfirmed"),
+    "its socket is closed, but a task runs": (QUIET.but(processes=RUNS), "hold still_serving"),
+    "a container has died": (crashed(Driver="docker"), "remove allocation_quiet"),
+    "an exec task has died": (crashed(Driver="exec"), "remove allocation_quiet"),
+    "a container runs": (crashed(Driver="docker").but(processes=RUNS), "hold still_serving"),
+    "containers are hidden": (crashed(Driver="docker").but(processes=HIDDEN), "hold unconfirmed"),
+    "its runtime hides it": (crashed(Driver="docker", Config={"runtime": "kata"}), "hold unconfirmed"),
+    "the engine runs elsewhere": (
+        crashed(Driver="docker").but(processes=table(has_containers=False)),
+        "hold unconfirmed",
+    ),
+    "a raw_exec task could be hiding": (crashed(), "hold unconfirmed"),
+    "a raw_exec task that was seen has died": (
+        crashed().but(processes=RUNS).then(processes=EXECUTOR_ONLY),
+        "remove allocation_quiet",
+    ),
+    "only the helper of a hidden runtime was seen": (
+        crashed(Driver="docker", Config={"runtime": "kata"}).but(processes=RUNS).then(processes=table()),
+        "hold unconfirmed",
+    ),
+}
+
+
+@pytest.mark.parametrize(("world", "expected"), AT_ONCE.values(), ids=AT_ONCE)
+def test_a_direct_proof_removes_at_once(world, expected):
+    assert world.verdict() == expected
+
+
+@pytest.mark.parametrize(("world", "expected"), AFTER_GRACE.values(), ids=AFTER_GRACE)
+def test_indirect_evidence_must_last_the_whole_grace_period(world, expected):
+    assert not world.verdict().startswith("remove")
+    assert not world.then().verdict(LATER - 1).startswith("remove")
+    assert world.then().verdict(LATER) == expected
+
+
+@pytest.mark.parametrize(
+    ("world", "between"),
+    [
+        (QUIET, {"ports": SERVING}),
+        (QUIET, {"read": DOWN}),
+        (QUIET, {"processes": RUNS}),
+        (QUIET, {"processes": SCAN_FAILED}),
+        (AFAR, {"client_answers": False}),
+        (AFAR, {"dials": {HERE: Dial.ACCEPTED}}),
+        (DEAD, {"dead_since": None}),
+    ],
+)
+def test_grace_starts_again_when_its_evidence_is_broken(world, between):
+    broken = world.then(**between).then(NOW + 60)
+    assert world.but(memory=broken.memory).verdict(LATER) == "hold unconfirmed"
+
+
+def test_a_host_that_flapped_between_two_passes_starts_its_grace_again():
+    assert DEAD.then(dead_since=9).verdict(LATER) == "hold unconfirmed"
+
+
+def test_force_resets_the_breaker():
+    forced = FORGOTTEN.but(memory=Memory(highest_index=101), mode=Mode(force=True))
+    assert forced.then(mode=Mode()).verdict() == "remove allocation_forgotten"
+
+
+def test_a_sidecar_is_excluded_with_its_parent():
+    proxy = {"kind": "connect-proxy", "proxy": {"DestinationServiceName": "web"}}
+    sidecar = entry(f"_nomad-task-{allocation_id()}-x-sidecar-proxy", "web-sidecar-proxy", **proxy)
+    world = World(FINISHED, others=(sidecar,), policy=Policy(exclude=Patterns(services=("web",))))
+    assert {finding.reason for finding in world.plan().findings} == {"excluded"}
+
+
+@pytest.mark.parametrize("key", ["web", "_nomad-task-5kzlvyuxl4zuuzyczvqbqm3xgsvwfqzq", "_nomad-client-x"])
+def test_a_stopping_host_leaves_what_no_allocation_owns(key):
+    world = World(layers=(), others=(entry(key),), mode=Mode(host_stopping=True))
+    assert [finding.verdict for finding in world.plan().findings] == ["keep"]
+
+
+def _removed(world, times):
+    for _ in range(times):
+        planned = world.plan()
+        done = [finding.ended(Outcome.REMOVED) for finding in planned.findings]
+        world = world.but(memory=remember_removals(planned.memory, done, world.mode, NOW))
+    return world
+
+
+def test_an_entry_is_left_alone_after_three_returns_in_ten_minutes_of_one_boot():
+    assert _removed(World(FINISHED), 2).finding().outcome is None
+    thrice = _removed(World(FINISHED), 3)
+    assert thrice.finding().outcome is Outcome.RETURNED
+    assert thrice.finding(NOW + 600).outcome is None
+    assert thrice.but(memory=thrice.memory.in_boot("next")).finding().outcome is None
+    assert thrice.but(read=allocation()).then(read=FINISHED).finding().outcome is None
+
+
+@pytest.mark.parametrize(("uptime", "outcome"), [(59, None), (61, Outcome.RETURNED)])
+def test_removals_within_a_minute_of_the_clients_start_do_not_count_as_returns(uptime, outcome):
+    thrice = _removed(World(FINISHED, (client(status_updated_at=int(NOW) - uptime),)), 3)
+    assert thrice.finding().outcome is thrice.finding(NOW + 300).outcome is outcome

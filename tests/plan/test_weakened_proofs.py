@@ -1,0 +1,90 @@
+"""Shows that every part of the table of proofs is needed: without it, a run of the model or a planner's case fails."""
+
+import random
+
+import pytest
+
+from reconciler.plan import proofs
+from reconciler.plan.planner import plan
+from tests.plan import test_verdicts as cases
+from tests.plan.machine import stories
+from tests.plan.machine.run import LiveEntryRemoved, Run, StaleEntryStayed, play
+from tests.plan.random_observations import observation
+
+# These remove no running task's entry in the model, and leave no stale one. Each names the planner's case that fails.
+CASES = {
+    # The next row removes it too, after the grace period.
+    "allocation_forgotten 1 without the row": "forgotten",
+    # Nomad's mounts are a trace of whatever its client has.
+    "allocation_forgotten 1 without CLIENT_LACKS": "forgotten, but the client runs it",
+    # What is declared and not live is lost, and `catalog_ghost` takes it unless a list failed.
+    "service_undeclared 1 without LIVE": "a lost ghost that is undeclared, but a list failed",
+    # With no ready client on a dead host, Nomad gives up its allocations, and the stated limit covers them.
+    "host_dead 1 without GIVEN_UP": "dead, but its allocation is hidden",
+    # The host speaks only of an allocation in doubt. These facts add to that only after a reboot.
+    "allocation_quiet 1 without GIVEN_UP": "no task yet after a reboot",
+    "allocation_quiet 2 without STOPPING": "no task yet after a reboot, nor an entry on the agent",
+    "allocation_quiet 2 without AGENT_LACKS": "no task after a reboot, and told to stop",
+}
+# These change nothing, because another fact of the same row is stated only beside the one that is dropped.
+EQUIVALENT = {
+    "host_rebooted 1 without NO_SIGN_OF_LIFE": "the host states no fact at all of what shows a sign of life",
+    "allocation_forgotten 1 without GIVEN_UP": "a client is asked only about what is given up",
+    "allocation_forgotten 2 without GIVEN_UP": "a client is asked only about what is given up",
+    "allocation_forgotten 3 without GIVEN_UP": "a client is asked only about what is given up",
+}
+
+
+def _weakenings():
+    """By name, the table with one fact or one grace period dropped, and with each row dropped."""
+    table = proofs.PROOFS
+    for at, proof in enumerate(table):
+        timed, rows = proof.for_the_grace_period, {"the row": ()}
+        for fact in proof.now | timed:
+            rows[fact.name] = (proof._replace(now=proof.now - {fact}, for_the_grace_period=timed - {fact}),)
+        for fact in timed:
+            rows[f"the grace of {fact.name}"] = (
+                proof._replace(now=proof.now | {fact}, for_the_grace_period=timed - {fact}),
+            )
+        if len(timed) > 1:
+            rows["its grace"] = (proof._replace(now=proof.now | timed, for_the_grace_period=set()),)
+        nth = sum(other.reason is proof.reason for other in table[: at + 1])
+        for dropped in sorted(rows):
+            yield f"{proof.reason} {nth} without {dropped}", (*table[:at], *rows[dropped], *table[at + 1 :])
+
+
+WEAKENINGS = dict(_weakenings())
+RUNNING = [*stories.MUST_STAY.values(), *stories.NOT_YET.values(), *stories.LIMITS.values()]
+
+
+def test_the_exceptions_name_weakenings_that_exist():
+    assert {*CASES, *EQUIVALENT} <= WEAKENINGS.keys()
+
+
+@pytest.mark.parametrize("name", [name for name in WEAKENINGS if name not in CASES and name not in EQUIVALENT])
+def test_the_model_fails(name, monkeypatch):
+    monkeypatch.setattr(proofs, "PROOFS", WEAKENINGS[name])
+    # Only the first and the last invariant are at stake, and erasing memory takes most of a pass.
+    monkeypatch.setattr(Run, "_forget_each_field", lambda *_: None)
+    bolder = not name.endswith("the row")
+    with pytest.raises(LiveEntryRemoved if bolder else StaleEntryStayed):
+        for story in RUNNING if bolder else [story for story, _ in stories.MUST_GO.values()]:
+            play(story)
+
+
+@pytest.mark.parametrize(("name", "case"), CASES.items(), ids=CASES)
+def test_a_planners_case_fails(name, case, monkeypatch):
+    world, expected = (cases.AT_ONCE | cases.AFTER_GRACE)[case]
+    verdict = world.verdict if case in cases.AT_ONCE else world.verdict_after_grace
+    assert verdict() == expected
+    monkeypatch.setattr(proofs, "PROOFS", WEAKENINGS[name])
+    assert verdict().startswith("remove") != expected.startswith("remove")
+
+
+def test_the_equivalent_ones_change_no_finding(monkeypatch):
+    rng = random.Random(1)
+    seen = [observation(rng) for _ in range(300)]
+    whole = [plan(*each).findings for each in seen]
+    for name, why in EQUIVALENT.items():
+        monkeypatch.setattr(proofs, "PROOFS", WEAKENINGS[name])
+        assert [plan(*each).findings for each in seen] == whole, f"{name} matters, unless {why}"
