@@ -3,7 +3,7 @@ import subprocess
 import sys
 from contextlib import ExitStack
 
-from reconciler.host.ports import open_ports
+from reconciler.host.sockets import open_ports
 
 A_BUSY_RESOLVER = """
 import socket, time

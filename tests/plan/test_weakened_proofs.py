@@ -84,7 +84,7 @@ def test_a_planners_case_fails(name, case, monkeypatch):
 def test_the_equivalent_ones_change_no_finding(monkeypatch):
     rng = random.Random(1)
     seen = [observation(rng) for _ in range(300)]
-    whole = [plan(*each).findings for each in seen]
+    whole = [plan(one, *how).findings for one, how in seen]
     for name, why in EQUIVALENT.items():
         monkeypatch.setattr(proofs, "PROOFS", WEAKENINGS[name])
-        assert [plan(*each).findings for each in seen] == whole, f"{name} matters, unless {why}"
+        assert [plan(one, *how).findings for one, how in seen] == whole, f"{name} matters, unless {why}"
