@@ -1,12 +1,14 @@
 #!/bin/sh
 # PID 1 of a machine (see machine.py). Every mount is private to it.
 set -eu
-name=$1 boot_id=$2 programs=$3
-shift 3
+name=$1 boot_id=$2 programs=$3 earlier_boots=$4
+shift 4
 
 mount -t proc proc /proc
 mount --bind "$boot_id" /proc/sys/kernel/random/boot_id
 echo "$name" >/proc/sys/kernel/hostname
+# Nomad may kill what now has the PID of an executor from an earlier boot, so each boot counts from another number.
+echo $((earlier_boots * 50000 % $(cat /proc/sys/kernel/pid_max) + 100)) >/proc/sys/kernel/ns_last_pid
 
 # A new sysfs shows this machine's interfaces, and new cgroup mounts show its part of each hierarchy.
 umount --lazy /sys

@@ -1,6 +1,7 @@
 """What a host with containers runs on: namespaces, cgroups, an address and a Docker daemon of its own."""
 
 import contextlib
+import itertools
 import os
 import shlex
 import shutil
@@ -41,6 +42,7 @@ class Machine:
         self._cgroups = {option: own / cgroup for option, own in cgroups.hierarchies().items()}
         self._init: subprocess.Popen[bytes] | None = None
         self._children: list[subprocess.Popen[Any]] = []
+        self._boots = itertools.count()
         self._lock = threading.RLock()
         folder.mkdir()
         (folder / processes.CGROUP_LIST).write_text("".join(f"{path}\n" for path in self._cgroups.values()))
@@ -78,10 +80,10 @@ class Machine:
         self.boot_file.write_text(f"{uuid4()}\n")
         for folder in self._cgroups.values():
             cgroups.create(folder)
-        script = [Path(__file__).with_name("boot.sh"), self.name, self.boot_file, docker.programs(), *self._cgroups]
+        script = [Path(__file__).with_name("boot.sh"), self.name, self.boot_file, docker.programs(), next(self._boots)]
         with self.log_file.open("ab") as log, namespaces.entered("pid"):
             self._init = subprocess.Popen(
-                self._in_cgroups(["unshare", *_NAMESPACES, "sh", *map(str, script)]),
+                self._in_cgroups(["unshare", *_NAMESPACES, "sh", *map(str, script), *self._cgroups]),
                 env=self.environment,
                 cwd="/",
                 stdin=subprocess.DEVNULL,

@@ -60,6 +60,7 @@ def test_every_shape_serves_outlives_its_client_and_dies_in_a_power_cut(new_sand
     assert not host.tasks() and not daemon.running
     host.start()
     assert host.machine.run("cat", BOOT_ID) != boot_id
+    assert int(host.machine.run("sh", "-c", "echo $$")) > 10_000
     box.run_job(shaped_job("bridge"))
 
     box.close()
