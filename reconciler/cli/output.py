@@ -89,7 +89,7 @@ def _table(report: Report, notable: Sequence[Finding], *, nodes: bool, id_is: st
     for finding, line in zip(findings, lines, strict=True):
         word = _word(finding)
         say(click.style(word, fg=_COLOURS.get(word, "yellow"), bold=True) + line.removeprefix(word))
-        routed = f"; {report.traffic(finding)}" if finding.stale and report.passing(finding) else ""
+        routed = f"; {report.traffic_note(finding)}" if finding.stale and report.passing(finding) else ""
         say(indent + click.style(printable(finding.detail) + routed, dim=True))
     if len(notable) > _MOST:
         say(f"... and {len(notable) - _MOST} more; --json lists them all")

@@ -9,7 +9,7 @@ from pydantic import Field
 from reconciler.clients.api import Api, segment
 from reconciler.clients.http.transport import Query, Response
 from reconciler.model.address import Address, parse_address
-from reconciler.model.allocation import Allocation, Node
+from reconciler.model.allocation import Allocation, NomadNode
 from reconciler.model.observation import Server
 from reconciler.model.payload import Map, Payload, Slice
 from reconciler.model.read import Absent, Fault, Found, FoundOrUnknown, Read, Unknown
@@ -96,9 +96,9 @@ class Nomad(Api):
         query = {"filter": expression} if expression else {}
         return await self.pages("/v1/nodes", list[NodeStub], needs=NODE_READ, query=query)
 
-    async def node(self, node_id: str) -> Read[Node]:
+    async def node(self, node_id: str) -> Read[NomadNode]:
         path = f"/v1/node/{segment(node_id)}"
-        return await self.find(path, Node, needs=NODE_READ, absent=lambda answer: answer.text == "node not found")
+        return await self.find(path, NomadNode, needs=NODE_READ, absent=lambda answer: answer.text == "node not found")
 
     async def regions(self) -> FoundOrUnknown[list[str]]:
         return await self.get("/v1/regions", list[str], needs="")

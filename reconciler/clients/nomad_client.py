@@ -7,7 +7,7 @@ from reconciler.clients.api import Api, segment
 from reconciler.clients.http.transport import Response, Transport
 from reconciler.clients.nomad import Nomad
 from reconciler.config.settings import Endpoint
-from reconciler.model.allocation import Node
+from reconciler.model.allocation import NomadNode
 from reconciler.model.read import Fault, Found, FoundOrUnknown, Unknown
 
 _TIMEOUT = 2.0  # A client that hangs must not hold up the removals that do not need it.
@@ -15,7 +15,7 @@ _HEALTH = "/v1/agent/health"
 
 
 async def ask_client(
-    nomad: Nomad, node: Node, allocations: Collection[str]
+    nomad: Nomad, node: NomadNode, allocations: Collection[str]
 ) -> FoundOrUnknown[Mapping[str, FoundOrUnknown[bool]]]:
     """Whether it has each of these allocations, which its servers do not know. Unknown if no client answers there."""
     try:
@@ -38,7 +38,7 @@ async def ask_client(
         await client.transport.close()
 
 
-async def _has(client: Api, node: Node, allocation: str) -> FoundOrUnknown[bool]:
+async def _has(client: Api, node: NomadNode, allocation: str) -> FoundOrUnknown[bool]:
     # The client looks for the allocation before it looks at the token, and asks its servers only if it lacks it.
     answer = await client.send("GET", f"/v1/client/allocation/{segment(allocation)}/stats", timeout=_TIMEOUT)
     if not isinstance(answer, Response):
@@ -50,6 +50,6 @@ async def _has(client: Api, node: Node, allocation: str) -> FoundOrUnknown[bool]
     return _unanswered(node, f"{answer.status} {answer.text}", Fault.BAD_ANSWER)
 
 
-def _unanswered(node: Node, why: str, fault: Fault = Fault.UNREACHABLE) -> Unknown:
+def _unanswered(node: NomadNode, why: str, fault: Fault = Fault.UNREACHABLE) -> Unknown:
     cause = f"the Nomad client {node.name} could not be asked ({why})"
     return Unknown(fault, cause, f"let the reconciler reach {node.http_addr}", "nomad")

@@ -5,7 +5,7 @@ from pydantic import Field
 
 from reconciler.clients.api import segment
 from reconciler.clients.nomad import NODE_READ, Nomad
-from reconciler.model.allocation import Allocation, Node
+from reconciler.model.allocation import Allocation, NomadNode
 from reconciler.model.duration import NANOSECONDS
 from reconciler.model.payload import FastPayload, Map, Payload, Slice
 from reconciler.model.read import FoundOrUnknown, Read
@@ -28,7 +28,7 @@ class NodeEvent(Payload):
     create_index: int
 
 
-class DrainNode(Node):
+class DrainNode(NomadNode):
     scheduling_eligibility: str
     drain_strategy: DrainStrategy | None
     last_drain: LastDrain | None = None

@@ -57,7 +57,7 @@ class _Passes:
             report = await self._one_pass()
             context.watches.follow(wake.set, topics(context.agents, report, standby=context.status.standby))
 
-            failed = not report.complete or any(finding.outcome is Outcome.FAILED for finding in report.faults)
+            failed = not report.complete or any(finding.outcome is Outcome.FAILED for finding in report.failures)
             retry = min(retry * 2, interval) if failed else _FIRST_RETRY
             pause = min(retry if failed else interval, report.grace_ends_in or interval)
             # However busy a fleet is, its servers get as long a rest as the pass took.
@@ -80,16 +80,16 @@ class _Passes:
                 status.overdue_at = max(status.overdue_at, time.monotonic() + _OVERDUE)
                 await asyncio.sleep(min(1, due - time.time()))
                 continue
-            report = await self._one_pass(look_only=not on_time)
+            report = await self._one_pass(read_only=not on_time)
             next_look = time.monotonic() + (0 if report.complete else settings.interval)
             status.overdue_at = time.monotonic() + 3 * report.duration + _OVERDUE
             await asyncio.sleep(settings.cluster.min_gap)
             if on_time:
                 due = schedule.next_after(time.time())
 
-    async def _one_pass(self, *, look_only: bool = False) -> Report:
+    async def _one_pass(self, *, read_only: bool = False) -> Report:
         context, held_lock = self._context, self._lock.held_lock if self._lock else None
-        mode = Mode(look_only=look_only, standby=bool(self._lock and not held_lock), held_lock=held_lock)
+        mode = Mode(read_only=read_only, standby=bool(self._lock and not held_lock), held_lock=held_lock)
         try:
             report = await self._logging_progress(mode)
         except Exception as error:  # A fault in one pass must not end the checks and templates too.

@@ -103,7 +103,7 @@ class Status:
             "no pass has ended": self.failures and not self.problems,
             "removals are paused": report and report.paused,
             "the breaker is open": self.breaker_open,
-            "entries could not be put right": report and report.faults,
+            "entries could not be put right": report and report.failures,
             "a template is failing": any(state.error for state in self.templates),
             "another part needs attention": any(self.troubles.values()),
         }

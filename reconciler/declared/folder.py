@@ -12,7 +12,7 @@ from reconciler.config.files import read_text, stamp
 from reconciler.declared.parse.syntax import quoted
 from reconciler.declared.parse.translate import translate
 from reconciler.declared.private_files import private_folder, require_trusted
-from reconciler.model.allocation import Node
+from reconciler.model.allocation import NomadNode
 from reconciler.model.errors import ConfigError
 from reconciler.model.jobs.declared_job import DeclaredJob, Snapshot
 from reconciler.model.jobs.declared_task import Origin
@@ -89,7 +89,7 @@ class JobFolder:
         self._copies = state and state / f"jobs-{digest}"
         self._good: dict[str, str] | None = None  # Texts, by file name.
         self._translated: dict[tuple[str, str], DeclaredJob | ConfigError] = {}
-        self._node: Node | None = None
+        self._node: NomadNode | None = None
 
     def stamps(self) -> object:
         """Returns a value that changes whenever the folder's content may have changed."""
@@ -98,7 +98,7 @@ class JobFolder:
         except ConfigError as error:
             return str(error)
 
-    def read(self, node: Node, *, remember: bool = False) -> Snapshot:
+    def read(self, node: NomadNode, *, remember: bool = False) -> Snapshot:
         if node != self._node:
             self._node, self._translated = node, {}
         before = self._load_copies() if self._good is None else self._good
@@ -149,7 +149,7 @@ class JobFolder:
             self._save_copies(good)
         return Snapshot(jobs, tuple(errors[name] for name in sorted(errors)), whole)
 
-    def _job(self, name: str, text: str, node: Node) -> DeclaredJob:
+    def _job(self, name: str, text: str, node: NomadNode) -> DeclaredJob:
         if (name, text) not in self._translated:
             try:
                 self._translated[name, text] = translate(text, self.path / name, node)
@@ -185,7 +185,7 @@ class JobFolder:
             log.warning("cannot keep the last good job files", extra=fields)
 
 
-def read_paths(paths: Iterable[Path], node: Node) -> Snapshot:
+def read_paths(paths: Iterable[Path], node: NomadNode) -> Snapshot:
     """Reads files and folders as if they were one folder. It uses no last good versions."""
     files: dict[Path, None] = {}
     unique, jobs, errors = UniqueNames(), [], []

@@ -4,7 +4,7 @@ import platform
 import uuid
 
 from reconciler.clients.consul import ConsulAgent
-from reconciler.model.allocation import Node
+from reconciler.model.allocation import NomadNode
 
 ADDRESS = "unique.network.ip-address"
 _ARCHITECTURES = {"x86_64": "amd64", "aarch64": "arm64"}
@@ -14,7 +14,7 @@ def stable_id(*names: str) -> str:
     return str(uuid.uuid5(uuid.NAMESPACE_URL, "/".join(["consul-reconciler", *names])))
 
 
-def host_node(agent: ConsulAgent | None = None) -> Node:
+def host_node(agent: ConsulAgent | None = None) -> NomadNode:
     """Without an agent, the host has its own name and the loopback address."""
     name, datacenter = (agent.config.node_name, agent.config.datacenter) if agent else (platform.node(), "dc1")
     attributes = {
@@ -25,4 +25,4 @@ def host_node(agent: ConsulAgent | None = None) -> Node:
         "kernel.name": "linux",
         "cpu.arch": _ARCHITECTURES.get(platform.machine(), platform.machine()),
     }
-    return Node(id=stable_id(name), name=name, datacenter=datacenter, node_pool="default", attributes=attributes)
+    return NomadNode(id=stable_id(name), name=name, datacenter=datacenter, node_pool="default", attributes=attributes)

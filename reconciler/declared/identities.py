@@ -9,7 +9,7 @@ from typing import NamedTuple
 from reconciler.clients import consul_identities as acl
 from reconciler.clients.consul import Consul
 from reconciler.declared.private_files import private_folder
-from reconciler.model.allocation import Node
+from reconciler.model.allocation import NomadNode
 from reconciler.model.errors import ReconcilerError
 from reconciler.model.jobs.declared_job import Snapshot
 from reconciler.model.read import Absent, require
@@ -52,7 +52,7 @@ def stored_secret(file: Path) -> tuple[str, bool]:
 class Identities:
     """Finds this node's tokens by their description, so no token is forgotten if the state is lost."""
 
-    def __init__(self, consul: Consul, node: Node, database: Database, *, acts: bool) -> None:
+    def __init__(self, consul: Consul, node: NomadNode, database: Database, *, acts: bool) -> None:
         self._consul, self._database, self._acts = consul, database, acts
         self._description_prefix = f"consul-reconciler identity on {node.datacenter}/{node.name}:"
 

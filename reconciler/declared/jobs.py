@@ -11,7 +11,7 @@ from reconciler.declared.host_node import host_node
 from reconciler.declared.registrar import Registrar
 from reconciler.declared.task_states import TaskStates, any_runs
 from reconciler.host.stopping import host_stopping
-from reconciler.model.allocation import Node
+from reconciler.model.allocation import NomadNode
 from reconciler.model.errors import ConfigError
 from reconciler.model.finding import Finding, Reason, Verdict
 from reconciler.model.jobs.declared_job import DeclaredEntry, Snapshot
@@ -39,14 +39,14 @@ class Jobs:
         self.registrar = Registrar(consul, database) if consul else None
         self.states = TaskStates()
         self.registered = asyncio.Event()
-        self.node: Node | None = None if consul else host_node()
+        self.node: NomadNode | None = None if consul else host_node()
         self.snapshot: Snapshot | None = None
 
     def subscribe(self, event: asyncio.Event) -> None:
         """Sets `event` whenever there is a new snapshot."""
         self._subscribers.append(event)
 
-    async def refresh(self, node: Node, *, remember: bool) -> Snapshot:
+    async def refresh(self, node: NomadNode, *, remember: bool) -> Snapshot:
         async with self._reading:
             self.node = node
             if self.snapshot is not None and (node, self._folder.stamps()) == self._read_as:
@@ -115,7 +115,7 @@ def _stopped(entry: DeclaredEntry) -> str:
     return f"{entry.service.name} is not registered, since {tasks} {verb} stopped"
 
 
-async def read_host_node(consul: Consul | None) -> Node:
+async def read_host_node(consul: Consul | None) -> NomadNode:
     return host_node(require(await consul.agent()) if consul else None)
 
 

@@ -23,11 +23,11 @@ _SETTLING = 1.0  # Longer than a registration takes to travel from Nomad to the 
 
 async def look_twice(sweep: Sweep) -> tuple[Report, list[Finding]]:
     """A pass without its writes, and the disagreements that a second one confirms."""
-    report = await sweep.run(Mode(look_only=True))
+    report = await sweep.run(Mode(read_only=True))
     if not (first := _disagreements(report)):
         return report, []
     await asyncio.sleep(_SETTLING)
-    report = await sweep.run(Mode(look_only=True))
+    report = await sweep.run(Mode(read_only=True))
     return report, [finding for key, finding in _disagreements(report).items() if key in first]
 
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from reconciler.clients.consul import AGENT_READ
 from reconciler.doctor.check import Check, fault, ok, some, warning
-from reconciler.model.allocation import Node
+from reconciler.model.allocation import NomadNode
 from reconciler.model.entry import CLIENT_PREFIX
 from reconciler.model.read import Found
 from reconciler.plan.evidence import Evidence
@@ -29,7 +29,7 @@ def check_links(nodes: Sequence[Evidence]) -> Iterator[Check]:
         yield ok("clients", "no Consul agent has more than one Nomad client")
 
 
-def cut_off_from_consul(evidence: Evidence) -> list[Node]:
+def cut_off_from_consul(evidence: Evidence) -> list[NomadNode]:
     """Nomad drops a node's Consul attributes when it cannot read the agent."""
     return [client for client in evidence.link.ready if not client.consul_node] if evidence.link else []
 
@@ -73,6 +73,6 @@ def _running_clients(evidence: Evidence) -> set[str]:
     for entry in evidence.node.entries:
         if entry.id.startswith(CLIENT_PREFIX):
             passes = entry.id not in (evidence.node.failing or ()) and evidence.node.dead_since is None
-            if evidence.host.at([entry.address]) == Found(True) if evidence.local else passes:
+            if evidence.host.serves_at([entry.address]) == Found(True) if evidence.local else passes:
                 addresses.add(str(entry.address))
     return addresses

@@ -22,7 +22,7 @@ from reconciler.doctor.host.systemd import Units, read_units
 from reconciler.doctor.host.units import check_units
 from reconciler.doctor.host.visibility import check_clients_answer, check_host
 from reconciler.lifecycle.this_node import this_node
-from reconciler.model.allocation import Node
+from reconciler.model.allocation import NomadNode
 from reconciler.model.policy import Scope
 from reconciler.model.read import Found, Unknown
 from reconciler.model.report import Report
@@ -86,7 +86,7 @@ async def _access(source: str, api: Api | None, settings: ConsulSettings | Nomad
     return _Access([*checks, *more], not isinstance(token, Unknown), token.value if isinstance(token, Found) else None)
 
 
-async def _own_client(nomad: Nomad) -> list[Node]:
+async def _own_client(nomad: Nomad) -> list[NomadNode]:
     """For a host with no Consul node to lead to it."""
     node_id = await this_node(None, nomad)
     node = await nomad.node(node_id.value) if isinstance(node_id, Found) else None
@@ -94,7 +94,7 @@ async def _own_client(nomad: Nomad) -> list[Node]:
 
 
 async def _check_nomad(
-    nomad: Nomad, token: OwnToken | None, settings: Settings, clients: list[Node], units: Units | None
+    nomad: Nomad, token: OwnToken | None, settings: Settings, clients: list[NomadNode], units: Units | None
 ) -> list[Check]:
     checks, restores = list(check_nomad_versions(clients)), settings.restore_eligibility
     if token is not None:

@@ -168,7 +168,7 @@ def _port(finding: Finding, evidence: Evidence) -> str:
         return f"unknown: {host.ports}"
     if address.host not in host.reachable:
         return f"does not have the address {address.host}"
-    serves = evidence.host.at([address]) == Found(True)
+    serves = evidence.host.serves_at([address]) == Found(True)
     return f"serves on port {address.port}" if serves else f"has no socket on port {address.port}"
 
 

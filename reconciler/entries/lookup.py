@@ -66,7 +66,7 @@ async def look(settings: Settings, scope: Scope, sweep_with: SweepWith) -> DryPa
     if scope is Scope.CLUSTER and settings.no_nomad:
         raise ConfigError("another node's entries need cluster scope, and that needs Nomad; run this on that node")
     scoped = settings.model_copy(update={"scope": scope, "jobs": settings.jobs if scope is Scope.NODE else None})
-    report = await sweep_with(scoped).run(Mode(look_only=True))
+    report = await sweep_with(scoped).run(Mode(read_only=True))
     if report.observation is None:
         raise ReconcilerError("\n".join(map(str, report.problems)))
     return DryPass(report, report.observation, scoped.policy)

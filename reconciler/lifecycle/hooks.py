@@ -57,7 +57,7 @@ async def run_with_retries(sweep: Sweep, mode: Mode, deadline: float) -> Report:
     report = await sweep.run(mode)
     for _ in range(_TRIES - 1):
         outage = any((p.source, p.fault) == ("consul", Fault.UNREACHABLE) for p in report.problems)
-        failed = any(finding.outcome is Outcome.FAILED for finding in report.faults)
+        failed = any(finding.outcome is Outcome.FAILED for finding in report.failures)
         if not (outage or failed) or deadline - time.monotonic() < 2 * _BETWEEN_TRIES:
             break
         await asyncio.sleep(_BETWEEN_TRIES)

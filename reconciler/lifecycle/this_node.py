@@ -8,7 +8,7 @@ from reconciler.clients.nomad import NODE_READ, Nomad
 from reconciler.host.ports import own_addresses
 from reconciler.host.sockets import listeners
 from reconciler.model.address import parse_address
-from reconciler.model.allocation import Node
+from reconciler.model.allocation import NomadNode
 from reconciler.model.entry import Entry, Layer
 from reconciler.model.memory import Memory
 from reconciler.model.observation import ConsulNode, NomadView, Observation
@@ -16,7 +16,7 @@ from reconciler.model.payload import Payload
 from reconciler.model.read import Fault, Found, FoundOrUnknown, Unknown
 from reconciler.plan.links import find_links
 from reconciler.sweep.observe.own_region import nodes_on, pin_region
-from reconciler.sweep.observe.shared_reads import NomadNodes
+from reconciler.sweep.observe.shared_reads import NomadNodeReader
 from reconciler.sweep.observe.witnesses import with_renamed_nodes
 
 
@@ -25,7 +25,7 @@ class _NodeAddress(Payload):
     address: str
 
 
-def client_sockets(node: Node) -> frozenset[str]:
+def client_sockets(node: NomadNode) -> frozenset[str]:
     address = parse_address(node.http_addr)
     return listeners(address.port) if address else frozenset()
 
@@ -43,7 +43,7 @@ async def this_node(consul: Consul | None, nomad: Nomad) -> FoundOrUnknown[str]:
     return Found(here[0]) if here else Unknown(Fault.LOCAL, "no ready Nomad client runs on this host", fix)
 
 
-async def _linked(consul: Consul, nomad: Nomad) -> FoundOrUnknown[list[Node]] | None:
+async def _linked(consul: Consul, nomad: Nomad) -> FoundOrUnknown[list[NomadNode]] | None:
     """Returns the clients that a pass would link to the local Consul agent, or None if Consul does not answer."""
     agent = await consul.agent()
     if isinstance(agent, Unknown) or isinstance(held := await consul.agent_services(), Unknown):
@@ -52,7 +52,7 @@ async def _linked(consul: Consul, nomad: Nomad) -> FoundOrUnknown[list[Node]] | 
     entries = (Entry.of(config.node_name, address, service, (Layer.AGENT,)) for service in held.value.values())
     node = ConsulNode(config.node_name, tuple(entries))
     region = await pin_region(nomad, node, config.datacenter)
-    clients = region if isinstance(region, Unknown) else await NomadNodes(nomad).read(nodes_on(node))
+    clients = region if isinstance(region, Unknown) else await NomadNodeReader(nomad).read(nodes_on(node))
     if isinstance(clients, Unknown):
         return clients
     observation = Observation(0, config.datacenter, (node,), Memory(), nomad=NomadView(nodes=clients))
@@ -60,7 +60,7 @@ async def _linked(consul: Consul, nomad: Nomad) -> FoundOrUnknown[list[Node]] | 
     return Found(list(link[node.name].clients) if link else [])
 
 
-async def _at_own_address(nomad: Nomad) -> FoundOrUnknown[list[Node]]:
+async def _at_own_address(nomad: Nomad) -> FoundOrUnknown[list[NomadNode]]:
     stubs = await nomad.pages("/v1/nodes", list[_NodeAddress], needs=NODE_READ, query={})
     if isinstance(stubs, Unknown):
         return stubs

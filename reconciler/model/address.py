@@ -1,4 +1,4 @@
-"""`host:port`, as Go writes it."""
+"""Parses and formats `host:port` as Go does."""
 
 import ipaddress
 from typing import NamedTuple

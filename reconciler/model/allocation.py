@@ -1,4 +1,4 @@
-"""Nomad's allocations and nodes, and what the leader's word on an allocation amounts to."""
+"""Nomad's allocations and nodes, and the state of an allocation according to Nomad's leader."""
 
 from collections.abc import Mapping
 from enum import StrEnum
@@ -73,7 +73,7 @@ class Allocation(FastPayload, kw_only=True):
         return self.client_status in ENDED
 
 
-class Node(Payload):
+class NomadNode(Payload):
     id: str
     name: str = ""
     status: str = ""
@@ -89,7 +89,7 @@ class Node(Payload):
 
     @property
     def consul_node(self) -> tuple[str, str] | None:
-        """Datacenter and name. Both vanish when Nomad's own Consul token is revoked."""
+        """The Consul node's datacenter and name. Both vanish when Nomad's own Consul token is revoked."""
         name = self.attributes.get("unique.consul.name")
         return (self.attributes.get("consul.datacenter", ""), name) if name else None
 
@@ -102,11 +102,11 @@ class AllocationState(StrEnum):
     UNKNOWN = "unknown"
 
 
-# Only one witness: its tasks may serve on after a partition or a restore.
+# Nomad's answer alone proves nothing here: the tasks may still serve after a partition or a restore.
 IN_DOUBT = frozenset({AllocationState.LOST, AllocationState.NOT_FOUND})
 
 
-def state_of(read: Read[Allocation], nodes: Mapping[str, Node]) -> AllocationState:
+def state_of(read: Read[Allocation], nodes: Mapping[str, NomadNode]) -> AllocationState:
     if isinstance(read, Unknown):
         return AllocationState.UNKNOWN
     if isinstance(read, Absent):

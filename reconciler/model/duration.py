@@ -4,17 +4,17 @@ import re
 
 _UNITS = {"ns": 1e-9, "us": 1e-6, "\u00b5s": 1e-6, "\u03bcs": 1e-6, "ms": 1e-3, "s": 1.0, "m": 60.0, "h": 3600.0}
 _PART = re.compile(rf"([0-9]+(?:\.[0-9]*)?|\.[0-9]+)({'|'.join(_UNITS)})")
-_LONGEST = 2**63 / 1e9  # Go's own limit, about 292 years.
+_MAX_SECONDS = 2**63 / 1e9  # Go's own limit, about 292 years.
 NANOSECONDS = 1_000_000_000
 
 
 def parse_duration(text: str) -> float:
-    """Seconds. Raises ValueError with the fix."""
+    """Returns seconds. Raises a ValueError that names the fix."""
     if text == "0":
         return 0.0
     parts = _PART.findall(text) if len(text) <= 64 else []
     seconds = sum(float(number) * _UNITS[unit] for number, unit in parts)
-    if not parts or "".join(map("".join, parts)) != text or seconds > _LONGEST:
+    if not parts or "".join(map("".join, parts)) != text or seconds > _MAX_SECONDS:
         raise ValueError(f"{text[:64]!r} is not a duration; write a number with a unit, as in 90s, 1m30s or 200ms")
     return seconds
 

@@ -57,7 +57,7 @@ class ConsulService(FastPayload):
 
     @property
     def whole(self) -> dict[str, Any]:
-        """Under Consul's own names, and with the fields above even where Consul leaves them out."""
+        """The full registration, under Consul's field names. It has the fields above even if Consul omits them."""
         named = {go_name(name): getattr(self, name) for name in self.__struct_fields__ if name != "json"}
         return named | {"Proxy": None} | msgspec.json.decode(self.json, type=dict[str, Any])
 
@@ -87,7 +87,7 @@ class Entry(msgspec.Struct, frozen=True, gc=False):
 
     @property
     def parent_service(self) -> str | None:
-        """What it is the sidecar of. An ordinary port label can imitate the ID's suffix."""
+        """The service that this is a sidecar of. The ID cannot tell: a port label can imitate its suffix."""
         if self.registration.kind != "connect-proxy":
             return None
         return (self.registration.proxy or _Proxy()).destination_service_name
@@ -110,6 +110,6 @@ def owner_of(entry_id: str) -> tuple[Owner, str | None]:
 
 
 def addressable(entry_id: str) -> bool:
-    """Whether the agent's API can name it: Consul cleans the path, and `x/../victim` then names another service."""
+    """Whether the ID is safe in a URL. Consul cleans the path, so `x/../victim` would name another service."""
     *folders, last = entry_id.split("/")
     return bool(entry_id) and not {"", ".", ".."}.intersection(folders) and last not in {".", ".."}

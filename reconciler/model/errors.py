@@ -2,7 +2,7 @@
 
 
 class ReconcilerError(Exception):
-    """It could not see or do what was asked."""
+    """The reconciler could not read or do what was asked."""
 
     exit_code = 1
 

@@ -77,7 +77,7 @@ class Finding:
 
     @property
     def stale(self) -> bool:
-        """Known to be stale, and still in Consul."""
+        """Whether the entry is proven stale and is still in Consul."""
         if self.verdict is Verdict.REMOVE:
             return self.outcome is not Outcome.REMOVED
         return self.reason in {Reason.PAUSED, Reason.BREAKER}

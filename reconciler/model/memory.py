@@ -1,4 +1,4 @@
-"""What one pass leaves for the next. Times are of the monotonic clock, so a step of the wall clock ends no grace."""
+"""What one pass saves for the next. Times are monotonic, so a jump of the wall clock cannot end a grace period."""
 
 from dataclasses import dataclass, field, replace
 
@@ -8,22 +8,22 @@ class Memory:
     # Evidence that is true for one boot only.
     boot: str = ""
     timers: dict[str, float] = field(default_factory=dict)  # When each grace period began.
-    had_sockets: frozenset[str] = frozenset()  # Allocations.
-    processes: dict[str, frozenset[str]] = field(default_factory=dict)  # By allocation whose tasks were seen.
+    had_sockets: frozenset[str] = frozenset()  # Allocations that were seen with an open socket.
+    processes: dict[str, frozenset[str]] = field(default_factory=dict)  # The task processes seen, by allocation.
 
     # Written only while the local Nomad client is up.
     client_boot: str = ""
     client_address: str = ""
     recorded: frozenset[str] = frozenset()  # Allocations that had entries here.
-    server_urls: tuple[str, ...] = ()  # To ask when that client is down.
+    server_urls: tuple[str, ...] = ()  # Nomad servers to ask while that client is down.
 
     region: str = ""
     links: dict[str, frozenset[str]] = field(default_factory=dict)  # Nomad clients' HTTP addresses, by Consul node.
     servers: dict[str, frozenset[str]] = field(default_factory=dict)  # Nomad servers' addresses, by Consul node.
 
     # For the brakes.
-    removals: dict[str, tuple[float, ...]] = field(default_factory=dict)  # By entry key.
-    cleaned: dict[str, float] = field(default_factory=dict)  # Consul nodes.
+    removals: dict[str, tuple[float, ...]] = field(default_factory=dict)  # Times of removal, by entry key.
+    cleaned: dict[str, float] = field(default_factory=dict)  # Time of the last removal, by Consul node.
     highest_index: int = 0
 
     def in_boot(self, boot: str) -> "Memory":
@@ -32,7 +32,7 @@ class Memory:
         return replace(self, boot=boot, timers={}, had_sockets=frozenset(), processes={}, removals={}, cleaned={})
 
     def in_region(self, region: str) -> "Memory":
-        """One region's links and index must never be read as another's."""
+        """Drops the links and the index if the region has changed: they say nothing about another region."""
         if region and self.region and region != self.region:
             return replace(self, region=region, links={}, servers={}, server_urls=(), highest_index=0)
         return replace(self, region=region or self.region)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True, slots=True)
 class HeldLock:
-    """A lock that must still be held for a transaction to count."""
+    """A Consul lock. A transaction fails unless this session still holds it."""
 
     key: str
     session: str
@@ -13,7 +13,7 @@ class HeldLock:
 
 @dataclass(frozen=True, slots=True)
 class Mode:
-    look_only: bool = False  # `plan` and `explain`: not even the state is written.
+    read_only: bool = False  # `plan` and `explain`: not even the state is written.
     dry_run: bool = False
     standby: bool = False  # Another replica holds the lock.
     force: bool = False
@@ -22,9 +22,9 @@ class Mode:
 
     @property
     def acts(self) -> bool:
-        return not (self.look_only or self.dry_run or self.standby)
+        return not (self.read_only or self.dry_run or self.standby)
 
     @property
     def remembers(self) -> bool:
         """A dry run with --force shows what would go, and must not reset the breaker."""
-        return not (self.look_only or self.host_stopping or (self.force and not self.acts))
+        return not (self.read_only or self.host_stopping or (self.force and not self.acts))

@@ -6,7 +6,7 @@ from enum import Enum, auto
 from functools import cached_property
 
 from reconciler.model.address import Address
-from reconciler.model.allocation import Allocation, AllocationState, Node, state_of
+from reconciler.model.allocation import Allocation, AllocationState, NomadNode, state_of
 from reconciler.model.entry import Entry, Owner
 from reconciler.model.memory import Memory
 from reconciler.model.read import Absent, Fault, Found, FoundOrUnknown, Read, Unknown
@@ -21,7 +21,7 @@ class ConsulNode:
     name: str
     entries: tuple[Entry, ...] = ()
     whole: bool = True  # False when a list of its entries failed.
-    # The agent's answer by ID, for what its list lacks. Only that can prove absence: lists are filtered.
+    # The agent's answers for IDs that its list lacks. ACLs filter lists, so only these answers prove absence.
     on_agent: Mapping[str, Read[None]] = field(default_factory=dict)
     dead_since: int | None = None  # The index at which `serfHealth` turned critical; 0 without check or member.
     failing: frozenset[str] | None = frozenset()  # Entries with a critical check; None if unread. Never evidence.
@@ -29,7 +29,7 @@ class ConsulNode:
 
     @cached_property
     def agent_entries(self) -> list[Entry]:
-        """Those that Nomad's agents register for themselves."""
+        """The entries that Nomad's agents register for themselves."""
         return [entry for entry in self.entries if not entry.allocation and entry.owner is Owner.NOMAD_AGENT]
 
     def agent_lacks(self, entry_id: str) -> bool:
@@ -57,12 +57,12 @@ class Server:
 @dataclass(frozen=True)
 class NomadView:
     index: FoundOrUnknown[int] = NOT_ASKED  # Of the allocations table: garbage collection cannot lower it.
-    nodes: FoundOrUnknown[Mapping[str, Node]] = NOT_ASKED
+    nodes: FoundOrUnknown[Mapping[str, NomadNode]] = NOT_ASKED
     allocations: Mapping[str, Read[Allocation]] = field(default_factory=dict)
     servers: FoundOrUnknown[tuple[Server, ...]] = NOT_ASKED
 
     @property
-    def known_nodes(self) -> Mapping[str, Node]:
+    def known_nodes(self) -> Mapping[str, NomadNode]:
         return self.nodes.value if isinstance(self.nodes, Found) else {}
 
     def allocation(self, allocation_id: str) -> Read[Allocation]:
@@ -73,7 +73,7 @@ class NomadView:
 
     @cached_property
     def uncertain(self) -> frozenset[str]:
-        """The allocations that are neither live nor finished: few of a fleet's."""
+        """The allocations that are neither live nor finished. Even a fleet has few."""
         certain = (AllocationState.LIVE, AllocationState.FINISHED)
         return frozenset([key for key, known in self._states.items() if known not in certain])
 
@@ -99,7 +99,7 @@ class ProcessTable:
     has_containers: bool = True  # False where the container engine runs outside this table.
 
     def shows(self, drivers: Set[str] | None, *, surely: bool = False) -> bool:
-        """Whether tasks of these drivers show here; `surely`, even once their executor has been killed."""
+        """Whether these drivers' tasks appear in the table. With `surely`: even after their executor is killed."""
         shown = {"exec", *["docker"] * self.has_containers}
         if not surely:
             shown |= {"raw_exec", "java", "qemu", *["podman"] * self.has_containers}
@@ -108,13 +108,13 @@ class ProcessTable:
 
 @dataclass(frozen=True, slots=True)
 class HostView:
-    """What only this host can tell. Cluster scope has only `dialled`."""
+    """What was read from this host itself. Cluster scope fills in only `dialled`."""
 
     ports: FoundOrUnknown[frozenset[int]] = Unknown(Fault.LOCAL, "this host's sockets were not read")
-    addresses: frozenset[str] = frozenset()  # Those in the entries that are this host's own.
+    addresses: frozenset[str] = frozenset()  # The entries' addresses that are this host's own.
     dialled: Mapping[Address, Dial] = field(default_factory=dict)
     processes: FoundOrUnknown[ProcessTable] = NOT_SCANNED
-    bridged: frozenset[str] = frozenset()  # Those in the entries that are on this host's own bridges.
+    bridged: frozenset[str] = frozenset()  # The entries' addresses that are on this host's bridges.
 
     @property
     def reachable(self) -> frozenset[str]:
@@ -124,7 +124,7 @@ class HostView:
 @dataclass(frozen=True, slots=True)
 class DeclaredService:
     name: str
-    running: FoundOrUnknown[bool]  # Its task, or any task of its group.
+    running: FoundOrUnknown[bool]  # Whether its task, or any task of its group, runs.
     change: str = ""  # How the agent's registration differs from the job file, if it does.
 
 
@@ -132,7 +132,7 @@ class DeclaredService:
 class Declared:
     services: Mapping[str, DeclaredService]  # By entry ID, sidecars included.
     whole: bool  # The folder and all its files were read, so what they lack is undeclared.
-    errors: tuple[str, ...] = ()  # Of job files, each with file, line and fix.
+    errors: tuple[str, ...] = ()  # Errors in job files, each with file, line and fix.
 
 
 @dataclass(frozen=True, slots=True)
@@ -146,7 +146,7 @@ class IdentityToken:
 @dataclass(frozen=True, slots=True)
 class IdentityTokens:
     listed: tuple[IdentityToken, ...]
-    own_cluster: str  # This Nomad's cluster ID, or nothing if it is not known.
+    own_cluster: str  # This Nomad's cluster ID, or "" if it is not known.
     all_entries_seen: bool
 
 
@@ -162,6 +162,6 @@ class Observation:
     declared: Declared | None = None
     # By Nomad node, whether its client has each allocation that it was asked about.
     clients: Mapping[str, FoundOrUnknown[Mapping[str, FoundOrUnknown[bool]]]] = field(default_factory=dict)
-    members: FoundOrUnknown[frozenset[str]] = Unknown(Fault.LOCAL, "Consul's members were not read")  # Those alive.
+    members: FoundOrUnknown[frozenset[str]] = Unknown(Fault.LOCAL, "Consul's members were not read")  # Living only.
     clock: float = 0.0  # Unix time at `now`. For a brake only.
     tokens: IdentityTokens | None = None  # None if they were not listed.

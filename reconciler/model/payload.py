@@ -42,7 +42,7 @@ class FastPayload(msgspec.Struct, rename=go_name, gc=False):
 
 @cache
 def decoder(shape: Any) -> Callable[[Any], Any]:
-    """What it gives raises ValueError, whose text may quote the JSON."""
+    """Returns a function that decodes JSON. It raises a ValueError whose text may quote the JSON."""
     if _is_fast(shape):
         return msgspec.json.Decoder(shape, dec_hook=_nested_payload).decode
     return TypeAdapter(shape).validate_json

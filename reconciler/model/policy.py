@@ -37,7 +37,7 @@ class Policy:
         return self.include == self.exclude == Patterns()
 
     def covers(self, node: str, *services: str) -> bool:
-        """A sidecar is given under its own name and its parent's, so that the two go or stay together."""
+        """Whether `include` and `exclude` allow it. Pass a sidecar's name and its parent's, so both go or stay."""
         if self._covers_all:
             return True
         if _match(self.exclude.nodes, node) or _match(self.exclude.services, *services):

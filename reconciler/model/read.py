@@ -1,4 +1,4 @@
-"""The result of asking anything. A failed or filtered read is a value of its own, never an empty one."""
+"""The result of any read. A failed or filtered read is a value of its own, never an empty one."""
 
 from dataclasses import dataclass
 from enum import StrEnum
@@ -30,7 +30,7 @@ class Found(msgspec.Struct, Generic[T_co], frozen=True):  # A frozen dataclass i
 
 @dataclass(frozen=True, slots=True)
 class Absent:
-    """The authority itself said that there is no such thing."""
+    """The agent or server that would know answered that the thing does not exist."""
 
     index: int = 0
 
@@ -51,7 +51,7 @@ FoundOrUnknown: TypeAlias = Found[T] | Unknown  # For what cannot be absent.
 
 
 def require(read: FoundOrUnknown[T]) -> T:
-    """The value, for a command that cannot go on without it."""
+    """Returns the value, or raises ReconcilerError. For commands that cannot continue without it."""
     if isinstance(read, Unknown):
         raise ReconcilerError(str(read))
     return read.value

@@ -7,6 +7,7 @@ from typing import Any
 
 from reconciler.model.finding import Finding, Outcome, Reason, Verdict
 from reconciler.model.observation import PAUSE_KEY, ConsulNode, Observation
+from reconciler.model.plural import plural
 from reconciler.model.policy import Scope
 from reconciler.model.read import Fault, Found, Unknown
 
@@ -18,7 +19,7 @@ JSON_VERSION = 1
 class Report:
     scope: Scope
     findings: tuple[Finding, ...] = ()
-    problems: tuple[Unknown, ...] = ()  # What could not be seen.
+    problems: tuple[Unknown, ...] = ()  # The reads that failed.
     warnings: tuple[str, ...] = ()
     breaker: str = ""
     observation: Observation | None = None  # None when Consul did not answer at all.
@@ -39,14 +40,14 @@ class Report:
         return self.observation.declared.errors if self.observation and self.observation.declared else ()
 
     @cached_property
-    def faults(self) -> tuple[Finding, ...]:
-        """What it could not do."""
-        failed, blind = {Outcome.FAILED, Outcome.RETURNED}, {Reason.NODE_UNLINKED, Reason.TASK_UNKNOWN}
-        return tuple(f for f in self._with_tokens if f.outcome in failed or f.reason in blind)
+    def failures(self) -> tuple[Finding, ...]:
+        """The findings that the pass failed to act on, or could not judge."""
+        failed, unjudged = {Outcome.FAILED, Outcome.RETURNED}, {Reason.NODE_UNLINKED, Reason.TASK_UNKNOWN}
+        return tuple(f for f in self._with_tokens if f.outcome in failed or f.reason in unjudged)
 
     @cached_property
     def notable(self) -> tuple[Finding, ...]:
-        """What a person should look at, worst first: everything but what is plainly fine."""
+        """The findings that an operator should see, worst first."""
         notable = (f for f in self.findings if f.verdict is not Verdict.KEEP or self._only_in_catalog(f))
         order = list(Verdict)
         return tuple(
@@ -55,7 +56,7 @@ class Report:
 
     @cached_property
     def held(self) -> tuple[Finding, ...]:
-        """Entries that are in Consul and may be live or dead. What a brake holds has a proof, and is stale."""
+        """Entries that are in Consul and may be live or dead. Those that a brake holds count as stale instead."""
         return tuple(f for f in self.notable if f.verdict is Verdict.HOLD and f.entry and not f.stale)
 
     @cached_property
@@ -65,13 +66,13 @@ class Report:
 
     @property
     def degraded(self) -> tuple[str, ...]:
-        """What needs a person although passes complete."""
+        """The problems that need an operator even though passes complete."""
         causes = [f"removals are paused by the key {PAUSE_KEY}"] if self.paused else []
         if held := next((f.detail for f in self._with_tokens if f.reason is Reason.BREAKER), self.breaker):
             causes.append(f"the breaker is open: {self.breaker or held}")
-        if self.faults:
-            first = self.faults[0]
-            causes.append(f"{len(self.faults)} entries could not be put right, first {first.service}: {first.detail}")
+        if self.failures:
+            first, count = self.failures[0], plural(len(self.failures), "entry", "entries")
+            causes.append(f"{count} could not be reconciled, starting with {first.service}: {first.detail}")
         return (*causes, *self.job_errors)
 
     def passing(self, finding: Finding) -> bool:
@@ -79,8 +80,8 @@ class Report:
         node = self._nodes.get(finding.node)
         return bool(finding.entry and node and not node.dead_since and finding.id not in (node.failing or ()))
 
-    def traffic(self, finding: Finding) -> str:
-        """That in words, or nothing."""
+    def traffic_note(self, finding: Finding) -> str:
+        """Returns a phrase that says the entry still takes traffic, or "" if it takes none."""
         if not self.passing(finding):
             return ""
         # A removal that failed may only have gone unverified.
@@ -88,11 +89,11 @@ class Report:
         return "it may still take traffic" if unsure else "it still takes traffic"
 
     def exit_code(self, *, hook: bool = False) -> int:
-        """For the two hooks, Nomad being down is no fault."""
+        """The `startup` and `shutdown` hooks do not fail just because Nomad is down."""
         if self.job_errors:
             return 2
         excused = ("nomad", Fault.UNREACHABLE) if hook else None
-        if self.faults or any((problem.source, problem.fault) != excused for problem in self.problems):
+        if self.failures or any((problem.source, problem.fault) != excused for problem in self.problems):
             return 1
         return 3 if any(finding.stale for finding in self._with_tokens) else 0
 

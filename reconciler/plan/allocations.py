@@ -15,7 +15,7 @@ from reconciler.plan.proofs import TIMED, Fact, Facts, nearest_proof
 def judge(entry: Entry, allocation: str, evidence: Evidence) -> Finding:
     read = (nomad := evidence.observation.nomad).allocation(allocation)
     if not evidence.local and isinstance(read, Found) and nomad.state_of(allocation) is AllocationState.LIVE:
-        # Nearly all of a fleet's entries, and no proof from afar applies to them.
+        # A shortcut for nearly all of a fleet's entries: in cluster scope, no proof applies to a live allocation.
         return Finding.on(entry, Verdict.KEEP, Reason.ALLOCATION_LIVE, f"allocation {read.value.client_status}")
     facts = facts_of(entry, allocation, evidence)
     proof, left = nearest_proof(facts) or (None, 0)
@@ -27,14 +27,14 @@ def judge(entry: Entry, allocation: str, evidence: Evidence) -> Finding:
 
 
 def facts_of(entry: Entry, allocation: str, evidence: Evidence) -> Facts:
-    """The grace periods advance here."""
+    """Returns the facts that hold for the entry, and starts or continues their grace periods."""
     node, state = evidence.node, evidence.observation.nomad.state_of(allocation)
     if not evidence.local and state is AllocationState.FINISHED:
         return Facts(frozenset({Fact.FINISHED}), {})
     job = evidence.desired.get(allocation)
     observed = {
         Fact.HOST_STOPPING: evidence.host_stopping,
-        Fact.FROM_AFAR: not evidence.local,
+        Fact.CLUSTER_SCOPE: not evidence.local,
         Fact.FINISHED: state is AllocationState.FINISHED,
         Fact.LIVE: state is AllocationState.LIVE,
         Fact.STOPPING: evidence.stopping(allocation),
@@ -46,13 +46,13 @@ def facts_of(entry: Entry, allocation: str, evidence: Evidence) -> Facts:
     facts = frozenset(fact for fact, holds in observed.items() if holds)
     facts |= evidence.host.facts(allocation) if allocation in evidence.in_doubt else set()
     left = {fact: evidence.timers.left(f"{fact.name}/{node.name}/{allocation}") for fact in facts & TIMED}
-    if evidence.dead_in is None or evidence.ready_clients:  # Beside a ready client, only the Consul agent has died.
+    if evidence.dead_in is None or evidence.ready_clients:  # With a ready client, only the Consul agent has died.
         return Facts(facts, left)
     return Facts(facts | {Fact.HOST_GONE}, left | {Fact.HOST_GONE: evidence.dead_in})
 
 
 def expected(evidence: Evidence) -> Iterator[tuple[str, str, Allocation]]:
-    """ID, name and allocation of each service that Nomad should have registered by now, and that no list shows."""
+    """Yields ID, name and allocation of each service that should be registered by now, but is not on the agent."""
     present = {entry.id for entry in evidence.node.entries if Layer.AGENT in entry.layers}
     for allocation_id, desired in evidence.desired.items():
         read = evidence.observation.nomad.allocation(allocation_id)

@@ -12,8 +12,8 @@ from reconciler.plan.links import Link
 
 WINDOW = 600.0  # How long a removal counts towards `returned` and the breaker.
 TRIES = 3
-_TEARING_DOWN = 60.0  # A client that has just started registers entries again while it ends their allocations.
-# The reasons that rest on Nomad's having given an allocation up.
+_TEARDOWN_TIME = 60.0  # A client that has just started registers entries again while it ends their allocations.
+# These reasons apply only because Nomad reports the allocation as lost, or does not know it.
 HELD_BY_BREAKER = {Reason.CATALOG_GHOST, Reason.ALLOCATION_FORGOTTEN, Reason.ALLOCATION_QUIET, Reason.HOST_DEAD}
 
 
@@ -31,13 +31,13 @@ def brake(finding: Finding, observation: Observation, policy: Policy, breaker: s
         return finding.held(Reason.BREAKER, breaker)
     if finding.entry is None:  # A token.
         return finding
-    uptimes = [observation.clock - client.status_updated_at - _TEARING_DOWN for client in (link.ready if link else ())]
+    uptimes = [observation.clock - client.status_updated_at - _TEARDOWN_TIME for client in (link.ready if link else ())]
     removed = observation.memory.removals.get(finding.entry.key, ())
     tries = sum(observation.now - at < min([WINDOW, *uptimes]) for at in removed)
     if tries >= TRIES and finding.reason is not Reason.HOST_STOPPING:
         return finding.ended(Outcome.RETURNED, f"it came back {tries} times; {_likely_cause(finding, policy)}")
     if policy.scope is Scope.CLUSTER and finding.reason is not Reason.HOST_DEAD:
-        # From afar a ghost looks just like an entry that its agent will put back.
+        # Cluster scope cannot tell an entry that is only in the catalog from one that its agent will put back.
         caveat = f"its removal may not last: if the Consul agent on {finding.node} holds it, run node scope there"
         return Finding.on(finding.entry, finding.verdict, finding.reason, f"{finding.detail}; {caveat}")
     return finding
@@ -52,7 +52,7 @@ def _likely_cause(finding: Finding, policy: Policy) -> str:
 
 
 def index_behind(observation: Observation) -> int | None:
-    """Nomad's index, if it is below the highest seen."""
+    """Returns Nomad's index if it is below the highest one seen, as after a restore."""
     nomad = observation.nomad
     if not isinstance(nomad.index, Found):
         return None
@@ -62,23 +62,23 @@ def index_behind(observation: Observation) -> int | None:
 
 
 def breaker_cause(observation: Observation, policy: Policy, nodes: Sequence[Evidence]) -> str:
-    """Why the breaker is open, or nothing."""
+    """Returns why the breaker is open, or "" if it is closed."""
     fix = policy.how_to_force
     if (index := index_behind(observation)) is not None:
         return f"Nomad's index went back from {observation.memory.highest_index} to {index}, as after a restore; {fix}"
     if policy.scope is Scope.NODE:
         return ""
     # Hosts that fail together are noticed one by one, so those still in grace and those just cleaned count too.
-    concerned = {evidence.node.name for evidence in nodes if _concerned(evidence)}
-    concerned |= {node for node, at in observation.memory.cleaned.items() if observation.now - at < WINDOW}
+    stale_nodes = {evidence.node.name for evidence in nodes if _looks_stale(evidence)}
+    stale_nodes |= {node for node, at in observation.memory.cleaned.items() if observation.now - at < WINDOW}
     linked = sum(evidence.linked and evidence.node.whole for evidence in nodes)
-    if len(concerned) > policy.breaker_nodes and len(concerned) * 100 > policy.breaker_percent * linked:
-        return f"{len(concerned)} of {linked} nodes look stale at once, as in a partition; {fix}"
+    if len(stale_nodes) > policy.breaker_nodes and len(stale_nodes) * 100 > policy.breaker_percent * linked:
+        return f"{len(stale_nodes)} of {linked} nodes look stale at once, as in a partition; {fix}"
     return ""
 
 
-def _concerned(evidence: Evidence) -> bool:
-    """What could not be read counts, or a failed read could release the breaker."""
+def _looks_stale(evidence: Evidence) -> bool:
+    """Whether the node counts towards the breaker. An unread node counts, so that a failed read cannot close it."""
     node, nomad = evidence.node, evidence.observation.nomad
     if not node.whole:
         return True

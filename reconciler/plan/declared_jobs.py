@@ -1,4 +1,4 @@
-"""The entries of declared jobs, for which the reconciler plays the part of Nomad's client."""
+"""Judges the entries of declared jobs, which the reconciler registers and removes as a Nomad client would."""
 
 from collections.abc import Iterator
 
@@ -29,7 +29,7 @@ def judge(entry: Entry, evidence: Evidence) -> Finding:
         return Finding.on(entry, Verdict.KEEP, Reason.TASK_RUNNING, "its task runs")
     # A sidecar stays for as long as its parent does.
     together = {entry.id, entry.id.removesuffix(SIDECAR_SUFFIX)} if entry.parent_service is not None else {entry.id}
-    serves = evidence.host.at(other.address for other in evidence.node.entries if other.id in together)
+    serves = evidence.host.serves_at(other.address for other in evidence.node.entries if other.id in together)
     if isinstance(serves, Unknown):
         return Finding.on(entry, Verdict.HOLD, Reason.UNCONFIRMED, f"its task is stopped, but {serves}")
     if serves.value:

@@ -1,15 +1,15 @@
-"""What the witnesses said about one Consul node."""
+"""What Nomad's servers, its clients and the host reported about one Consul node."""
 
 from dataclasses import dataclass
 from functools import cached_property
 
-from reconciler.model.allocation import AllocationState, Node
+from reconciler.model.allocation import AllocationState, NomadNode
 from reconciler.model.jobs.desired import Desired, desired_services
 from reconciler.model.memory import Timers
 from reconciler.model.observation import NOT_ASKED, ConsulNode, Observation
 from reconciler.model.policy import Policy, Scope
 from reconciler.model.read import Found, FoundOrUnknown, Unknown
-from reconciler.plan.host import Host
+from reconciler.plan.host import HostEvidence
 from reconciler.plan.links import Link, own_servers
 
 
@@ -31,8 +31,8 @@ class Evidence:
         return self.link is not None or self.policy.own_all_nodes
 
     @cached_property
-    def host(self) -> Host:
-        return Host(self.observation, self.node, self.link, local=self.local)
+    def host(self) -> HostEvidence:
+        return HostEvidence(self.observation, self.node, self.link, local=self.local)
 
     @cached_property
     def ready_clients(self) -> frozenset[str]:
@@ -40,7 +40,7 @@ class Evidence:
 
     @cached_property
     def _all_read(self) -> bool:
-        """Without a list, an entry or a client that contradicts the others may be missing."""
+        """Whether every list was read. A list that failed may hold an entry or a client that contradicts the rest."""
         nomad = self.observation.nomad
         return self.node.whole and isinstance(nomad.index, Found) and isinstance(nomad.nodes, Found)
 
@@ -65,18 +65,16 @@ class Evidence:
         stopping = filter(self.stopping, keys & withdrawn)
         return frozenset([*filter(self.given_up, keys), *filter(self.host.from_earlier_boot, keys), *stopping])
 
-    def clients_to_ask(self, allocation: str) -> tuple[Node, ...]:
-        """None if it was placed on one of them: that client will report its end to the servers."""
+    def clients_to_ask(self, allocation: str) -> tuple[NomadNode, ...]:
+        """The ready clients to ask. Empty if the allocation is placed on one: it will report the end itself."""
         read, clients = self.observation.nomad.allocation(allocation), self.link.ready if self.link else ()
         placed_here = isinstance(read, Found) and read.value.node_id in self.ready_clients
         return clients if self.given_up(allocation) and not placed_here and any(map(self.host.runs, clients)) else ()
 
     def client_has(self, allocation: str) -> FoundOrUnknown[bool] | None:
-        """The word of this host's ready clients. One with a new node ID lacks what was placed on the old one."""
-        lost, answers = (
-            self.observation.nomad.state_of(allocation) is AllocationState.LOST,
-            list[FoundOrUnknown[bool]](),
-        )
+        """Whether a ready client here has the allocation. A client with a new node ID lacks the old ID's."""
+        lost = self.observation.nomad.state_of(allocation) is AllocationState.LOST
+        answers: list[FoundOrUnknown[bool]] = []
         for client in self.clients_to_ask(allocation):
             said = self.observation.clients.get(client.id, NOT_ASKED)
             unasked: FoundOrUnknown[bool] = Found(False) if lost else NOT_ASKED
@@ -94,7 +92,7 @@ class Evidence:
 
     @cached_property
     def desired(self) -> dict[str, Desired]:
-        """By allocation. Node scope only: the cluster's allocation list has no jobs."""
+        """The services that each allocation declares. Node scope only: the cluster's allocation list has no jobs."""
         nomad = self.observation.nomad
         return {
             key: desired_services(read.value, nomad.known_nodes[read.value.node_id])

@@ -9,11 +9,11 @@ from reconciler.model.read import Fault, Found, Unknown
 from reconciler.plan.evidence import Evidence
 from reconciler.plan.proofs import Fact, Facts
 
-Stay = tuple[Literal[Verdict.HOLD, Verdict.KEEP], Reason, str]
+StayDecision = tuple[Literal[Verdict.HOLD, Verdict.KEEP], Reason, str]
 
 
-def why_it_stays(entry: Entry, allocation: str, facts: Facts, waiting: str, evidence: Evidence) -> Stay:
-    """`waiting` words a proof that lacks only the rest of its grace period."""
+def why_it_stays(entry: Entry, allocation: str, facts: Facts, waiting: str, evidence: Evidence) -> StayDecision:
+    """`waiting` describes a proof that will hold once its grace period ends, if there is one."""
     nomad, node = evidence.observation.nomad, evidence.node
     read = nomad.allocation(allocation)
     if Fact.LIVE in facts.now:

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from dataclasses import dataclass
 
-from reconciler.model.allocation import Node
+from reconciler.model.allocation import NomadNode
 from reconciler.model.entry import CLIENT_PREFIX, SERVER_PREFIX
 from reconciler.model.observation import ConsulNode, Observation
 from reconciler.model.read import Found
@@ -12,10 +12,10 @@ from reconciler.model.read import Found
 @dataclass(frozen=True, slots=True)
 class Link:
     addresses: frozenset[str]  # HTTP addresses of this region's clients there, now or as remembered.
-    clients: tuple[Node, ...]  # The Nomad nodes that are, or were, on that Consul node.
+    clients: tuple[NomadNode, ...]  # The Nomad nodes that are, or were, on that Consul node.
 
     @property
-    def ready(self) -> tuple[Node, ...]:
+    def ready(self) -> tuple[NomadNode, ...]:
         return tuple(node for node in self.clients if node.status == "ready")
 
 
@@ -39,9 +39,9 @@ def own_servers(observation: Observation, node: ConsulNode) -> frozenset[str]:
 
 
 def find_links(observation: Observation) -> dict[str, Link]:
-    """By name, the Consul nodes that are linked."""
-    by_name: defaultdict[tuple[str, str], list[Node]] = defaultdict(list)
-    by_address: defaultdict[str, list[Node]] = defaultdict(list)
+    """Returns the link of each Consul node that belongs to this region, by node name."""
+    by_name: defaultdict[tuple[str, str], list[NomadNode]] = defaultdict(list)
+    by_address: defaultdict[str, list[NomadNode]] = defaultdict(list)
     for client in observation.nomad.known_nodes.values():
         if client.consul_node:
             by_name[client.consul_node].append(client)
@@ -65,14 +65,14 @@ def find_links(observation: Observation) -> dict[str, Link]:
 
 
 def may_be_renamed(observation: Observation) -> bool:
-    """A Consul node that no ready client names has the address of one. Only the member list can tell why."""
+    """Whether a Consul node has a ready client's address, though no client names it. The member list tells why."""
     ready = [client for client in observation.nomad.known_nodes.values() if client.status == "ready"]
     named, addresses = {c.consul_node for c in ready}, {c.http_addr for c in ready if c.consul_node}
     unnamed = (node for node in observation.nodes if (observation.datacenter, node.name) not in named)
     return any(node.dead_since is None and client_addresses(node) & addresses for node in unnamed)
 
 
-def _names_a_former_node(client: Node, observation: Observation) -> bool:
+def _names_a_former_node(client: NomadNode, observation: Observation) -> bool:
     """A client keeps its Consul agent's old name until it is reloaded."""
     members, (datacenter, name) = observation.members, client.consul_node or ("", "")
     current = client.status == "ready" and datacenter == observation.datacenter

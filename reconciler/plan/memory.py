@@ -33,22 +33,22 @@ def remember(observation: Observation, mode: Mode, nodes: Sequence[Evidence], ti
     if isinstance(nomad.nodes, Found) and nodes:
         links = {e.node.name: e.link.addresses for e in nodes if e.link}
         servers = {e.node.name: own for e in nodes if (own := own_servers(observation, e.node))}
-        # A node without entries contradicts nothing: it may have just left, or the token may be blind to them.
+        # A node without entries contradicts nothing: it may have just left, or ACLs may hide them from the token.
         kept = {e.node.name for e in nodes if not e.node.whole or not e.node.entries}
         links |= {name: known for name, known in memory.links.items() if name in kept - links.keys()}
         servers |= {name: known for name, known in memory.servers.items() if name in kept}
         memory = replace(memory, links=links, servers=servers)
-    return _of_the_host(memory, nodes[0]) if nodes and nodes[0].local else memory
+    return _remember_host(memory, nodes[0]) if nodes and nodes[0].local else memory
 
 
-def _of_the_host(memory: Memory, evidence: Evidence) -> Memory:
+def _remember_host(memory: Memory, evidence: Evidence) -> Memory:
     node, host, table = evidence.node, evidence.host, evidence.observation.host.processes
-    if memory.client_boot and host.at(host.clients) == Found(True):
+    if memory.client_boot and host.serves_at(host.clients) == Found(True):
         memory = replace(memory, client_boot=memory.boot)
     if not node.whole:
         return memory
     allocations = frozenset(entry.allocation for entry in node.entries if entry.allocation)
-    # A process that may still run is kept even with no entry: the token may be blind to it for a moment.
+    # A process that may still run is kept even with no entry: ACLs may hide the entry for a moment.
     seen = {key: host.processes(key) if isinstance(table, Found) else names for key, names in memory.processes.items()}
     seen = {key: names for key, names in seen.items() if names or key in allocations}
     seen |= {key: names for key in allocations if host.table_that_shows(key) and (names := host.processes(key))}
@@ -73,8 +73,8 @@ def remember_removals(memory: Memory, findings: Sequence[Finding], mode: Mode, n
     return replace(memory, removals=removals, cleaned=cleaned, recorded=memory.recorded - gone)
 
 
-def keep_a_reset(memory: Memory, before: Memory, latest: Memory) -> Memory:
-    """`sync --force` wakes the daemon, whose pass must not save the breaker as it was before."""
+def keep_breaker_reset(memory: Memory, before: Memory, latest: Memory) -> Memory:
+    """Keeps a reset that `sync --force` saved during this pass. It wakes the daemon, which must not undo it."""
     if latest.highest_index and (
         (before.cleaned and not latest.cleaned) or latest.highest_index < before.highest_index
     ):

@@ -12,7 +12,7 @@ from reconciler.plan.links import own_servers, server_addresses
 def judge(entry: Entry, evidence: Evidence) -> Finding:
     nomad = evidence.observation.nomad
     if evidence.node.whole and isinstance(nomad.index, Found) and isinstance(nomad.nodes, Found):
-        if (newer := successor(entry, evidence)) and _silent(entry.address, newer.address, evidence):
+        if (newer := successor(entry, evidence)) and _old_address_is_unused(entry.address, newer.address, evidence):
             detail = f"the Nomad agent has moved from {entry.address} to {newer.address}"
             return Finding.on(entry, Verdict.REMOVE, Reason.AGENT_SUPERSEDED, detail)
         if evidence.dead_in == 0 and given_up(entry, evidence):
@@ -47,19 +47,21 @@ def successor(entry: Entry, evidence: Evidence) -> Entry | None:
     return next((other for other in others if other.address.host in hosts), None)
 
 
-def _silent(old: Address, new: Address, evidence: Evidence) -> bool:
-    """An address that this region does not know may be that of another cluster's agent on the same host."""
+def _old_address_is_unused(old: Address, new: Address, evidence: Evidence) -> bool:
+    """An address that this region does not know needs checking: another cluster's agent may be using it."""
     view, memory, name = evidence.observation.host, evidence.observation.memory, evidence.node.name
     if evidence.local and isinstance(view.ports, Found):
         # Where the host has lost the old address, a socket on the same port is the successor's.
-        return evidence.host.at([old]) == Found(False) or (old.host not in view.addresses and old.port == new.port)
+        return evidence.host.serves_at([old]) == Found(False) or (
+            old.host not in view.addresses and old.port == new.port
+        )
     servers = {address.rpartition(":")[0].strip("[]") for address in memory.servers.get(name, ())}
     was_ours = str(old) in memory.links.get(name, ()) or (old.host != new.host and old.host in servers)
     return was_ours or view.dialled.get(old) is Dial.REFUSED
 
 
 def given_up(entry: Entry, evidence: Evidence) -> bool:
-    """Nomad has every one of its agents on that host down, and this entry is one of theirs."""
+    """Whether Nomad reports all of its agents on that host as down, and this entry belongs to one of them."""
     link, servers = evidence.link, evidence.observation.nomad.servers
     if link and any(client.status != "down" for client in link.clients):
         return False

@@ -1,4 +1,4 @@
-"""From an observation to one finding per entry, and to what the next pass should remember."""
+"""Turns an observation into one finding per entry, and into the memory for the next pass."""
 
 from collections.abc import Iterator
 

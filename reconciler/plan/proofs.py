@@ -8,10 +8,10 @@ from reconciler.model.finding import Reason
 
 
 class Fact(Enum):
-    """Each is stated only if it was observed. A read that failed states none."""
+    """Stated only if observed, never after a failed read. The names of timed facts are stored in `Memory.timers`."""
 
     HOST_STOPPING = auto()  # The shutdown hook runs, and systemd says that the host is going down.
-    FROM_AFAR = auto()  # Cluster scope, which cannot see the host's processes.
+    CLUSTER_SCOPE = auto()  # The pass cannot see the host's processes.
     # Nomad's leader.
     FINISHED = auto()
     LIVE = auto()
@@ -24,16 +24,16 @@ class Fact(Enum):
     # The host.
     EARLIER_BOOT = auto()  # It had entries here in an earlier boot.
     NO_CLIENT_YET = auto()  # No Nomad client has started in this boot.
-    NO_SIGN_OF_LIFE = auto()  # No process or port of it showed.
-    COULD_LOOK = auto()  # The process table would show its tasks, or it has a port on this host.
-    NO_TASK_RUNS = auto()  # None showed to a witness that would have seen one.
+    NO_SIGN_OF_LIFE = auto()  # None of its processes or ports was found.
+    OBSERVABLE = auto()  # The process table would show its tasks, or it has a port on this host.
+    NO_TASK_RUNS = auto()  # The process table or its ports would show a running task, and show none.
     NO_TRACE = auto()  # The whole process table has no task, executor or mount of it.
     HOST_GONE = auto()  # Consul's gossip does not have it alive, and Nomad has no ready client on it.
 
 
 class Facts(NamedTuple):
     now: frozenset[Fact]
-    grace_left: Mapping[Fact, float]  # For those of them that are timed.
+    grace_left: Mapping[Fact, float]  # For the facts that must last for the grace period.
 
 
 class Proof(NamedTuple):
@@ -44,16 +44,18 @@ class Proof(NamedTuple):
 
 
 F, R, AT_ONCE = Fact, Reason, set[Fact]()
-_UNSEEN, _DISOWNED = {F.COULD_LOOK, F.NO_SIGN_OF_LIFE}, {F.CLIENT_LACKS, F.NO_SIGN_OF_LIFE}
+_NOT_RUNNING, _GONE_FROM_CLIENT = {F.OBSERVABLE, F.NO_SIGN_OF_LIFE}, {F.CLIENT_LACKS, F.NO_SIGN_OF_LIFE}
 PROOFS = (
     Proof(R.HOST_STOPPING, {F.HOST_STOPPING}, AT_ONCE, "the host is going down"),
     Proof(R.ALLOCATION_FINISHED, {F.FINISHED}, AT_ONCE, ""),
-    Proof(R.HOST_REBOOTED, {F.EARLIER_BOOT, F.NO_CLIENT_YET, *_UNSEEN}, AT_ONCE, "the host has rebooted"),
+    Proof(R.HOST_REBOOTED, {F.EARLIER_BOOT, F.NO_CLIENT_YET, *_NOT_RUNNING}, AT_ONCE, "the host has rebooted"),
     Proof(R.SERVICE_UNDECLARED, {F.LIVE, F.AGENT_LACKS, F.UNDECLARED}, AT_ONCE, "its job no longer declares it"),
     Proof(R.CATALOG_GHOST, {F.GIVEN_UP, F.AGENT_LACKS}, AT_ONCE, "the entry is only in the catalog"),
     Proof(R.ALLOCATION_FORGOTTEN, {F.GIVEN_UP, F.CLIENT_LACKS, F.NO_TRACE}, AT_ONCE, "its host has no trace of it"),
-    Proof(R.ALLOCATION_FORGOTTEN, {F.GIVEN_UP, F.COULD_LOOK}, _DISOWNED, "the Nomad client does not have it"),
-    Proof(R.ALLOCATION_FORGOTTEN, {F.GIVEN_UP, F.FROM_AFAR}, _DISOWNED, "the Nomad client does not have it"),
+    Proof(R.ALLOCATION_FORGOTTEN, {F.GIVEN_UP, F.OBSERVABLE}, _GONE_FROM_CLIENT, "the Nomad client does not have it"),
+    Proof(
+        R.ALLOCATION_FORGOTTEN, {F.GIVEN_UP, F.CLUSTER_SCOPE}, _GONE_FROM_CLIENT, "the Nomad client does not have it"
+    ),
     Proof(R.ALLOCATION_QUIET, {F.GIVEN_UP}, {F.NO_TASK_RUNS}, "none of its tasks runs"),
     Proof(R.ALLOCATION_QUIET, {F.STOPPING, F.AGENT_LACKS}, {F.NO_TASK_RUNS}, "none of its tasks runs"),
     Proof(R.HOST_DEAD, {F.GIVEN_UP}, {F.HOST_GONE}, "its host is not alive in Consul"),
@@ -62,7 +64,7 @@ TIMED = frozenset(fact for proof in PROOFS for fact in proof.for_the_grace_perio
 
 
 def nearest_proof(facts: Facts) -> tuple[Proof, float] | None:
-    """The first proof that holds; else the one that waits least, with the grace that is left."""
+    """Returns the first proof that holds, or else the one that will hold soonest, and the grace that is left."""
     possible = [proof for proof in PROOFS if proof.now <= facts.now and proof.for_the_grace_period <= facts.now]
     waits = [max((facts.grace_left[fact] for fact in proof.for_the_grace_period), default=0.0) for proof in possible]
     return (possible[waits.index(min(waits))], min(waits)) if possible else None

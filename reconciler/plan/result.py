@@ -10,7 +10,7 @@ from reconciler.model.memory import Memory
 
 @dataclass(frozen=True, slots=True)
 class Removal:
-    """Whatever deletes an entry or a leaked token takes one. Only a Plan and the `remove` command make them."""
+    """Code that deletes an entry or a leaked token requires one. Only a Plan and the `remove` command make them."""
 
     finding: Finding
 
@@ -24,7 +24,7 @@ class Removal:
 class Plan:
     findings: tuple[Finding, ...]
     memory: Memory
-    breaker: str  # Why it is open, if it is.
+    breaker: str  # Why the breaker is open, or "".
     grace_ends_in: float | None
     tokens: tuple[Finding, ...] | None = None  # Nomad's service identity tokens; None if they were not listed.
 

@@ -22,8 +22,8 @@ class _ServiceIdentity(Payload):
     service_name: str
 
 
-class ConsulToken(Payload):
-    """As listed. Newer lists include the secret, which is not read."""
+class ListedToken(Payload):
+    """A token in Consul's list. Newer versions list the secret too, which is not read."""
 
     accessor_id: str
     description: str = ""
@@ -33,8 +33,8 @@ class ConsulToken(Payload):
     roles: Slice[object] = ()
 
 
-def identity_tokens(tokens: Iterable[ConsulToken]) -> list[IdentityToken]:
-    """Only what is exactly as Nomad makes it: a copy that a person has added to is in other use."""
+def identity_tokens(tokens: Iterable[ListedToken]) -> list[IdentityToken]:
+    """Returns the tokens that are exactly as Nomad makes them. A copy that someone has extended has another use."""
     return [
         IdentityToken(token.accessor_id, token.service_identities[0].service_name, match[1], match[2])
         for token in tokens
@@ -60,7 +60,7 @@ def judge_tokens(observation: Observation, policy: Policy, planned: Plan) -> Pla
     gone = {Outcome.REMOVED, None}
     in_use = {f.allocation for f in planned.findings if f.verdict is not Verdict.REMOVE or f.outcome not in gone}
     timers = Timers(observation.memory.timers, observation.now, policy.grace)
-    evidence = _Evidence(observation, policy, tokens.own_cluster, tokens.all_entries_seen, timers)
+    evidence = _TokenEvidence(observation, policy, tokens.own_cluster, tokens.all_entries_seen, timers)
     findings = (
         Finding("", t.accessor, t.service, t.allocation, *evidence.decide(t, t.allocation in in_use))
         for t in tokens.listed
@@ -73,7 +73,7 @@ def judge_tokens(observation: Observation, policy: Policy, planned: Plan) -> Pla
 
 
 @dataclass(frozen=True, slots=True)
-class _Evidence:
+class _TokenEvidence:
     observation: Observation
     policy: Policy
     cluster: str
@@ -102,7 +102,7 @@ class _Evidence:
         if state is AllocationState.FINISHED:
             return Verdict.REMOVE, Reason.ALLOCATION_FINISHED, "its allocation has finished"
 
-        # One witness. The second is the catalog: a Connect task that still serves has an entry there.
+        # Nomad's answer alone is no proof. The catalog confirms it: a Connect task that serves has an entry there.
         said = "its allocation is lost" if state is AllocationState.LOST else "Nomad does not know its allocation"
         if has_entries:
             return Verdict.HOLD, Reason.UNCONFIRMED, f"{said}, but it still has entries"

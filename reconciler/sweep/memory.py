@@ -5,7 +5,7 @@ from dataclasses import replace
 from reconciler.host.boot import boot_id
 from reconciler.model.memory import Memory
 from reconciler.model.mode import HeldLock, Mode
-from reconciler.plan.memory import keep_a_reset, remember_removals
+from reconciler.plan.memory import keep_breaker_reset, remember_removals
 from reconciler.plan.result import Plan
 from reconciler.state.database import Database
 from reconciler.state.documents import Document
@@ -20,7 +20,7 @@ class MemoryStore:
         self._held_lock: HeldLock | None = None
 
     def load(self, name: str | None, mode: Mode) -> Memory:
-        """Without a name, as while Nomad's region is unknown, the pass has no memory and saves none."""
+        """`name` is None while Nomad's region is unknown. The pass then has no memory and saves none."""
         if name and name not in self._documents:
             self._documents[name] = Document(self._database, name, Memory)
         self._document = self._documents[name] if name else None
@@ -36,7 +36,7 @@ class MemoryStore:
         latest = (self._document.load() or Memory()).in_boot(memory.boot)
         if mode.standby:
             memory = replace(memory, timers=latest.timers)
-        self._document.save(keep_a_reset(memory, self._loaded, latest))
+        self._document.save(keep_breaker_reset(memory, self._loaded, latest))
         self._held_lock = mode.held_lock
 
 

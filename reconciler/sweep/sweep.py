@@ -27,7 +27,7 @@ from reconciler.sweep.observe.node import DeclaredJobs, NodeObserver
 from reconciler.sweep.observe.shared_reads import ReadProblems
 from reconciler.sweep.progress import Progress
 
-_MOST_PROBLEMS = 20  # A broken proxy gives one for each node of a fleet.
+_MAX_PROBLEMS = 20  # A broken proxy gives one for each node of a fleet.
 
 
 class Sweep:
@@ -61,7 +61,7 @@ class Sweep:
     async def _apply(
         self, consul: Consul, planned: Plan, observation: Observation, mode: Mode, progress: Progress
     ) -> Plan:
-        """The same plan, with the outcome of each thing that was tried."""
+        """Carries out the plan, and returns it with the outcome of each removal and registration."""
         journal, done = Journal(self._database), []
         if removals := planned.removals:
             client = parse_address(observation.memory.client_address)
@@ -84,7 +84,7 @@ class Sweep:
         return Report(
             self._policy.scope,
             planned.findings,
-            tuple(problems.failures)[:_MOST_PROBLEMS],
+            tuple(problems.failures)[:_MAX_PROBLEMS],
             warnings,
             planned.breaker,
             observation,

@@ -10,7 +10,7 @@ from reconciler.clients.agents import Agents
 from reconciler.clients.api import quoted, segment
 from reconciler.clients.nomad import Nomad
 from reconciler.clients.watches import Topic
-from reconciler.model.allocation import Allocation, AllocationState, Node, state_of
+from reconciler.model.allocation import Allocation, AllocationState, NomadNode, state_of
 from reconciler.model.jobs.declared_task import DeclaredTask, NomadConfig
 from reconciler.model.jobs.job import Job
 from reconciler.model.read import Absent, Fault, Found, FoundOrUnknown, Read, Unknown
@@ -26,7 +26,7 @@ class LocalAllocations:
 
     def __init__(self, agents: Agents, pending: PendingChanges) -> None:
         self._agents, self._pending = agents, pending
-        self._node: Node | None = None
+        self._node: NomadNode | None = None
         self._allocations: list[Allocation] = []
         self._no_such_job: set[NomadConfig] = set()
         self.problems: dict[NomadConfig, str] = {}
@@ -122,7 +122,7 @@ class LocalAllocations:
             query={"namespace": config.namespace},
         )
 
-    async def _this_node(self, nomad: Nomad) -> FoundOrUnknown[Node]:
+    async def _this_node(self, nomad: Nomad) -> FoundOrUnknown[NomadNode]:
         known = await nomad.node(self._node.id) if self._node else None
         if isinstance(known, Unknown) or (isinstance(known, Found) and known.value.status != "down"):
             return known
@@ -130,7 +130,7 @@ class LocalAllocations:
         found = await self._by_consul(nomad) or await _by_agent(nomad)
         return known if isinstance(found, Unknown) and isinstance(known, Found) else found
 
-    async def _by_consul(self, nomad: Nomad) -> FoundOrUnknown[Node] | None:
+    async def _by_consul(self, nomad: Nomad) -> FoundOrUnknown[NomadNode] | None:
         """Finds the node by its Consul name. This needs no extra ACL rule, and works when NOMAD_ADDR is a server."""
         agent = self._agents.consul and await self._agents.consul.agent()
         if not isinstance(agent, Found):
@@ -155,7 +155,7 @@ def _problem(config: NomadConfig, job: Read[Job]) -> str:
     return f"the Nomad job {config.job} has no task {config.task}; it has {', '.join(names)}"
 
 
-async def _by_agent(nomad: Nomad) -> FoundOrUnknown[Node]:
+async def _by_agent(nomad: Nomad) -> FoundOrUnknown[NomadNode]:
     agent = await nomad.get("/v1/agent/self", dict[str, Any], needs='agent { policy = "read" }')
     if isinstance(agent, Unknown):
         return agent

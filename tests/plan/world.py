@@ -4,7 +4,7 @@ import json
 from dataclasses import dataclass, field, replace
 
 from reconciler.model.address import Address
-from reconciler.model.allocation import Allocation, Node
+from reconciler.model.allocation import Allocation, NomadNode
 from reconciler.model.entry import ConsulService, Entry, Layer
 from reconciler.model.memory import Memory
 from reconciler.model.mode import Mode
@@ -72,7 +72,7 @@ def allocation(
 
 def client(status="ready", key="n1", consul="host", address=CLIENT, datacenter="dc1", **fields):
     attributes = {"unique.consul.name": consul, "consul.datacenter": datacenter} if consul else {}
-    return Node(id=key, status=status, http_addr=str(address), attributes=attributes, **fields)
+    return NomadNode(id=key, status=status, http_addr=str(address), attributes=attributes, **fields)
 
 
 def table(tasks=(), traces=(), others=(), **fields):

@@ -2,7 +2,7 @@
 
 import pytest
 
-from reconciler.model.allocation import Allocation, Node
+from reconciler.model.allocation import Allocation, NomadNode
 from reconciler.model.jobs.desired import desired_services
 from reconciler.model.payload import decoder
 from reconciler.sandbox.jobs import group, job, service, task
@@ -60,7 +60,7 @@ def test_desired_services_equal_what_nomad_registers(box, new_cli):
     box.run_job(shop("1", *pool))
     box.nomad.submit(shop("2", *pool))
     stubs = box.nomad.wait_for(shop("2"), "running", 3)
-    observer, node = Observer(box.host.consul), Node.model_validate(box.host.nomad.node())
+    observer, node = Observer(box.host.consul), NomadNode.model_validate(box.host.nomad.node())
 
     def equal():
         desired = {}

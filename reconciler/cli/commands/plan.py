@@ -17,4 +17,4 @@ def command(as_json: bool, deadline: float | None, **flags: Any) -> None:
     Example:
       consul-reconciler plan --json | jq '.findings[] | select(.verdict == "remove")'
     """
-    run_pass(flags, deadline, as_json, look_only=True)
+    run_pass(flags, deadline, as_json, read_only=True)

@@ -115,7 +115,7 @@ def _describe(report: "Report", untried: str, *, err: bool) -> None:
         layers = " and the ".join(finding.entry.layers)
         word = words[finding.outcome] if finding.outcome else untried
         say(printable(f"{word} {finding.id} from the {layers} on {finding.node}"), err=err)
-        routed = f"; {report.traffic(finding)}" if not finding.outcome and report.passing(finding) else ""
+        routed = f"; {report.traffic_note(finding)}" if not finding.outcome and report.passing(finding) else ""
         say(printable(f"  {finding.service} at {finding.entry.address}{routed}; {finding.detail}"), err=err)
     for warning in report.warnings:
         say(f"warning: {printable(warning)}", err=True)

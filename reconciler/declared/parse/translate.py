@@ -12,7 +12,7 @@ from reconciler.declared.parse.json_text import parse_json
 from reconciler.declared.parse.services import check_interpolated, name_parts, service_of
 from reconciler.declared.parse.syntax import Body, JobFileError, quoted, suggest
 from reconciler.declared.parse.tasks import driver_config, require_command, restart_policy, template_of
-from reconciler.model.allocation import AllocatedResources, Allocation, Node, Port, SharedResources
+from reconciler.model.allocation import AllocatedResources, Allocation, NomadNode, Port, SharedResources
 from reconciler.model.entry import DECLARED_PREFIX, addressable
 from reconciler.model.errors import ConfigError
 from reconciler.model.jobs.declared_job import DeclaredCheck, DeclaredEntry, DeclaredJob
@@ -24,7 +24,7 @@ from reconciler.model.jobs.job import Check, Job, Task, TaskGroup
 _NOMAD_REGISTERS_IT = "Nomad registers the services of its own tasks; move this one to its job"
 
 
-def translate(text: str, file: Path, node: Node) -> DeclaredJob:
+def translate(text: str, file: Path, node: NomadNode) -> DeclaredJob:
     """Raises ConfigError with file, line and fix."""
     try:
         is_json = text.lstrip().startswith(("{", "[")) or file.suffix.lower() == ".json"
@@ -39,7 +39,7 @@ def _parse_hcl(text: str) -> Body:
     return parse_hcl(text)
 
 
-def _job(block: Block, file: Path, node: Node) -> DeclaredJob:
+def _job(block: Block, file: Path, node: NomadNode) -> DeclaredJob:
     job_id = block.values.get("id") or block.label
     job = Job(**block.values | {"id": job_id, "name": block.values.get("name") or job_id})
     # Nomad gives a task outside any group a group of its own.
@@ -58,7 +58,7 @@ def _job(block: Block, file: Path, node: Node) -> DeclaredJob:
 class _GroupTranslator:
     """Translates one group, as if this host ran a single allocation of it."""
 
-    def __init__(self, job: Job, job_block: Block, block: Block, file: Path, node: Node) -> None:
+    def __init__(self, job: Job, job_block: Block, block: Block, file: Path, node: NomadNode) -> None:
         self._job, self._block, self._file, self._node = job, block, file, node
         if not block.all("task"):
             raise JobFileError(block.line, 'this group has no task; add task "name" { ... } with a driver')

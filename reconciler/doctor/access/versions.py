@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from reconciler.doctor.check import Check, ok, warning
-from reconciler.model.allocation import Node
+from reconciler.model.allocation import NomadNode
 
 Version = tuple[int, ...]
 
@@ -33,7 +33,7 @@ def parse_version(text: str) -> Version | None:
     return tuple(map(int, match.groups())) if match else None
 
 
-def release_of(client: Node) -> str:
+def release_of(client: NomadNode) -> str:
     return client.attributes.get("nomad.version", "")
 
 
@@ -47,7 +47,7 @@ def check_consul_version(text: str, *, acls: bool) -> Iterator[Check]:
     return _check("consul version", [text], _CONSUL_BUGS if acls else ())
 
 
-def check_nomad_versions(clients: Iterable[Node]) -> Iterator[Check]:
+def check_nomad_versions(clients: Iterable[NomadNode]) -> Iterator[Check]:
     return _check("nomad version", map(release_of, clients), _NOMAD_BUGS)
 
 

@@ -9,7 +9,7 @@ from reconciler.doctor.access.versions import before, parse_version, release_of
 from reconciler.doctor.check import Check, fault, ok, skipped, warning
 from reconciler.doctor.host.systemd import Unit, Units, edit_unit
 from reconciler.lifecycle.units import DRAIN
-from reconciler.model.allocation import Node
+from reconciler.model.allocation import NomadNode
 from reconciler.model.duration import format_duration, parse_duration
 from reconciler.model.read import Fault, Unknown
 
@@ -19,7 +19,7 @@ _DEFAULT_DEADLINE = "1h"
 _NOMADS_MARGIN = 5.0  # What the agent waits beyond the deadline.
 
 
-async def check_drain(nomad: Nomad, client: Node, units: Units | None, *, restores: bool) -> list[Check]:
+async def check_drain(nomad: Nomad, client: NomadNode, units: Units | None, *, restores: bool) -> list[Check]:
     agent = await nomad_agent(nomad)
     if isinstance(agent, Unknown):
         needs = f"reading Nomad's configuration takes a token with {NOMAD_AGENT_READ}"
@@ -53,7 +53,7 @@ def _signal(config: NomadConfig, unit: Unit | None) -> Iterator[Check]:
             yield warning(_NAME, "it does not run on SIGINT, which HashiCorp's own unit sends", fix)
 
 
-def _release(client: Node) -> Iterator[Check]:
+def _release(client: NomadNode) -> Iterator[Check]:
     text = release_of(client)
     if before(text, (1, 10, 1)):
         detail = f"Nomad {text} exits 5s into the drain, whatever the deadline, and leaves its services registered"

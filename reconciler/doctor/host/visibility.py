@@ -15,7 +15,7 @@ from reconciler.lifecycle.units import DAEMON, HOOKS
 from reconciler.model.address import is_loopback, parse_address
 from reconciler.model.read import Unknown
 from reconciler.plan.evidence import Evidence
-from reconciler.sweep.observe.own_region import only_the_client
+from reconciler.sweep.observe.own_region import reached_only_through
 
 _NAME = "host"
 _EFFECT = "so entries of lost and forgotten allocations may be held for good"
@@ -28,7 +28,7 @@ def check_host(evidence: Evidence, nomad: Nomad | None, units: Units | None) -> 
     elif nomad:
         yield from list(_processes(units)) or [ok(_NAME, "its ports and processes are visible")]
     for client in evidence.link.ready[:1] if nomad and evidence.link else ():
-        if nomad and only_the_client(nomad, client) and not evidence.observation.memory.server_urls:
+        if nomad and reached_only_through(nomad, client) and not evidence.observation.memory.server_urls:
             detail = "no Nomad server's address is known, so nothing can be judged if the client crashes"
             yield warning("nomad servers", detail, "add a server to nomad.addresses, after the client")
 

@@ -42,7 +42,7 @@ class DeclaredJob:
 
 @dataclass(frozen=True, slots=True)
 class Snapshot:
-    """The folder of job files at one moment. A broken file's last good version stands in for it."""
+    """The folder of job files at one moment. A broken file is replaced by its last good version."""
 
     jobs: tuple[DeclaredJob, ...] = ()
     errors: tuple[str, ...] = ()  # Each with file, line and fix.

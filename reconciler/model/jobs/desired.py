@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from reconciler.model.allocation import Allocation, Node
+from reconciler.model.allocation import Allocation, NomadNode
 from reconciler.model.entry import ALLOCATION_PREFIX
 from reconciler.model.jobs.environment import interpolate, variables
 from reconciler.model.jobs.job import Service
@@ -31,7 +31,7 @@ class Desired:
     unresolved: tuple[str, ...]  # Services whose ID needs a variable that the API does not show.
 
 
-def desired_services(allocation: Allocation, node: Node, prefix: str = ALLOCATION_PREFIX) -> Desired:
+def desired_services(allocation: Allocation, node: NomadNode, prefix: str = ALLOCATION_PREFIX) -> Desired:
     group = allocation.group
     if group is None:
         return Desired((), (allocation.task_group,))

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator, Mapping
 
 from reconciler.model.address import Address
-from reconciler.model.allocation import Allocation, Node
+from reconciler.model.allocation import Allocation, NomadNode
 from reconciler.model.jobs.job import Task
 
 _REFERENCE = re.compile(r"\$\{([a-zA-Z0-9_\-.]+)\}")
@@ -13,7 +13,7 @@ _INDEX = re.compile(r"\[([0-9]+)\]\Z")
 
 
 def interpolate(text: str, variables: Mapping[str, str]) -> str:
-    """One pass, and unknown names stay as they are."""
+    """Replaces each `${name}` once, without recursion. Unknown names stay as they are."""
     return _REFERENCE.sub(lambda match: variables.get(match[1], match[0]), text) if "${" in text else text
 
 
@@ -21,8 +21,8 @@ def references(text: str) -> list[str]:
     return _REFERENCE.findall(text)
 
 
-def node_variables(node: Node, region: str) -> dict[str, str]:
-    """What can be interpolated, and is not in the task's environment."""
+def node_variables(node: NomadNode, region: str) -> dict[str, str]:
+    """The node's variables. They can be interpolated, but are not in the task's environment."""
     return {
         "node.unique.id": node.id,
         "node.unique.name": node.name,
@@ -35,7 +35,7 @@ def node_variables(node: Node, region: str) -> dict[str, str]:
     }
 
 
-def environment(allocation: Allocation, node: Node, task: Task | None = None) -> dict[str, str]:
+def environment(allocation: Allocation, node: NomadNode, task: Task | None = None) -> dict[str, str]:
     """As much of a task's (or the group's) environment as the API shows: no host, template or secret variables."""
     job, group = allocation.job, allocation.group
     if job is None or group is None:
@@ -69,7 +69,7 @@ def environment(allocation: Allocation, node: Node, task: Task | None = None) ->
     return {_NOT_IN_A_NAME.sub("_", name): value for name, value in env.items()}
 
 
-def variables(allocation: Allocation, node: Node, task: Task | None = None) -> dict[str, str]:
+def variables(allocation: Allocation, node: NomadNode, task: Task | None = None) -> dict[str, str]:
     """Everything that a service of this task, or of the group, can refer to."""
     region = allocation.job.region if allocation.job else ""
     return node_variables(node, region) | environment(allocation, node, task)

@@ -114,7 +114,7 @@ class Resources(Payload):
     memory_mb: int = 0
 
 
-class DriverConfig(Payload):
+class TaskConfig(Payload):
     runtime: Annotated[Any, Field(alias="runtime")] = None
 
 
@@ -125,7 +125,7 @@ class TaskTemplate(Payload):
 class Task(Payload):
     name: str
     driver: str = ""
-    config: DriverConfig | None = None
+    config: TaskConfig | None = None
     env: Map[str] = Field(default_factory=dict)
     meta: Map[str] = Field(default_factory=dict)
     services: Slice[Service] = ()

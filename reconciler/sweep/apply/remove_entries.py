@@ -1,4 +1,4 @@
-"""Apply and verify. One entry's failure never stops the others."""
+"""Removes entries and verifies that they are gone. One entry's failure never stops the others."""
 
 import asyncio
 import logging
@@ -20,7 +20,7 @@ from reconciler.sweep.progress import Progress
 log = logging.getLogger(__name__)
 
 _STILL_THERE = Unknown(Fault.BAD_ANSWER, "the catalog still has it", "the next pass looks again")
-_CLIENT_IS_BACK = Unknown(Fault.LOCAL, "the Nomad client has started meanwhile", "the next pass looks again")
+_CLIENT_STARTED = Unknown(Fault.LOCAL, "the Nomad client has started meanwhile", "the next pass looks again")
 
 
 async def remove(
@@ -31,7 +31,7 @@ async def remove(
     progress: Progress | None = None,
     client: Address | None = None,
 ) -> list[Finding]:
-    """Their findings, each with its outcome. An entry counts as removed once the catalog no longer has it."""
+    """Returns the findings with their outcomes. An entry counts as removed once the catalog no longer has it."""
     findings, one_at_a_time = [removal.finding for removal in removals], asyncio.Lock()
 
     async def deregister(removal: Removal) -> FoundOrUnknown[None]:
@@ -40,7 +40,7 @@ async def remove(
         # A `client` that starts now registers the same IDs again, and the agent has no compare-and-set.
         async with one_at_a_time:
             down = (await dial([client]))[client] is Dial.REFUSED
-            return await consul.deregister(removal) if down else _CLIENT_IS_BACK
+            return await consul.deregister(removal) if down else _CLIENT_STARTED
 
     journal.begin(findings)
     failures = await _apply(consul, {r.entry.key: r for r in removals}, deregister, held_lock, progress or Progress())
@@ -65,7 +65,7 @@ async def _apply(
     held_lock: HeldLock | None,
     progress: Progress,
 ) -> dict[str, Unknown]:
-    """The failures, by entry key."""
+    """Removes the entries from the agent and then the catalog. Returns the failures, by entry key."""
     failures: dict[str, Unknown] = {}
     entries = [removal.entry for removal in removals.values()]
     held = [entry for entry in entries if Layer.AGENT in entry.layers]
@@ -83,7 +83,7 @@ async def _apply(
         refused |= await _delete(consul, [removals[entry.key] for entry in wave], held_lock, progress)
     for key, cause in (await _in_catalog(consul, left, progress)).items():
         failures[key] = refused.get(key, cause)
-    # A token that is refused may have gone blind too, and then the catalog only looks clean.
+    # A token that is refused a write may have lost its read rights too, and then the catalog only looks clean.
     return failures | {key: cause for key, cause in refused.items() if cause.fault in {Fault.DENIED, Fault.TOKEN}}
 
 
@@ -109,7 +109,7 @@ async def _delete(
 
 
 async def _in_catalog(consul: Consul, entries: list[Entry], progress: Progress) -> dict[str, Unknown]:
-    """By key, the entries that are not known to be gone."""
+    """Returns why each entry is not known to be gone, by entry key."""
 
     async def ids_on(node: str) -> set[str] | Unknown:
         read = await consul.node_services(node)
@@ -120,7 +120,7 @@ async def _in_catalog(consul: Consul, entries: list[Entry], progress: Progress) 
         return Unknown(Fault.BAD_ANSWER, "it could not be verified: the catalog does not show the node")
 
     if len({entry.node for entry in entries}) > CONNECTIONS:
-        entries = await _not_said_to_be_gone(consul, entries, progress)
+        entries = await _not_confirmed_gone(consul, entries, progress)
     catalog = await progress.for_each("Verifying nodes", {entry.node for entry in entries}, ids_on)
     present = {}
     for entry in entries:
@@ -130,8 +130,8 @@ async def _in_catalog(consul: Consul, entries: list[Entry], progress: Progress) 
     return present
 
 
-async def _not_said_to_be_gone(consul: Consul, entries: list[Entry], progress: Progress) -> list[Entry]:
-    """Saves reading each node of a fleet: a transaction that asks for entries names every one that does not exist."""
+async def _not_confirmed_gone(consul: Consul, entries: list[Entry], progress: Progress) -> list[Entry]:
+    """Returns the entries that may still exist. A transaction names the missing ones, which saves reading each node."""
 
     async def ask(at: int) -> list[Entry]:
         batch = entries[at : at + TRANSACTION_SIZE]

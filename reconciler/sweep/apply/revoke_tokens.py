@@ -21,7 +21,7 @@ log = logging.getLogger(__name__)
 async def revoke(
     consul: Consul, journal: Journal, removals: Sequence[Removal], held_lock: HeldLock | None, progress: Progress
 ) -> list[Finding]:
-    """Their findings, each with its outcome. A token counts as revoked once it is not listed."""
+    """Returns the findings with their outcomes. A token counts as revoked once it is not listed."""
     leaked = {removal.finding.id: removal for removal in removals}
     journal.begin([removal.finding for removal in removals])
     answers = await progress.for_each("Revoking tokens", leaked, lambda key: _delete(consul, leaked[key], held_lock))

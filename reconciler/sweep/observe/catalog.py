@@ -1,4 +1,4 @@
-"""Reading the whole of Consul's catalog. Health is read in every pass; entries only when an index has moved."""
+"""Reads all of Consul's catalog. Health is read in every pass; entries only when an index has moved."""
 
 from collections import defaultdict
 from dataclasses import replace

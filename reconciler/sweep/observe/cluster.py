@@ -1,4 +1,4 @@
-"""Observing cluster scope. It starts from Consul's catalog, so hosts that Nomad has forgotten are found."""
+"""Observes the cluster. It starts from Consul's catalog, so hosts that Nomad has forgotten are found."""
 
 import time
 from collections.abc import Set
@@ -28,23 +28,19 @@ from reconciler.sweep.progress import Progress
 
 class ClusterObserver:
     def __init__(self, consul: Consul, nomad: Nomad, settings: Settings, database: Database) -> None:
-        self._consul, self._nomad, self._policy, self._lock_key = (
-            consul,
-            nomad,
-            settings.policy,
-            settings.cluster.lock_key,
-        )
+        self._consul, self._nomad = consul, nomad
+        self._policy, self._lock_key = settings.policy, settings.cluster.lock_key
         self._catalog, self._tables = Catalog(consul), RegionTables(nomad)
         self._tokens = TokenReader(consul, database, settings)
         self._region: FoundOrUnknown[Region] = NOT_ASKED
 
     async def memory_name(self, agent: ConsulAgent) -> str | None:
-        """Pins the region first. One region's links must never be read as another's."""
+        """Pins the region first. The name includes it, so that one region never reads another's links."""
         if isinstance(self._region, Unknown):
             self._region = await self._nomad.region()
-        return f"memory/cluster/{self._subject(agent)}" if isinstance(self._region, Found) else None
+        return f"memory/cluster/{self._document_key(agent)}" if isinstance(self._region, Found) else None
 
-    def _subject(self, agent: ConsulAgent) -> str:
+    def _document_key(self, agent: ConsulAgent) -> str:
         return f"{agent.config.datacenter}/{self._nomad.pinned}/{self._lock_key}"
 
     async def observe(
@@ -62,7 +58,7 @@ class ClusterObserver:
         if tokens is None:
             return observation
         remembers = mode.remembers and isinstance(self._region, Found)
-        cluster = self._tokens.own_cluster(self._subject(agent), tokens, observation, remembers)
+        cluster = self._tokens.own_cluster(self._document_key(agent), tokens, observation, remembers)
         return replace(
             observation, tokens=IdentityTokens(tuple(tokens), cluster, all_entries_seen=not problems.failures)
         )
@@ -98,11 +94,11 @@ class ClusterObserver:
 
 
 def _to_dial(evidence: Evidence) -> set[Address]:
-    """Only on that host's own addresses: a container's would lead to another one, beside the reconciler."""
+    """Returns only that host's own addresses. A container's address would reach one on the reconciler's host."""
     node, link = evidence.node, evidence.link
     addresses = {entry.address for entry in node.agent_entries if nomad_agents.successor(entry, evidence)}
-    disowned = (allocation for allocation in evidence.in_doubt if evidence.client_has(allocation) == Found(False))
-    addresses.update(address for allocation in disowned for address in evidence.host.addresses(allocation))
+    not_on_client = (allocation for allocation in evidence.in_doubt if evidence.client_has(allocation) == Found(False))
+    addresses.update(address for allocation in not_on_client for address in evidence.host.addresses(allocation))
     if not addresses:
         return addresses
     clients = (parse_address(client.http_addr) for client in (link.ready if link else ()) if evidence.host.runs(client))

@@ -1,4 +1,4 @@
-"""Looking at this host: its sockets in every pass, its processes and its ports' answers only when needed."""
+"""Reads this host's sockets in every pass. Scans its processes and dials its ports only when needed."""
 
 import asyncio
 from dataclasses import replace
@@ -17,26 +17,28 @@ from reconciler.plan.evidence import Evidence
 from reconciler.plan.planner import gather_evidence
 
 _DIAL_TIMEOUT = 0.25  # This host's kernel answers at once, and a dead container's address never does.
-_ELSEWHERE = Unknown(Fault.LOCAL, "the host's ports are not visible from here (a container, or another host?)")
+_PORTS_NOT_VISIBLE = Unknown(Fault.LOCAL, "the host's ports are not visible from here (a container, or another host?)")
 
 
 class HostObserver:
     def __init__(self) -> None:
         self._scanned: set[tuple[str, int]] = set()  # Allocations, each with its index at the last scan.
 
-    async def sockets(self, agent: ConsulAgent, observation: Observation, policy: Policy, *, beside: bool) -> HostView:
-        """`beside` says that the Consul agent was reached on loopback."""
+    async def sockets(
+        self, agent: ConsulAgent, observation: Observation, policy: Policy, *, on_loopback: bool
+    ) -> HostView:
+        """`on_loopback` says how the Consul agent was reached."""
         [node], view = observation.nodes, observation.nomad
         clients = [observation.memory.client_address, *(client.http_addr for client in view.known_nodes.values())]
         hosts = [a.host for a in (*map(parse_address, clients), *(entry.address for entry in node.entries)) if a]
         own, bridged, ports = own_addresses([agent.member.addr, *hosts]), on_own_bridges(hosts), open_ports()
         if not (isinstance(own, Found) and isinstance(bridged, Found) and isinstance(ports, Found)):
             return HostView(next(read for read in (own, bridged, ports) if isinstance(read, Unknown)))
-        if not ((beside or agent.member.addr in own.value) and agent.member.port in ports.value):
-            return HostView(_ELSEWHERE)  # Every port would look closed.
+        if not ((on_loopback or agent.member.addr in own.value) and agent.member.port in ports.value):
+            return HostView(_PORTS_NOT_VISIBLE)  # Every port would look closed.
         host = HostView(ports, own.value, bridged=bridged.value - own.value)
         [evidence] = gather_evidence(replace(observation, host=host), policy)
-        closed = {a for a in _of_interest(evidence) if a.host in host.bridged or a.port not in ports.value}
+        closed = {a for a in _to_dial(evidence) if a.host in host.bridged or a.port not in ports.value}
         return replace(
             host, dialled=await dial({a for a in closed if a.port and a.host in host.reachable}, _DIAL_TIMEOUT)
         )
@@ -53,7 +55,7 @@ class HostObserver:
         return replace(host, processes=await asyncio.to_thread(read_process_table))
 
 
-def _of_interest(evidence: Evidence) -> set[Address]:
+def _to_dial(evidence: Evidence) -> set[Address]:
     """Only candidates for removal are dialled. A port behind a NAT rule has no socket."""
     declared, addresses = evidence.observation.declared, set(evidence.host.clients)
     for entry in evidence.node.entries:

@@ -1,4 +1,4 @@
-"""An answer that stands for as long as the index that was read before it has not moved."""
+"""Caches an answer until the index that was read before it changes."""
 
 import time
 from typing import Generic, TypeVar
@@ -6,7 +6,7 @@ from typing import Generic, TypeVar
 from reconciler.clients.api import Api
 
 T = TypeVar("T")
-_OLDEST = 600.0  # A change to the token's policy moves no index.
+_MAX_AGE = 600.0  # A change to the token's policy moves no index.
 
 
 class IndexCache(Generic[T]):
@@ -16,7 +16,7 @@ class IndexCache(Generic[T]):
         self._asked: object = None
 
     def at(self, *indexes: int) -> T | None:
-        """What was kept at these indexes, with this token. 0 stands for an index that is not known."""
+        """Returns the value cached for these indexes and the current token, if any. An index of 0 means unknown."""
         self._asked = (indexes, self._credentials.token())
         if self._kept and all(indexes) and self._kept[0] == self._asked and time.monotonic() < self._kept[1]:
             return self._kept[2]
@@ -24,5 +24,5 @@ class IndexCache(Generic[T]):
         return None
 
     def keep(self, value: T) -> None:
-        """For the indexes last given to `at`."""
-        self._kept = (self._asked, time.monotonic() + _OLDEST, value)
+        """Caches the value for the indexes last given to `at`."""
+        self._kept = (self._asked, time.monotonic() + _MAX_AGE, value)

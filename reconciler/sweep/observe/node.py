@@ -1,4 +1,4 @@
-"""Observing node scope: Consul first and Nomad second, so that an allocation started between cannot look absent."""
+"""Observes one node. Consul is read before Nomad, so that an allocation started in between cannot look absent."""
 
 import asyncio
 import time
@@ -22,7 +22,7 @@ from reconciler.plan.planner import gather_evidence
 from reconciler.sweep.observe.host import HostObserver
 from reconciler.sweep.observe.own_region import ServerAddresses, nodes_on, pin_region
 from reconciler.sweep.observe.shared_reads import (
-    NomadNodes,
+    NomadNodeReader,
     ReadProblems,
     health,
     read_pause,
@@ -39,13 +39,13 @@ class DeclaredJobs(Protocol):
     async def observe(self, agent: ConsulAgent, node: ConsulNode, problems: ReadProblems, acts: bool) -> Declared: ...
 
     async def register(self, findings: list[Finding]) -> list[Finding]:
-        """The same findings, each with its outcome."""
+        """Registers the services, and returns the findings with their outcomes."""
 
 
 class NodeObserver:
     def __init__(self, consul: Consul, nomad: Nomad | None, policy: Policy, declared: DeclaredJobs | None) -> None:
         self._consul, self._nomad, self._policy, self._declared = consul, nomad, policy, declared
-        self._nomad_nodes = NomadNodes(nomad) if nomad else None
+        self._nomad_nodes = NomadNodeReader(nomad) if nomad else None
         self._servers = ServerAddresses(consul, nomad) if nomad else None
         self._host = HostObserver()
 
@@ -74,12 +74,12 @@ class NodeObserver:
         if observation.declared:
             wanted |= observation.declared.services.keys() - {e.id for e in node.entries if Layer.AGENT in e.layers}
         later = await self._ask_agent(wanted - node.on_agent.keys(), problems)
-        node = replace(node, on_agent={**node.on_agent, **{key: _bare(read) for key, read in later.items()}})
+        node = replace(node, on_agent={**node.on_agent, **{key: _without_value(read) for key, read in later.items()}})
         return await self._with_witnesses(agent, replace(observation, nodes=(node,)), policy)
 
     async def _consul_node(self, agent: ConsulAgent, policy: Policy, problems: ReadProblems) -> ConsulNode:
         consul, name = self._consul, agent.config.node_name
-        catalog, held, checks, sight = await asyncio.gather(
+        catalog, held, checks, reads_all = await asyncio.gather(
             consul.node_services(name, agent.config.node_id),
             consul.agent_services(),
             consul.critical_checks(name),
@@ -92,7 +92,7 @@ class NodeObserver:
         if isinstance(catalog, Absent):
             catalog = await self._why_no_node(name)
         filtered = any(isinstance(read, Found) and read.filtered for read in map(problems.note, (catalog, held)))
-        report_hidden_services(consul, policy, problems, sight, filtered=filtered)
+        report_hidden_services(consul, policy, problems, reads_all, filtered=filtered)
 
         in_catalog = catalog.value if isinstance(catalog, Found) else {}
         on_agent = dict(held.value) if isinstance(held, Found) else {}
@@ -104,7 +104,9 @@ class NodeObserver:
             entries.append(Entry.of(name, agent.member.addr, service, layers))
         whole = isinstance(catalog, Found) and isinstance(held, Found)
         failing = health(checks.value)[1] if isinstance(checks := problems.note(checks), Found) else None
-        return ConsulNode(name, tuple(entries), whole, {key: _bare(r) for key, r in by_id.items()}, failing=failing)
+        return ConsulNode(
+            name, tuple(entries), whole, {key: _without_value(r) for key, r in by_id.items()}, failing=failing
+        )
 
     async def _why_no_node(self, name: str) -> Unknown:
         if await self._consul.allowed([("node", name, "read")]) == Found([False]):
@@ -124,7 +126,7 @@ class NodeObserver:
         region = problems.note(await pin_region(nomad, node, observation.datacenter, memory.region))
         if isinstance(region, Unknown):
             return NomadView(region, region)
-        # At once, with the last pass's nodes: on a host that has just booted, every round trip is slow.
+        # Read in parallel, using the last pass's nodes: on a host that has just booted, every round trip is slow.
         index, nodes, lists = await asyncio.gather(
             nomad.allocations_index(),
             self._nomad_nodes.read(nodes_on(node)),
@@ -141,14 +143,14 @@ class NodeObserver:
         # Lists only save requests: they are filtered, so an allocation that they lack is looked up by ID.
         rest = await for_each({e.allocation for e in node.entries if e.allocation} - listed.keys(), nomad.allocation)
         allocations = listed | {key: problems.note(read) for key, read in rest.items()}
-        if not allocations:  # Is the node idle, or the token blind?
+        if not allocations:  # Either the node is idle, or the token may read no namespace.
             problems.note(await nomad.reads_some_namespace())
         moved = len({entry.address.host for entry in node.entries if entry.id.startswith(SERVER_PREFIX)}) > 1
         return NomadView(index, nodes, allocations, await nomad.servers() if moved else NOT_ASKED)
 
     async def _with_witnesses(self, agent: ConsulAgent, observation: Observation, policy: Policy) -> Observation:
         """The processes are read last, so that as little as possible can start between that and a removal."""
-        host = await self._host.sockets(agent, observation, policy, beside=self._consul.transport.local)
+        host = await self._host.sockets(agent, observation, policy, on_loopback=self._consul.transport.local)
         [evidence] = gather_evidence(observation := replace(observation, host=host), policy)
         if self._nomad and self._servers:
             memory = observation.memory
@@ -158,5 +160,5 @@ class NodeObserver:
         return replace(observation, host=await self._host.processes(evidence))
 
 
-def _bare(read: Read[ConsulService]) -> Read[None]:
+def _without_value(read: Read[ConsulService]) -> Read[None]:
     return Found(None) if isinstance(read, Found) else read

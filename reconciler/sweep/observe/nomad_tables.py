@@ -1,27 +1,27 @@
-"""Reading the allocations and nodes of a whole Nomad region. Each table is read only when its index has moved."""
+"""Reads the allocations and nodes of a whole Nomad region. Each table is read only when its index has moved."""
 
 from collections.abc import Mapping, Set
 
 from reconciler.clients.nomad import NODE_READ, READ_JOB, NodeStub, Nomad
-from reconciler.model.allocation import ENDED, Allocation, Node
+from reconciler.model.allocation import ENDED, Allocation, NomadNode
 from reconciler.model.read import Found, FoundOrUnknown, Read, Unknown
 from reconciler.sweep.observe.index_cache import IndexCache
-from reconciler.sweep.observe.shared_reads import NomadNodes, ReadProblems
+from reconciler.sweep.observe.shared_reads import NomadNodeReader, ReadProblems
 from reconciler.sweep.progress import Progress
 
 _HAS_ENDED = " or ".join(f'ClientStatus == "{status}"' for status in ENDED)
-_WORTH_A_LIST = 100  # Fewer ended allocations are looked up by ID.
+_MIN_ENDED_TO_LIST = 100  # Fewer ended allocations are looked up by ID.
 
 Allocations = dict[str, Read[Allocation]]
 
 
 class RegionTables:
     def __init__(self, nomad: Nomad) -> None:
-        self._nomad, self._each_node = nomad, NomadNodes(nomad)
-        self._nodes: IndexCache[Found[Mapping[str, Node]]] = IndexCache(nomad)
+        self._nomad, self._each_node = nomad, NomadNodeReader(nomad)
+        self._nodes: IndexCache[Found[Mapping[str, NomadNode]]] = IndexCache(nomad)
         self._allocations: IndexCache[Allocations] = IndexCache(nomad)
 
-    async def nodes(self, progress: Progress) -> FoundOrUnknown[Mapping[str, Node]]:
+    async def nodes(self, progress: Progress) -> FoundOrUnknown[Mapping[str, NomadNode]]:
         progress.begin("Reading Nomad's nodes")
         first = await self._nomad.get("/v1/nodes", list[NodeStub], needs=NODE_READ, query={"per_page": 1})
         if isinstance(first, Unknown):
@@ -54,10 +54,10 @@ class RegionTables:
         if isinstance(stubs, Unknown):
             return stubs
         listed = [stub for stub in stubs.value if stub.id in wanted]
-        # Without its tasks, one that has ended would pass for finished.
+        # Without its tasks, an ended allocation would look finished.
         reads: Allocations = {stub.id: Found(stub) for stub in listed if not stub.ended}
         ended = len(listed) - len(reads)
-        if ended >= _WORTH_A_LIST:
+        if ended >= _MIN_ENDED_TO_LIST:
             with_tasks = await self._pages(task_states="true", filter=_HAS_ENDED)
             if isinstance(with_tasks, Unknown):
                 return with_tasks

@@ -1,4 +1,4 @@
-"""Node scope's way to Nomad: the region that this host's client is in, and servers to ask while that client is down."""
+"""Finds the region of this host's Nomad client, and the servers to ask while that client is down."""
 
 import math
 import random
@@ -11,16 +11,16 @@ from reconciler.clients.consul import SERVICE_READ, Consul
 from reconciler.clients.nomad import Nomad
 from reconciler.config.settings import Endpoint
 from reconciler.model.address import Address, is_loopback, parse_address
-from reconciler.model.allocation import Node
+from reconciler.model.allocation import NomadNode
 from reconciler.model.entry import SERVER_PREFIX
 from reconciler.model.memory import Memory
 from reconciler.model.observation import ConsulNode, NomadView, Observation
 from reconciler.model.payload import Payload
 from reconciler.model.read import Found, FoundOrUnknown, Unknown
 from reconciler.plan.links import Link, client_addresses, find_links
-from reconciler.sweep.observe.shared_reads import NomadNodes
+from reconciler.sweep.observe.shared_reads import NomadNodeReader
 
-_LEARN_AGAIN = 600.0
+_REFRESH_INTERVAL = 600.0
 
 
 class _Instance(Payload):
@@ -37,7 +37,7 @@ def nodes_on(node: ConsulNode) -> str:
 
 
 async def pin_region(nomad: Nomad, node: ConsulNode, datacenter: str, remembered: str = "") -> FoundOrUnknown[str]:
-    """Federated regions share the name `nomad` in Consul, so the agent that answers may be any region's."""
+    """Pins requests to this host's region. Federated regions share `nomad` in Consul, so any of them may answer."""
     if nomad.pinned and not nomad.pin_is_a_guess:
         return Found(nomad.pinned)
     regions = await nomad.regions()
@@ -59,11 +59,11 @@ async def pin_region(nomad: Nomad, node: ConsulNode, datacenter: str, remembered
 async def _link_in(region: str, nomad: Nomad, node: ConsulNode, datacenter: str) -> Link | None:
     there = Nomad(nomad.transport)
     there.always["region"] = region
-    view = NomadView(nodes=await NomadNodes(there).read(nodes_on(node)))
+    view = NomadView(nodes=await NomadNodeReader(there).read(nodes_on(node)))
     return find_links(Observation(0, datacenter, (node,), Memory(), nomad=view)).get(node.name)
 
 
-def only_the_client(nomad: Nomad, client: Node) -> bool:
+def reached_only_through(nomad: Nomad, client: NomadNode) -> bool:
     """Whether every configured address is this client's, so that Nomad is out of reach when it crashes."""
     own = parse_address(client.http_addr)
     return all(
@@ -78,17 +78,17 @@ class ServerAddresses:
         self._consul, self._nomad, self._learnt_at = consul, nomad, -math.inf
 
     async def use(self, memory: Memory) -> None:
-        own = Node(id="", http_addr=memory.client_address)
-        urls = memory.server_urls if only_the_client(self._nomad, own) else ()
+        own = NomadNode(id="", http_addr=memory.client_address)
+        urls = memory.server_urls if reached_only_through(self._nomad, own) else ()
         name = f"server.{self._nomad.pinned or memory.region}.nomad"
         await self._nomad.transport.fall_back_on([Endpoint(url=url, tls_server_name=name) for url in urls])
 
-    async def learn(self, client: Node, known: tuple[str, ...]) -> tuple[str, ...]:
-        """The token goes only to hosts that Nomad itself names. Their HTTP ports are only in Consul."""
+    async def learn(self, client: NomadNode, known: tuple[str, ...]) -> tuple[str, ...]:
+        """Returns the servers' URLs. The token goes only to hosts that Nomad names; Consul gives just the ports."""
         own = parse_address(client.http_addr)
-        if not (own and only_the_client(self._nomad, client)):
+        if not (own and reached_only_through(self._nomad, client)):
             return ()
-        if time.monotonic() - self._learnt_at < _LEARN_AGAIN and known:
+        if time.monotonic() - self._learnt_at < _REFRESH_INTERVAL and known:
             return known
         servers = await self._nomad.servers()
         query = {"tag": "http"}
@@ -101,7 +101,7 @@ class ServerAddresses:
         for server in (server for server in servers.value if server.alive and server.in_region):
             addresses |= {a for a in entries if a.host in server.hosts} or {Address(server.rpc.host, own.port)}
         urls = [f"{'https' if client.tls_enabled else 'http'}://{address}" for address in addresses]
-        # In an order of its own, so that a fleet's daemons do not all ask one server.
+        # Shuffled, so that a fleet's daemons do not all ask one server.
         return known if set(urls) == set(known) else tuple(random.sample(urls, len(urls)))
 
 

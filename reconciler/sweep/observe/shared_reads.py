@@ -1,4 +1,4 @@
-"""What both scopes need in order to observe: the pause key, health, Nomad's nodes, and what stayed unseen."""
+"""The reads that both scopes make (the pause key, health, Nomad's nodes), and the record of those that failed."""
 
 import re
 from collections.abc import Iterable, Mapping
@@ -8,7 +8,7 @@ from typing import TypeVar
 from reconciler.clients.consul import SERVICE_READ, Consul, HealthCheck
 from reconciler.clients.http.rate_limits import for_each
 from reconciler.clients.nomad import Nomad
-from reconciler.model.allocation import Node
+from reconciler.model.allocation import NomadNode
 from reconciler.model.observation import PAUSE_KEY
 from reconciler.model.policy import Policy
 from reconciler.model.read import Fault, Found, FoundOrUnknown, Read, Unknown
@@ -18,7 +18,7 @@ R = TypeVar("R")
 
 @dataclass(slots=True)
 class ReadProblems:
-    """What a pass could not see. A problem makes it incomplete; a warning does not."""
+    """What a pass could not see. A failure makes it incomplete; a warning does not."""
 
     failures: dict[Unknown, None] = field(default_factory=dict)
     warnings: list[str] = field(default_factory=list)
@@ -38,7 +38,7 @@ async def read_pause(consul: Consul, problems: ReadProblems) -> Read[None]:
 
 
 async def token_reads_all_services(consul: Consul, policy: Policy) -> FoundOrUnknown[list[bool]]:
-    """Consul shortens lists without a word, so ask whether the token reads every service that is to be covered."""
+    """Consul filters lists silently, so ask whether the token reads every service that is to be covered."""
     # No rule for one name matches these, only a rule for a prefix.
     names = [re.sub(r"[*?\[].*", "?", pattern) for pattern in policy.include.services[:64]] or ["?"]
     return await consul.allowed([("service", name, "read") for name in names])
@@ -54,24 +54,24 @@ def report_hidden_services(
 
 
 def health(checks: Iterable[HealthCheck]) -> tuple[int | None, frozenset[str]]:
-    """From one node's critical checks: since when it is dead, and which entries fail."""
+    """Returns the index at which a node's `serfHealth` turned critical, and the IDs of its failing entries."""
     critical = [check for check in checks if check.status == "critical"]
     dead_since = next((check.modify_index for check in critical if check.check_id == "serfHealth"), None)
     return dead_since, frozenset(check.service_id for check in critical)
 
 
-class NomadNodes:
-    """The list has no attributes, so each node is read, and read again only when it has changed."""
+class NomadNodeReader:
+    """Nomad's node list has no attributes, so each node is read, and read again only when it has changed."""
 
     def __init__(self, nomad: Nomad) -> None:
         self._nomad = nomad
-        self._known: dict[str, Node] = {}
+        self._known: dict[str, NomadNode] = {}
 
     @property
     def last_ids(self) -> list[str]:
         return list(self._known)
 
-    async def read(self, expression: str = "") -> FoundOrUnknown[Mapping[str, Node]]:
+    async def read(self, expression: str = "") -> FoundOrUnknown[Mapping[str, NomadNode]]:
         stubs = await self._nomad.nodes(expression)
         if isinstance(stubs, Unknown):
             return stubs

@@ -6,7 +6,7 @@ from reconciler.clients.http.transport import Response
 from reconciler.config.settings import Settings
 from reconciler.model.observation import IdentityToken, Observation
 from reconciler.model.read import Found, FoundOrUnknown
-from reconciler.plan.tokens import ConsulToken, identity_tokens, own_cluster
+from reconciler.plan.tokens import ListedToken, identity_tokens, own_cluster
 from reconciler.state.database import Database
 from reconciler.state.documents import Document
 from reconciler.sweep.observe.index_cache import IndexCache
@@ -23,7 +23,7 @@ class TokenReader:
         self._unchanged: IndexCache[list[IdentityToken]] = IndexCache(consul)
 
     async def read(self, problems: ReadProblems) -> list[IdentityToken] | None:
-        """None if they were not listed. That is a fault only when they are to be revoked."""
+        """Returns None if the tokens were not listed. That is a failure only with --revoke-tokens."""
         # Asked first, because each refusal is an error in the agent's log.
         if not self._revoke and await self._consul.allowed([("acl", "", "read")]) != Found([True]):
             return None
@@ -41,13 +41,15 @@ class TokenReader:
             problems.warnings.append(f"leaked tokens were not looked for: {read}")
         return None
 
-    def own_cluster(self, subject: str, tokens: list[IdentityToken], observation: Observation, remembers: bool) -> str:
-        """This Nomad's cluster ID, or nothing if it is not known."""
+    def own_cluster(
+        self, document_key: str, tokens: list[IdentityToken], observation: Observation, remembers: bool
+    ) -> str:
+        """Returns this Nomad's cluster ID, or "" if it is not known."""
         if self._configured or not tokens:
             return self._configured
-        if subject not in self._remembered:
-            self._remembered[subject] = Document(self._database, f"cluster-id/{subject}", str)
-        document = self._remembered[subject]
+        if document_key not in self._remembered:
+            self._remembered[document_key] = Document(self._database, f"cluster-id/{document_key}", str)
+        document = self._remembered[document_key]
         cluster = own_cluster(tokens, observation.nomad, document.load() or "")
         if remembers:
             document.save(cluster)
@@ -61,5 +63,5 @@ async def list_identity_tokens(consul: Consul, **query: str) -> FoundOrUnknown[l
         return Found([])
     if isinstance(answer, Response) and answer.status == 200 and answer.body.strip() == b"null":
         return Found([], consul.index(answer))
-    read = consul.decode(answer, path, list[ConsulToken], ACL_WRITE)
+    read = consul.decode(answer, path, list[ListedToken], ACL_WRITE)
     return Found(identity_tokens(read.value), read.index) if isinstance(read, Found) else read

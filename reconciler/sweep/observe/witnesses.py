@@ -1,4 +1,4 @@
-"""Asking the second witnesses, and only about what is in doubt: the hosts' Nomad clients, and Consul's gossip."""
+"""Asks the second witnesses (the hosts' Nomad clients and Consul's gossip), and only about what is in doubt."""
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -45,7 +45,7 @@ async def with_departed_hosts(
     consul: Consul, observation: Observation, nodes: Sequence[Evidence], problems: ReadProblems
 ) -> Observation:
     """A host can stay in the catalog with no `serfHealth`. It is dead if it is no living member either."""
-    suspects = [e.node.name for e in nodes if e.node.dead_since is None and e.node.whole and _given_up_anything(e)]
+    suspects = [e.node.name for e in nodes if e.node.dead_since is None and e.node.whole and _has_given_up_entries(e)]
     if not suspects:
         return observation
     members = observation.members if isinstance(observation.members, Found) else await consul.living_members()
@@ -59,7 +59,7 @@ async def with_departed_hosts(
     )
 
 
-def _given_up_anything(evidence: Evidence) -> bool:
+def _has_given_up_entries(evidence: Evidence) -> bool:
     nomad, node = evidence.observation.nomad, evidence.node
     doubtful = nomad.uncertain and nomad.uncertain.intersection(entry.allocation for entry in node.entries)
     return any(map(evidence.given_up, doubtful)) or any(nomad_agents.given_up(e, evidence) for e in node.agent_entries)

@@ -9,7 +9,7 @@ from reconciler.drivers.driver import Driver
 from reconciler.drivers.factory import driver_for
 from reconciler.drivers.nomad import NomadDriver
 from reconciler.host.child_processes import child_environment
-from reconciler.model.allocation import Allocation, Node
+from reconciler.model.allocation import Allocation, NomadNode
 from reconciler.model.jobs.declared_task import DeclaredTask, NomadConfig, Template
 from reconciler.model.jobs.environment import interpolate, references, variables
 from reconciler.templates.language.source import TemplateError
@@ -70,7 +70,7 @@ def unplaced(task: DeclaredTask, problem: str = "") -> list[OutputFile]:
     return [OutputFile(task.key, template, problem=problem) for template in task.templates]
 
 
-def in_nomad(task: DeclaredTask, nomad: Nomad, node: Node, allocations: Iterable[Allocation]) -> list[OutputFile]:
+def in_nomad(task: DeclaredTask, nomad: Nomad, node: NomadNode, allocations: Iterable[Allocation]) -> list[OutputFile]:
     """`allocations` are those of the task's job on this node."""
     config = task.config
     assert isinstance(config, NomadConfig)
