@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from reconciler.sandbox.jobs import SHAPES
+from reconciler.sandbox.jobs import SHAPES, shaped_job
 from tests.fleet.fleet import health
 from tests.scenarios.docker_host import HEARTBEAT, DockerHost
 from tests.scenarios.watching import LIVE, PATIENCE, removals
@@ -22,10 +22,18 @@ def test_an_ordinary_power_cut_is_cleaned_up_quietly(new_sandbox, new_cli):
     """The client that returns registers entries again while it tears their allocations down."""
     box = new_sandbox(containers=True, heartbeat=HEARTBEAT)
     docker = DockerHost(box, new_cli(box, box.host), change=lambda job: job)  # With the usual restart policy.
-    docker.reboot_without_nomad()
-    box.host.nomad.start()
+    # The more it has to tear down, the more often the client syncs with Consul meanwhile.
+    more = [a for shape in ("bridge", "docker_ports") for a in box.run_job(shaped_job(shape, count=3))]
+    old = docker.entries_of(SHAPES) | box.entries(*more)
+    docker.watcher.wait_for(old, LIVE)
+    box.host.power_cut()
+    docker.wait_status("lost")
+    # As at a boot with no `startup` hook, the daemon and the client start together.
+    box.host.consul.start()
+    box.host.nomad.start(wait=False)
+    docker.watch()
 
-    new, old = set().union(*docker.replacements().values()), docker.entries_of(SHAPES)
+    new = set().union(*docker.replacements().values())
     # Not always to their end: Nomad can try for minutes to kill a bridge-mode container that is already dead.
     docker.wait_status("complete", "failed", "running")
     watcher = docker.watcher
