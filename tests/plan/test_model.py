@@ -33,7 +33,7 @@ SEEDED = settings(
         *(pytest.param(*run, marks=pytest.mark.full) for run in {"node": 300, "cluster": 120, "foreign": 20}.items()),
     ],
 )
-def test_the_promises_hold_whatever_befalls_the_fleet(place, examples):
+def test_the_promises_hold_whatever_happens_to_the_fleet(place, examples):
     TALLY.clear()
     run_state_machine_as_test(
         lambda: Machine(place), settings=settings(SEEDED, max_examples=examples, stateful_step_count=STEPS)

@@ -46,8 +46,8 @@ WITNESSES = {
     "its client": World(at=NO_PORT, client_has=Found(True), processes=HIDDEN),
     "its process": World(at=NO_PORT, processes=RUNS),
     "its socket": World(ports=SERVING, processes=HIDDEN),
-    "its client, from afar": World(at=NO_PORT, client_has=Found(True), failing={entry_id()}, policy=CLUSTER),
-    "its port, from afar": World(dials=ANSWERS, failing={entry_id()}, policy=CLUSTER),
+    "its client, in cluster scope": World(at=NO_PORT, client_has=Found(True), failing={entry_id()}, policy=CLUSTER),
+    "its port, in cluster scope": World(dials=ANSWERS, failing={entry_id()}, policy=CLUSTER),
 }
 
 
@@ -146,7 +146,7 @@ def test_one_that_was_seen_to_stop_or_whose_client_was_down_goes_at_once():
         assert World(NOT_FOUND, memory=before.plan().memory).verdict() == "remove allocation_forgotten"
 
 
-def test_from_afar_one_that_was_lost_and_collected_is_held_while_its_client_or_its_port_shows_it():
+def test_in_cluster_scope_one_that_was_lost_and_collected_is_held_while_its_client_or_its_port_shows_it():
     cut_off = World(LOST, CLIENT_DOWN, policy=replace(CLUSTER, grace=0))
     back = cut_off.then(read=NOT_FOUND, clients=(client(),))
     for held in (back.but(client_has=Found(True)), back.but(dials=ANSWERS)):

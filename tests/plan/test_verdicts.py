@@ -51,7 +51,7 @@ FORGOTTEN = World(NOT_FOUND)
 REBOOTED = World().rebooted()
 QUIET = World(ports=SERVING).then(read=LOST, clients=CLIENT_DOWN, ports=set())
 DEAD = World(LOST, CLIENT_DOWN, dead_since=7, policy=CLUSTER)
-AFAR = World(NOT_FOUND, policy=CLUSTER)
+CLUSTER_VIEW = World(NOT_FOUND, policy=CLUSTER)
 BRIDGED = FORGOTTEN.but(at=ON_A_BRIDGE, bridged=frozenset({ON_A_BRIDGE.host}), dials={ON_A_BRIDGE: Dial.FAILED})
 GIVEN_AWAY = {"ports": SERVING, "other_reads": {allocation_id(2): allocation(number=2, on_port=port())}}
 # Its client may be starting: it neither accepts nor refuses.
@@ -121,7 +121,7 @@ AT_ONCE = {
     ),
     "linked as remembered": (World().then(read=NOT_FOUND, clients=(), **GHOST), "remove catalog_ghost"),
     "own_all_nodes": (FORGOTTEN.but(clients=(), policy=Policy(own_all_nodes=True), **GHOST), "remove catalog_ghost"),
-    "another cluster's": (AFAR.but(clients=()), "keep other_cluster"),
+    "another cluster's": (CLUSTER_VIEW.but(clients=()), "keep other_cluster"),
     "a lost ghost": (World(LOST, CLIENT_DOWN, **GHOST), "remove catalog_ghost"),
     "a lost ghost, but a list failed": (World(LOST, CLIENT_DOWN, whole=False, **GHOST), "hold unconfirmed"),
     "a lost ghost that is undeclared, but a list failed": (
@@ -233,19 +233,27 @@ AFTER_GRACE = {
     "only its Consul agent is dead": (DEAD.but(read=allocation(), clients=(client(),)), "keep allocation_live"),
     "only cut off from Nomad": (DEAD.but(dead_since=None), "hold unconfirmed"),
     "another cluster's dead host": (DEAD.but(read=NOT_FOUND, clients=()), "keep other_cluster"),
-    "forgotten, from afar": (AFAR, "remove allocation_forgotten"),
-    "forgotten, whatever its check says": (AFAR.but(failing={entry_id()}), "remove allocation_forgotten"),
-    "forgotten, and its checks were not read": (AFAR.but(failing=None), "remove allocation_forgotten"),
-    "from afar, the client has it": (AFAR.but(client_has=Found(True), failing={entry_id()}), "hold still_serving"),
-    "from afar, the client is silent": (AFAR.but(client_answers=False), "hold unconfirmed"),
-    "from afar, its port answers": (AFAR.but(dials={HERE: Dial.ACCEPTED}), "hold still_serving"),
-    "from afar, its port answers for another": (
-        AFAR.but(dials={HERE: Dial.ACCEPTED}, others=(entry(entry_id(2)),), other_reads=GIVEN_AWAY["other_reads"]),
+    "forgotten, in cluster scope": (CLUSTER_VIEW, "remove allocation_forgotten"),
+    "forgotten, whatever its check says": (CLUSTER_VIEW.but(failing={entry_id()}), "remove allocation_forgotten"),
+    "forgotten, and its checks were not read": (CLUSTER_VIEW.but(failing=None), "remove allocation_forgotten"),
+    "in cluster scope, the client has it": (
+        CLUSTER_VIEW.but(client_has=Found(True), failing={entry_id()}),
+        "hold still_serving",
+    ),
+    "in cluster scope, the client is silent": (CLUSTER_VIEW.but(client_answers=False), "hold unconfirmed"),
+    "in cluster scope, its port answers": (CLUSTER_VIEW.but(dials={HERE: Dial.ACCEPTED}), "hold still_serving"),
+    "in cluster scope, its port answers for another": (
+        CLUSTER_VIEW.but(
+            dials={HERE: Dial.ACCEPTED}, others=(entry(entry_id(2)),), other_reads=GIVEN_AWAY["other_reads"]
+        ),
         "remove allocation_forgotten",
     ),
-    "from afar, loopback is not that host's": (AFAR.but(clients=(client(address=LOOPBACK),)), "hold unconfirmed"),
+    "in cluster scope, loopback is not that host's": (
+        CLUSTER_VIEW.but(clients=(client(address=LOOPBACK),)),
+        "hold unconfirmed",
+    ),
     "the whole cluster is on loopback": (
-        AFAR.but(clients=(client(address=LOOPBACK),), node_address=LOOPBACK.host),
+        CLUSTER_VIEW.but(clients=(client(address=LOOPBACK),), node_address=LOOPBACK.host),
         "remove allocation_forgotten",
     ),
     "the client that lacks it is a clone's": (
@@ -253,7 +261,9 @@ AFTER_GRACE = {
         "hold node_unlinked",
     ),
     "a clone's client is ready, and this host's is down": (
-        AFAR.but(clients=(client("down"), client(key="n2", address=Address("10.0.0.2", 4646))), others=(OWN_CLIENT,)),
+        CLUSTER_VIEW.but(
+            clients=(client("down"), client(key="n2", address=Address("10.0.0.2", 4646))), others=(OWN_CLIENT,)
+        ),
         "hold unconfirmed",
     ),
     "a clone's client is ready, and this host's hangs": (
@@ -322,8 +332,8 @@ def test_indirect_evidence_must_last_the_whole_grace_period(world, expected):
         (QUIET, {"read": DOWN}),
         (QUIET, {"processes": RUNS}),
         (QUIET, {"processes": SCAN_FAILED}),
-        (AFAR, {"client_answers": False}),
-        (AFAR, {"dials": {HERE: Dial.ACCEPTED}}),
+        (CLUSTER_VIEW, {"client_answers": False}),
+        (CLUSTER_VIEW, {"dials": {HERE: Dial.ACCEPTED}}),
         (DEAD, {"dead_since": None}),
     ],
 )

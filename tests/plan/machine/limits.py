@@ -1,57 +1,59 @@
 """The stated limits: the only ways in which a running task's entry may go. Each is a predicate on the truth."""
 
 
-def unknown_from_afar(watch, task, service):
+def unknown_in_cluster_scope(visibility, task, service):
     """Neither the servers nor its host's client have it, and no TCP port of the host that is its own answers."""
-    ready = any(known == (task.host, "ready") for known in watch.fleet.nodes.values())
-    return not watch.home and ready and watch.lasted("disowned", task) and watch.lasted("silent", task)
+    ready = any(known == (task.host, "ready") for known in visibility.fleet.nodes.values())
+    return not visibility.home and ready and visibility.lasted("disowned", task) and visibility.lasted("silent", task)
 
 
-def behind_a_partition(watch, task, service):
-    return watch.fleet.given_up(task) and host_looks_dead(watch, task.host)
+def behind_a_partition(visibility, task, service):
+    return visibility.fleet.given_up(task) and host_looks_dead(visibility, task.host)
 
 
-def host_looks_dead(watch, host):
+def host_looks_dead(visibility, host):
     """Nomad has given the host up, and gossip has had it dead for the grace period."""
-    fleet, lost_at = watch.fleet, host.gossip_lost_at
+    fleet, lost_at = visibility.fleet, host.gossip_lost_at
     given_up = not host.foreign and (host, "ready") not in fleet.nodes.values()
-    return not watch.home and given_up and lost_at is not None and fleet.now - lost_at >= watch.grace
+    return not visibility.home and given_up and lost_at is not None and fleet.now - lost_at >= visibility.grace
 
 
-def orphan(watch, task):
+def orphan(visibility, task):
     """Its executor was killed, no cgroup names it, and no port shows."""
-    return bool(watch.home) and task.driver == "raw_exec" and not task.executor and not watch.port_shows(task)
+    return bool(visibility.home) and task.driver == "raw_exec" and not task.executor and not visibility.port_shows(task)
 
 
-def orphan_never_seen(watch, task, service):
+def orphan_never_seen(visibility, task, service):
     crashed_since_a_reboot = task.host.boot > 1 and not task.host.client_up
-    unseen = orphan(watch, task) and watch.processes.get(task) != task.process
-    return unseen and (_in_doubt(watch, task, service) or crashed_since_a_reboot)
+    unseen = orphan(visibility, task) and visibility.processes.get(task) != task.process
+    return unseen and (_in_doubt(visibility, task, service) or crashed_since_a_reboot)
 
 
-def silent_where_processes_are_hidden(watch, task, service):
+def silent_where_processes_are_hidden(visibility, task, service):
     """Its ports here show nothing, and its client has disowned it or it has closed the socket it was seen with."""
-    if not (watch.home and task.host.hidden and task.shape != "none" and watch.lasted("silent", task)):
+    if not (visibility.home and task.host.hidden and task.shape != "none" and visibility.lasted("silent", task)):
         return False
-    return watch.lasted("disowned", task) or (task in watch.ever_had_socket and _in_doubt(watch, task, service))
+    return visibility.lasted("disowned", task) or (
+        task in visibility.ever_had_socket and _in_doubt(visibility, task, service)
+    )
 
 
-def only_in_the_catalog(watch, task, service):
+def only_in_the_catalog(visibility, task, service):
     """Its own agent no longer holds it, and its allocation is given up or no longer declares it."""
-    fleet = watch.fleet
+    fleet = visibility.fleet
     undeclared = fleet.live(task) and fleet.records[task].service != service
-    return bool(watch.home) and (task, service) not in task.host.agent and (fleet.given_up(task) or undeclared)
+    return bool(visibility.home) and (task, service) not in task.host.agent and (fleet.given_up(task) or undeclared)
 
 
-def _in_doubt(watch, task, service):
+def _in_doubt(visibility, task, service):
     """The servers do not want it to run."""
-    record = watch.fleet.records.get(task)
+    record = visibility.fleet.records.get(task)
     withdrawn = record is not None and record.desired != "run" and (task, service) not in task.host.agent
-    return watch.fleet.given_up(task) or withdrawn
+    return visibility.fleet.given_up(task) or withdrawn
 
 
 LIMITS = (
-    unknown_from_afar,
+    unknown_in_cluster_scope,
     behind_a_partition,
     orphan_never_seen,
     silent_where_processes_are_hidden,
@@ -62,26 +64,28 @@ LIMITS = (
 # These three cover only some reasons. In each, no witness can see the task.
 
 
-def client_ran_unseen(watch, task, reason):
+def client_ran_unseen(visibility, task, reason):
     """After a reboot the client started a task that nothing shows, and crashed, between two passes."""
     ran_and_crashed = task.host.client_ran and not task.host.client_up
     could_hide = task.driver == "kata" or (task.host.hidden and task.shape != "none")
-    return reason == "host_rebooted" and ran_and_crashed and could_hide and not watch.shows(task)
+    return reason == "host_rebooted" and ran_and_crashed and could_hide and not visibility.shows(task)
 
 
-def runtime_hides(watch, task, reason):
+def runtime_hides(visibility, task, reason):
     """It has no process on the host and no port of its own that shows, and is disowned or has closed its socket."""
     hides = (
-        watch.home and task.driver == "kata" and not (watch.port_shows(task) and not watch.fleet.port_given_away(task))
+        visibility.home
+        and task.driver == "kata"
+        and not (visibility.port_shows(task) and not visibility.fleet.port_given_away(task))
     )
     if reason == "allocation_quiet":
-        return hides and task in watch.ever_had_socket and watch.lasted("silent", task)
-    return reason == "allocation_forgotten" and hides and watch.disowned(task)
+        return hides and task in visibility.ever_had_socket and visibility.lasted("silent", task)
+    return reason == "allocation_forgotten" and hides and visibility.disowned(task)
 
 
-def orphans_port_given_away(watch, task, reason):
+def orphans_port_given_away(visibility, task, reason):
     unnamed = task.driver == "raw_exec" and not task.executor
-    return watch.home and unnamed and watch.fleet.port_given_away(task) and watch.fleet.given_up(task)
+    return visibility.home and unnamed and visibility.fleet.port_given_away(task) and visibility.fleet.given_up(task)
 
 
 BY_REASON = (client_ran_unseen, runtime_hides, orphans_port_given_away)

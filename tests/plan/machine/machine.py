@@ -7,8 +7,8 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, rule
 
 from tests.plan.machine.fleet import DRIVERS, LEAKS, SHAPES
 from tests.plan.machine.limits import BY_REASON
+from tests.plan.machine.observe import FAULTS
 from tests.plan.machine.run import Run
-from tests.plan.machine.sight import FAULTS
 
 STEPS = 20
 WHICH = (" @0", " @0", " @0", " @1", " @2")  # A host or a task. Faults must meet on one to be of interest.

@@ -11,10 +11,10 @@ from reconciler.model.policy import Policy, Scope
 from reconciler.plan.memory import remember_removals
 from reconciler.plan.planner import plan
 from tests.plan.machine import limits
-from tests.plan.machine.duties import DUTIES
 from tests.plan.machine.fleet import Fleet
-from tests.plan.machine.sight import id_of, observe
-from tests.plan.machine.watch import Watch
+from tests.plan.machine.must_remove import MUST_REMOVE
+from tests.plan.machine.observe import id_of, observe
+from tests.plan.machine.visibility import Visibility
 
 GRACE = Policy().grace
 TALLY = Counter()
@@ -49,7 +49,7 @@ def play(story, excused=()):
 
 
 def shortest(story, excused=()):
-    """A story that fails, less every step that it fails without."""
+    """Shortens a failing story by dropping each step that the failure does not need."""
     steps = story.split(", ")
     for at in reversed(range(1, len(steps))):
         try:
@@ -66,7 +66,7 @@ class Run:
         self.home = {"node": self.fleet.hosts[0], "cluster": None, "foreign": self.fleet.hosts[-1]}[place]
         self.policy = Policy(Scope.NODE if self.home else Scope.CLUSTER)
         self.mode = Mode(force=True)
-        self.watch = Watch(self.fleet, self.home, self.faults, GRACE)
+        self.visibility = Visibility(self.fleet, self.home, self.faults, GRACE)
         self.memory, self.awake = _BLANK, True
         self.reasons, self.limits_met, self._excused = set(), set(), excused
 
@@ -88,7 +88,7 @@ class Run:
         TALLY["steps"] += 1
         self._pass()
 
-    # What befalls the daemon.
+    # What happens to the daemon.
 
     def fail(self, read):
         self.faults.add(read)
@@ -104,7 +104,7 @@ class Run:
 
     def lose_state(self):
         self.memory = _BLANK
-        self.watch.forget()
+        self.visibility.forget()
 
     def shut_down(self):
         """The hook takes every allocation's entry that it can read, running or not."""
@@ -124,12 +124,12 @@ class Run:
             self.fleet.heal(host)
         if self.home:
             self.fleet.power_on(self.home)
-        removed = set()  # From afar, an entry that its agent holds is put back.
+        removed = set()  # In cluster scope, an entry that its agent holds is put back.
         for seconds in (0, 70, 1, GRACE, 1):
             self.fleet.wait(seconds)
             removed |= self._pass(erasing=seconds == GRACE)
         for key, (_, task, service) in self._entries().items():
-            if task and key not in removed and (duty := _first(DUTIES, self.watch, task, service)):
+            if task and key not in removed and (duty := _first(MUST_REMOVE, self.visibility, task, service)):
                 self._fail(StaleEntryStayed, f"task {task.number}'s entry is {duty}")
         TALLY["examples"] += 1
 
@@ -138,7 +138,7 @@ class Run:
             return set()
         boot = str(self.home.boot) if self.home else "1"
         seen = observe(self.fleet, self.home, self.faults, self.memory.in_boot(boot))
-        self.watch.before_pass()
+        self.visibility.before_pass()
         planned = plan(seen, self.policy, self.mode)
         removed, entries = _removals(planned), self._entries()
         for key, finding in removed.items():
@@ -148,7 +148,7 @@ class Run:
 
         [node, *_] = seen.nodes
         listed = {entries[e.node, e.id][1] for e in node.entries if e.allocation}
-        self.watch.after_pass(listed if node.whole else None)
+        self.visibility.after_pass(listed if node.whole else None)
         done = [finding.ended(Outcome.REMOVED) for finding in removed.values()]
         self.memory = remember_removals(planned.memory, done, self.mode, seen.now)
         self._apply(removed)
@@ -157,10 +157,10 @@ class Run:
 
     def _judge(self, finding, host, task, service):
         if task is None:
-            if host.client_up and not limits.host_looks_dead(self.watch, host):
+            if host.client_up and not limits.host_looks_dead(self.visibility, host):
                 self._fail(LiveEntryRemoved, f"a running client's entry went as {finding.reason}")
         elif task.runs:
-            limit = _first(limits.LIMITS, self.watch, task, service) or self._excuse(task, finding)
+            limit = _first(limits.LIMITS, self.visibility, task, service) or self._excuse(task, finding)
             if not limit:
                 self._fail(LiveEntryRemoved, f"task {task.number} runs, and its entry went as {finding.reason}")
             self.limits_met.add(limit)
@@ -181,10 +181,10 @@ class Run:
 
     def _may_go_once_forgotten(self, task, finding):
         """The one exception: an orphan is known only by its remembered PID."""
-        return task and ((task.runs and limits.orphan(self.watch, task)) or self._excuse(task, finding))
+        return task and ((task.runs and limits.orphan(self.visibility, task)) or self._excuse(task, finding))
 
     def _excuse(self, task, finding):
-        return _first(self._excused, self.watch, task, finding.reason)
+        return _first(self._excused, self.visibility, task, finding.reason)
 
     def _entries(self):
         return {

@@ -3,11 +3,11 @@
 # A task runs, and its entry must stay.
 MUST_STAY = {
     "it just runs": "node, start docker none, wait 121",
-    "it just runs, from afar": "cluster, start docker none, wait 121",
+    "it just runs, in cluster scope": "cluster, start docker none, wait 121",
     "it is renamed before its client hears": "node, start docker none, rename",
     "it waits out its shutdown delay": "node, leak catalog, start docker none lingers, stop, wait 1, wait 121",
     "its client is cut off": "node, hide, start docker udp-nat, partition, wait 30, wait 121",
-    "its client is cut off, from afar": "cluster, start docker none, partition, wait 30, wait 121",
+    "its client is cut off, in cluster scope": "cluster, start docker none, partition, wait 30, wait 121",
     "its client has crashed": "node, hide, start docker udp-nat, crash_client, wait 30, wait 121",
     "its client has crashed, and it may hide": (
         "node, sleep, start raw_exec none, kill_executor, crash_client, wake, wait 30, wait 121"
@@ -18,11 +18,11 @@ MUST_STAY = {
     "its client is wiped, and nothing can look": "node, hide, start docker none, wipe_client, wait 1, wait 121",
     "its client is wiped, and its port answers": "cluster, start docker nat, wipe_client, wait 1, wait 121",
     "the servers are rebuilt": "node, hide, start docker udp-nat, restore, wait 1, wait 121",
-    "the servers are rebuilt, from afar": "cluster, start docker none, restore, wait 1, wait 121",
+    "the servers are rebuilt, in cluster scope": "cluster, start docker none, restore, wait 1, wait 121",
     "the servers are rebuilt, and it hides": "node, start kata none, restore, wait 1, wait 121",
     "its Consul agent alone is dead": "cluster, start docker none, lose_gossip, wait 121",
     "it is another cluster's": "foreign, start docker none, crash_client, wait 121",
-    "it is another cluster's, from afar": "cluster, start docker none @2, lose_gossip @2, wait 121",
+    "it is another cluster's, in cluster scope": "cluster, start docker none @2, lose_gossip @2, wait 121",
     "its socket is closed": "node, hide, start raw_exec tcp, close_socket, wait 121",
     "its socket is closed, and it is stopping": (
         "node, hide, start raw_exec tcp lingers, stop, close_socket, wait 1, wait 121"
@@ -53,7 +53,7 @@ MUST_GO = {
         "node, sleep, start docker bridge, purge, wait 1",
         "allocation_forgotten",
     ),
-    "it is purged, from afar": ("cluster, start docker none, purge", "allocation_forgotten"),
+    "it is purged, in cluster scope": ("cluster, start docker none, purge", "allocation_forgotten"),
     "it dies after its client": ("node, start docker bridge, crash_client, wait 30, kill", "allocation_quiet"),
     "it stops, and the servers never hear": (
         "node, sleep, leak catalog, start docker none lingers, stop, wait 1, hang_reports, kill",
@@ -64,7 +64,7 @@ MUST_GO = {
 
 # A task runs, and its entry goes all the same. The name is the limit's.
 LIMITS = {
-    "unknown_from_afar": "cluster, start docker none, restore, wait 1, disown, wait 121",
+    "unknown_in_cluster_scope": "cluster, start docker none, restore, wait 1, disown, wait 121",
     "behind_a_partition": "cluster, start docker nat, partition, wait 30, lose_gossip, wait 121",
     "orphan_never_seen": "node, start raw_exec none, kill_executor, lose_state, wipe_client",
     "silent_where_processes_are_hidden": "node, hide, start docker udp-nat, restore, wait 1, disown, wait 121",
@@ -74,9 +74,9 @@ LIMITS = {
 # A task runs, and a limit comes to cover it. Its entry must not go until that has lasted for the grace period.
 NOT_YET = {
     "its client disowns it late": "node, hide, start docker udp-nat, restore, wait 1, wait 121, disown",
-    "its client disowns it late, from afar": "cluster, start docker none, restore, wait 1, wait 121, disown",
+    "its client disowns it late, in cluster scope": "cluster, start docker none, restore, wait 1, wait 121, disown",
     "its port closes late": "node, hide, start docker nat, wipe_client, wait 1, wait 121, close_socket",
-    "its port closes late, from afar": "cluster, start docker nat, wipe_client, wait 1, wait 121, close_socket",
+    "its port closes late, in cluster scope": "cluster, start docker nat, wipe_client, wait 1, wait 121, close_socket",
 }
 
 LIMITS_BY_REASON = {

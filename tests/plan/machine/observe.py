@@ -38,7 +38,7 @@ def observe(fleet, home, faults, memory):
     nodes = tuple(_own_node(host, faults) if home else _catalog_node(host, faults) for host in hosts)
     tasks = [task for task in fleet.tasks if task.host in hosts]
     said = {node: _ask(fleet, host, home, faults) for node, (host, _) in fleet.nodes.items() if host in hosts}
-    view = _own_host(fleet, home, faults) if home else HostView(dialled=_dial_from_afar(fleet, faults))
+    view = _own_host(fleet, home, faults) if home else HostView(dialled=_dial_remotely(fleet, faults))
     nomad = _nomad(fleet, hosts, tasks, faults)
     return Observation(fleet.now, "dc1", nodes, memory, Absent(), nomad, view, clients=said, clock=fleet.now)
 
@@ -126,7 +126,7 @@ def _dial(fleet, host, faults):
     return {address: Dial.FAILED if "dials" in faults else dial for address, dial in dials.items() if address.port}
 
 
-def _dial_from_afar(fleet, faults):
+def _dial_remotely(fleet, faults):
     return {
         address: dial if host.on and not host.cut_off else Dial.FAILED
         for host in fleet.hosts

@@ -1,7 +1,7 @@
-"""What a daemon has had the chance to see, as the judge reckons it. It never reads the daemon's memory."""
+"""What a daemon has had the chance to see, worked out from the truth. It never reads the daemon's memory."""
 
 
-class Watch:
+class Visibility:
     def __init__(self, fleet, home, faults, grace):
         self.fleet, self.home, self.faults, self.grace = fleet, home, faults, grace
         self._since, self.ever_had_socket = {}, set()
