@@ -1,4 +1,4 @@
-"""From a command's flags to its settings, its agents and its pass, within its deadline."""
+"""Turns a command's flags into its settings, agents and pass, and enforces its deadline."""
 
 import asyncio
 import math
@@ -61,7 +61,7 @@ def execute(settings: Settings, work: Callable[[CommandContext], Awaitable[T]], 
 
     if deadline:
         # A thread, since a name lookup or a disk that hangs cannot be cancelled.
-        timer = threading.Timer(deadline, _give_up, [deadline])
+        timer = threading.Timer(deadline, _exit_at_deadline, [deadline])
         timer.daemon = True
         timer.start()
     try:
@@ -71,6 +71,6 @@ def execute(settings: Settings, work: Callable[[CommandContext], Awaitable[T]], 
             timer.cancel()
 
 
-def _give_up(deadline: float) -> None:
+def _exit_at_deadline(deadline: float) -> None:
     os.write(2, f"error: not done after {format_duration(deadline)}; check the agents, or raise --deadline\n".encode())
     os._exit(1)

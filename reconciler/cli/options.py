@@ -23,7 +23,7 @@ class Duration(click.ParamType[float]):
 
 
 def _switch(name: str, meaning: str) -> Callable[[F], F]:
-    # None when absent, so that the file's `true` stands.
+    # None when absent, so that it does not override `true` in the file.
     return click.option(name, is_flag=True, default=None, help=meaning)
 
 
@@ -55,11 +55,11 @@ _OPTIONS = {
     ),
     "log_format": click.option("--log-format", type=click.Choice(["text", "json"]), help="How to log. [text]"),
 }
-OF_A_PASS = ("grace", "state_dir", "jobs", "no_consul", "no_nomad")
+PASS_OPTIONS = ("grace", "state_dir", "jobs", "no_consul", "no_nomad")
 
 
 def options(*names: str) -> Callable[[F], F]:
-    """Adds these flags, and those that every command has. Pass what is left of them on as `**flags`."""
+    """Adds these flags, and those that every command has. Those that the command does not name go to `**flags`."""
 
     def decorate(command: F) -> F:
         for name in reversed(["config", *names, "log_level", "log_format"]):

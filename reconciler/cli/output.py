@@ -1,4 +1,4 @@
-"""A report for people, leading with what is wrong and why, or for programs. The hooks use it, so it needs no rich."""
+"""Prints a report as JSON, or as a table with the problems first. The hooks use it, so it does not import rich."""
 
 import json
 import os
@@ -15,8 +15,8 @@ from reconciler.model.observation import PAUSE_KEY
 from reconciler.model.policy import Scope
 from reconciler.model.report import Report
 
-_MOST = 200  # Rows; `--json` has them all.
-_PART = 1000
+_MAX_ROWS = 200  # Rows; `--json` has them all.
+_FINDINGS_PER_WRITE = 1000
 _COLOURS = {"remove": "red", "failed": "red", "returned": "red", "removed": "green", "registered": "green"}
 
 
@@ -54,18 +54,18 @@ def show(report: Report, as_json: bool) -> None:
     elif report.findings or report.complete:
         tokens = sorted((t for t in report.tokens or () if t.verdict is not Verdict.KEEP), key=lambda t: not t.stale)
         _table(report, report.notable, nodes=report.scope is Scope.CLUSTER)
-        _table(report, tokens, nodes=False, id_is="TOKEN ACCESSOR")
+        _table(report, tokens, nodes=False, id_header="TOKEN ACCESSOR")
         say(_summary(report))
         if tokens:
             say(f"Identity tokens: {_counts(report.tokens or ())}.")
 
 
 def _say_report(report: Report) -> None:
-    """A fleet's findings go in parts: at once, their text would take more memory than the pass."""
+    """Writes the findings in batches: a fleet's text in one piece would take more memory than the pass."""
     head = json.dumps(replace(report, findings=()).as_json())
     click.echo(redact(head.removesuffix("]}")), nl=False)
-    for at in range(0, len(report.findings), _PART):
-        part = _dumps([finding.as_json() for finding in report.findings[at : at + _PART]])
+    for at in range(0, len(report.findings), _FINDINGS_PER_WRITE):
+        part = _dumps([finding.as_json() for finding in report.findings[at : at + _FINDINGS_PER_WRITE]])
         click.echo((", " * bool(at) + redact(part[1:-1])).encode(), nl=False)  # Text would be searched for styles.
     click.echo("]}")
 
@@ -78,12 +78,12 @@ def _dumps(document: object) -> str:
         return json.dumps(document)
 
 
-def _table(report: Report, notable: Sequence[Finding], *, nodes: bool, id_is: str = "ID") -> None:
-    findings = notable[:_MOST]
+def _table(report: Report, notable: Sequence[Finding], *, nodes: bool, id_header: str = "ID") -> None:
+    findings = notable[:_MAX_ROWS]
     if not findings:
         return
     rows = [[_word(f), f.service, *[f.node] * nodes, f.reason, f.id] for f in findings]
-    header, *lines = columns([["VERDICT", "SERVICE", *["NODE"] * nodes, "REASON", id_is], *rows])
+    header, *lines = columns([["VERDICT", "SERVICE", *["NODE"] * nodes, "REASON", id_header], *rows])
     say(click.style(header, bold=True))
     indent = " " * header.index("SERVICE")
     for finding, line in zip(findings, lines, strict=True):
@@ -91,8 +91,8 @@ def _table(report: Report, notable: Sequence[Finding], *, nodes: bool, id_is: st
         say(click.style(word, fg=_COLOURS.get(word, "yellow"), bold=True) + line.removeprefix(word))
         routed = f"; {report.traffic_note(finding)}" if finding.stale and report.passing(finding) else ""
         say(indent + click.style(printable(finding.detail) + routed, dim=True))
-    if len(notable) > _MOST:
-        say(f"... and {len(notable) - _MOST} more; --json lists them all")
+    if len(notable) > _MAX_ROWS:
+        say(f"... and {len(notable) - _MAX_ROWS} more; --json lists them all")
     say()
 
 
@@ -122,8 +122,7 @@ def _summary(report: Report) -> str:
         return f"{summary}. Incomplete: not everything could be seen."
     if Verdict.REMOVE in words:
         stopping = any(finding.reason is Reason.HOST_STOPPING for finding in report.findings)
-        return f"{summary}. Nothing was changed" + (
-            "." if stopping else "; `sync` removes them, unless dry_run is set."
-        )
+        ending = "." if stopping else "; `sync` removes them, unless dry_run is set."
+        return f"{summary}. Nothing was changed{ending}"
     clean = words <= {Verdict.KEEP} and not any(token.stale for token in report.tokens or ())
     return f"{summary}." + " Nothing is stale." * clean

@@ -1,4 +1,4 @@
-"""A pass with a progress bar, on a terminal and once it has taken long."""
+"""Runs a pass, and shows a progress bar on a terminal if it takes long."""
 
 import asyncio
 import logging
@@ -9,7 +9,7 @@ from reconciler.model.report import Report
 from reconciler.sweep.progress import Progress
 from reconciler.sweep.sweep import Sweep
 
-_LONG = 1.0
+_SHOW_AFTER = 1.0
 
 
 async def run_showing_progress(sweep: Sweep, mode: Mode) -> Report:
@@ -24,7 +24,7 @@ async def run_showing_progress(sweep: Sweep, mode: Mode) -> Report:
 
 
 async def _draw(progress: Progress) -> None:
-    await asyncio.sleep(_LONG)
+    await asyncio.sleep(_SHOW_AFTER)
     from rich import progress as bars
     from rich.console import Console
 

@@ -1,4 +1,4 @@
-"""Typed calls on the transport. Whatever is not the expected answer is Unknown, with its cause and fix."""
+"""Typed calls on the transport. Any unexpected answer becomes an Unknown, with its cause and fix."""
 
 from collections.abc import Callable
 from typing import TypeVar
@@ -13,12 +13,12 @@ _TOKEN = {"consul": "CONSUL_HTTP_TOKEN or consul.token_file", "nomad": "NOMAD_TO
 
 
 def segment(text: str) -> str:
-    """Users' text as one part of a path."""
+    """Escapes a user's text for use as one segment of a path."""
     return quote(text, safe="", errors="replace")
 
 
 def quoted(text: str) -> str:
-    """Users' text as a string in an ACL rule or a `filter` expression."""
+    """Quotes a user's text for use in an ACL rule or a `filter` expression."""
     return '"' + "".join(c if c.isprintable() and c not in '"\\' else f"\\U{ord(c):08x}" for c in text) + '"'
 
 
@@ -56,9 +56,8 @@ class Api:
         self, method: str, path: str, body: object = None, *, needs: str, query: Query | None = None
     ) -> FoundOrUnknown[None]:
         answer = await self.send(method, path, query, body)
-        return (
-            Found(None) if isinstance(answer, Response) and answer.status == 200 else self.failure(answer, path, needs)
-        )
+        done = isinstance(answer, Response) and answer.status == 200
+        return Found(None) if done else self.failure(answer, path, needs)
 
     def decode(self, answer: Response | Unknown, path: str, shape: type[T], needs: str) -> FoundOrUnknown[T]:
         if isinstance(answer, Unknown) or answer.status != 200:

@@ -72,7 +72,7 @@ class HealthCheck(Payload):
     modify_index: int = 0
 
 
-class _Gossip(FastPayload):
+class _GossipMember(FastPayload):
     name: str
     status: int
     tags: dict[str, str] | None = None
@@ -117,8 +117,8 @@ class Consul(Api):
         return await self.get("/v1/catalog/nodes", list[CatalogNode], needs=NODE_READ, query=FROM_THE_LEADER)
 
     async def living_members(self) -> FoundOrUnknown[frozenset[str]]:
-        """The names that this agent's gossip has alive. Only a whole list can show that one is not."""
-        read = await self.get("/v1/agent/members", list[_Gossip], needs=NODE_READ)
+        """Returns the names of the living members. A filtered list is Unknown: it cannot show that one is dead."""
+        read = await self.get("/v1/agent/members", list[_GossipMember], needs=NODE_READ)
         allowed = await self.allowed([("node", "?", "read")])
         if isinstance(read, Unknown) or isinstance(allowed, Unknown):
             return read if isinstance(read, Unknown) else cast(Unknown, allowed)
@@ -126,9 +126,8 @@ class Consul(Api):
             return self.denied(NODE_READ, "cannot see every member")
         alive = [member for member in read.value if member.status == _ALIVE]
         if not any((member.tags or {}).get("role") == "consul" for member in alive):
-            return Unknown(
-                Fault.UNREACHABLE, "the Consul agent sees no server", "check that it has joined", self.source
-            )
+            cause = "the Consul agent sees no server"
+            return Unknown(Fault.UNREACHABLE, cause, "check that it has joined", self.source)
         return Found(frozenset(member.name for member in alive))
 
     async def node_services(self, node: str, node_id: str = "") -> Read[dict[str, ConsulService]]:
@@ -152,11 +151,11 @@ class Consul(Api):
     def _services(
         self, path: str, read: Found[object], texts: Iterable[Raw]
     ) -> FoundOrUnknown[dict[str, ConsulService]]:
-        """By ID."""
+        """Decodes the services, and returns them by ID."""
         try:
             return Found({service.id: service for service in map(ConsulService.of, texts)}, read.index, read.filtered)
         except ValueError:
-            return self.bad_answer(path, "a service that is not what its API sends")
+            return self.bad_answer(path, "a service in an unexpected format")
 
     async def critical_checks(self, node: str | None = None) -> FoundOrUnknown[list[HealthCheck]]:
         path = f"/v1/health/node/{segment(node)}" if node else "/v1/health/state/critical"
@@ -189,7 +188,7 @@ class Consul(Api):
         return Found([right.allow for right in read.value]) if isinstance(read, Found) else read
 
     async def deregister(self, removal: Removal) -> FoundOrUnknown[None]:
-        """From the agent. Its 200 does not mean that the catalog has changed."""
+        """Removes the entry from the agent. Its 200 does not mean that the catalog has changed."""
         entry = removal.entry
         if not addressable(entry.id):
             return self._unaddressable(entry.id)
@@ -200,19 +199,18 @@ class Consul(Api):
         return self.failure(answer, path, rule("service", entry.service, "write"))
 
     async def delete(self, removals: Sequence[Removal], held_lock: HeldLock | None = None) -> dict[str, Unknown]:
-        """From the catalog, each only if unchanged since it was read. Gives the failures by entry key.
+        """Deletes each entry from the catalog, unless it changed after it was read. Returns the failures by entry key.
 
         /v1/catalog/deregister is never called: with an empty ID it deletes the whole node.
         """
-        guards = (
-            [{"KV": {"Verb": "check-session", "Key": held_lock.key, "Session": held_lock.session}}] if held_lock else []
-        )
+        check = held_lock and {"Verb": "check-session", "Key": held_lock.key, "Session": held_lock.session}
+        guards = [{"KV": check}] if check else []
         failures: dict[str, Unknown] = {}
         while left := [removal.entry for removal in removals if removal.entry.key not in failures]:
             answer = await self.send("PUT", "/v1/txn", body=[*guards, *map(_delete_cas, left)])
             if isinstance(answer, Response) and answer.status == 200:
                 break
-            # One refused operation rolls all back, so the others go again without it.
+            # One refused operation rolls all back, so the others are sent again without it.
             refused = self.refusals(answer)
             if held_lock and 0 in refused:
                 cause = f"the lock {held_lock.key} is no longer held ({refused[0]})"
@@ -233,16 +231,16 @@ class Consul(Api):
         if "Permission denied" in what:
             return self.denied(rule("service", entry.service, "write"))
         cause = "it changed after it was read" if "index is stale" in what else f"Consul refused: {what}"
-        return Unknown(Fault.BAD_ANSWER, cause, "the next pass looks again", self.source)
+        return Unknown(Fault.BAD_ANSWER, cause, "the next pass checks it again", self.source)
 
     def _unaddressable(self, entry_id: str) -> Unknown:
-        cause = f"the agent's API cannot name the ID {entry_id!r}, which reads as another path"
+        cause = f"the agent's API cannot name the ID {entry_id!r}, because Consul would read it as another path"
         fix = "stop the agent and delete the service's file from services/ in its data folder"
         return Unknown(Fault.BAD_ANSWER, cause, fix, self.source)
 
 
 def _names_no_service(answer: Response) -> bool:
-    """404 from Consul 1.11 on; before, a deregistration gives 500."""
+    """Whether the agent does not know the service. It answers 404; before 1.11, a deregistration gives 500."""
     text = answer.text.lower()
     return answer.status in {404, 500} and ("unknown service" in text or "unknown proxy service" in text)
 

@@ -25,7 +25,7 @@ async def declared_checks(consul: Consul) -> FoundOrUnknown[dict[str, AgentCheck
 
 
 async def register(consul: Consul, request: Mapping[str, Any], names: list[str]) -> FoundOrUnknown[None]:
-    """Without `replace-existing-checks`, which would also end an operator's maintenance mode."""
+    """Does not set `replace-existing-checks`, which would also end an operator's maintenance mode."""
     needs = " ".join(rule("service", name, "write") for name in names)
     return await consul.write("PUT", "/v1/agent/service/register", request, needs=needs)
 

@@ -4,7 +4,7 @@ from pydantic import SecretStr
 
 from reconciler.clients.api import acls_are_off, segment
 from reconciler.clients.consul import ACL_WRITE, FROM_THE_LEADER, Consul
-from reconciler.config.secrets import keep_secret
+from reconciler.config.secrets import register_secret
 from reconciler.model.payload import Payload, Slice
 from reconciler.model.read import Absent, Found, FoundOrUnknown, Read, Unknown
 
@@ -53,4 +53,4 @@ def _secret(consul: Consul, read: FoundOrUnknown[ServiceToken]) -> FoundOrUnknow
     if isinstance(read, Unknown):
         return read
     secret = read.value.secret_id.get_secret_value()
-    return consul.denied(ACL_WRITE) if secret in {"", "<hidden>"} else Found(keep_secret(secret))
+    return consul.denied(ACL_WRITE) if secret in {"", "<hidden>"} else Found(register_secret(secret))

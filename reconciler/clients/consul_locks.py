@@ -12,7 +12,7 @@ from reconciler.model.read import Absent, Fault, Found, FoundOrUnknown, Read, Un
 
 KEY_PREFIX = "consul-reconciler/leader/"
 SESSION_WRITE = 'session_prefix "" { policy = "write" }'
-SESSION_TTL = 10  # Consul's least, by default. It may wait twice as long.
+SESSION_TTL = 10  # Consul's default minimum. It may wait twice as long before it ends a session.
 
 
 class LockedKey(Payload):
@@ -33,7 +33,7 @@ def _needs(key: str) -> str:
 
 
 async def create_session(consul: Consul, name: str) -> FoundOrUnknown[str]:
-    # No lock delay: it lets an old holder's writes drain, and here those are fenced.
+    # A lock delay would let an old holder's writes finish. None is needed, because those writes check the lock.
     body = {"Name": name, "TTL": f"{SESSION_TTL}s", "LockDelay": "1ms", "Behavior": "delete"}
     path = "/v1/session/create"
     read = consul.decode(await consul.send("PUT", path, body=body), path, _Session, SESSION_WRITE)
@@ -73,7 +73,6 @@ async def check_lock_is_held(consul: Consul, held_lock: HeldLock) -> FoundOrUnkn
     """For writes that cannot share a transaction with the check."""
     read = await read_lock(consul, held_lock.key)
     if isinstance(read, Found) and read.value.session != held_lock.session:
-        return Unknown(
-            Fault.DENIED, f"the lock {held_lock.key} is no longer held", "its new holder takes over", "consul"
-        )
+        cause = f"the lock {held_lock.key} is no longer held"
+        return Unknown(Fault.DENIED, cause, "its new holder takes over", "consul")
     return Found(None) if isinstance(read, Found) else read

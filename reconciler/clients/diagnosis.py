@@ -50,7 +50,7 @@ class Grant(Payload):
 
 class NamespaceGrant(Payload):
     name: str
-    capabilities: Slice[str] = ()  # With what `policy` stands for.
+    capabilities: Slice[str] = ()  # Includes those that `policy` implies.
 
 
 class Rules(Payload):
@@ -84,14 +84,14 @@ class _ClientConfig(Payload):
     drain: DrainOnShutdown | None = None
 
 
-class NomadConfig(Payload):
+class NomadAgentConfig(Payload):
     client: _ClientConfig | None = None
     leave_on_int: bool = False
     leave_on_term: bool = False
 
 
 class NomadAgent(Payload):
-    config: Annotated[NomadConfig, Field(alias="config")]
+    config: Annotated[NomadAgentConfig, Field(alias="config")]
     stats: Annotated[dict[str, dict[str, str]], Field(alias="stats")] = Field(default_factory=dict)
 
     @property
@@ -123,7 +123,7 @@ async def own_token(api: Api, shape: type[T]) -> Read[T]:
     answer = await api.send("GET", path := "/v1/acl/token/self")
     if acls_are_off(answer):
         return Absent()
-    # From 1.10.1, Nomad with ACLs off describes a token that stands for none.
+    # From 1.10.1, Nomad with ACLs off returns a placeholder token.
     known = api.decode(answer, path, OwnToken, "")
     off = isinstance(known, Found) and known.value.accessor_id == "acls-disabled"
     return Absent() if off else api.decode(answer, path, shape, "")

@@ -46,14 +46,14 @@ class _Members(Payload):
 
 @dataclass(frozen=True, slots=True)
 class Region:
-    """Nomad's API has no cluster ID, so its servers' IDs stand for one."""
+    """Nomad's API has no cluster ID, so the servers' IDs identify the cluster."""
 
     name: str
     servers: frozenset[str]
 
 
 class Nomad(Api):
-    pin_is_a_guess = False  # No region had a ready client on this host, so the next pass looks again.
+    pin_is_tentative = False  # No region had a ready client on this host, so the next pass chooses again.
 
     @property
     def pinned(self) -> str:
@@ -76,7 +76,7 @@ class Nomad(Api):
         return read
 
     async def allocations_index(self) -> FoundOrUnknown[int]:
-        """The index of the whole table, which comes with any 404 and takes no right."""
+        """Returns the allocations table's index. It comes with any 404, and needs no ACL rule."""
         read = await self.allocation(_NO_ALLOCATION)
         if isinstance(read, Found):
             return self.bad_answer("/v1/allocation", "an allocation that cannot exist")
@@ -89,7 +89,7 @@ class Nomad(Api):
         return await self.get("/v1/allocations", list[Allocation], needs=READ_JOB, query=query)
 
     async def node_allocations(self, node_id: str) -> FoundOrUnknown[list[Allocation]]:
-        """With their jobs, silently without those that the token may not read."""
+        """Returns them with their jobs. Nomad silently omits those that the token may not read."""
         return await self.get(f"/v1/node/{segment(node_id)}/allocations", list[Allocation], needs=NODE_READ)
 
     async def nodes(self, expression: str = "") -> FoundOrUnknown[list[NodeStub]]:
@@ -104,7 +104,7 @@ class Nomad(Api):
         return await self.get("/v1/regions", list[str], needs="")
 
     async def servers(self) -> FoundOrUnknown[tuple[Server, ...]]:
-        """Those of every federated region."""
+        """Returns the servers of every federated region."""
         read = await self.get("/v1/agent/members", _Members, needs=NODE_READ)
         if isinstance(read, Unknown):
             return read
@@ -122,7 +122,7 @@ class Nomad(Api):
         return Found(Region(name, frozenset(t["id"] for t in tags if t.get("region") == name and "id" in t)))
 
     async def pages(self, path: str, shape: type[list[T]], *, needs: str, query: Query) -> FoundOrUnknown[list[T]]:
-        """Has the first page's index: pages are separate snapshots."""
+        """Reads every page. The result has the first page's index, because pages are separate snapshots."""
 
         def ask(token: str) -> asyncio.Task[Response | Unknown]:
             return asyncio.create_task(

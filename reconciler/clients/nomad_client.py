@@ -1,4 +1,4 @@
-"""Asking a Nomad client itself, at its own address and with no token. A server's 404 is not the client's word."""
+"""Asks a Nomad client at its own address, with no token. A server's 404 would say nothing about the client."""
 
 from collections.abc import Collection, Mapping
 from typing import Any
@@ -28,7 +28,7 @@ async def ask_client(
     try:
         health = client.decode(await client.send("GET", _HEALTH, timeout=_TIMEOUT), _HEALTH, dict[str, Any], "")
         if isinstance(health, Unknown) or "client" not in health.value:
-            return _unanswered(node, health.cause if isinstance(health, Unknown) else "that agent is no client")
+            return _unanswered(node, health.cause if isinstance(health, Unknown) else "that agent is not a client")
         answers: dict[str, FoundOrUnknown[bool]] = {}
         for allocation in allocations:
             failed = [a for a in answers.values() if isinstance(a, Unknown) and a.fault is Fault.UNREACHABLE]
@@ -43,7 +43,7 @@ async def _has(client: Api, node: NomadNode, allocation: str) -> FoundOrUnknown[
     answer = await client.send("GET", f"/v1/client/allocation/{segment(allocation)}/stats", timeout=_TIMEOUT)
     if not isinstance(answer, Response):
         return _unanswered(node, answer.cause)
-    if answer.status == 404 and "Unknown allocation" in answer.text:  # Not a proxy's words.
+    if answer.status == 404 and "Unknown allocation" in answer.text:  # A proxy's 404 lacks these words.
         return Found(False)
     if answer.status == 200 or (answer.status == 403 and "Permission denied" in answer.text):
         return Found(True)

@@ -62,7 +62,7 @@ async def read_node(nomad: Nomad, node_id: str) -> Read[DrainNode]:
 
 
 async def read_allocations(nomad: Nomad, node_id: str) -> FoundOrUnknown[list[DrainAllocation]]:
-    """Silently without those that the token may not read."""
+    """Nomad silently omits the allocations that the token may not read."""
     return await nomad.get(f"{node_path(node_id)}/allocations", list[DrainAllocation], needs=NODE_READ)
 
 
@@ -74,7 +74,7 @@ async def start_drain(
 
 
 async def make_eligible(nomad: Nomad, node: DrainNode) -> FoundOrUnknown[None]:
-    """Ends a drain that still runs: Nomad refuses until then, and a lone node's lasts to its deadline."""
+    """Also ends a running drain: Nomad refuses during one, and a lone node's drain lasts to its deadline."""
     if node.drain_strategy:
         body = {"DrainSpec": None, "MarkEligible": True}
         return await nomad.write("POST", f"{node_path(node.id)}/drain", body, needs=NODE_WRITE)

@@ -17,7 +17,7 @@ _WAIT = 120
 _GAP = 0.05  # Between two queries of one topic, so that a busy one cannot spin.
 _POLL = 0.5  # For topics beyond the budget of blocking queries.
 _REDIAL = 0.15  # A local agent's return should be seen at once, and asking costs nothing.
-_LONGEST_BACK_OFF = 10.0
+_MAX_BACK_OFF = 10.0
 
 
 @dataclass(frozen=True, slots=True)
@@ -81,5 +81,5 @@ class Watches:
             ):
                 await asyncio.sleep(_REDIAL)
             else:
-                back_off = min(back_off * 2, _LONGEST_BACK_OFF)
+                back_off = min(back_off * 2, _MAX_BACK_OFF)
                 await asyncio.sleep(back_off * random.uniform(0.5, 1))

@@ -7,7 +7,7 @@ import ssl
 from functools import cached_property
 
 from reconciler.config.files import Stamp, read_text, stamp
-from reconciler.config.secrets import keep_secret
+from reconciler.config.secrets import register_secret
 from reconciler.config.settings import AgentSettings
 from reconciler.model.read import Fault, Found, FoundOrUnknown, Unknown
 
@@ -30,8 +30,8 @@ class Credentials:
         self.authorization = ""
         if settings.http_auth:
             user, _, password = settings.http_auth.get_secret_value().partition(":")
-            pair = f"{user}:{keep_secret(password)}".encode(errors="surrogateescape")
-            self.authorization = "Basic " + keep_secret(base64.b64encode(pair).decode())
+            pair = f"{user}:{register_secret(password)}".encode(errors="surrogateescape")
+            self.authorization = "Basic " + register_secret(base64.b64encode(pair).decode())
 
     @cached_property
     def anonymous(self) -> "Credentials":
@@ -53,9 +53,8 @@ class Credentials:
     def tls(self) -> FoundOrUnknown[ssl.SSLContext]:
         """A certificate and key that do not match yet leave the last good pair."""
         settings = self._settings
-        current = tuple(
-            map(stamp, filter(None, (settings.ca_file, settings.ca_path, settings.cert_file, settings.key_file)))
-        )
+        files = (settings.ca_file, settings.ca_path, settings.cert_file, settings.key_file)
+        current = tuple(map(stamp, filter(None, files)))
         if self._tls is None or current != self._tls_stamp:
             self._tls_stamp, context = current, self._read_tls()
             if isinstance(context, Found) or not isinstance(self._tls, Found):
@@ -77,11 +76,11 @@ class Credentials:
                 return Unknown(Fault.TOKEN, f"{where} cannot be read: {cause}", fix, self._source)
             # As in Consul's CLI an empty file falls back on the variable, but not in the middle of a rotation.
             token = content or ("" if isinstance(self._token, Found) else token)
-            if not token or _cut_short(token):
+            if not token or _is_truncated(token):
                 return Unknown(Fault.TOKEN, f"{where} is empty or half-written", fix, self._source)
         if not re.fullmatch(r"[!-~]*", token):
             return Unknown(Fault.TOKEN, f"{where} holds more than a token", fix, self._source)
-        return Found(keep_secret(token))
+        return Found(register_secret(token))
 
     def _read_tls(self) -> FoundOrUnknown[ssl.SSLContext]:
         settings, name = self._settings, self._source.capitalize()
@@ -106,7 +105,7 @@ class Credentials:
         return Found(context)
 
 
-def _cut_short(token: str) -> bool:
+def _is_truncated(token: str) -> bool:
     """Tokens are UUIDs, or JWTs for a workload identity."""
     if token.startswith("eyJ"):
         return token.count(".") < 2 or len(token.rpartition(".")[2]) not in _SIGNATURES

@@ -9,7 +9,7 @@ Stamp: TypeAlias = tuple[int, ...]
 
 
 def stamp(path: Path | str | int) -> Stamp:
-    """Differs whenever the file may. For one that cannot be seen it is the error number."""
+    """Returns a value that changes whenever the file may have. If `stat` fails, it is the error number."""
     try:
         status = os.stat(path)  # noqa: PTH116
     except (OSError, ValueError) as error:
@@ -18,7 +18,7 @@ def stamp(path: Path | str | int) -> Stamp:
 
 
 def read_text(path: Path, limit: int) -> str:
-    """Without byte-order mark or CR. Raises OSError, or ValueError with the fix."""
+    """Returns the text without byte-order mark or CR. Raises OSError, or ValueError with the fix."""
     with path.open("rb") as file:
         data = file.read(limit + 1)
     if len(data) > limit:

@@ -1,4 +1,4 @@
-"""One Settings from the file, the environment and the flags, each beating the one before."""
+"""Builds the Settings from the file, the environment and the flags. Each overrides the one before."""
 
 import difflib
 import os
@@ -19,7 +19,7 @@ from reconciler.model.errors import ConfigError
 DEFAULT_FILE = Path("/etc/consul-reconciler/config.toml")
 PREFIX = "CONSUL_RECONCILER_"
 _LIMIT = 1024 * 1024
-_MOST_MISTAKES = 20
+_MAX_ERRORS = 20
 
 Key = tuple[str, ...]
 _SECTIONS: dict[str, type[model.Section]] = {
@@ -78,12 +78,12 @@ def load_settings(file: Path | None, flags: Mapping[str, Any], environ: Mapping[
         table = values.setdefault(key[0], {}) if len(key) > 1 else values
         if isinstance(table, dict):
             if key[-1] == "token":
-                table.pop("token_file", None)  # Or the file's setting would beat the variable.
+                table.pop("token_file", None)  # Or the file's setting would override the variable.
             table[key[-1]], origins[key] = value, origin
     try:
         return Settings.model_validate(values)
     except ValidationError as error:
-        mistakes = {_key(details): details for details in reversed(error.errors()[:_MOST_MISTAKES])}
+        mistakes = {_key(details): details for details in reversed(error.errors()[:_MAX_ERRORS])}
         # A list whose one item is bad is also reported as too short.
         keys = [key for key in mistakes if not any(other != key == other[: len(key)] for other in mistakes)]
         keys.sort(key=lambda key: _line_of(key, text))
@@ -142,8 +142,8 @@ def _suggestion(key: Key) -> str:
         return "move it to the top of the file, above the first [table]"
     if close := difflib.get_close_matches(key[-1], known, n=1):
         return f"did you mean {close[0]!r}?"
-    if homes := [f"[{name}]" for name, section in _SECTIONS.items() if key[-1] in section.model_fields]:
-        return f"it belongs under {' or '.join(homes[:2])}"
+    if sections := [f"[{name}]" for name, section in _SECTIONS.items() if key[-1] in section.model_fields]:
+        return f"it belongs under {' or '.join(sections[:2])}"
     return f"remove it, or use one of {', '.join(known)}"
 
 

@@ -9,7 +9,7 @@ from datetime import UTC, datetime
 from reconciler.config.secrets import redact
 
 _STANDARD = {*vars(logging.makeLogRecord({})), "message", "asctime", "taskName"}
-_BARE = re.compile(r"[\w./:@+,-]+")
+_NEEDS_NO_QUOTES = re.compile(r"[\w./:@+,-]+")
 
 
 class _Formatter(logging.Formatter):
@@ -30,7 +30,7 @@ class _Formatter(logging.Formatter):
 
 def _text(value: object) -> str:
     """Quoted unless plain, so that a service's name cannot forge a line."""
-    if isinstance(value, str) and _BARE.fullmatch(value):
+    if isinstance(value, str) and _NEEDS_NO_QUOTES.fullmatch(value):
         return value
     text = json.dumps(value, default=str, separators=(",", ":"), ensure_ascii=False)
     return text if text.isprintable() else json.dumps(value, default=str, separators=(",", ":"))

@@ -21,7 +21,7 @@ _HINT = 'write minute, hour, day, month and weekday, as in "*/10 2-4 * * mon-fri
 
 
 class Schedule:
-    """In the host's time zone. Raises ValueError."""
+    """A cron schedule in the host's time zone. A bad expression raises ValueError."""
 
     def __init__(self, expression: str) -> None:
         text = expression.strip().lower()
@@ -46,7 +46,7 @@ class Schedule:
             raise ValueError(f"{expression!r} names a day that never comes; check its day and month")
 
     def next_after(self, now: float) -> float:
-        """Both are Unix times."""
+        """Returns the first scheduled time after `now`. Both are Unix times."""
         due: datetime = self._trigger.get_next_fire_time(None, datetime.fromtimestamp(int(now) + 1, UTC))
         return due.timestamp()
 

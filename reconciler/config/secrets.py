@@ -1,11 +1,11 @@
-"""Every secret that this process has held, so that text from elsewhere can be cleared of them."""
+"""Every secret that this process has held, so that it can be redacted from any output."""
 
-_SHORTEST = 8  # Replacing anything shorter would garble ordinary words.
+_MIN_LENGTH = 8  # Replacing anything shorter would garble ordinary words.
 _secrets: set[str] = set()
 
 
-def keep_secret(secret: str) -> str:
-    if len(secret) >= _SHORTEST:
+def register_secret(secret: str) -> str:
+    if len(secret) >= _MIN_LENGTH:
         _secrets.add(secret)
     return secret
 

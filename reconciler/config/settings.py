@@ -55,7 +55,7 @@ def _path(value: Path) -> Path:
 
 
 def _not_a_token(value: Path) -> Path:
-    """A path is repeated in messages."""
+    """Messages show the path, so a token given here by mistake would leak."""
     if re.fullmatch(r"[0-9a-fA-F]{8}(-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}|eyJ[\w-]+\.[\w-]+\.[\w-]+", str(value)):
         raise ValueError("this looks like a token; give the path of a file that holds it")
     return value
@@ -193,7 +193,7 @@ class Settings(Section):
     cluster: ClusterSettings = Field(default_factory=ClusterSettings)
 
     @model_validator(mode="after")
-    def _fit_together(self) -> Self:
+    def _check_combination(self) -> Self:
         if self.scope is Scope.CLUSTER and (self.no_consul or self.no_nomad):
             raise ValueError("cluster scope needs both Consul and Nomad; drop --no-consul and --no-nomad")
         if self.scope is Scope.CLUSTER and (self.jobs or self.restore_eligibility):

@@ -14,8 +14,8 @@ from reconciler.config.credentials import Credentials
 from reconciler.config.logs import configure_logging
 from reconciler.config.settings import Settings
 from reconciler.daemon import passes
-from reconciler.daemon.context import Context
-from reconciler.daemon.status import Status
+from reconciler.daemon.context import DaemonContext
+from reconciler.daemon.status import DaemonStatus
 from reconciler.daemon.systemd_notify import feed_watchdog, notify
 from reconciler.daemon.web.endpoints import endpoints
 from reconciler.daemon.web.metrics import Metrics
@@ -26,14 +26,14 @@ from reconciler.sweep.observe.node import DeclaredJobs
 
 log = logging.getLogger(__name__)
 
-Part = Callable[[Context], Coroutine[Any, Any, None]]
+Part = Callable[[DaemonContext], Coroutine[Any, Any, None]]
 OpenJobs = Callable[[Settings, Agents, Database], DeclaredJobs | None]
 
 
 class Daemon:
     def __init__(self, settings: Settings, reload: Callable[[], Settings], open_jobs: OpenJobs) -> None:
         self._settings, self._reload, self._open_jobs = settings, reload, open_jobs
-        self._status = Status()
+        self._status = DaemonStatus()
         self._metrics = Metrics(self._status)
         self._signals: asyncio.Queue[signal.Signals] = asyncio.Queue()
 
@@ -47,12 +47,12 @@ class Daemon:
             except ReconcilerError as error:
                 if settings is self._settings:
                     raise
-                self._keep_the_old(error)
+                self._keep_old_settings(error)
                 settings = self._settings
         log.info("stopped")
 
     async def _run_with(self, settings: Settings) -> Settings | None:
-        """Until the daemon is stopped, or is given other settings."""
+        """Runs the parts until the daemon stops or reloads. Returns the new settings, or None to stop."""
         async with AsyncExitStack() as stack:
             parts = list(_parts(settings))
             await stack.enter_async_context(endpoints(settings, self._status, self._metrics))
@@ -62,13 +62,13 @@ class Daemon:
 
             tasks = await stack.enter_async_context(asyncio.TaskGroup())
             watches = Watches(tasks)
-            context = Context(settings, agents, database, watches, self._status, self._metrics, declared)
+            context = DaemonContext(settings, agents, database, watches, self._status, self._metrics, declared)
             running = [tasks.create_task(part(context), name=part.__module__) for part in parts]
             running.append(tasks.create_task(feed_watchdog(), name="watchdog"))
             if settings is not self._settings:
                 log.info("configuration reloaded", extra={"changed": True})
                 self._settings = settings
-                self._status.troubles.clear()
+                self._status.part_problems.clear()
             configure_logging(settings.log_level, settings.log_format)
             fields = {"version": __version__, "scope": settings.scope, "dry_run": settings.dry_run}
             log.info("running", extra={**fields, "listen": str(settings.listen)})
@@ -80,29 +80,29 @@ class Daemon:
                 task.cancel()
         return following
 
-    async def _next_settings(self, context: Context) -> Settings | None:
+    async def _next_settings(self, context: DaemonContext) -> Settings | None:
         while await self._signals.get() is signal.SIGHUP:
             try:
                 settings = self._reload()
                 _try_credentials(settings, context.settings)
             except ReconcilerError as error:
-                self._keep_the_old(error)
+                self._keep_old_settings(error)
                 continue
             if settings != context.settings:
                 return settings
             log.info("configuration reloaded", extra={"changed": False})
-            self._status.troubles.pop("configuration", None)
+            self._status.part_problems.pop("configuration", None)
             context.wake.set()
         notify("STOPPING=1")
         return None
 
-    def _keep_the_old(self, error: ReconcilerError) -> None:
+    def _keep_old_settings(self, error: ReconcilerError) -> None:
         log.error("keeping the old configuration", extra={"cause": str(error)})
-        self._status.troubles["configuration"] = (f"the old configuration is still in force: {error}",)
+        self._status.part_problems["configuration"] = (f"the old configuration is still in force: {error}",)
 
 
 def _try_credentials(new: Settings, old: Settings) -> None:
-    """A mistyped path must not cost the daemon the token and certificates that work."""
+    """Raises if new credentials do not load, so that a mistyped path cannot replace those that work."""
     for source, agent, before, unused in (
         ("consul", new.consul, old.consul, new.no_consul),
         ("nomad", new.nomad, old.nomad, new.no_nomad),
@@ -115,7 +115,7 @@ def _try_credentials(new: Settings, old: Settings) -> None:
 
 
 def _parts(settings: Settings) -> Iterator[Part]:
-    """Each is imported only if it is used: the job parser and the template engine are large."""
+    """Each part is imported only if it is used: the job parser and the template engine are large."""
     yield passes.serve
     if settings.restore_eligibility:
         from reconciler.daemon import eligibility

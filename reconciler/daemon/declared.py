@@ -15,7 +15,7 @@ from reconciler.checks.task_set import TaskSet
 from reconciler.clients.consul import Consul
 from reconciler.clients.consul_agent import declared_checks
 from reconciler.daemon import templates
-from reconciler.daemon.context import Context
+from reconciler.daemon.context import DaemonContext
 from reconciler.declared.jobs import Jobs
 from reconciler.host.events import happens
 from reconciler.model.finding import Reason
@@ -49,7 +49,7 @@ def _job_metrics(registry: CollectorRegistry) -> Iterator[_JobMetrics]:
             registry.unregister(metric)
 
 
-async def serve(context: Context) -> None:
+async def serve(context: DaemonContext) -> None:
     jobs, consul = context.declared, context.agents.consul
     assert isinstance(jobs, Jobs)
     with _job_metrics(context.metrics.registry) as metrics:
@@ -61,7 +61,7 @@ async def serve(context: Context) -> None:
             await _follow_folder(context, jobs, tasks, metrics)
 
 
-async def _follow_folder(context: Context, jobs: Jobs, tasks: asyncio.TaskGroup, metrics: _JobMetrics) -> None:
+async def _follow_folder(context: DaemonContext, jobs: Jobs, tasks: asyncio.TaskGroup, metrics: _JobMetrics) -> None:
     followed: TaskSet[DeclaredTask] = TaskSet(tasks, lambda task: jobs.states.follow(task, context.wake.set))
     seen, token = Snapshot(), ""
     while True:
@@ -75,7 +75,7 @@ async def _follow_folder(context: Context, jobs: Jobs, tasks: asyncio.TaskGroup,
             if jobs.registrar:
                 followed.sync({task.key: task for entry in snapshot.entries for task in entry.tasks})
             else:  # With Consul, the pass reports them.
-                context.status.troubles["jobs"] = snapshot.errors
+                context.status.part_problems["jobs"] = snapshot.errors
             seen = snapshot
             context.wake.set()
         if jobs.registrar and token != (token := jobs.registrar.token_digest):
@@ -83,7 +83,7 @@ async def _follow_folder(context: Context, jobs: Jobs, tasks: asyncio.TaskGroup,
         await asyncio.sleep(_FOLDER_POLL)
 
 
-async def _follow_ports(context: Context) -> None:
+async def _follow_ports(context: DaemonContext) -> None:
     """Repeats the pass, less and less often, while a stopped task's port serves: no event says when it closes."""
     held: set[str] = set()
     since = asked = 0.0
@@ -98,7 +98,7 @@ async def _follow_ports(context: Context) -> None:
 
 
 async def _follow_checks(
-    context: Context, jobs: Jobs, consul: Consul, tasks: asyncio.TaskGroup, metrics: _JobMetrics
+    context: DaemonContext, jobs: Jobs, consul: Consul, tasks: asyncio.TaskGroup, metrics: _JobMetrics
 ) -> None:
     last = jobs.states.last
     scripts = ScriptChecks(tasks, consul, last, lambda status: metrics.scripts.labels(status).inc())
@@ -116,11 +116,11 @@ async def _follow_checks(
                 context.wake.set()
         await restarts.restart_failing(checks, held, scripts.results)
         unreported = {f"a script check's result cannot be reported: {why}" for why in scripts.unreported.values()}
-        context.status.troubles["checks"] = (*restarts.out_of_attempts.values(), *sorted(unreported)[:3])
+        context.status.part_problems["checks"] = (*restarts.out_of_attempts.values(), *sorted(unreported)[:3])
         await happens(jobs.registered, _CHECKS_POLL)
 
 
-def _covered_checks(context: Context, jobs: Jobs) -> list[DeclaredCheck]:
+def _covered_checks(context: DaemonContext, jobs: Jobs) -> list[DeclaredCheck]:
     if jobs.snapshot is None or jobs.node is None:
         return []
     covers, node = context.settings.policy.covers, jobs.node.name

@@ -6,7 +6,7 @@ import logging
 from reconciler.clients.nomad import Nomad
 from reconciler.clients.nomad_drain import DrainNode, make_eligible, node_path, read_node
 from reconciler.clients.watches import Topic
-from reconciler.daemon.context import Context
+from reconciler.daemon.context import DaemonContext
 from reconciler.host.events import happens
 from reconciler.lifecycle.eligibility import Eligibility, IneligibleCause, can_restore
 from reconciler.lifecycle.this_node import client_sockets, this_node
@@ -23,13 +23,13 @@ _WHY_IT_STAYS_INELIGIBLE = {
 }
 
 
-async def serve(context: Context) -> None:
+async def serve(context: DaemonContext) -> None:
     if context.agents.nomad:
         await _Restorer(context, context.agents.nomad).run()
 
 
 class _Restorer:
-    def __init__(self, context: Context, nomad: Nomad) -> None:
+    def __init__(self, context: DaemonContext, nomad: Nomad) -> None:
         self._context, self._nomad = context, nomad
         self._eligibility = Eligibility(context.database)
         self._wake = asyncio.Event()
@@ -42,7 +42,8 @@ class _Restorer:
             checked = await self._check()
             # The pass reports outages.
             lasting = isinstance(checked, Unknown) and checked.fault is not Fault.UNREACHABLE
-            self._context.status.troubles["eligibility"] = (f"eligibility cannot be restored: {checked}",) * lasting
+            causes = (f"eligibility cannot be restored: {checked}",) * lasting
+            self._context.status.part_problems["eligibility"] = causes
             if lasting:
                 self._log_once(logging.WARNING, "eligibility cannot be restored", str(checked))
             retry = min(retry * 2, _MAX_RETRY) if isinstance(checked, Unknown) else _MIN_RETRY

@@ -1,4 +1,4 @@
-"""The lock that chooses which replica acts in cluster scope. Safety rests on the fence, not on this loop's timing."""
+"""The lock that chooses the active replica in cluster scope. Each delete checks it, so timing here is not critical."""
 
 import asyncio
 import logging
@@ -13,14 +13,14 @@ from reconciler.clients.consul import Consul
 from reconciler.clients.consul_locks import KEY_PREFIX, SESSION_TTL, LockedKey
 from reconciler.clients.nomad import Nomad, Region
 from reconciler.clients.watches import Topic
-from reconciler.daemon.context import Context
+from reconciler.daemon.context import DaemonContext
 from reconciler.host.events import happens
 from reconciler.model.mode import HeldLock
 from reconciler.model.read import Absent, Fault, Found, Unknown
 
 log = logging.getLogger(__name__)
 
-_TICK = SESSION_TTL / 3
+_RENEW_INTERVAL = SESSION_TTL / 3
 
 
 class _Holder(BaseModel):
@@ -38,7 +38,7 @@ def _holder(lock: LockedKey) -> _Holder | None:
 
 
 class Lock:
-    def __init__(self, context: Context, consul: Consul, nomad: Nomad) -> None:
+    def __init__(self, context: DaemonContext, consul: Consul, nomad: Nomad) -> None:
         self._context, self._consul, self._nomad = context, consul, nomad
         self._name = f"{socket.gethostname()}:{os.getpid()}"
         self._region: Region | Unknown = Unknown(Fault.UNREACHABLE, "Nomad has not named its region yet")
@@ -56,8 +56,8 @@ class Lock:
 
     async def keep(self) -> None:
         try:
-            await self._learn_region()
-            async with asyncio.TaskGroup() as tasks:  # Apart, so that a Nomad that hangs cannot cost the session.
+            await self._read_region()
+            async with asyncio.TaskGroup() as tasks:  # Two tasks, so that a hung Nomad cannot block the renewal.
                 tasks.create_task(self._follow_region(), name="region")
                 tasks.create_task(self._contend(), name="lock")
         finally:
@@ -65,7 +65,7 @@ class Lock:
             if self._session:
                 await consul_locks.destroy_session(self._consul, self._session)
 
-    async def _learn_region(self) -> None:
+    async def _read_region(self) -> None:
         read = await self._nomad.region()
         if isinstance(read, Found) and read.value != self._region:
             self._region = read.value
@@ -76,13 +76,13 @@ class Lock:
     async def _follow_region(self) -> None:
         while True:
             await asyncio.sleep(1 if self._context.status.lock_problem else SESSION_TTL)
-            await self._learn_region()
+            await self._read_region()
 
     async def _contend(self) -> None:
         status, last = self._context.status, None
         while True:
             self._changed.clear()
-            problem = await self._try()
+            problem = await self._renew_or_acquire()
             if last != (state := (self.held_lock, self._leader, problem)):
                 last = state
                 if self.held_lock:
@@ -93,9 +93,9 @@ class Lock:
                     log.error("cannot keep the lock", extra={"cause": problem.cause, "fix": problem.fix})
                 self._context.wake.set()
             self.tried.set()
-            await happens(self._changed, _TICK)
+            await happens(self._changed, _RENEW_INTERVAL)
 
-    async def _try(self) -> Unknown | None:
+    async def _renew_or_acquire(self) -> Unknown | None:
         consul, region, started = self._consul, self._region, time.monotonic()
         if isinstance(region, Unknown):
             return region
@@ -142,6 +142,6 @@ class Lock:
             log.info("standing by", extra={"key": key, "leader": holder.replica})
         self._held, self._leader = None, holder.replica
         if holder.nomad_servers and region.servers and region.servers.isdisjoint(holder.nomad_servers):
-            cause = f"the lock {key} is held by {holder.replica} for another Nomad cluster, so nobody sweeps this one"
+            cause = f"the lock {key} is held by {holder.replica} for another Nomad cluster, so this one is not cleaned"
             return Unknown(Fault.LOCAL, cause, f"give each cluster its own cluster.lock_key, as in {KEY_PREFIX}NAME")
         return None

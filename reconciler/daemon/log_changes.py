@@ -14,7 +14,7 @@ _MESSAGES = {
     Verdict.HOLD: "entry held",
     Verdict.KEEP: "entry only in the catalog",
 }
-_MOST = 100  # An outage holds every entry of a fleet at once.
+_MAX_LOGGED = 100  # An outage holds every entry of a fleet at once.
 
 
 def log_changes(before: Report | None, report: Report) -> None:
@@ -28,17 +28,17 @@ def log_changes(before: Report | None, report: Report) -> None:
         if warning not in (*before.warnings, *before.degraded):
             log.warning("needs attention", extra={"cause": warning})
 
-    said = {str(problem) for problem in report.problems}
+    logged = {str(problem) for problem in report.problems}
     known = {(f.node, f.id, f.reason, f.outcome) for f in before.notable}
     new = [
         f
         for f in report.notable
         if (f.node, f.id, f.reason, f.outcome) not in known
         and f.outcome not in {Outcome.REMOVED, Outcome.REGISTERED}  # Logged where it is done.
-        and f.detail not in said
+        and f.detail not in logged
     ]
-    for finding in new[:_MOST]:
+    for finding in new[:_MAX_LOGGED]:
         level = logging.WARNING if finding.stale or finding.outcome else logging.INFO
         log.log(level, _MESSAGES[finding.verdict], extra={k: v for k, v in finding.as_json().items() if v})
-    if len(new) > _MOST:
-        log.info("more findings changed", extra={"count": len(new) - _MOST})
+    if len(new) > _MAX_LOGGED:
+        log.info("more findings changed", extra={"count": len(new) - _MAX_LOGGED})

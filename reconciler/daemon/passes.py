@@ -6,7 +6,7 @@ import math
 import time
 from dataclasses import asdict, replace
 
-from reconciler.daemon.context import Context
+from reconciler.daemon.context import DaemonContext
 from reconciler.daemon.lock import Lock
 from reconciler.daemon.log_changes import log_changes
 from reconciler.daemon.topics import topics
@@ -21,13 +21,13 @@ from reconciler.sweep.sweep import Sweep
 
 log = logging.getLogger(__name__)
 
-_NODE_GAP = 0.01  # Short, since proof may have come during the last pass. The watches space their wake-ups.
+_NODE_GAP = 0.01  # Short, since a proof may have come during the last pass. The watches space their wake-ups.
 _FIRST_RETRY = 0.25
-_LONG = 10.0  # A pass logs its progress this often.
-_OVERDUE = 120.0  # Beyond the interval, and beyond what the last pass took.
+_PROGRESS_INTERVAL = 10.0  # A pass logs its progress this often.
+_OVERDUE_MARGIN = 120.0  # Beyond the interval, and beyond what the last pass took.
 
 
-async def serve(context: Context) -> None:
+async def serve(context: DaemonContext) -> None:
     settings, agents = context.settings, context.agents
     cluster = settings.scope is Scope.CLUSTER
     async with asyncio.TaskGroup() as tasks:
@@ -45,7 +45,7 @@ async def serve(context: Context) -> None:
 
 
 class _Passes:
-    def __init__(self, context: Context, lock: Lock | None) -> None:
+    def __init__(self, context: DaemonContext, lock: Lock | None) -> None:
         self._context, self._lock = context, lock
         self._sweep = Sweep(context.settings, context.agents, context.database, context.declared)
 
@@ -60,29 +60,29 @@ class _Passes:
             failed = not report.complete or any(finding.outcome is Outcome.FAILED for finding in report.failures)
             retry = min(retry * 2, interval) if failed else _FIRST_RETRY
             pause = min(retry if failed else interval, report.grace_ends_in or interval)
-            # However busy a fleet is, its servers get as long a rest as the pass took.
+            # Wait as long as the pass took, so that a busy fleet's servers are not kept under load.
             rest = max(gap, min(report.duration, interval)) if report.scope is Scope.CLUSTER else gap
-            context.status.overdue_at = time.monotonic() + max(pause, rest) + 3 * report.duration + _OVERDUE
+            context.status.overdue_at = time.monotonic() + max(pause, rest) + 3 * report.duration + _OVERDUE_MARGIN
             await asyncio.sleep(rest)
             await happens(wake, pause - rest)
 
     async def on_schedule(self, expression: str) -> None:
-        """Between its times a pass only looks, and only while /health has no good one to go by."""
+        """Between the scheduled times it runs only read-only passes, and only while /health lacks a complete one."""
         from reconciler.config.schedule import Schedule
 
         schedule, settings, status = Schedule(expression), self._context.settings, self._context.status
-        due, next_look = schedule.next_after(time.time()), -math.inf
+        due, next_dry_pass = schedule.next_after(time.time()), -math.inf
         while True:
             # The wall clock may step, so it is read every second.
             due = min(due, schedule.next_after(time.time()))
             on_time, unseen = time.time() >= due, status.report is None or not status.report.complete
-            if not on_time and not (unseen and time.monotonic() >= next_look):
-                status.overdue_at = max(status.overdue_at, time.monotonic() + _OVERDUE)
+            if not on_time and not (unseen and time.monotonic() >= next_dry_pass):
+                status.overdue_at = max(status.overdue_at, time.monotonic() + _OVERDUE_MARGIN)
                 await asyncio.sleep(min(1, due - time.time()))
                 continue
             report = await self._one_pass(read_only=not on_time)
-            next_look = time.monotonic() + (0 if report.complete else settings.interval)
-            status.overdue_at = time.monotonic() + 3 * report.duration + _OVERDUE
+            next_dry_pass = time.monotonic() + (0 if report.complete else settings.interval)
+            status.overdue_at = time.monotonic() + 3 * report.duration + _OVERDUE_MARGIN
             await asyncio.sleep(settings.cluster.min_gap)
             if on_time:
                 due = schedule.next_after(time.time())
@@ -91,13 +91,12 @@ class _Passes:
         context, held_lock = self._context, self._lock.held_lock if self._lock else None
         mode = Mode(read_only=read_only, standby=bool(self._lock and not held_lock), held_lock=held_lock)
         try:
-            report = await self._logging_progress(mode)
+            report = await self._run_logging_progress(mode)
         except Exception as error:  # A fault in one pass must not end the checks and templates too.
             log.exception("pass crashed")
             cause = f"the pass crashed with {type(error).__name__}"
-            report = Report(
-                context.settings.scope, problems=(Unknown(Fault.LOCAL, cause, "report the log's traceback"),)
-            )
+            problem = Unknown(Fault.LOCAL, cause, "report the log's traceback")
+            report = Report(context.settings.scope, problems=(problem,))
         if mode.standby:  # The findings are the leader's to report, or each would count once per replica.
             report = replace(report, findings=(), tokens=None, breaker="", grace_ends_in=None)
         log_changes(context.status.report, report)
@@ -105,15 +104,15 @@ class _Passes:
         context.metrics.count(report)
         return report
 
-    async def _logging_progress(self, mode: Mode) -> Report:
+    async def _run_logging_progress(self, mode: Mode) -> Report:
         progress, status = Progress(), self._context.status
 
         async def follow() -> None:
             while True:
                 before = replace(progress)
-                await asyncio.sleep(_LONG)
+                await asyncio.sleep(_PROGRESS_INTERVAL)
                 if progress != before:  # A pass that a rate limit slows down is not overdue.
-                    status.overdue_at = max(status.overdue_at, time.monotonic() + _OVERDUE)
+                    status.overdue_at = max(status.overdue_at, time.monotonic() + _OVERDUE_MARGIN)
                     log.info("pass under way", extra=asdict(progress))
 
         following = asyncio.create_task(follow(), name="progress")

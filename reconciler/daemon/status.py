@@ -1,4 +1,4 @@
-"""What the daemon knows of itself, for its endpoints."""
+"""The daemon's state, as its endpoints report it."""
 
 import time
 from dataclasses import dataclass, field
@@ -12,7 +12,7 @@ from reconciler.model.report import Report
 
 @dataclass(frozen=True, slots=True)
 class TemplateState:
-    """Never the rendered text: it may hold secrets."""
+    """It never has the rendered text: it may hold secrets."""
 
     job: str
     task: str
@@ -22,7 +22,7 @@ class TemplateState:
 
 
 @dataclass(slots=True)
-class Status:
+class DaemonStatus:
     report: Report | None = None
     last_attempt: float = 0.0  # Unix times.
     last_success: float = 0.0
@@ -32,7 +32,7 @@ class Status:
     lock_problem: Unknown | None = None
     held_since: dict[tuple[str, str], float] = field(default_factory=dict)  # By node and ID, on the monotonic clock.
     templates: tuple[TemplateState, ...] = ()
-    troubles: dict[str, tuple[str, ...]] = field(default_factory=dict)  # By the part of the daemon that has them.
+    part_problems: dict[str, tuple[str, ...]] = field(default_factory=dict)  # By part of the daemon.
 
     def record(self, report: Report) -> None:
         self.report, self.last_attempt = report, time.time()
@@ -46,13 +46,13 @@ class Status:
 
     @property
     def oldest_hold(self) -> float:
-        """For how long this daemon has held an entry that takes traffic."""
+        """The longest time, in seconds, that this daemon has held an entry that takes traffic."""
         report, now = self.report, time.monotonic()
         held = (finding for finding in report.held if report.passing(finding)) if report else ()
         return max((now - self.held_since[finding.node, finding.id] for finding in held), default=0.0)
 
     def stand_by(self, leader: str = "", problem: Unknown | None = None) -> None:
-        """Its findings are dropped, or they would age beside the leader's."""
+        """Drops this replica's findings: they would go out of date while the leader reports its own."""
         self.standby, self.leader, self.lock_problem = True, leader, problem
         self.report, self.overdue_at = None, float("inf")
 
@@ -82,7 +82,7 @@ class Status:
         return (
             *(self.report.degraded if self.report else ()),
             *(f"template {state.destination}: {state.error}" for state in self.templates if state.error),
-            *(cause for causes in self.troubles.values() for cause in causes),
+            *(cause for causes in self.part_problems.values() for cause in causes),
         )
 
     def health(self, *, in_detail: bool = True) -> dict[str, Any]:
@@ -103,8 +103,8 @@ class Status:
             "no pass has ended": self.failures and not self.problems,
             "removals are paused": report and report.paused,
             "the breaker is open": self.breaker_open,
-            "entries could not be put right": report and report.failures,
+            "entries could not be reconciled": report and report.failures,
             "a template is failing": any(state.error for state in self.templates),
-            "another part needs attention": any(self.troubles.values()),
+            "another part needs attention": any(self.part_problems.values()),
         }
         return [f"{kind}; see the log" for kind, holds in kinds.items() if holds]

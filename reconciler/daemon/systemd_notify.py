@@ -14,7 +14,7 @@ def notify(message: str) -> None:
 
 
 async def feed_watchdog() -> None:
-    """From the event loop, so that a loop that is stuck gets the daemon restarted. An agent's outage does not."""
+    """Runs on the event loop, so that systemd restarts the daemon if the loop is stuck, but not if an agent is down."""
     period, pid = os.environ.get("WATCHDOG_USEC", ""), os.environ.get("WATCHDOG_PID", str(os.getpid()))
     while period.isdigit() and int(period) and pid == str(os.getpid()):
         notify("WATCHDOG=1")

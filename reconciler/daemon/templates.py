@@ -2,13 +2,13 @@
 
 import asyncio
 
-from reconciler.daemon.context import Context
+from reconciler.daemon.context import DaemonContext
 from reconciler.daemon.status import TemplateState
 from reconciler.declared.jobs import Jobs
 from reconciler.templates.engine import FileStatus, TemplateEngine
 
 
-async def serve(context: Context) -> None:
+async def serve(context: DaemonContext) -> None:
     jobs, status = context.declared, context.status
     assert isinstance(jobs, Jobs)
 

@@ -20,7 +20,7 @@ def topics(agents: Agents, report: Report, *, standby: bool = False) -> Iterator
     if observation is None:
         yield Topic(consul, "/v1/catalog/nodes", (("filter", NO_NODE),))  # Only to see the agent return.
         return
-    if standby and nomad:  # It only keeps its links.
+    if standby and nomad:  # A standby only keeps its links up to date.
         yield Topic(nomad, "/v1/nodes", (("per_page", "1"),))
         return
     if report.paused:

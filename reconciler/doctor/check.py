@@ -1,4 +1,4 @@
-"""One line of the diagnosis."""
+"""The result of one of `doctor`'s checks."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -6,10 +6,10 @@ from enum import StrEnum
 
 from reconciler.model.read import Unknown
 
-_NAMED = 5
+_MAX_NAMES = 5
 
 
-class Status(StrEnum):
+class Severity(StrEnum):
     OK = "ok"
     SKIPPED = "skipped"  # It could not be checked, or does not apply here.
     WARNING = "warning"
@@ -17,39 +17,39 @@ class Status(StrEnum):
 
 
 @dataclass(frozen=True, slots=True)
-class Check:
+class CheckResult:
     name: str
-    status: Status
+    status: Severity
     detail: str
     fix: str = ""
 
 
-def ok(name: str, detail: str) -> Check:
-    return Check(name, Status.OK, detail)
+def ok(name: str, detail: str) -> CheckResult:
+    return CheckResult(name, Severity.OK, detail)
 
 
-def skipped(name: str, why: str) -> Check:
-    return Check(name, Status.SKIPPED, why)
+def skipped(name: str, why: str) -> CheckResult:
+    return CheckResult(name, Severity.SKIPPED, why)
 
 
-def warning(name: str, detail: str, fix: str) -> Check:
-    return Check(name, Status.WARNING, detail, fix)
+def warning(name: str, detail: str, fix: str) -> CheckResult:
+    return CheckResult(name, Severity.WARNING, detail, fix)
 
 
-def fault(name: str, detail: str, fix: str) -> Check:
-    return Check(name, Status.FAULT, detail, fix)
+def fault(name: str, detail: str, fix: str) -> CheckResult:
+    return CheckResult(name, Severity.FAULT, detail, fix)
 
 
-def failed(name: str, read: Unknown) -> Check:
+def failed(name: str, read: Unknown) -> CheckResult:
     return fault(name, read.cause, read.fix)
 
 
-def add(rules: str) -> str:
+def add_rules(rules: str) -> str:
     return f"add to its policy: {rules}"
 
 
-def some(names: Iterable[str]) -> str:
-    """The first few, so that a check stays one line."""
+def few_of(names: Iterable[str]) -> str:
+    """Joins the first few names, so that a check stays on one line."""
     ordered = sorted(set(names))
-    rest = f" and {len(ordered) - _NAMED} more" if len(ordered) > _NAMED else ""
-    return ", ".join(ordered[:_NAMED]) + rest
+    rest = f" and {len(ordered) - _MAX_NAMES} more" if len(ordered) > _MAX_NAMES else ""
+    return ", ".join(ordered[:_MAX_NAMES]) + rest

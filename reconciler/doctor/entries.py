@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 
 from reconciler.clients.consul import rule
 from reconciler.doctor.access.versions import before, release_of
-from reconciler.doctor.check import Check, Status, fault, ok, skipped, some, warning
+from reconciler.doctor.check import CheckResult, Severity, fault, few_of, ok, skipped, warning
 from reconciler.doctor.links import OWN_TOKEN, check_links, cut_off_from_consul
 from reconciler.model.entry import Layer
 from reconciler.model.finding import Finding, Outcome, Reason, Verdict
@@ -18,22 +18,22 @@ from reconciler.model.report import Report
 from reconciler.plan.evidence import Evidence
 from reconciler.sweep.sweep import Sweep
 
-_SETTLING = 1.0  # Longer than a registration takes to travel from Nomad to the catalog.
+_SETTLE_TIME = 1.0  # Longer than a registration takes to travel from Nomad to the catalog.
 
 
-async def look_twice(sweep: Sweep) -> tuple[Report, list[Finding]]:
-    """A pass without its writes, and the disagreements that a second one confirms."""
+async def confirmed_disagreements(sweep: Sweep) -> tuple[Report, list[Finding]]:
+    """Runs a read-only pass. Returns its report, and the disagreements that a second pass confirms."""
     report = await sweep.run(Mode(read_only=True))
     if not (first := _disagreements(report)):
         return report, []
-    await asyncio.sleep(_SETTLING)
+    await asyncio.sleep(_SETTLE_TIME)
     report = await sweep.run(Mode(read_only=True))
     return report, [finding for key, finding in _disagreements(report).items() if key in first]
 
 
 def check_entries(
-    report: Report, lasting: Sequence[Finding], nodes: Sequence[Evidence], consul_release: str, *, acls: bool
-) -> Iterator[Check]:
+    report: Report, confirmed: Sequence[Finding], nodes: Sequence[Evidence], consul_release: str, *, acls: bool
+) -> Iterator[CheckResult]:
     if report.observation is None or not any(evidence.node.whole for evidence in nodes):
         yield skipped("entries", "Consul's entries could not be read")
         return
@@ -43,14 +43,14 @@ def check_entries(
         yield skipped("ghosts", "only node scope can compare an agent with the catalog and with Nomad")
     else:
         [here] = nodes
-        for check in (_ghosts(lasting, here, consul_release, acls), *_registrations(lasting, here, report)):
-            partial = check.status is Status.OK and not report.complete  # Then finding nothing proves nothing.
+        for check in (_ghosts(confirmed, here, consul_release, acls), *_registrations(confirmed, here, report)):
+            partial = check.status is Severity.OK and not report.complete  # Then finding nothing proves nothing.
             yield skipped(check.name, "not everything could be seen") if partial else check
     yield from _removals(report)
 
 
 def _disagreements(report: Report) -> dict[str, Finding]:
-    """By ID, what one of the three lacks. For a moment, any registration or deregistration looks like this."""
+    """The services that Nomad, the agent or the catalog lacks, by ID. Any change looks like this for a moment."""
     if report.scope is not Scope.NODE or report.observation is None:
         return {}
     [node] = report.observation.nodes
@@ -64,17 +64,17 @@ def _disagreements(report: Report) -> dict[str, Finding]:
     }
 
 
-def _ghosts(lasting: Sequence[Finding], evidence: Evidence, consul_release: str, acls: bool) -> Check:
-    ghosts = [f for f in lasting if f.entry and Layer.AGENT not in f.entry.layers]
+def _ghosts(confirmed: Sequence[Finding], evidence: Evidence, consul_release: str, acls: bool) -> CheckResult:
+    ghosts = [f for f in confirmed if f.entry and Layer.AGENT not in f.entry.layers]
     if not ghosts:
         return ok("ghosts", "the catalog has nothing that the agent lacks")
-    why, cure = _why_not_deleted(evidence.node.name, consul_release, acls)
-    by_hand = [f.id for f in ghosts if not f.stale and f.reason is not Reason.ALLOCATION_LIVE]
+    why, fix = _why_not_deleted(evidence.node.name, consul_release, acls)
+    manual = [f.id for f in ghosts if not f.stale and f.reason is not Reason.ALLOCATION_LIVE]
     steps = ["`sync` removes those that are stale"] if any(f.stale for f in ghosts) else []
-    if by_hand:
-        steps.append(f"clear each that no longer runs, as in `consul-reconciler remove {shlex.quote(by_hand[0])}`")
-    detail = f"the catalog has entries of {some(f.service for f in ghosts)} that the agent lacks: {why}"
-    return fault("ghosts", detail, "; ".join([*steps, cure]))
+    if manual:
+        steps.append(f"clear each that no longer runs, as in `consul-reconciler remove {shlex.quote(manual[0])}`")
+    detail = f"the catalog has entries of {few_of(f.service for f in ghosts)} that the agent lacks: {why}"
+    return fault("ghosts", detail, "; ".join([*steps, fix]))
 
 
 def _why_not_deleted(node: str, consul_release: str, acls: bool) -> tuple[str, str]:
@@ -90,21 +90,22 @@ def _why_not_deleted(node: str, consul_release: str, acls: bool) -> tuple[str, s
     return why, "to prevent it, revoke a token only after its services are gone, or upgrade Consul to 1.15"
 
 
-def _registrations(lasting: Sequence[Finding], evidence: Evidence, report: Report) -> Iterator[Check]:
+def _registrations(confirmed: Sequence[Finding], evidence: Evidence, report: Report) -> Iterator[CheckResult]:
     name = "registrations"
-    missing = sorted({f.service for f in lasting if f.verdict is Verdict.MISSING})
-    unsynced = {f.service for f in lasting if f.entry and Layer.CATALOG not in f.entry.layers}
+    missing = sorted({f.service for f in confirmed if f.verdict is Verdict.MISSING})
+    unsynced = {f.service for f in confirmed if f.entry and Layer.CATALOG not in f.entry.layers}
     if missing:
-        yield fault(name, f"Nomad runs {some(missing)} and has not registered it", _register(missing, evidence, report))
+        fix = _fix_for_missing(missing, evidence, report)
+        yield fault(name, f"Nomad runs {few_of(missing)} and has not registered it", fix)
     if unsynced:
-        detail = f"the agent holds {some(unsynced)} and has not put it in the catalog"
+        detail = f"the agent holds {few_of(unsynced)} and has not put it in the catalog"
         fix = "the token that registered it is probably gone; register it again with a valid one, or restart Nomad"
         yield fault(name, detail, fix)
     if not missing and not unsynced:
-        yield ok(name, "every service that should be registered is")
+        yield ok(name, "every expected service is registered")
 
 
-def _register(missing: Sequence[str], evidence: Evidence, report: Report) -> str:
+def _fix_for_missing(missing: Sequence[str], evidence: Evidence, report: Report) -> str:
     if cut_off_from_consul(evidence):
         return f"repair {OWN_TOKEN}, and restart Nomad"
     fix = f"check that {OWN_TOKEN}, or the workload's, is valid and has {rule('service', missing[0], 'write')}"
@@ -114,15 +115,15 @@ def _register(missing: Sequence[str], evidence: Evidence, report: Report) -> str
     return f"{fix}; Nomad's log has Consul's refusal"
 
 
-def _removals(report: Report) -> Iterator[Check]:
+def _removals(report: Report) -> Iterator[CheckResult]:
     name = "entries"
     if stale := [f for f in report.findings if f.stale]:
-        detail = f"{len(stale)} of {len(report.findings)} are stale: {some(f.service for f in stale)}"
+        detail = f"{len(stale)} of {len(report.findings)} are stale: {few_of(f.service for f in stale)}"
         yield warning(name, detail, "`plan` shows them; `sync` or the daemon removes them")
     elif report.complete:
         yield ok(name, f"none of {len(report.findings)} is stale")
     if returned := [f for f in report.findings if f.outcome is Outcome.RETURNED]:
-        yield fault(name, f"entries of {some(f.service for f in returned)} keep coming back", returned[0].detail)
+        yield fault(name, f"entries of {few_of(f.service for f in returned)} keep coming back", returned[0].detail)
     if report.paused:
         yield warning("brakes", "removals are paused", f"to resume: consul kv delete {PAUSE_KEY}")
     if report.breaker:

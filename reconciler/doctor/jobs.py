@@ -15,26 +15,26 @@ from reconciler.config.credentials import Credentials
 from reconciler.config.settings import ConsulSettings, Settings
 from reconciler.declared.identities import declared_identities, stored_secret, token_file
 from reconciler.declared.jobs import read_jobs
-from reconciler.doctor.check import Check, fault, ok, skipped, warning
+from reconciler.doctor.check import CheckResult, fault, ok, skipped, warning
 from reconciler.model.errors import ReconcilerError
 from reconciler.model.jobs.declared_task import DeclaredTask
+from reconciler.model.plural import plural
 from reconciler.model.read import Fault, Found, Unknown
 from reconciler.state.database import Database
 from reconciler.templates.once import render_once
 
-_ISSUE = 'run `consul-reconciler identities` with a token that has acl = "write"'
+_RUN_IDENTITIES = 'run `consul-reconciler identities` with a token that has acl = "write"'
 _DENIED = re.compile(r"(.*); (add to its policy: .*|set .* to one with: .*)")  # The two fixes of Api.denied.
 
 
-async def check_jobs(settings: Settings, agents: Agents, database: Database, *, acls: bool) -> list[Check]:
-    """`acls`: whether Consul has them on."""
+async def check_jobs(settings: Settings, agents: Agents, database: Database, *, acls: bool) -> list[CheckResult]:
+    """`acls` says whether Consul's ACLs are on."""
     try:
         snapshot = await read_jobs(settings, agents.consul, database)
     except ReconcilerError as error:
         return [skipped("job files", str(error))]
     checks = [fault("job files", error, "`consul-reconciler validate` checks them") for error in snapshot.errors]
-    count = len(snapshot.jobs)
-    checks = checks or [ok("job files", f"{count} job{'s' * (count != 1)} in {settings.jobs}")]
+    checks = checks or [ok("job files", f"{plural(len(snapshot.jobs), 'job')} in {settings.jobs}")]
     checks += await _templates(snapshot.tasks, agents, database)
     if agents.consul and acls:
         for key, service in declared_identities(snapshot).items():
@@ -42,7 +42,7 @@ async def check_jobs(settings: Settings, agents: Agents, database: Database, *, 
     return checks
 
 
-async def _templates(tasks: Iterable[DeclaredTask], agents: Agents, database: Database) -> list[Check]:
+async def _templates(tasks: Iterable[DeclaredTask], agents: Agents, database: Database) -> list[CheckResult]:
     """What a template reads depends on its data, so each is rendered: in memory, and without its `validate` command."""
     name, checks = "templates", []
     tasks = [replace(task, templates=tuple(replace(t, validate=()) for t in task.templates)) for task in tasks]
@@ -61,7 +61,7 @@ async def _templates(tasks: Iterable[DeclaredTask], agents: Agents, database: Da
     return [ok(name, f"{rendered} of {len(results)} can be rendered{waiting}")]
 
 
-async def _identity(consul: Consul, settings: ConsulSettings, service: str, file: Path) -> Check:
+async def _identity(consul: Consul, settings: ConsulSettings, service: str, file: Path) -> CheckResult:
     """Reads the token with its own secret, which needs no ACL rule."""
     name = f"identity of {service}"
     try:
@@ -71,14 +71,14 @@ async def _identity(consul: Consul, settings: ConsulSettings, service: str, file
     except OSError as error:
         return skipped(name, f"{file} cannot be read: {error.strerror}; run doctor as the user who ran `identities`")
     if not secret:
-        return fault(name, f"its token is missing from {file}", _ISSUE)
+        return fault(name, f"its token is missing from {file}", _RUN_IDENTITIES)
     credentials = Credentials("consul", settings.model_copy(update={"token": SecretStr(secret), "token_file": None}))
     async with separate_client(consul, settings.endpoints, credentials) as as_service:
         token = await own_token(as_service, ServiceToken)
     if isinstance(token, Unknown) and token.fault is not Fault.TOKEN:
         return skipped(name, f"Consul could not check the token: {token.cause}")
     if not isinstance(token, Found):
-        return fault(name, f"the token in {file} is revoked, or was never Consul's", _ISSUE)
+        return fault(name, f"the token in {file} is revoked, or was never Consul's", _RUN_IDENTITIES)
     if not token.value.is_only(service):
-        return fault(name, f"the token in {file} is not the identity of {service} alone", _ISSUE)
-    return ok(name, str(file)) if private else fault(name, f"the mode of {file} is not 0600", _ISSUE)
+        return fault(name, f"the token in {file} is not the identity of {service} alone", _RUN_IDENTITIES)
+    return ok(name, str(file)) if private else fault(name, f"the mode of {file} is not 0600", _RUN_IDENTITIES)

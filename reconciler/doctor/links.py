@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from reconciler.clients.consul import AGENT_READ
-from reconciler.doctor.check import Check, fault, ok, some, warning
+from reconciler.doctor.check import CheckResult, fault, few_of, ok, warning
 from reconciler.model.allocation import NomadNode
 from reconciler.model.entry import CLIENT_PREFIX
 from reconciler.model.read import Found
@@ -13,17 +13,17 @@ OWN_TOKEN = "the Nomad client's own Consul token"
 _WRONG_CLUSTER = "point NOMAD_ADDR or nomad.addresses at the Nomad cluster that runs there"
 
 
-def check_links(nodes: Sequence[Evidence]) -> Iterator[Check]:
-    """Nomad's nodes must have been read, and one of these in whole."""
+def check_links(nodes: Sequence[Evidence]) -> Iterator[CheckResult]:
+    """Nomad's nodes must have been read, and all the entries of at least one of `nodes`."""
     whole = [evidence for evidence in nodes if evidence.node.whole]
     yield _this_host(whole[0]) if whole[0].local else _the_cluster(whole)
-    if blind := [client.name for evidence in whole for client in cut_off_from_consul(evidence)]:
-        detail = f"the Nomad client {some(blind)} cannot read its Consul agent, so it cannot register or deregister"
+    if cut_off := [client.name for evidence in whole for client in cut_off_from_consul(evidence)]:
+        detail = f"the Nomad client {few_of(cut_off)} cannot read its Consul agent, so it cannot register or deregister"
         yield fault("link", detail, f"make sure that {OWN_TOKEN} is valid and has {AGENT_READ}, and restart Nomad")
 
-    shared = [f"{e.node.name} ({some(addresses)})" for e in whole if len(addresses := _running_clients(e)) > 1]
+    shared = [f"{e.node.name} ({few_of(addresses)})" for e in whole if len(addresses := _running_clients(e)) > 1]
     if shared:
-        detail = f"several Nomad clients share the Consul agent on {some(shared)}, and delete each other's services"
+        detail = f"several Nomad clients share the Consul agent on {few_of(shared)}, and delete each other's services"
         yield fault("clients", detail, "give each Nomad client a Consul agent of its own")
     else:
         yield ok("clients", "no Consul agent has more than one Nomad client")
@@ -34,7 +34,7 @@ def cut_off_from_consul(evidence: Evidence) -> list[NomadNode]:
     return [client for client in evidence.link.ready if not client.consul_node] if evidence.link else []
 
 
-def _this_host(evidence: Evidence) -> Check:
+def _this_host(evidence: Evidence) -> CheckResult:
     name, link = evidence.node.name, evidence.link
     if link and link.ready:
         client = link.ready[0]
@@ -51,13 +51,13 @@ def _this_host(evidence: Evidence) -> Check:
     return warning("link", detail, fix)
 
 
-def _the_cluster(nodes: Sequence[Evidence]) -> Check:
+def _the_cluster(nodes: Sequence[Evidence]) -> CheckResult:
     linked = sum(evidence.linked for evidence in nodes)
     others = [evidence.node.name for evidence in nodes if not evidence.linked and _has_nomad_entries(evidence)]
     detail = f"{linked} of {len(nodes)} Consul nodes belong to this Nomad region"
     if not others:
         return ok("link", detail)
-    detail += f"; Nomad's entries on {some(others)} are taken for another cluster's"
+    detail += f"; Nomad's entries on {few_of(others)} are treated as another cluster's"
     if not linked:
         return fault("link", detail, _WRONG_CLUSTER)
     return warning("link", detail, "run a reconciler for that cluster too; if there is none, set own_all_nodes = true")
@@ -68,7 +68,7 @@ def _has_nomad_entries(evidence: Evidence) -> bool:
 
 
 def _running_clients(evidence: Evidence) -> set[str]:
-    """By HTTP address. Another cluster's client shows only in its own entry."""
+    """Returns the clients' HTTP addresses. Another cluster's client shows only in its own entry."""
     addresses = {client.http_addr for client in evidence.link.ready} if evidence.link else set()
     for entry in evidence.node.entries:
         if entry.id.startswith(CLIENT_PREFIX):

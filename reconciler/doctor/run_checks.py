@@ -1,4 +1,4 @@
-"""The whole diagnosis. It reads, and runs the one pass without its writes; a check that cannot run says so."""
+"""Runs all of `doctor`'s checks, with a read-only pass. A check that cannot run is reported as skipped."""
 
 import asyncio
 from dataclasses import dataclass
@@ -14,8 +14,8 @@ from reconciler.doctor.access.consul_rights import check_consul_rights
 from reconciler.doctor.access.nomad_rights import check_nomad_rights
 from reconciler.doctor.access.tokens import check_token
 from reconciler.doctor.access.versions import check_consul_version, check_nomad_versions
-from reconciler.doctor.check import Check, Status, failed, skipped
-from reconciler.doctor.entries import check_entries, look_twice
+from reconciler.doctor.check import CheckResult, Severity, failed, skipped
+from reconciler.doctor.entries import check_entries, confirmed_disagreements
 from reconciler.doctor.host.drain import check_drain
 from reconciler.doctor.host.state import check_state
 from reconciler.doctor.host.systemd import Units, read_units
@@ -33,12 +33,12 @@ from reconciler.sweep.sweep import Sweep
 
 @dataclass(frozen=True, slots=True)
 class _Access:
-    checks: list[Check]
+    checks: list[CheckResult]
     usable: bool = False
     token: OwnToken | None = None  # None also with ACLs off.
 
 
-async def examine(settings: Settings, agents: Agents, database: Database, sweep: Sweep) -> list[Check]:
+async def run_checks(settings: Settings, agents: Agents, database: Database, sweep: Sweep) -> list[CheckResult]:
     local = settings.scope is Scope.NODE
     consul, nomad, units = await asyncio.gather(
         _access("consul", agents.consul, settings.consul), _access("nomad", agents.nomad, settings.nomad), read_units()
@@ -48,9 +48,9 @@ async def examine(settings: Settings, agents: Agents, database: Database, sweep:
     agent = read.value if isinstance(read, Found) else None
     release = agent.config.version if agent else ""
     if agents.consul:  # Before the pass opens connections of its own.
-        answers = any(check.status is Status.OK for check in consul.checks)
+        answers = any(check.status is Severity.OK for check in consul.checks)
         checks.append(check_connections(settings.consul.endpoints[0].url, agent, answers=answers))
-    report, lasting = await look_twice(sweep) if consul.usable else (Report(settings.scope), [])
+    report, confirmed = await confirmed_disagreements(sweep) if consul.usable else (Report(settings.scope), [])
     nodes = gather_evidence(report.observation, settings.policy) if report.observation else []
 
     checks += check_consul_version(release, acls=acls)
@@ -63,12 +63,12 @@ async def examine(settings: Settings, agents: Agents, database: Database, sweep:
         own_units = units.value if local and isinstance(units, Found) else None
         checks += await _check_nomad(agents.nomad, nomad.token, settings, clients, own_units)
     if agents.consul:
-        checks += check_entries(report, lasting, nodes, release, acls=acls)
+        checks += check_entries(report, confirmed, nodes, release, acls=acls)
     if local and nodes and nodes[0].node.whole:
         checks += check_host(nodes[0], agents.nomad, units.value if isinstance(units, Found) else None)
     if agents.nomad and nomad.usable:
         checks += await check_clients_answer(agents.nomad, nodes)
-    checks += _not_yet_said([p for p in report.problems if nomad.usable or p.source != "nomad"], checks)
+    checks += _unreported_problems([p for p in report.problems if nomad.usable or p.source != "nomad"], checks)
     if settings.jobs and (consul.usable or not agents.consul):
         from reconciler.doctor.jobs import check_jobs  # It loads the parser and the template engine.
 
@@ -87,7 +87,7 @@ async def _access(source: str, api: Api | None, settings: ConsulSettings | Nomad
 
 
 async def _own_client(nomad: Nomad) -> list[NomadNode]:
-    """For a host with no Consul node to lead to it."""
+    """Finds this host's Nomad client when there is no Consul node to link it to."""
     node_id = await this_node(None, nomad)
     node = await nomad.node(node_id.value) if isinstance(node_id, Found) else None
     return [node.value] if isinstance(node, Found) else []
@@ -95,7 +95,7 @@ async def _own_client(nomad: Nomad) -> list[NomadNode]:
 
 async def _check_nomad(
     nomad: Nomad, token: OwnToken | None, settings: Settings, clients: list[NomadNode], units: Units | None
-) -> list[Check]:
+) -> list[CheckResult]:
     checks, restores = list(check_nomad_versions(clients)), settings.restore_eligibility
     if token is not None:
         checks += await check_nomad_rights(nomad, token, drains=restores or bool(units and units.drains))
@@ -104,8 +104,8 @@ async def _check_nomad(
     return checks
 
 
-def _not_yet_said(problems: list[Unknown], checks: list[Check]) -> list[Check]:
-    """Whatever else keeps a pass from being complete. Two faults are one if their fixes end in the same rule."""
-    fixes = [check.fix for check in checks if check.status is Status.FAULT]
+def _unreported_problems(problems: list[Unknown], checks: list[CheckResult]) -> list[CheckResult]:
+    """Returns the pass's problems that no check has reported. Faults match if their fixes end in the same rule."""
+    fixes = [check.fix for check in checks if check.status is Severity.FAULT]
     rules = {problem: (problem.fix or problem.cause).rpartition(": ")[2] for problem in problems}
     return [failed("pass", problem) for problem, rule in rules.items() if not any(fix.endswith(rule) for fix in fixes)]

@@ -6,17 +6,17 @@ from reconciler.model.observation import NOT_SCANNED, PAUSE_KEY
 from reconciler.model.read import Absent, Found, Unknown
 from reconciler.plan.evidence import Evidence
 
-_NEXT_PASS = "nothing needs to: `sync` or the daemon removes it. The `exclude` setting would keep it"
+_NEXT_PASS = "`sync` or the daemon will remove it; the `exclude` setting would keep it"
 
 # For each reason: the rule, and what would change the verdict.
 RULES: dict[Reason, tuple[str, str]] = {
-    Reason.HOST_STOPPING: ("a host that is going down takes its entries with it", _NEXT_PASS),
+    Reason.HOST_STOPPING: ("a host's entries are removed when it shuts down", _NEXT_PASS),
     Reason.ALLOCATION_FINISHED: ("an allocation that has ended, with every task dead, never runs again", _NEXT_PASS),
     Reason.HOST_REBOOTED: (
         "an entry from an earlier boot is stale until the Nomad client has run in this one",
         "it is judged by its allocation again once the Nomad client is up, or one of its tasks runs",
     ),
-    Reason.NOMAD_UNAVAILABLE: ("without Nomad's word an entry is held", "it is judged once Nomad's leader answers"),
+    Reason.NOMAD_UNAVAILABLE: ("an entry is held while Nomad cannot answer", "it is judged once its leader answers"),
     Reason.ALLOCATION_HIDDEN: (
         "an allocation that the token may not read may be live",
         'it is judged once the Nomad token is valid and has namespace "*" { capabilities = ["read-job"] }',
@@ -34,9 +34,9 @@ RULES: dict[Reason, tuple[str, str]] = {
         "on a node where no client of this region runs, an unknown allocation may be another cluster's",
         "it is judged once the reconciler asks this host's own Nomad cluster, or with own_all_nodes = true",
     ),
-    Reason.CATALOG_GHOST: ("an entry is stale if neither Nomad nor its own agent vouches for it", _NEXT_PASS),
+    Reason.CATALOG_GHOST: ("an entry is stale if its agent lacks it and its allocation is lost or unknown", _NEXT_PASS),
     Reason.STILL_SERVING: (
-        "what still serves is held, even if its owner has given it up",
+        "an entry that still serves is held, even if its allocation is lost or unknown, or its task is stopped",
         "it is removed once its tasks have stopped and its ports no longer serve",
     ),
     Reason.ALLOCATION_FORGOTTEN: (
@@ -45,11 +45,11 @@ RULES: dict[Reason, tuple[str, str]] = {
     ),
     Reason.ALLOCATION_QUIET: ("a lost or unknown allocation is over once its tasks stay stopped", _NEXT_PASS),
     Reason.HOST_DEAD: (
-        "entries go once both Nomad and Consul have given their host up for the grace period",
+        "entries are removed once both Nomad and Consul have seen their host as down for the grace period",
         "it stays if the host returns before the next pass",
     ),
     Reason.UNCONFIRMED: (
-        "one witness is not enough: tasks serve on after a partition or a restore",
+        "one witness is not enough: tasks may still serve after a partition or a restore",
         "it is removed once a second witness agrees: the client reports the allocation ended or returns without it, "
         "its tasks stay stopped for the grace period, or in cluster scope its host stays dead for the grace period",
     ),
@@ -70,8 +70,8 @@ RULES: dict[Reason, tuple[str, str]] = {
     Reason.TASK_STOPPED: ("a declared service is stale while its task is stopped", "starting the task keeps it"),
     Reason.TASK_UNKNOWN: ("a task whose state is unknown may be running", "it is judged once its driver answers"),
     Reason.SERVICE_CHANGED: ("a declared service follows its job file", "it is kept once it is registered again"),
-    Reason.NOT_OURS: ("an entry whose ID is neither Nomad's nor the reconciler's is never judged", "only `remove`"),
-    Reason.EXCLUDED: ("what the configuration leaves out is never judged", "changing `include` or `exclude`"),
+    Reason.NOT_OURS: ("an entry that is neither Nomad's nor the reconciler's is never judged", "`remove` removes it"),
+    Reason.EXCLUDED: ("an entry that the settings leave out is never judged", "changing `include` or `exclude`"),
     Reason.PAUSED: (
         f"no removal happens while the key {PAUSE_KEY} exists, or cannot be read",
         f"it is removed after `consul kv delete {PAUSE_KEY}`",
@@ -102,7 +102,7 @@ def _nomad(finding: Finding, evidence: Evidence) -> str:
     view = evidence.observation.nomad
     if not finding.allocation:
         if owner_of(finding.id)[0] is not Owner.NOMAD_AGENT:
-            return "has no say: the ID names no allocation"
+            return "does not apply: the ID names no allocation"
         if isinstance(view.nodes, Unknown):
             return f"unknown: {view.nodes}"
         clients = [f"{c.name} is {c.status} at {c.http_addr}" for c in (evidence.link.clients if evidence.link else ())]
@@ -124,7 +124,7 @@ def _nomad(finding: Finding, evidence: Evidence) -> str:
 
 def _agent(finding: Finding, evidence: Evidence) -> str:
     if not evidence.local:
-        return f"was not asked: only node scope on {finding.node} can"
+        return f"was not asked: only node scope on {finding.node} can ask it"
     if finding.entry and Layer.AGENT in finding.entry.layers:
         return "holds it"
     read = evidence.node.on_agent.get(finding.id)
@@ -136,10 +136,8 @@ def _catalog(finding: Finding, evidence: Evidence) -> str:
     if finding.entry is None or Layer.CATALOG not in finding.entry.layers:
         return "does not have it" if node.whole else "unknown: it could not be read"
     if node.dead_since is not None:
-        gossip = (
-            "the node's serfHealth is critical" if node.dead_since else "the node has no serfHealth and is no member"
-        )
-        return f"has it at {finding.entry.address}; {gossip}"
+        gossip = "'s serfHealth is critical" if node.dead_since else " has no serfHealth and is no member"
+        return f"has it at {finding.entry.address}; the node{gossip}"
     if node.failing is None:
         return f"has it at {finding.entry.address}; its checks could not be read"
     health = "one of its checks is critical" if finding.id in node.failing else "no check is critical: it takes traffic"
@@ -156,13 +154,13 @@ def _client(finding: Finding, evidence: Evidence) -> str:
 def _host(finding: Finding, evidence: Evidence) -> str:
     if not evidence.local:
         sign = evidence.host.sign_of_life(finding.allocation or "")
-        return sign.value if isinstance(sign, Found) and sign.value else "was not looked at"
+        return sign.value if isinstance(sign, Found) and sign.value else "was not checked"
     return "; ".join(filter(None, (_port(finding, evidence), _processes(finding, evidence))))
 
 
 def _port(finding: Finding, evidence: Evidence) -> str:
     if finding.entry is None or not finding.entry.address.port:
-        return "has no port of it to look at"
+        return "the entry has no port to check"
     address, host = finding.entry.address, evidence.observation.host
     if isinstance(host.ports, Unknown):
         return f"unknown: {host.ports}"

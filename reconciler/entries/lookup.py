@@ -1,4 +1,4 @@
-"""From an ID, or a part of one, to its finding in a pass that changes nothing."""
+"""Finds an entry by its ID, or by a part of it, in a pass that changes nothing."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -16,7 +16,7 @@ from reconciler.plan.evidence import Evidence
 from reconciler.plan.planner import gather_evidence
 from reconciler.sweep.sweep import Sweep
 
-_LISTED = 20
+_MAX_LISTED = 20
 SweepWith = Callable[[Settings], Sweep]
 
 
@@ -43,26 +43,25 @@ class DryPass:
         if node and node not in names:
             return ReconcilerError(f"Consul's catalog has no node {node!r}; `consul catalog nodes` lists them")
         if self.policy.scope is Scope.NODE:
-            return ReconcilerError(
-                f"no entry on {names[0]} has {text!r} in its ID; for other nodes, add --scope cluster"
-            )
+            fix = "for other nodes, add --scope cluster"
+            return ReconcilerError(f"no entry on {names[0]} has {text!r} in its ID; {fix}")
         return ReconcilerError(f"no entry on {node or 'any node'} has {text!r} in its ID; `plan --json` lists them")
 
 
 def ambiguous(text: str, matches: set[tuple[str, str]]) -> ConfigError:
     """`matches` are pairs of ID and node."""
     fix = "give more of the ID" if len({key for key, _ in matches}) > 1 else "name one with --node"
-    lines = [f"  {ascii(key)[1:-1]} on {ascii(node)[1:-1]}" for key, node in sorted(matches)[:_LISTED]]
+    lines = [f"  {ascii(key)[1:-1]} on {ascii(node)[1:-1]}" for key, node in sorted(matches)[:_MAX_LISTED]]
     return ConfigError("\n".join([f"{text!r} matches {len(matches)} entries; {fix}", *lines]))
 
 
 async def own_node(agents: Agents) -> str:
     if agents.consul is None:
-        raise ConfigError("entries are Consul's, and no_consul is set; unset it")
+        raise ConfigError("this command needs Consul; unset no_consul")
     return require(await agents.consul.agent()).config.node_name
 
 
-async def look(settings: Settings, scope: Scope, sweep_with: SweepWith) -> DryPass:
+async def run_dry_pass(settings: Settings, scope: Scope, sweep_with: SweepWith) -> DryPass:
     if scope is Scope.CLUSTER and settings.no_nomad:
         raise ConfigError("another node's entries need cluster scope, and that needs Nomad; run this on that node")
     scoped = settings.model_copy(update={"scope": scope, "jobs": settings.jobs if scope is Scope.NODE else None})

@@ -1,4 +1,4 @@
-"""An operator's removal of one entry: what goes with it, and what stands against it."""
+"""Decides whether the `remove` command may remove an entry, and whether a sidecar goes with it."""
 
 from dataclasses import replace
 
@@ -14,23 +14,22 @@ from reconciler.plan.result import Removal
 
 
 def removals(dry_pass: DryPass, finding: Finding, *, force: bool) -> list[Removal]:
-    """The entry and its sidecar, which the agent would take along anyway. Raises if they must stay."""
+    """Returns the entry's removal and its sidecar's, which the agent would remove anyway. Raises if they must stay."""
     node = dry_pass.evidence(finding).node
     if finding.entry is None:
         raise ReconcilerError(f"{finding.id!r} is not in Consul: {finding.detail}")
     if not node.whole or isinstance(node.on_agent.get(finding.id), Unknown):
         # A delete from the wrong layer would be undone.
         unseen = [str(problem) for problem in dry_pass.report.problems if problem.source == "consul"]
-        raise ReconcilerError(
-            "\n".join([f"cannot tell whether the agent or the catalog holds {finding.id!r}", *unseen])
-        )
+        cause = f"cannot tell whether the agent or the catalog holds {finding.id!r}"
+        raise ReconcilerError("\n".join([cause, *unseen]))
 
-    # What the rules make of it on the evidence alone: naming an entry overrides `exclude`.
+    # Judge it on the evidence alone: naming an entry overrides `exclude`.
     policy = replace(dry_pass.policy, include=Patterns(), exclude=Patterns())
     judged = plan(replace(dry_pass.observation, pause=Absent()), policy).findings
     results = []
     for candidate in judged:
-        if (entry := candidate.entry) and entry.node == node.name and _goes_with(entry, finding.id):
+        if (entry := candidate.entry) and entry.node == node.name and _is_entry_or_sidecar(entry, finding.id):
             objection = _objection(entry, candidate) or _paused(dry_pass)
             if objection and not force:
                 raise ReconcilerError(f"{entry.id!r} is not removed: {objection}; --force overrides this")
@@ -39,12 +38,12 @@ def removals(dry_pass: DryPass, finding: Finding, *, force: bool) -> list[Remova
     return results
 
 
-def _goes_with(entry: Entry, entry_id: str) -> bool:
+def _is_entry_or_sidecar(entry: Entry, entry_id: str) -> bool:
     return entry.id == entry_id or (entry.id == entry_id + SIDECAR_SUFFIX and entry.parent_service is not None)
 
 
 def _objection(entry: Entry, judged: Finding) -> str:
-    """An entry of a task counts as live until a rule proves otherwise."""
+    """Returns why the entry must stay, or "". A task's entry counts as live until a rule proves otherwise."""
     if entry.id == "consul":
         return "it is a Consul server's own entry"
     if entry.owner in {Owner.OTHER, Owner.NOMAD_AGENT} or judged.verdict is Verdict.REMOVE:

@@ -1,1 +1,1 @@
-"""What this machine says of itself: boot ID, ports, processes."""
+"""Reads this host's boot ID, ports and processes."""

@@ -4,7 +4,7 @@ from pathlib import Path
 
 
 def boot_id() -> str:
-    """Empty where the kernel does not say."""
+    """Returns an empty string if the kernel does not provide one."""
     try:
         return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
     except OSError:

@@ -17,8 +17,8 @@ OUTPUT_LIMIT = 4096  # What Consul keeps of a check's output.
 _WITHHELD = re.compile(
     r"\A(CONSUL_|NOMAD_|VAULT_|WATCHDOG_|LISTEN_|NOTIFY_SOCKET|CREDENTIALS_DIRECTORY)|TOKEN|SECRET|PASSWORD", re.I
 )
-_LAST_OUTPUT = 0.1  # A child left in the background may hold the pipe open for ever.
-_DYING = 2.0  # A process in uninterruptible sleep outlives SIGKILL.
+_OUTPUT_WAIT = 0.1  # A child left in the background may hold the pipe open for ever.
+_KILL_WAIT = 2.0  # A process in uninterruptible sleep outlives SIGKILL.
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,7 +33,7 @@ class Exit:
 
     @property
     def ending(self) -> str:
-        """Without the output, which may hold secrets."""
+        """Describes how it ended, without the output, which may hold secrets."""
         if self.timed_out_after is not None:
             return f"timed out after {format_duration(self.timed_out_after)}"
         return f"exited with {self.code}" if self.code >= 0 else f"was ended by signal {-self.code}"
@@ -83,13 +83,13 @@ async def run(
     try:
         in_time = await happens(child.exited, timeout)
         if in_time:
-            await happens(child.closed, _LAST_OUTPUT)
+            await happens(child.closed, _OUTPUT_WAIT)
     finally:
         try:
             if not child.exited.is_set():
                 with suppress(ProcessLookupError, PermissionError):
                     os.killpg(transport.get_pid(), signal.SIGKILL)
-                await happens(child.exited, _DYING)
+                await happens(child.exited, _KILL_WAIT)
         finally:
             with suppress(PermissionError):
                 transport.close()

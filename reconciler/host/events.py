@@ -12,7 +12,7 @@ async def happens(event: asyncio.Event, within: float | None) -> bool:
 
 
 async def woken(event: asyncio.Event, within: float | None) -> bool:
-    """Also clears it, so that a change during the work that follows causes one more round."""
+    """Waits as `happens` does and clears the event, so that a change during the next work causes one more round."""
     was_set = await happens(event, within)
     event.clear()
     return was_set

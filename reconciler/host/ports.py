@@ -18,7 +18,7 @@ _DIALS_AT_ONCE = 64
 
 
 def own_addresses(hosts: Iterable[str]) -> FoundOrUnknown[frozenset[str]]:
-    """Those that are addresses of this host. A name is not resolved, and so is not one."""
+    """Returns those of `hosts` that are this host's addresses. Names are not resolved, and so never match."""
     try:
         configured = _configured_addresses()
     except OSError as error:
@@ -33,7 +33,7 @@ def own_addresses(hosts: Iterable[str]) -> FoundOrUnknown[frozenset[str]]:
 
 
 def _configured_addresses() -> set[ipaddress.IPv4Address | ipaddress.IPv6Address]:
-    """Trying to bind would not do: load balancers run with ip_nonlocal_bind."""
+    """Reads /proc. A test by binding would not work: load balancers run with ip_nonlocal_bind."""
     addresses: set[ipaddress.IPv4Address | ipaddress.IPv6Address] = set()
     routes = (_NET / "fib_trie").read_text()
     addresses.update(map(ipaddress.IPv4Address, re.findall(r"-- (\S+)\n(?: +/.*\n)*? +/32 host LOCAL", routes)))
@@ -44,7 +44,7 @@ def _configured_addresses() -> set[ipaddress.IPv4Address | ipaddress.IPv6Address
 
 
 def on_own_bridges(hosts: Iterable[str]) -> FoundOrUnknown[frozenset[str]]:
-    """Those that are on a bridge with no gateway, as containers' own IPv4 addresses are."""
+    """Returns those of `hosts` that are on a bridge with no gateway, as containers' own IPv4 addresses are."""
     try:
         routes = [row.split() for row in (_NET / "route").read_text().splitlines()[1:]]
     except OSError as error:

@@ -17,11 +17,11 @@ _ALLOCATION, _TASK_CGROUP = re.compile(_ID), re.compile(rb"/(%s)\." % _ID)
 _KERNEL_THREAD = 0x00200000
 _ENDED = {errno.ENOENT, errno.ESRCH, errno.EINVAL}  # The process has just ended.
 
-HIDEPID_CURE = "mount /proc with gid=GROUP beside hidepid=, and add the reconciler's user to that group"
+HIDEPID_FIX = "mount /proc with gid=GROUP beside hidepid=, and add the reconciler's user to that group"
 HIDDEN = Unknown(
     Fault.DENIED,
     "other users' processes are hidden from the reconciler",
-    f"if its unit has ProtectProc=, run `install-units` again; else {HIDEPID_CURE}",
+    f"if its unit has ProtectProc=, run `install-units` again; else {HIDEPID_FIX}",
 )
 IN_A_CONTAINER = Unknown(
     Fault.DENIED,
@@ -47,7 +47,7 @@ class _Process:
 
 
 def read_process_table() -> FoundOrUnknown[ProcessTable]:
-    """DENIED where the table is not the host's whole one, which lasts; any other failure may pass."""
+    """Fails with DENIED if only part of the host's table is visible, which lasts. Other failures may be temporary."""
     try:
         scan = _Scan()
         if not scan.sees_the_kernel and hidden_from({os.getegid(), *os.getgroups()}):
@@ -102,7 +102,7 @@ class _Scan:
                     raise
 
     def executed_for(self, process: _Process) -> set[bytes]:
-        """By its nearest ancestor that is an executor."""
+        """Returns the allocation of the process's nearest ancestor that is an executor."""
         for _ in self.processes:  # Bounded: PIDs that were used again during the scan could form a circle.
             if (parent := self.processes.get(process.parent)) is None:
                 break

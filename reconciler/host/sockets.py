@@ -36,7 +36,7 @@ def open_ports() -> FoundOrUnknown[frozenset[int]]:
 
 
 def listeners(port: int) -> frozenset[str]:
-    """A name for each socket that listens there; none if they cannot be seen. A restarted program has other names."""
+    """Returns an ID for each socket that listens on the port, if visible. A restarted program has new IDs."""
     with suppress(OSError):
         return frozenset(f"{boot_id()}/{socket.inode}" for socket in _listening() if socket.port == port)
     return frozenset()

@@ -1,4 +1,4 @@
-"""Whether this host is going down. Only systemd's own word counts."""
+"""Whether this host is going down. Only systemd's answer counts."""
 
 import os
 from pathlib import Path
@@ -13,7 +13,7 @@ _TIMEOUT = 2.0
 
 
 async def host_stopping() -> FoundOrUnknown[bool]:
-    state = _left_by_the_unit()
+    state = _state_saved_by_unit()
     if state not in _STATES:
         asked = await run(["systemctl", "is-system-running"], _TIMEOUT)
         if isinstance(asked, Unknown):
@@ -23,8 +23,8 @@ async def host_stopping() -> FoundOrUnknown[bool]:
     return Found(state == "stopping") if state in _STATES else _unknown(f"systemctl said {state[:200]!r}")
 
 
-def _left_by_the_unit() -> str:
-    """Named for the invocation, so that no answer from an earlier stop can be taken for this one's."""
+def _state_saved_by_unit() -> str:
+    """The file is named for the invocation, so that an earlier stop's answer is never read as this one's."""
     invocation = os.environ.get("INVOCATION_ID", "")
     try:
         return (_ANSWERS / f"consul-reconciler.{invocation}").read_text().strip() if invocation.isalnum() else ""

@@ -46,9 +46,8 @@ class Evidence:
 
     def given_up(self, allocation: str) -> bool:
         state = self.observation.nomad.state_of(allocation)
-        return (
-            state is AllocationState.LOST or (state is AllocationState.NOT_FOUND and self.linked)
-        ) and self._all_read
+        lost_or_unknown = state is AllocationState.LOST or (state is AllocationState.NOT_FOUND and self.linked)
+        return lost_or_unknown and self._all_read
 
     def stopping(self, allocation: str) -> bool:
         nomad = self.observation.nomad

@@ -41,9 +41,8 @@ def why_it_stays(entry: Entry, allocation: str, facts: Facts, waiting: str, evid
         return Verdict.HOLD, Reason.STILL_SERVING, f"{said}, but the Nomad client still has it"
     unread = evidence.observation.host.processes if evidence.local else None
     doubt = next((str(r) for r in (sign, has, unread) if isinstance(r, Unknown)), None)
-    unseen = "nothing shows that its tasks have stopped" + (
-        "" if evidence.local else "; node scope there can tell more"
-    )
+    hint = "" if evidence.local else "; node scope there can tell more"
+    unseen = f"nothing shows that its tasks have stopped{hint}"
     return Verdict.HOLD, Reason.UNCONFIRMED, f"{said}, but {doubt or unseen}"
 
 

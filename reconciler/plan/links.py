@@ -32,9 +32,8 @@ def own_servers(observation: Observation, node: ConsulNode) -> frozenset[str]:
     if not (here := server_addresses(node)):
         return frozenset()
     read = observation.nomad.servers
-    known = (
-        {a for server in read.value if server.in_region for a in server.addresses} if isinstance(read, Found) else ()
-    )
+    servers = read.value if isinstance(read, Found) else ()
+    known = {address for server in servers if server.in_region for address in server.addresses}
     return observation.memory.servers.get(node.name, frozenset()).union(known).intersection(here)
 
 

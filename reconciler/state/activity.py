@@ -1,4 +1,4 @@
-"""The journal in brief. SQLite does the counting, because a status page asks every few seconds."""
+"""Summarises the journal. SQLite does the counting, because a status page asks every few seconds."""
 
 import sqlite3
 from collections.abc import Sequence
@@ -23,7 +23,7 @@ class Activity:
 
 
 def read_activity(database: Database, since: int, words: Sequence[str], limit: int) -> FoundOrUnknown[Activity]:
-    """Of the records that have all these words."""
+    """Summarises the removals whose records contain all these words."""
     where = " AND ".join(["time >= ?", _IS_REMOVAL, *[_HAS_WORD] * len(words)])
 
     def query(connection: sqlite3.Connection) -> Activity:

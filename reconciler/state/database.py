@@ -29,7 +29,7 @@ FORMAT = len(_MIGRATIONS)
 
 
 def default_folder() -> Path:
-    """The one that the daemon and the hooks share; a user who may not read it gets their own."""
+    """Returns the folder that the daemon and the hooks share. A user who may not read it gets their own."""
     if os.geteuid() == 0 or os.access(SHARED_FOLDER, os.R_OK | os.X_OK):
         return SHARED_FOLDER
     return Path(os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state"), SHARED_FOLDER.name)  # noqa: PTH111
@@ -47,7 +47,7 @@ class Database:
         self.warnings: set[str] = set()  # For the next report.
 
     def read(self, query: Callable[[sqlite3.Connection], T]) -> Read[T]:
-        """Creates nothing."""
+        """Returns Absent if the file does not exist, and does not create it."""
         try:
             if not self.path.exists():
                 return Absent()

@@ -14,14 +14,14 @@ T = TypeVar("T")
 
 
 class Document(Generic[T]):
-    """While the file cannot be used, this process goes on with its own copy. It replaces only what it has read."""
+    """While the file cannot be used, this process uses its own copy. It overwrites only what it has read."""
 
     def __init__(self, database: Database, name: str, shape: type[T]) -> None:
         self._database, self._name, self._adapter = database, name, TypeAdapter(shape)
         self._fields = {f.name for f in dataclasses.fields(shape)} if dataclasses.is_dataclass(shape) else None
         self._value: T | None = None
         self._stored: str | None = None
-        self._other_releases: dict[str, Any] = {}  # Fields that this release does not use are written back.
+        self._unknown_fields: dict[str, Any] = {}  # Fields that this release does not use are written back.
         self._unread = False
         self.unsaved = False
 
@@ -37,14 +37,14 @@ class Document(Generic[T]):
             self._database.warnings.add(f"the state in {self._database.path} was lost; going on from memory")
             self.unsaved = True
         elif content is not None and content != self._stored:
-            self._take(content)
+            self._decode(content)
         return self._value
 
     def _select(self, connection: sqlite3.Connection) -> str | None:
         row = connection.execute("SELECT content FROM documents WHERE name = ?", [self._name]).fetchone()
         return row[0] if row else None
 
-    def _take(self, content: str) -> None:
+    def _decode(self, content: str) -> None:
         try:
             self._value = None if content == "null" else self._adapter.validate_json(content)
         except ValidationError:
@@ -56,15 +56,15 @@ class Document(Generic[T]):
             return
         self._stored, self.unsaved = content, False
         if self._fields and self._value is not None:
-            self._other_releases = {k: v for k, v in json.loads(content).items() if k not in self._fields}
+            self._unknown_fields = {k: v for k, v in json.loads(content).items() if k not in self._fields}
 
     def save(self, value: T | None, *, always: bool = False) -> bool:
-        """None clears it. Writes only a change, unless `always`. False if it did not reach the disk."""
+        """None clears it. Writes only a change, unless `always`. Returns False if the write failed."""
         if value == self._value and self._stored is not None and not (self.unsaved or self._unread or always):
             return True
         content = "null" if value is None else self._adapter.dump_json(value).decode()
-        if self._other_releases and value is not None:
-            content = json.dumps(self._other_releases | json.loads(content))
+        if self._unknown_fields and value is not None:
+            content = json.dumps(self._unknown_fields | json.loads(content))
 
         def write(connection: sqlite3.Connection) -> bool:
             # After a failed read there may be nothing to lose, as in the file that replaces a corrupt one.

@@ -3,16 +3,16 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from reconciler.cli.options import OF_A_PASS, options
+from reconciler.cli.options import PASS_OPTIONS, options
 
 if TYPE_CHECKING:
-    from reconciler.doctor.check import Check
+    from reconciler.doctor.check import CheckResult
 
 _COLOURS = {"ok": "green", "warning": "yellow", "fault": "red"}
 
 
 @click.command()
-@options("scope", "json", "deadline", "dry_run", "restore_eligibility", "revoke_tokens", *OF_A_PASS)
+@options("scope", "json", "deadline", "dry_run", "restore_eligibility", "revoke_tokens", *PASS_OPTIONS)
 def command(as_json: bool, deadline: float | None, **flags: Any) -> None:
     """Check connections, tokens and set-up, and name the fix for each fault.
 
@@ -26,13 +26,13 @@ def command(as_json: bool, deadline: float | None, **flags: Any) -> None:
 
     from reconciler.cli.context import execute, settings_from
     from reconciler.cli.output import say_json
-    from reconciler.doctor.check import Status
-    from reconciler.doctor.run_checks import examine
+    from reconciler.doctor.check import Severity
+    from reconciler.doctor.run_checks import run_checks
     from reconciler.model.report import JSON_VERSION
 
     settings = settings_from(flags)
-    checks = execute(settings, lambda w: examine(settings, w.agents, w.database, w.sweep()), deadline)
-    healthy = all(check.status is not Status.FAULT for check in checks)
+    checks = execute(settings, lambda w: run_checks(settings, w.agents, w.database, w.sweep()), deadline)
+    healthy = all(check.status is not Severity.FAULT for check in checks)
     if as_json:
         listed = [asdict(check) for check in checks]
         say_json({"version": JSON_VERSION, "scope": settings.scope, "healthy": healthy, "checks": listed})
@@ -41,7 +41,7 @@ def command(as_json: bool, deadline: float | None, **flags: Any) -> None:
     sys.exit(0 if healthy else 1)
 
 
-def _show(checks: list["Check"]) -> None:
+def _show(checks: list["CheckResult"]) -> None:
     from reconciler.cli.output import columns, say
 
     rows = [row for c in checks for row in [[c.status, c.name, c.detail], *[["", "", f"fix: {c.fix}"]] * bool(c.fix)]]

@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from reconciler.state.journal import Record
 
 
-def _moment(_: click.Context, __: click.Parameter, text: str | None) -> float | None:
+def _parse_time(_: click.Context, __: click.Parameter, text: str | None) -> float | None:
     if text is None:
         return None
     try:
@@ -25,19 +25,19 @@ def _moment(_: click.Context, __: click.Parameter, text: str | None) -> float | 
         raise click.BadParameter("write how long ago, as in 90m or 48h, or a time, as in 2026-03-01T14:00Z") from None
 
 
-def when(record: "Record") -> str:
+def format_time(record: "Record") -> str:
     return datetime.fromtimestamp(record.time, UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
 
 
 def record_json(record: "Record") -> dict[str, Any]:
     from dataclasses import asdict
 
-    return asdict(record) | {"time": when(record)}
+    return asdict(record) | {"time": format_time(record)}
 
 
 @click.command()
-@click.option("--since", metavar="TIME", callback=_moment, help="From this time (UTC), or this long ago.")
-@click.option("--until", metavar="TIME", callback=_moment, help="Up to this time (UTC), or this long ago.")
+@click.option("--since", metavar="TIME", callback=_parse_time, help="From this time (UTC), or this long ago.")
+@click.option("--until", metavar="TIME", callback=_parse_time, help="Up to this time (UTC), or this long ago.")
 @click.option("--service", metavar="PATTERN", help="Only services whose name matches, as in 'web-*'.")
 @click.option("--reason", metavar="REASON", help="Only this reason, as in allocation_finished.")
 @click.option("--limit", type=click.IntRange(0, 10**9), default=100, metavar="N", help="The newest N; 0 for all. [100]")
@@ -74,19 +74,17 @@ def command(
         raise ConfigError("--since is later than --until; swap them")
     database, limit = Database(settings_from(flags).state_dir), limit or LIMIT
     pattern = service and service.encode(errors="replace").decode()
-    found = require(
-        Journal(database).records(since=since, until=until, service=pattern, reason=reason, limit=limit + 1)
-    )
+    read = Journal(database).records(since=since, until=until, service=pattern, reason=reason, limit=limit + 1)
+    found = require(read)
     records, more = found[:limit], len(found) > limit
     if as_json:
         say_json({"version": JSON_VERSION, "more": more, "records": list(map(record_json, records))})
         return
     if not records:
-        say(
-            f"No matching records in {database.path}." if database.path.exists() else f"{database.path} does not exist."
-        )
+        path = database.path
+        say(f"No matching records in {path}." if path.exists() else f"{path} does not exist.")
         return
-    rows = [[when(r), r.outcome or "interrupted", r.service, r.node, r.reason, r.id] for r in records]
+    rows = [[format_time(r), r.outcome or "interrupted", r.service, r.node, r.reason, r.id] for r in records]
     header, *lines = columns([["TIME", "OUTCOME", "SERVICE", "NODE", "REASON", "ID"], *rows])
     say(click.style(header, bold=True))
     for record, line in zip(records, lines, strict=True):

@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from reconciler.cli.commands.explain import not_blank
-from reconciler.cli.options import OF_A_PASS, options
+from reconciler.cli.options import PASS_OPTIONS, options
 
 if TYPE_CHECKING:
     from reconciler.cli.context import CommandContext
@@ -14,10 +14,10 @@ if TYPE_CHECKING:
 
 @click.command()
 @click.argument("text", metavar="ID", callback=not_blank)
-@click.option("--node", metavar="NAME", help="The Consul node that has it. Another than this one takes cluster scope.")
-@click.option("--yes", "-y", is_flag=True, help="Do not ask. The ID must then be whole.")
+@click.option("--node", metavar="NAME", help="The entry's Consul node. Any other than this host's needs cluster scope.")
+@click.option("--yes", "-y", is_flag=True, help="Do not ask. Needs the full ID.")
 @click.option("--force", is_flag=True, help="Remove it even if it may be live, or removals are paused.")
-@options("scope", "json", "dry_run", "deadline", *OF_A_PASS)
+@options("scope", "json", "dry_run", "deadline", *PASS_OPTIONS)
 def command(
     text: str, node: str | None, yes: bool, force: bool, as_json: bool, deadline: float | None, **flags: Any
 ) -> None:
@@ -34,7 +34,7 @@ def command(
 
     settings = settings_from(flags)
     if not yes and not settings.dry_run:
-        proposed, _ = execute(settings, lambda context: _propose(context, text, node, force, whole=False), deadline)
+        proposed, _ = execute(settings, lambda context: _propose(context, text, node, force, exact=False), deadline)
         _describe(proposed, "To remove", err=True)
         try:
             agreed = click.confirm("Remove?", err=True)
@@ -47,7 +47,7 @@ def command(
         text, node = chosen.id, chosen.node
 
     report = execute(
-        settings, lambda context: _remove(context, text, node, force, whole=yes or not settings.dry_run), deadline
+        settings, lambda context: _remove(context, text, node, force, exact=yes or not settings.dry_run), deadline
     )
     if as_json:
         from reconciler.cli.output import say_json
@@ -59,29 +59,29 @@ def command(
 
 
 async def _propose(
-    context: "CommandContext", text: str, node: str | None, force: bool, *, whole: bool
+    context: "CommandContext", text: str, node: str | None, force: bool, *, exact: bool
 ) -> tuple["Report", list["Removal"]]:
     from dataclasses import replace
 
-    from reconciler.entries.lookup import DryPass, look, own_node
+    from reconciler.entries.lookup import DryPass, own_node, run_dry_pass
     from reconciler.entries.remove import removals
     from reconciler.model.errors import ConfigError
     from reconciler.model.policy import Scope
     from reconciler.model.report import Report
 
-    async def sight(scope: Scope) -> DryPass:
-        return await look(context.settings, scope, lambda settings: replace(context, settings=settings).sweep())
+    async def dry_pass_in(scope: Scope) -> DryPass:
+        return await run_dry_pass(context.settings, scope, lambda settings: replace(context, settings=settings).sweep())
 
     here = await own_node(context.agents)
-    dry_pass = await sight(Scope.NODE if node == here else Scope.CLUSTER if node else context.settings.scope)
+    dry_pass = await dry_pass_in(Scope.NODE if node == here else Scope.CLUSTER if node else context.settings.scope)
     finding = dry_pass.find(text, node)
     if finding and finding.node == here and dry_pass.policy.scope is Scope.CLUSTER:
         # The agent would undo a delete from the catalog alone.
-        dry_pass = await sight(Scope.NODE)
+        dry_pass = await dry_pass_in(Scope.NODE)
         finding = dry_pass.find(text, here)
     if finding is None:
         raise dry_pass.not_found(text, node)
-    if whole and finding.id != text:  # Once an entry is gone, its ID may be a unique part of another's.
+    if exact and finding.id != text:  # Once an entry is gone, its ID may be a unique part of another's.
         raise ConfigError(f"no entry has the ID {text!r}, and a part of one is not enough here; is it {finding.id!r}?")
     evidence, warnings = dry_pass.evidence(finding), []
     if not evidence.local and evidence.node.dead_since is None:
@@ -91,13 +91,13 @@ async def _propose(
     return Report(dry_pass.policy.scope, findings, warnings=tuple(warnings), observation=dry_pass.observation), chosen
 
 
-async def _remove(context: "CommandContext", text: str, node: str | None, force: bool, *, whole: bool) -> "Report":
+async def _remove(context: "CommandContext", text: str, node: str | None, force: bool, *, exact: bool) -> "Report":
     from dataclasses import replace
 
     from reconciler.state.journal import Journal
     from reconciler.sweep.apply.remove_entries import remove
 
-    report, chosen = await _propose(context, text, node, force, whole=whole)
+    report, chosen = await _propose(context, text, node, force, exact=exact)
     if context.settings.dry_run:
         return report
     assert context.agents.consul is not None

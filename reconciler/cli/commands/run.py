@@ -3,11 +3,11 @@ from typing import Any
 
 import click
 
-from reconciler.cli.options import OF_A_PASS, options
+from reconciler.cli.options import PASS_OPTIONS, options
 
 
 @click.command()
-@options("scope", "listen", "interval", "dry_run", "restore_eligibility", "revoke_tokens", *OF_A_PASS)
+@options("scope", "listen", "interval", "dry_run", "restore_eligibility", "revoke_tokens", *PASS_OPTIONS)
 def command(**flags: Any) -> None:
     """Keep Consul clean until stopped, and serve /health and /metrics.
 
@@ -17,7 +17,7 @@ def command(**flags: Any) -> None:
     Example:
       consul-reconciler run --dry-run --listen 127.0.0.1:9746
     """
-    signal.signal(signal.SIGHUP, signal.SIG_IGN)  # Until the daemon takes it; the configuration is yet to be read.
+    signal.signal(signal.SIGHUP, signal.SIG_IGN)  # Until the daemon handles it. The configuration is not read yet.
     import asyncio
 
     from reconciler.cli.context import open_jobs, read_settings, settings_from

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 def command(as_json: bool, force: bool, delay: float, deadline: float, **flags: Any) -> None:
     """Stop hook: remove this host's services if it is going down.
 
-    At any other time it is an ordinary pass, which removes nothing live. Nomad being down is no fault.
+    At any other time it is an ordinary pass, which removes nothing live. It does not fail if Nomad is down.
 
     \b
     Example:

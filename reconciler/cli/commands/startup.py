@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 def command(as_json: bool, deadline: float, **flags: Any) -> None:
     """Boot hook: remove what the last boot left, before Nomad starts.
 
-    Waits until Consul's catalog has this node, then runs one pass. Nomad being down is no fault.
+    Waits until Consul's catalog has this node, then runs one pass. It does not fail if Nomad is down.
 
     \b
     Example:

@@ -3,11 +3,11 @@ from typing import Any
 import click
 
 from reconciler.cli.one_pass import run_pass
-from reconciler.cli.options import OF_A_PASS, options
+from reconciler.cli.options import PASS_OPTIONS, options
 
 
 @click.command()
-@options("scope", "json", "dry_run", "force", "deadline", "revoke_tokens", *OF_A_PASS)
+@options("scope", "json", "dry_run", "force", "deadline", "revoke_tokens", *PASS_OPTIONS)
 def command(as_json: bool, force: bool, deadline: float | None, **flags: Any) -> None:
     """Remove what is stale, once.
 

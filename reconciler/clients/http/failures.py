@@ -1,4 +1,4 @@
-"""A connection's failure, in words that name the fix."""
+"""Describes a failed connection, and names the fix."""
 
 import os
 import ssl

@@ -23,11 +23,11 @@ class RateLimiter:
         self._penalty = self._next = self._slowed_at = 0.0
         self._queue = asyncio.Lock()
 
-    async def turn(self) -> None:
+    async def wait_for_turn(self) -> None:
         if not (self._gap or self._penalty or self._queue.locked()):
             return
         async with self._queue:  # In order of arrival, so that a pass cannot starve the renewal of the lock.
-            while (wait := self._next - time.monotonic()) > 0:  # Not booked ahead: the gap may change meanwhile.
+            while (wait := self._next - time.monotonic()) > 0:  # Checked again after each sleep: the gap may change.
                 await asyncio.sleep(wait)
             self._next = time.monotonic() + max(self._gap, self._penalty)
 

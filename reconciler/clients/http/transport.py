@@ -24,9 +24,9 @@ from reconciler.model.read import Fault, Unknown
 
 log = logging.getLogger(__name__)
 
-TIMEOUT = 10.0  # Longer than the 7 s for which a leaderless Consul holds a request, so that its own words get through.
+TIMEOUT = 10.0  # Longer than the 7 s for which a leaderless Consul holds a request, so that its own error arrives.
 _CONNECT_TIMEOUT = 3.0
-_PASSED_OVER = 5.0  # How long an address that failed waits behind the others.
+_DEMOTION_TIME = 5.0  # For this long, an address that failed is tried last.
 _TRIES_WHEN_LIMITED = 8
 _OUTAGES = ("no cluster leader", "no known consul servers", "no servers", "no path to", "rpc error", "eof", "rpc call")
 
@@ -124,7 +124,7 @@ class Transport:
         if isinstance(token, Unknown):
             return token
         for _ in range(_TRIES_WHEN_LIMITED):
-            await self._rate_limiter.turn()
+            await self._rate_limiter.wait_for_turn()
             async with self._connections:
                 answer = await self._any_route(method, target, data, token.value, timeout)
             if isinstance(answer, Unknown):
@@ -147,7 +147,7 @@ class Transport:
         self, method: str, target: str, data: bytes | None, token: str, timeout: float
     ) -> Response | Unknown:
         failures: list[Response | Unknown] = []
-        recently = time.monotonic() - _PASSED_OVER
+        recently = time.monotonic() - _DEMOTION_TIME
         for route in sorted(self._routes, key=lambda route: route.failed_at > recently):
             answer, sent = await self._send(route, method, target, data, token, timeout)
             if isinstance(answer, Response) and not answer.outage:

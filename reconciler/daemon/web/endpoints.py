@@ -13,7 +13,7 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
 from reconciler.config.secrets import redact
 from reconciler.config.settings import Settings
-from reconciler.daemon.status import Status
+from reconciler.daemon.status import DaemonStatus
 from reconciler.daemon.web.metrics import Metrics
 from reconciler.daemon.web.status_json import overview
 from reconciler.model.address import is_loopback
@@ -31,12 +31,12 @@ _HEADERS = {
     " img-src data:; base-uri 'none'; form-action 'none'; frame-ancestors 'none'; require-trusted-types-for 'script'",
     "X-Content-Type-Options": "nosniff",
 }
-_ROWS, _MOST_ROWS = 100, 1_000_000
-_MOST_WORDS = 16
+_DEFAULT_ROWS, _MAX_ROWS = 100, 1_000_000
+_MAX_WORDS = 16
 
 
 class _Handlers:
-    def __init__(self, settings: Settings, status: Status, metrics: Metrics) -> None:
+    def __init__(self, settings: Settings, status: DaemonStatus, metrics: Metrics) -> None:
         self._settings, self._status, self._metrics = settings, status, metrics
         self._one_at_a_time = asyncio.Lock()
         self.on_loopback = False
@@ -49,30 +49,30 @@ class _Handlers:
         return web.Response(body=generate_latest(self._metrics.registry), headers={"Content-Type": CONTENT_TYPE_LATEST})
 
     async def page(self, request: web.Request) -> web.Response:
-        self._admit(request)
+        self._require_access(request)
         name, kind = _FILES[request.path]
         return web.Response(body=(_PAGE / name).read_bytes(), content_type=kind, charset="utf-8", headers=_HEADERS)
 
     async def status(self, request: web.Request) -> web.Response:
-        self._admit(request)
-        words, limit = request.query.get("filter", "").split(), request.query.get("limit", str(_ROWS))
-        if len(words) > _MOST_WORDS:
-            raise web.HTTPBadRequest(text=f"the filter has {len(words)} words; use at most {_MOST_WORDS}\n")
-        if not (limit.isdecimal() and len(limit) < 10 and int(limit) <= _MOST_ROWS):
-            raise web.HTTPBadRequest(text=f"limit is not a number of rows; use 0 to {_MOST_ROWS}\n")
+        self._require_access(request)
+        words, limit = request.query.get("filter", "").split(), request.query.get("limit", str(_DEFAULT_ROWS))
+        if len(words) > _MAX_WORDS:
+            raise web.HTTPBadRequest(text=f"the filter has {len(words)} words; use at most {_MAX_WORDS}\n")
+        if not (limit.isdecimal() and len(limit) < 10 and int(limit) <= _MAX_ROWS):
+            raise web.HTTPBadRequest(text=f"limit is not a number of rows; use 0 to {_MAX_ROWS}\n")
         # In a thread, so that viewers cannot hold up a pass. The copy keeps one moment's values together.
         async with self._one_at_a_time:
             status = copy(self._status)
-            status.troubles = dict(status.troubles)
+            status.part_problems = dict(status.part_problems)
             text = await asyncio.to_thread(lambda: json.dumps(overview(self._settings, status, words, int(limit))))
         return _json(text)
 
-    def _admit(self, request: web.Request) -> None:
+    def _require_access(self, request: web.Request) -> None:
         if refusal := self._refusal(request):
             raise web.HTTPForbidden(text=f"{refusal}; set status_page = true to serve it\n")
 
     def _refusal(self, request: web.Request) -> str:
-        """Why this request may not see what Consul's ACLs protect."""
+        """Returns why this request may not see what Consul's ACLs protect, or "" if it may."""
         if self._settings.status_page is not None:
             return "" if self._settings.status_page else "the status page is turned off"
         if not self.on_loopback:
@@ -93,7 +93,7 @@ def _json(text: str, status: int = 200) -> web.Response:
 
 
 @asynccontextmanager
-async def endpoints(settings: Settings, status: Status, metrics: Metrics) -> AsyncIterator[None]:
+async def endpoints(settings: Settings, status: DaemonStatus, metrics: Metrics) -> AsyncIterator[None]:
     metrics.configure(settings)
     handlers, app = _Handlers(settings, status, metrics), web.Application()
     routes = {"/health": handlers.health, "/metrics": handlers.scrape, "/v1/status": handlers.status}

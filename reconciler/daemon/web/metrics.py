@@ -10,7 +10,7 @@ from prometheus_client.registry import Collector
 
 from reconciler import __version__
 from reconciler.config.settings import Settings
-from reconciler.daemon.status import Status
+from reconciler.daemon.status import DaemonStatus
 from reconciler.model.finding import Outcome, Reason, Verdict
 from reconciler.model.read import Fault
 from reconciler.model.report import Report
@@ -33,7 +33,7 @@ _REMOVAL_REASONS = (
 
 
 class Metrics(Collector):
-    def __init__(self, status: Status) -> None:
+    def __init__(self, status: DaemonStatus) -> None:
         disable_created_metrics()  # type: ignore[no-untyped-call]
         self._status = status
         self._info: dict[str, str] = {}

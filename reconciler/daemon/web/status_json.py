@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 from reconciler import __version__
 from reconciler.config.settings import Settings
-from reconciler.daemon.status import Status, TemplateState
+from reconciler.daemon.status import DaemonStatus, TemplateState
 from reconciler.model.entry import DECLARED_PREFIX
 from reconciler.model.finding import Finding, Outcome, Verdict
 from reconciler.model.policy import Scope
@@ -23,15 +23,15 @@ Json = dict[str, Any]
 _HOURS = 24
 
 
-def overview(settings: Settings, status: Status, words: Sequence[str], limit: int) -> Json:
-    """Each list has at most `limit` of the rows that have all the words."""
+def overview(settings: Settings, status: DaemonStatus, words: Sequence[str], limit: int) -> Json:
+    """Each list has at most `limit` rows, each of which contains all the words."""
     now, report = time.time(), status.report or Report(settings.scope)
     observation = report.observation
 
     def finding_row(finding: Finding) -> Json:
         return {**finding.as_json(), "state": _state(finding), "passing": report.passing(finding)}
 
-    def cut(items: Iterable[T], text: Callable[[T], str], row: Callable[[T], Json]) -> Json:
+    def matching_rows(items: Iterable[T], text: Callable[[T], str], row: Callable[[T], Json]) -> Json:
         matching = list(items)
         for word in map(str.casefold, words):
             matching = [item for item in matching if word in text(item).casefold()]
@@ -51,10 +51,10 @@ def overview(settings: Settings, status: Status, words: Sequence[str], limit: in
         "health": status.health(),
         "leader": status.leader or None,
         "counts": _counts(report) if observation and not status.standby else None,
-        "findings": cut(_worst_first(report, with_the_rest=bool(words)), _finding_text, finding_row),
+        "findings": matching_rows(_worst_first(report, include_kept=bool(words)), _finding_text, finding_row),
         "removals": _removals(Database(settings.state_dir), now, words, limit),
-        "declared": cut(declared, _finding_text, finding_row),
-        "templates": cut(templates, _template_text, asdict),
+        "declared": matching_rows(declared, _finding_text, finding_row),
+        "templates": matching_rows(templates, _template_text, asdict),
     }
 
 
@@ -78,13 +78,13 @@ def _counts(report: Report) -> Json:
     }
 
 
-def _worst_first(report: Report, *, with_the_rest: bool) -> Iterable[Finding]:
+def _worst_first(report: Report, *, include_kept: bool) -> Iterable[Finding]:
     # The pause key and the breaker turn `remove` into `hold`, and traffic matters more than which it is.
     notable = sorted(
         (f for f in report.notable if f.outcome not in {Outcome.REMOVED, Outcome.REGISTERED}),
         key=lambda f: not (f.stale and report.passing(f)),
     )
-    if not with_the_rest:
+    if not include_kept:
         return notable
     shown = set(map(id, notable))
     return chain(notable, (f for f in report.findings if id(f) not in shown and f.outcome is not Outcome.REMOVED))

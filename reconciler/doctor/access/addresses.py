@@ -9,38 +9,40 @@ from reconciler.clients.http.transport import Response
 from reconciler.config.credentials import Credentials
 from reconciler.config.settings import ConsulSettings, Endpoint, NomadSettings
 from reconciler.doctor.access.tls import check_client_certificate, check_tls
-from reconciler.doctor.check import Check, Status, failed, fault, ok
+from reconciler.doctor.check import CheckResult, Severity, failed, fault, ok
 from reconciler.model.read import Fault, Found, Unknown
 
 _LEADER = "/v1/status/leader"
-# Both agents have that path, and only the one has this. Neither takes a right.
+# Both agents serve _LEADER, so these paths tell them apart. None of them needs an ACL rule.
 _OWN_PATH = {"consul": "/v1/catalog/datacenters", "nomad": "/v1/regions"}
 
 
-async def check_reach(api: Api, settings: ConsulSettings | NomadSettings) -> tuple[list[Check], bool]:
-    """The checks, and whether some address leads to a leader."""
+async def check_reach(api: Api, settings: ConsulSettings | NomadSettings) -> tuple[list[CheckResult], bool]:
+    """Returns the checks, and whether some address leads to a leader."""
     tokenless = Credentials(api.source, settings.model_copy(update={"token": None, "token_file": None}))
 
-    async def address(endpoint: Endpoint) -> list[Check]:
-        # First without the token, so that a bad one cannot hide that the agent is well.
+    async def address(endpoint: Endpoint) -> list[CheckResult]:
+        # First without the token, so that a bad one cannot hide that the agent is healthy.
         for credentials in (tokenless, api.transport.credentials):
             async with separate_client(api, [endpoint], credentials) as one:
                 answer = await one.send("GET", _LEADER)
                 if isinstance(answer, Unknown) or answer.status not in {401, 403}:
-                    return await _judge(one, endpoint, answer, skip_verify=settings.tls_skip_verify)
-                refusal = f"{endpoint.url} lets no request through ({answer.status} {answer.text})"
+                    return await _diagnose(one, endpoint, answer, skip_verify=settings.tls_skip_verify)
+                refusal = f"{endpoint.url} refuses every request ({answer.status} {answer.text})"
         fix = "a task's api.sock needs a valid token, even with ACLs off; a proxy may need http_auth"
         return [fault(api.source, refusal, fix)]
 
     results = await asyncio.gather(*map(address, settings.endpoints))
-    usable = any(all(check.status is not Status.FAULT for check in found) for found in results)
+    usable = any(all(check.status is not Severity.FAULT for check in found) for found in results)
     checks = [check for found in results for check in found]
-    if usable:  # Another address stands in for one that fails.
-        checks = [replace(c, status=Status.WARNING) if c.status is Status.FAULT else c for c in checks]
+    if usable:  # One address works, so the others' faults are only warnings.
+        checks = [replace(c, status=Severity.WARNING) if c.status is Severity.FAULT else c for c in checks]
     return [*dict.fromkeys(checks), *check_client_certificate(api.source, settings.cert_file)], usable
 
 
-async def _judge(api: Api, endpoint: Endpoint, answer: Response | Unknown, *, skip_verify: bool) -> list[Check]:
+async def _diagnose(
+    api: Api, endpoint: Endpoint, answer: Response | Unknown, *, skip_verify: bool
+) -> list[CheckResult]:
     source, read = api.source, api.decode(answer, _LEADER, str, "")
     outage = answer.text if isinstance(answer, Response) and answer.status == 500 and answer.outage else ""
     if isinstance(read, Unknown) and not outage:

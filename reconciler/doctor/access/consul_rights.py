@@ -1,4 +1,4 @@
-"""What the Consul token can and cannot see and do. Nothing is tried: Consul is asked."""
+"""What the Consul token can and cannot see and do. It asks Consul about each right, and tries none."""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from reconciler.clients.consul import ACL_WRITE, AGENT_READ, NODE_READ, SERVICE_READ, Consul, rule
 from reconciler.config.settings import Settings
-from reconciler.doctor.check import Check, Status, add, ok, skipped, some, warning
+from reconciler.doctor.check import CheckResult, Severity, add_rules, few_of, ok, skipped, warning
 from reconciler.model.entry import Owner, owner_of
 from reconciler.model.finding import Reason
 from reconciler.model.observation import PAUSE_KEY
@@ -19,7 +19,7 @@ _NAME = "consul rights"
 _ANY = "?"  # No rule for one name matches it, only a rule for a prefix.
 _SERVICE_WRITE = rule("service_prefix", "", "write")
 _MANAGE: _Right = ("acl", "", "write")
-_AT_ONCE = 64  # Consul's limit.
+_RIGHTS_PER_REQUEST = 64  # Consul's limit.
 _RULES_SHOWN = 10
 
 
@@ -28,25 +28,24 @@ class _Need:
     what: str
     rights: tuple[_Right, ...]
     rule: str
-    without: Status = Status.FAULT
+    without: Severity = Severity.FAULT
 
 
 def _needs(settings: Settings, node: str) -> Iterator[_Need]:
     cluster = settings.scope is Scope.CLUSTER
     yield _Need("read the agent", (("agent", node, "read"),), AGENT_READ)
-    yield _Need(
-        "read every node" if cluster else "read this node", (("node", _ANY if cluster else node, "read"),), NODE_READ
-    )
+    what, name = ("read every node", _ANY) if cluster else ("read this node", node)
+    yield _Need(what, (("node", name, "read"),), NODE_READ)
     covered = tuple(("service", name, "read") for name in _covered_names(settings))
     yield _Need("read every service that it covers", covered, SERVICE_READ)
-    yield _Need("see the pause key", (("key", PAUSE_KEY, "read"),), rule("key", PAUSE_KEY, "read"), Status.WARNING)
+    yield _Need("see the pause key", (("key", PAUSE_KEY, "read"),), rule("key", PAUSE_KEY, "read"), Severity.WARNING)
     if cluster:
         # Only the daemon takes the lock.
         key = settings.cluster.lock_key or f"consul-reconciler/leader/{_ANY}"
         lock = rule("key", key, "write") if settings.cluster.lock_key else rule("key_prefix", key[:-1], "write")
         session = rule("session_prefix", "", "write")
-        yield _Need("open the session that `run` needs", (("session", node, "write"),), session, Status.WARNING)
-        yield _Need("take the lock that `run` needs", (("key", key, "write"),), lock, Status.WARNING)
+        yield _Need("open the session that `run` needs", (("session", node, "write"),), session, Severity.WARNING)
+        yield _Need("take the lock that `run` needs", (("key", key, "write"),), lock, Severity.WARNING)
         if settings.revoke_tokens:
             yield _Need("revoke tokens", (_MANAGE,), ACL_WRITE)
 
@@ -55,23 +54,26 @@ def _covered_names(settings: Settings) -> list[str]:
     return [re.sub(r"[*?\[].*", _ANY, pattern) for pattern in settings.include.services] or [_ANY]
 
 
-async def check_consul_rights(consul: Consul, settings: Settings, node: str | None, report: Report) -> list[Check]:
-    """`node` is the agent's, if the token may read that."""
+async def check_consul_rights(
+    consul: Consul, settings: Settings, node: str | None, report: Report
+) -> list[CheckResult]:
+    """`node` is the agent's node name, if the token may read that."""
     needs = list(_needs(settings, node or _ANY))
     # Without Nomad, only the declared names are ever written.
     owners = {Owner.DECLARED} if settings.no_nomad else set(Owner) - {Owner.OTHER}
     ours = (finding for finding in report.findings if owner_of(finding.id)[0] in owners)
     present = sorted({finding.service for finding in ours if finding.reason is not Reason.EXCLUDED})
-    to_come = [] if settings.no_nomad else _covered_names(settings)
-    writes = [("service", service, "write") for service in (*present, *to_come)]
+    future = [] if settings.no_nomad else _covered_names(settings)
+    writes = [("service", service, "write") for service in (*present, *future)]
     needed = [right for need in needs for right in need.rights]
     read = await _granted(consul, [*needed, *writes, _MANAGE])
     if isinstance(read, Unknown):
-        return [skipped(_NAME, f"Consul would not say: {read.cause}")]
+        return [skipped(_NAME, f"Consul did not list the token's rights: {read.cause}")]
     granted = read.value
 
     held = [need.what for need in needs if granted.issuperset(need.rights)]
-    checks = [Check(_NAME, n.without, f"it cannot {n.what}", add(n.rule)) for n in needs if n.what not in held]
+    lacking = [need for need in needs if need.what not in held]
+    checks = [CheckResult(_NAME, need.without, f"it cannot {need.what}", add_rules(need.rule)) for need in lacking]
     if not granted.issuperset(writes):
         refused = [service for service in present if ("service", service, "write") not in granted]
         checks.append(_cannot_remove(refused, settings, writes_some=not granted.isdisjoint(writes)))
@@ -86,8 +88,8 @@ async def check_consul_rights(consul: Consul, settings: Settings, node: str | No
 
 async def _granted(consul: Consul, rights: Sequence[_Right]) -> FoundOrUnknown[set[_Right]]:
     granted = set()
-    for start in range(0, len(rights), _AT_ONCE):
-        asked = rights[start : start + _AT_ONCE]
+    for start in range(0, len(rights), _RIGHTS_PER_REQUEST):
+        asked = rights[start : start + _RIGHTS_PER_REQUEST]
         read = await consul.allowed(asked)
         if isinstance(read, Unknown):
             return read
@@ -95,12 +97,14 @@ async def _granted(consul: Consul, rights: Sequence[_Right]) -> FoundOrUnknown[s
     return Found(granted)
 
 
-def _cannot_remove(refused: Sequence[str], settings: Settings, *, writes_some: bool) -> Check:
-    status = Status.WARNING if settings.dry_run else Status.FAULT
+def _cannot_remove(refused: Sequence[str], settings: Settings, *, writes_some: bool) -> CheckResult:
+    status = Severity.WARNING if settings.dry_run else Severity.FAULT
     if not writes_some and not settings.no_nomad:
-        return Check(_NAME, status, "it cannot remove any entry, so it only serves `plan`", add(_SERVICE_WRITE))
+        detail = "it cannot remove any entry, so it only serves `plan`"
+        return CheckResult(_NAME, status, detail, add_rules(_SERVICE_WRITE))
     if not refused:
         detail = "it can remove the entries that are here now, but not those of every service"
-        return warning(_NAME, detail, f"list the services in `include`, or {add(_SERVICE_WRITE)}")
+        return warning(_NAME, detail, f"list the services in `include`, or {add_rules(_SERVICE_WRITE)}")
     rules = " ".join(rule("service", s, "write") for s in refused) if len(refused) <= _RULES_SHOWN else _SERVICE_WRITE
-    return Check(_NAME, status, f"it cannot remove entries of {some(refused)}", f"`exclude` them, or {add(rules)}")
+    detail = f"it cannot remove entries of {few_of(refused)}"
+    return CheckResult(_NAME, status, detail, f"`exclude` them, or {add_rules(rules)}")

@@ -8,7 +8,7 @@ _SOON = timedelta(days=7)
 
 
 def expires_soon(at: datetime | None) -> str:
-    """How soon, or nothing."""
+    """Returns "expires in ..." or "has expired", or "" if the expiry is not near."""
     if at is None or at.year == 1:  # Go's zero time.
         return ""
     left = at.astimezone(UTC) - datetime.now(UTC)

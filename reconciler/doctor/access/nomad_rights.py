@@ -7,16 +7,16 @@ from reconciler.clients.api import quoted
 from reconciler.clients.diagnosis import NomadToken, OwnToken, Rules, nomad_rules
 from reconciler.clients.nomad import NODE_READ, READ_JOB, Nomad
 from reconciler.clients.nomad_drain import NODE_WRITE
-from reconciler.doctor.check import Check, add, fault, ok, skipped, some, warning
+from reconciler.doctor.check import CheckResult, add_rules, fault, few_of, ok, skipped, warning
 from reconciler.model.read import Fault, Found
 
 _NAME = "nomad rights"
 
 
-async def check_nomad_rights(nomad: Nomad, token: OwnToken, *, drains: bool) -> list[Check]:
-    """`drains`: this host is set up to drain itself, or to restore its eligibility."""
+async def check_nomad_rights(nomad: Nomad, token: OwnToken, *, drains: bool) -> list[CheckResult]:
+    """`drains` says that this host is set up to drain itself, or to restore its eligibility."""
     if isinstance(token, NomadToken) and token.type == "management":
-        fix = f"no use needs that; give it the shipped policy nomad-{'drain' if drains else 'read'}.hcl instead"
+        fix = f"no command needs one; give it the shipped policy nomad-{'drain' if drains else 'read'}.hcl instead"
         return [warning(_NAME, "it is a management token", fix)]
     checks, held = [], []
     for what, read, needed in (
@@ -26,7 +26,7 @@ async def check_nomad_rights(nomad: Nomad, token: OwnToken, *, drains: bool) -> 
         if isinstance(read, Found):
             held.append(what)
         elif read.fault is Fault.DENIED:
-            checks.append(fault(_NAME, f"it cannot {what}", add(needed)))
+            checks.append(fault(_NAME, f"it cannot {what}", add_rules(needed)))
 
     policies = await nomad_rules(nomad, token) if isinstance(token, NomadToken) else None
     if isinstance(policies, Found):
@@ -35,24 +35,23 @@ async def check_nomad_rights(nomad: Nomad, token: OwnToken, *, drains: bool) -> 
         if "write" in node and "deny" not in node:
             held.append("drain any node and restore its eligibility")
         elif drains:
-            checks.append(fault(_NAME, "it cannot drain this node or restore its eligibility", add(NODE_WRITE)))
+            checks.append(fault(_NAME, "it cannot drain this node or restore its eligibility", add_rules(NODE_WRITE)))
     elif drains:
         checks.append(skipped(_NAME, f"its policies cannot be read; make sure that they have {NODE_WRITE}"))
     return [ok(_NAME, f"it can {', '.join(held)}"), *checks] if held else checks
 
 
-def _namespaces(policies: Sequence[Rules]) -> Iterator[Check]:
-    """Nothing marks a list that Nomad has shortened, and the closest rule replaces all wider ones."""
+def _namespaces(policies: Sequence[Rules]) -> Iterator[CheckResult]:
+    """Warns of hidden namespaces. Nomad filters lists silently, and the closest rule replaces all wider ones."""
     capabilities: defaultdict[str, set[str]] = defaultdict(set)
     for grant in (grant for rules in policies for grant in rules.namespaces):
         capabilities[grant.name].update(grant.capabilities)
     readable = [pattern for pattern, held in capabilities.items() if "read-job" in held and "deny" not in held]
     if "*" not in capabilities:
-        detail = f"it reads only the namespaces {some(readable)}; entries of any other are held"
-        yield warning(_NAME, detail, add(READ_JOB))
+        detail = f"it reads only the namespaces {few_of(readable)}; entries of any other are held"
+        yield warning(_NAME, detail, add_rules(READ_JOB))
     for pattern in sorted(capabilities.keys() - set(readable)):
         detail = f"its rule for the namespace {pattern} replaces any wider one, and does not allow read-job"
         needed = f'namespace {quoted(pattern)} {{ capabilities = ["read-job"] }}'
-        yield warning(
-            _NAME, detail, f"drop the `deny`, for {needed}" if "deny" in capabilities[pattern] else add(needed)
-        )
+        fix = f"drop the `deny`, for {needed}" if "deny" in capabilities[pattern] else add_rules(needed)
+        yield warning(_NAME, detail, fix)

@@ -11,7 +11,7 @@ from urllib.parse import urlsplit
 from reconciler.clients.api import Api
 from reconciler.config.settings import Endpoint
 from reconciler.doctor.access.expiry import expires_soon
-from reconciler.doctor.check import Check, ok, warning
+from reconciler.doctor.check import CheckResult, ok, warning
 from reconciler.model.read import require
 
 _PEM = re.compile(r"-----BEGIN CERTIFICATE-----.*?-----END CERTIFICATE-----", re.DOTALL)
@@ -19,7 +19,7 @@ _DER_TIME = re.compile(rb"\x17\x0d(\d{12})Z|\x18\x0f(\d{14})Z")
 _HANDSHAKE_TIMEOUT = 3.0
 
 
-async def check_tls(api: Api, endpoint: Endpoint, *, skip_verify: bool) -> list[Check]:
+async def check_tls(api: Api, endpoint: Endpoint, *, skip_verify: bool) -> list[CheckResult]:
     """`api` has this one address, and has had an answer from it."""
     name, url = f"{api.source} tls", endpoint.url
     if not url.startswith("https:"):
@@ -33,7 +33,7 @@ async def check_tls(api: Api, endpoint: Endpoint, *, skip_verify: bool) -> list[
     return checks or [ok(name, f"the certificate of {url} is verified")]
 
 
-def check_client_certificate(source: str, file: Path | None) -> list[Check]:
+def check_client_certificate(source: str, file: Path | None) -> list[CheckResult]:
     """An agent that refuses an expired certificate only closes the connection."""
     with suppress(OSError, ValueError):  # The connection has reported a file that does not load.
         pem = _PEM.search(file.read_text()) if file else None
@@ -56,7 +56,7 @@ async def _certificate_of(endpoint: Endpoint, context: ssl.SSLContext) -> bytes:
 
 
 def _not_after(der: bytes) -> datetime | None:
-    """The second time in a certificate. The standard library decodes only a peer's, and only once it is verified."""
+    """Returns the expiry, a certificate's second timestamp. The standard library decodes only a verified peer's."""
     times = _DER_TIME.findall(der)
     if len(times) < 2:
         return None

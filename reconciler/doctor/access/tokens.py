@@ -9,15 +9,15 @@ from reconciler.clients.diagnosis import NomadToken, OwnToken, own_token
 from reconciler.clients.nomad import Nomad
 from reconciler.config.settings import AgentSettings
 from reconciler.doctor.access.expiry import expires_soon
-from reconciler.doctor.check import Check, failed, ok, warning
+from reconciler.doctor.check import CheckResult, failed, ok, warning
 from reconciler.model.read import Absent, Found, Read, Unknown
 
 # ACLs are on, and the agent will not describe the token: none is set, or it is a workload identity.
-_UNDESCRIBED = Found(OwnToken(accessor_id=""))
+_OPAQUE_TOKEN = Found(OwnToken(accessor_id=""))
 
 
-async def check_token(api: Api, settings: AgentSettings) -> tuple[list[Check], Read[OwnToken]]:
-    """The checks, and the token: Absent with ACLs off, Unknown if it is of no use."""
+async def check_token(api: Api, settings: AgentSettings) -> tuple[list[CheckResult], Read[OwnToken]]:
+    """Returns the checks and the token, which is Absent with ACLs off and Unknown if it cannot be used."""
     name, secret = f"{api.source} token", api.transport.credentials.token()
     if isinstance(secret, Unknown):
         return [failed(name, secret)], secret
@@ -25,19 +25,19 @@ async def check_token(api: Api, settings: AgentSettings) -> tuple[list[Check], R
     if isinstance(token, Absent):
         return [ok(name, "ACLs are off, so none is needed")], token
     if not secret.value:
-        return [ok(name, "none is set, so the agent's default applies")], _UNDESCRIBED
+        return [ok(name, "none is set, so the agent's default applies")], _OPAQUE_TOKEN
     if isinstance(api, Nomad):
         # Nomad describes no workload identity, and old releases describe an expired token. This read refuses a bad one.
         if isinstance(accepted := await api.allocations_index(), Unknown):
             return [failed(name, accepted)], accepted
         if secret.value.startswith("eyJ"):
-            return [ok(name, "a workload identity")], _UNDESCRIBED
+            return [ok(name, "a workload identity")], _OPAQUE_TOKEN
     if isinstance(token, Found):
         return list(_valid(name, token.value, settings)), token
     return [failed(name, token)], token
 
 
-def _valid(name: str, token: OwnToken, settings: AgentSettings) -> Iterator[Check]:
+def _valid(name: str, token: OwnToken, settings: AgentSettings) -> Iterator[CheckResult]:
     path = settings.token_file
     if soon := expires_soon(token.expiration_time):
         fix = f"replace it in {path} before then, unless something rotates that file"

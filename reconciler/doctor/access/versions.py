@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
-from reconciler.doctor.check import Check, ok, warning
+from reconciler.doctor.check import CheckResult, ok, warning
 from reconciler.model.allocation import NomadNode
 
 Version = tuple[int, ...]
@@ -42,16 +42,16 @@ def before(text: str, version: Version) -> bool:
     return (parse_version(text) or version) < version
 
 
-def check_consul_version(text: str, *, acls: bool) -> Iterator[Check]:
+def check_consul_version(text: str, *, acls: bool) -> Iterator[CheckResult]:
     """Each of Consul's bugs needs ACLs."""
     return _check("consul version", [text], _CONSUL_BUGS if acls else ())
 
 
-def check_nomad_versions(clients: Iterable[NomadNode]) -> Iterator[Check]:
+def check_nomad_versions(clients: Iterable[NomadNode]) -> Iterator[CheckResult]:
     return _check("nomad version", map(release_of, clients), _NOMAD_BUGS)
 
 
-def _check(name: str, releases: Iterable[str], known: Sequence[_Bug]) -> Iterator[Check]:
+def _check(name: str, releases: Iterable[str], known: Sequence[_Bug]) -> Iterator[CheckResult]:
     for version, text in sorted({(parsed, text) for text in releases if (parsed := parse_version(text))}):
         if bugs := [bug for bug in known if bug.since <= version < bug.fixed]:
             fixed = ".".join(map(str, max(bug.fixed for bug in bugs)))

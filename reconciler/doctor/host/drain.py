@@ -1,12 +1,12 @@
-"""Set-ups of Nomad's `drain_on_shutdown` that will not do what they promise."""
+"""Finds set-ups in which Nomad's `drain_on_shutdown` will not drain the node properly."""
 
 import signal
 from collections.abc import Iterator
 
-from reconciler.clients.diagnosis import NOMAD_AGENT_READ, DrainOnShutdown, NomadConfig, nomad_agent
+from reconciler.clients.diagnosis import NOMAD_AGENT_READ, DrainOnShutdown, NomadAgentConfig, nomad_agent
 from reconciler.clients.nomad import Nomad
 from reconciler.doctor.access.versions import before, parse_version, release_of
-from reconciler.doctor.check import Check, fault, ok, skipped, warning
+from reconciler.doctor.check import CheckResult, fault, ok, skipped, warning
 from reconciler.doctor.host.systemd import Unit, Units, edit_unit
 from reconciler.lifecycle.units import DRAIN
 from reconciler.model.allocation import NomadNode
@@ -16,10 +16,10 @@ from reconciler.model.read import Fault, Unknown
 _NAME = "drain_on_shutdown"
 _INSTEAD = f"or drop drain_on_shutdown and enable {DRAIN}"
 _DEFAULT_DEADLINE = "1h"
-_NOMADS_MARGIN = 5.0  # What the agent waits beyond the deadline.
+_NOMAD_MARGIN = 5.0  # What the agent waits beyond the deadline.
 
 
-async def check_drain(nomad: Nomad, client: NomadNode, units: Units | None, *, restores: bool) -> list[Check]:
+async def check_drain(nomad: Nomad, client: NomadNode, units: Units | None, *, restores: bool) -> list[CheckResult]:
     agent = await nomad_agent(nomad)
     if isinstance(agent, Unknown):
         needs = f"reading Nomad's configuration takes a token with {NOMAD_AGENT_READ}"
@@ -36,7 +36,7 @@ async def check_drain(nomad: Nomad, client: NomadNode, units: Units | None, *, r
     return checks or [ok(_NAME, "it will drain this node when Nomad stops")]
 
 
-def _signal(config: NomadConfig, unit: Unit | None) -> Iterator[Check]:
+def _signal(config: NomadAgentConfig, unit: Unit | None) -> Iterator[CheckResult]:
     """Nomad drains only when it leaves gracefully."""
     if not (config.leave_on_int or config.leave_on_term):
         detail = "it never runs, since neither leave_on_interrupt nor leave_on_terminate is set"
@@ -53,7 +53,7 @@ def _signal(config: NomadConfig, unit: Unit | None) -> Iterator[Check]:
             yield warning(_NAME, "it does not run on SIGINT, which HashiCorp's own unit sends", fix)
 
 
-def _release(client: NomadNode) -> Iterator[Check]:
+def _release(client: NomadNode) -> Iterator[CheckResult]:
     text = release_of(client)
     if before(text, (1, 10, 1)):
         detail = f"Nomad {text} exits 5s into the drain, whatever the deadline, and leaves its services registered"
@@ -65,13 +65,13 @@ def _release(client: NomadNode) -> Iterator[Check]:
         yield fault(_NAME, f"Nomad {text} refuses a node's drain of itself", f"upgrade to 1.11.1 or later, {_INSTEAD}")
 
 
-def _settings(drain: DrainOnShutdown, unit: Unit | None, restores: bool) -> Iterator[Check]:
+def _settings(drain: DrainOnShutdown, unit: Unit | None, restores: bool) -> Iterator[CheckResult]:
     if drain.force:
         yield warning(_NAME, "Nomad ignores its `force`", "use a short `deadline` instead")
     try:
-        needed = parse_duration((drain.deadline or _DEFAULT_DEADLINE).removeprefix("+")) + _NOMADS_MARGIN
+        needed = parse_duration((drain.deadline or _DEFAULT_DEADLINE).removeprefix("+")) + _NOMAD_MARGIN
     except ValueError:  # A negative one.
-        needed = _NOMADS_MARGIN
+        needed = _NOMAD_MARGIN
     if unit and unit.stop_timeout < needed:
         detail = f"systemd kills Nomad after {format_duration(unit.stop_timeout)}, before the drain's deadline"
         yield warning(_NAME, detail, f"set TimeoutStopSec={round(needed) + 10} in {unit.name}, or shorten `deadline`")
@@ -80,7 +80,7 @@ def _settings(drain: DrainOnShutdown, unit: Unit | None, restores: bool) -> Iter
         yield warning(_NAME, "the node comes back ineligible, and nothing makes it eligible again", fix)
 
 
-def _order(units: Units, nomad: Unit) -> Iterator[Check]:
+def _order(units: Units, nomad: Unit) -> Iterator[CheckResult]:
     for consul in units.running("consul"):
         if not units.starts_after(nomad.name, consul.name):
             fix = edit_unit(nomad.name, f"After={consul.name}")

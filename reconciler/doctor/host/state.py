@@ -2,14 +2,14 @@
 
 import os
 
-from reconciler.doctor.check import Check, ok, warning
+from reconciler.doctor.check import CheckResult, ok, warning
 from reconciler.model.read import Absent, Unknown
 from reconciler.state.database import Database
 
 _NAME = "state"
 
 
-def check_state(database: Database) -> Check:
+def check_state(database: Database) -> CheckResult:
     path = database.path
     read = database.read(lambda connection: connection.execute("SELECT count(*) FROM journal").fetchone()[0])
     if isinstance(read, Unknown):

@@ -45,7 +45,7 @@ class Units:
         return unit is not None and (unit.active or unit.enabled)
 
     def starts_after(self, later: str, earlier: str) -> bool:
-        """Directly, or through other units."""
+        """Whether `later` is ordered after `earlier`, directly or through other units."""
         seen: set[str] = set()
         queue = [later]
         while queue:

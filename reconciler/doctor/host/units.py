@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from reconciler.config.settings import Settings
-from reconciler.doctor.check import Check, fault, ok, skipped, some, warning
+from reconciler.doctor.check import CheckResult, fault, few_of, ok, skipped, warning
 from reconciler.doctor.host.systemd import Units, edit_unit
 from reconciler.lifecycle.units import DAEMON, DRAIN, HOOKS
 from reconciler.model.read import Absent, Read, Unknown
@@ -15,7 +15,7 @@ from reconciler.model.read import Absent, Read, Unknown
 _NAME = "units"
 
 
-def check_units(read: Read[Units], settings: Settings) -> list[Check]:
+def check_units(read: Read[Units], settings: Settings) -> list[CheckResult]:
     if isinstance(read, Absent):
         return [skipped(_NAME, "this host does not run systemd")]
     if isinstance(read, Unknown):
@@ -28,7 +28,7 @@ def check_units(read: Read[Units], settings: Settings) -> list[Check]:
     return checks or [ok(_NAME, "the hooks are armed, and stop after Nomad and before Consul")]
 
 
-def _armed(units: Units) -> Iterator[Check]:
+def _armed(units: Units) -> Iterator[CheckResult]:
     for name, effect, report in (
         (HOOKS, "the shutdown hook will not run", fault),
         (DAEMON, "stale entries stay until the next boot", warning),
@@ -43,20 +43,19 @@ def _armed(units: Units) -> Iterator[Check]:
             yield warning(_NAME, f"{name} will not start at the next boot", f"systemctl enable {name}")
 
 
-def _order(units: Units) -> Iterator[Check]:
+def _order(units: Units) -> Iterator[CheckResult]:
     """Units stop in the reverse of the order in which they start."""
     if units.starts_after(HOOKS, HOOKS):
         cycle = [name for name in units.by_name if units.starts_after(name, HOOKS) and units.starts_after(HOOKS, name)]
         fix = "drop the After= or Before= that starts Nomad ahead of Consul or of the hooks"
-        yield fault(_NAME, f"{some(cycle)} are ordered in a cycle, so systemd drops one of them at boot", fix)
+        yield fault(_NAME, f"{few_of(cycle)} are ordered in a cycle, so systemd drops one of them at boot", fix)
         return
 
     consuls, nomads = ([unit.name for unit in units.running(program)] for program in ("consul", "nomad"))
     for consul in consuls:
         if not units.starts_after(HOOKS, consul):
-            yield fault(
-                _NAME, f"{consul} may stop before the shutdown hook has run", edit_unit(HOOKS, f"After={consul}")
-            )
+            detail = f"{consul} may stop before the shutdown hook has run"
+            yield fault(_NAME, detail, edit_unit(HOOKS, f"After={consul}"))
     for nomad in nomads:
         if not units.starts_after(nomad, HOOKS):
             detail = f"{nomad} may still run after the shutdown hook, and register its services again"
@@ -66,7 +65,7 @@ def _order(units: Units) -> Iterator[Check]:
             yield fault(_NAME, f"{agent} may stop before the drain has ended", edit_unit(DRAIN, f"After={agent}"))
 
 
-def _files(units: Units, settings: Settings) -> Iterator[Check]:
+def _files(units: Units, settings: Settings) -> Iterator[CheckResult]:
     """Root can read any token, so a run by root would miss that the units cannot."""
     try:
         user = pwd.getpwnam(units.by_name[HOOKS].user)

@@ -1,4 +1,4 @@
-"""Whether the second witnesses can be heard: this host's ports and processes, and the Nomad clients themselves."""
+"""Whether the second witnesses can be read: this host's ports and processes, and the Nomad clients themselves."""
 
 import os
 import pwd
@@ -8,9 +8,9 @@ from contextlib import suppress
 from reconciler.clients.http.rate_limits import CONNECTIONS, for_each
 from reconciler.clients.nomad import Nomad
 from reconciler.clients.nomad_client import ask_client
-from reconciler.doctor.check import Check, ok, some, warning
+from reconciler.doctor.check import CheckResult, few_of, ok, warning
 from reconciler.doctor.host.systemd import Units
-from reconciler.host.process_table import HIDEPID_CURE, hidden_from, read_process_table
+from reconciler.host.process_table import HIDEPID_FIX, hidden_from, read_process_table
 from reconciler.lifecycle.units import DAEMON, HOOKS
 from reconciler.model.address import is_loopback, parse_address
 from reconciler.model.read import Unknown
@@ -18,10 +18,10 @@ from reconciler.plan.evidence import Evidence
 from reconciler.sweep.observe.own_region import reached_only_through
 
 _NAME = "host"
-_EFFECT = "so entries of lost and forgotten allocations may be held for good"
+_EFFECT = "so entries of lost and forgotten allocations may be held indefinitely"
 
 
-def check_host(evidence: Evidence, nomad: Nomad | None, units: Units | None) -> Iterator[Check]:
+def check_host(evidence: Evidence, nomad: Nomad | None, units: Units | None) -> Iterator[CheckResult]:
     if isinstance(ports := evidence.observation.host.ports, Unknown):
         detail = f"{ports.cause}, so entries of lost and forgotten allocations are held"
         yield warning(_NAME, detail, "run node scope on the agent's own host, in its network namespace")
@@ -33,32 +33,30 @@ def check_host(evidence: Evidence, nomad: Nomad | None, units: Units | None) -> 
             yield warning("nomad servers", detail, "add a server to nomad.addresses, after the client")
 
 
-def _processes(units: Units | None) -> Iterator[Check]:
+def _processes(units: Units | None) -> Iterator[CheckResult]:
     if isinstance(table := read_process_table(), Unknown):
         yield warning(_NAME, f"{table.cause}, {_EFFECT}", table.fix or "run doctor again")
         return
-    # What this run sees, as root, says nothing of the units.
+    # This run may be root's, and see processes that the units cannot.
     own = [unit for name in (DAEMON, HOOKS) if units and (unit := units.by_name.get(name))]
-    if blind := [unit.name for unit in own if unit.hides_processes]:
+    if restricted := [unit.name for unit in own if unit.hides_processes]:
         fix = "run `consul-reconciler install-units` again, drop ProtectProc= from any drop-in, and restart the daemon"
-        yield warning(_NAME, f"ProtectProc= hides the tasks' processes from {some(blind)}, {_EFFECT}", fix)
+        yield warning(_NAME, f"ProtectProc= hides the tasks' processes from {few_of(restricted)}, {_EFFECT}", fix)
     for name in {unit.user for unit in own}:
         with suppress(KeyError):
             if hidden_from(os.getgrouplist(name, pwd.getpwnam(name).pw_gid)):
-                yield warning(
-                    _NAME, f"hidepid hides the tasks' processes from the user {name}, {_EFFECT}", HIDEPID_CURE
-                )
+                yield warning(_NAME, f"hidepid hides the tasks' processes from the user {name}, {_EFFECT}", HIDEPID_FIX)
 
 
-async def check_clients_answer(nomad: Nomad, nodes: Sequence[Evidence]) -> list[Check]:
-    """Of a fleet, only a few are tried."""
+async def check_clients_answer(nomad: Nomad, nodes: Sequence[Evidence]) -> list[CheckResult]:
+    """In a large fleet, only a few clients are tried."""
     name, effect = "nomad clients", "so entries of allocations that Nomad has forgotten are held there"
     ready = [(e, client) for e in nodes if e.link for client in e.link.ready]
     reachable = {client.id: client for e, client in ready if e.host.runs(client)}
     checks = []
     on_loopback = (c for e, c in ready if not e.local and (a := parse_address(c.http_addr)) and is_loopback(a.host))
     if unreachable := [client.name for client in on_loopback if client.id not in reachable]:
-        detail = f"{some(unreachable)} advertise HTTP on loopback and cannot be asked from here, {effect}"
+        detail = f"{few_of(unreachable)} advertise HTTP on loopback and cannot be asked from here, {effect}"
         checks.append(warning(name, detail, "run node scope on those hosts"))
     answers = await for_each(list(reachable)[:CONNECTIONS], lambda key: ask_client(nomad, reachable[key], ()))
     if failure := next((answer for answer in answers.values() if isinstance(answer, Unknown)), None):

@@ -19,8 +19,8 @@ from reconciler.sweep.progress import Progress
 
 log = logging.getLogger(__name__)
 
-_STILL_THERE = Unknown(Fault.BAD_ANSWER, "the catalog still has it", "the next pass looks again")
-_CLIENT_STARTED = Unknown(Fault.LOCAL, "the Nomad client has started meanwhile", "the next pass looks again")
+_STILL_THERE = Unknown(Fault.BAD_ANSWER, "the catalog still has it", "the next pass checks it again")
+_CLIENT_STARTED = Unknown(Fault.LOCAL, "the Nomad client has started meanwhile", "the next pass checks it again")
 
 
 async def remove(
@@ -142,8 +142,5 @@ async def _not_confirmed_gone(consul: Consul, entries: list[Entry], progress: Pr
         return [entry for number, entry in enumerate(batch) if not refusals.get(number, "").endswith("doesn't exist")]
 
     answers = await progress.for_each("Verifying transactions", range(0, len(entries), TRANSACTION_SIZE), ask)
-    return [
-        e
-        for at, left in answers.items()
-        for e in (entries[at : at + TRANSACTION_SIZE] if isinstance(left, Unknown) else left)
-    ]
+    left = (entries[at : at + TRANSACTION_SIZE] if isinstance(a, Unknown) else a for at, a in answers.items())
+    return [entry for batch in left for entry in batch]

@@ -59,9 +59,8 @@ class Catalog:
         self._last = {name: last for name, last in self._last.items() if name in listed}
         reads = await progress.for_each("Reading Consul's nodes", listed, lambda name: self._node(listed[name]))
         filtered = any(isinstance(read, Found) and read.filtered for read in reads.values())
-        report_hidden_services(
-            consul, policy, problems, await token_reads_all_services(consul, policy), filtered=filtered
-        )
+        reads_all = await token_reads_all_services(consul, policy)
+        report_hidden_services(consul, policy, problems, reads_all, filtered=filtered)
         return [
             node.value if isinstance(node := problems.note(reads[name]), Found) else ConsulNode(name, whole=False)
             for name in listed
@@ -73,11 +72,8 @@ class Catalog:
             return read
         if isinstance(read, Absent):  # It has just left.
             return Found(ConsulNode(name))
-        node = ConsulNode(
-            name,
-            tuple([Entry.of(name, listed.address, s, _LAYERS) for s in read.value.values()]),
-            address=listed.address,
-        )
+        entries = tuple([Entry.of(name, listed.address, s, _LAYERS) for s in read.value.values()])
+        node = ConsulNode(name, entries, address=listed.address)
         # A node that has not changed is shared with the last report, or a daemon would hold the catalog twice.
         if self._last.get(name) != node:
             self._last[name] = node

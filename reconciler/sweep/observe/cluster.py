@@ -59,9 +59,8 @@ class ClusterObserver:
             return observation
         remembers = mode.remembers and isinstance(self._region, Found)
         cluster = self._tokens.own_cluster(self._document_key(agent), tokens, observation, remembers)
-        return replace(
-            observation, tokens=IdentityTokens(tuple(tokens), cluster, all_entries_seen=not problems.failures)
-        )
+        listed = IdentityTokens(tuple(tokens), cluster, all_entries_seen=not problems.failures)
+        return replace(observation, tokens=listed)
 
     async def _with_witnesses(
         self, observation: Observation, problems: ReadProblems, progress: Progress
@@ -79,18 +78,15 @@ class ClusterObserver:
         self, nodes: tuple[ConsulNode, ...], problems: ReadProblems, progress: Progress, also: Set[str]
     ) -> NomadView:
         """`also` are allocations to ask about although they may have no entry."""
-        index = problems.note(
-            self._region if isinstance(self._region, Unknown) else await self._nomad.allocations_index()
-        )
+        index = self._region if isinstance(self._region, Unknown) else await self._nomad.allocations_index()
         if isinstance(index, Unknown):
-            return NomadView(index, index)
+            return NomadView(problems.note(index), index)
         clients = problems.note(await self._tables.nodes(progress))
         wanted = {entry.allocation for node in nodes for entry in node.entries if entry.allocation} | also
         has_servers = any(map(server_addresses, nodes))
         allocations = await self._tables.allocations(index.value, wanted, problems, progress)
-        return NomadView(
-            index, clients, allocations, problems.note(await self._nomad.servers()) if has_servers else NOT_ASKED
-        )
+        servers = problems.note(await self._nomad.servers()) if has_servers else NOT_ASKED
+        return NomadView(index, clients, allocations, servers)
 
 
 def _to_dial(evidence: Evidence) -> set[Address]:

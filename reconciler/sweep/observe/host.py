@@ -39,9 +39,8 @@ class HostObserver:
         host = HostView(ports, own.value, bridged=bridged.value - own.value)
         [evidence] = gather_evidence(replace(observation, host=host), policy)
         closed = {a for a in _to_dial(evidence) if a.host in host.bridged or a.port not in ports.value}
-        return replace(
-            host, dialled=await dial({a for a in closed if a.port and a.host in host.reachable}, _DIAL_TIMEOUT)
-        )
+        wanted = {a for a in closed if a.port and a.host in host.reachable}
+        return replace(host, dialled=await dial(wanted, _DIAL_TIMEOUT))
 
     async def processes(self, evidence: Evidence) -> HostView:
         """Scans when an allocation is in doubt, or to note the tasks of one that has changed."""

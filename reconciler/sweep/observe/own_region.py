@@ -38,7 +38,7 @@ def nodes_on(node: ConsulNode) -> str:
 
 async def pin_region(nomad: Nomad, node: ConsulNode, datacenter: str, remembered: str = "") -> FoundOrUnknown[str]:
     """Pins requests to this host's region. Federated regions share `nomad` in Consul, so any of them may answer."""
-    if nomad.pinned and not nomad.pin_is_a_guess:
+    if nomad.pinned and not nomad.pin_is_tentative:
         return Found(nomad.pinned)
     regions = await nomad.regions()
     if isinstance(regions, Unknown):
@@ -52,7 +52,7 @@ async def pin_region(nomad: Nomad, node: ConsulNode, datacenter: str, remembered
         nomad.always["region"] = best
     elif isinstance(answering := await nomad.region(), Unknown):
         return answering
-    nomad.pin_is_a_guess = not (best and ranks[best][0])
+    nomad.pin_is_tentative = not (best and ranks[best][0])
     return Found(nomad.pinned)
 
 

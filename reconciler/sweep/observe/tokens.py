@@ -38,7 +38,7 @@ class TokenReader:
         if self._revoke:
             problems.note(read)
         else:
-            problems.warnings.append(f"leaked tokens were not looked for: {read}")
+            problems.warnings.append(f"could not check for leaked tokens: {read}")
         return None
 
     def own_cluster(

@@ -50,13 +50,12 @@ async def with_departed_hosts(
         return observation
     members = observation.members if isinstance(observation.members, Found) else await consul.living_members()
     if isinstance(members, Unknown):
-        problems.warnings.append(f"hosts that have left Consul were not looked for: {members}")
+        problems.warnings.append(f"could not check for hosts that have left Consul: {members}")
         return observation
     checked = await for_each((name for name in suspects if name not in members.value), consul.has_serf_health)
     departed = {name for name, read in checked.items() if problems.note(read) == Found(False)}
-    return replace(
-        observation, nodes=tuple(replace(n, dead_since=0) if n.name in departed else n for n in observation.nodes)
-    )
+    marked = tuple(replace(n, dead_since=0) if n.name in departed else n for n in observation.nodes)
+    return replace(observation, nodes=marked)
 
 
 def _has_given_up_entries(evidence: Evidence) -> bool:
