@@ -17,9 +17,7 @@ from reconciler.plan.links import own_servers
 def remember(observation: Observation, mode: Mode, nodes: Sequence[Evidence], timers: Timers) -> Memory:
     memory, nomad, now = observation.memory, observation.nomad, observation.now
     entries = (entry for evidence in nodes if memory.removals for entry in evidence.node.entries)
-    live = {
-        entry.key for entry in entries if entry.allocation and nomad.state_of(entry.allocation) is AllocationState.LIVE
-    }
+    live = {e.key for e in entries if e.allocation and nomad.state_of(e.allocation) is AllocationState.LIVE}
     recent = {key: tuple(at for at in times if now - at < WINDOW) for key, times in memory.removals.items()}
     memory = replace(
         memory,
@@ -75,8 +73,7 @@ def remember_removals(memory: Memory, findings: Sequence[Finding], mode: Mode, n
 
 def keep_breaker_reset(memory: Memory, before: Memory, latest: Memory) -> Memory:
     """Keeps a reset that `sync --force` saved during this pass. It wakes the daemon, which must not undo it."""
-    if latest.highest_index and (
-        (before.cleaned and not latest.cleaned) or latest.highest_index < before.highest_index
-    ):
+    was_reset = (before.cleaned and not latest.cleaned) or latest.highest_index < before.highest_index
+    if latest.highest_index and was_reset:
         return replace(memory, highest_index=latest.highest_index, cleaned=latest.cleaned)
     return memory

@@ -52,9 +52,8 @@ def _old_address_is_unused(old: Address, new: Address, evidence: Evidence) -> bo
     view, memory, name = evidence.observation.host, evidence.observation.memory, evidence.node.name
     if evidence.local and isinstance(view.ports, Found):
         # Where the host has lost the old address, a socket on the same port is the successor's.
-        return evidence.host.serves_at([old]) == Found(False) or (
-            old.host not in view.addresses and old.port == new.port
-        )
+        successor_has_port = old.host not in view.addresses and old.port == new.port
+        return evidence.host.serves_at([old]) == Found(False) or successor_has_port
     servers = {address.rpartition(":")[0].strip("[]") for address in memory.servers.get(name, ())}
     was_ours = str(old) in memory.links.get(name, ()) or (old.host != new.host and old.host in servers)
     return was_ours or view.dialled.get(old) is Dial.REFUSED

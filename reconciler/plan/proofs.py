@@ -44,7 +44,7 @@ class Proof(NamedTuple):
 
 
 F, R, AT_ONCE = Fact, Reason, set[Fact]()
-_NOT_RUNNING, _GONE_FROM_CLIENT = {F.OBSERVABLE, F.NO_SIGN_OF_LIFE}, {F.CLIENT_LACKS, F.NO_SIGN_OF_LIFE}
+_NOT_RUNNING, _NOT_ON_CLIENT = {F.OBSERVABLE, F.NO_SIGN_OF_LIFE}, {F.CLIENT_LACKS, F.NO_SIGN_OF_LIFE}
 PROOFS = (
     Proof(R.HOST_STOPPING, {F.HOST_STOPPING}, AT_ONCE, "the host is going down"),
     Proof(R.ALLOCATION_FINISHED, {F.FINISHED}, AT_ONCE, ""),
@@ -52,10 +52,8 @@ PROOFS = (
     Proof(R.SERVICE_UNDECLARED, {F.LIVE, F.AGENT_LACKS, F.UNDECLARED}, AT_ONCE, "its job no longer declares it"),
     Proof(R.CATALOG_GHOST, {F.GIVEN_UP, F.AGENT_LACKS}, AT_ONCE, "the entry is only in the catalog"),
     Proof(R.ALLOCATION_FORGOTTEN, {F.GIVEN_UP, F.CLIENT_LACKS, F.NO_TRACE}, AT_ONCE, "its host has no trace of it"),
-    Proof(R.ALLOCATION_FORGOTTEN, {F.GIVEN_UP, F.OBSERVABLE}, _GONE_FROM_CLIENT, "the Nomad client does not have it"),
-    Proof(
-        R.ALLOCATION_FORGOTTEN, {F.GIVEN_UP, F.CLUSTER_SCOPE}, _GONE_FROM_CLIENT, "the Nomad client does not have it"
-    ),
+    Proof(R.ALLOCATION_FORGOTTEN, {F.GIVEN_UP, F.OBSERVABLE}, _NOT_ON_CLIENT, "the Nomad client does not have it"),
+    Proof(R.ALLOCATION_FORGOTTEN, {F.GIVEN_UP, F.CLUSTER_SCOPE}, _NOT_ON_CLIENT, "the Nomad client does not have it"),
     Proof(R.ALLOCATION_QUIET, {F.GIVEN_UP}, {F.NO_TASK_RUNS}, "none of its tasks runs"),
     Proof(R.ALLOCATION_QUIET, {F.STOPPING, F.AGENT_LACKS}, {F.NO_TASK_RUNS}, "none of its tasks runs"),
     Proof(R.HOST_DEAD, {F.GIVEN_UP}, {F.HOST_GONE}, "its host is not alive in Consul"),
