@@ -18,6 +18,7 @@ NODE_READ = 'node_prefix "" { policy = "read" }'
 SERVICE_READ = 'service_prefix "" { policy = "read" }'
 ACL_WRITE = 'acl = "write"'
 _ALIVE = 1
+_RIGHTS_PER_REQUEST = 64  # Consul's limit.
 TRANSACTION_SIZE = 64  # Consul's limit before 1.14.
 # `discovery_max_stale` on the agent would otherwise let any server answer, however far behind.
 FROM_THE_LEADER = {"consistent": ""}
@@ -180,12 +181,16 @@ class Consul(Api):
     async def allowed(self, rights: Sequence[tuple[str, str, str]]) -> FoundOrUnknown[list[bool]]:
         """Whether the token has each (resource, name, access). The endpoint is internal, and may be refused."""
         path = "/v1/internal/acl/authorize"
-        body = [{"Resource": resource, "Segment": name, "Access": access} for resource, name, access in rights]
-        answer = await self.send("POST", path, body=body)
-        if acls_are_off(answer):
-            return Found([True] * len(rights))
-        read = self.decode(answer, path, list[_Allowed], "")
-        return Found([right.allow for right in read.value]) if isinstance(read, Found) else read
+        asked = [{"Resource": resource, "Segment": name, "Access": access} for resource, name, access in rights]
+        allowed: list[bool] = []
+        for start in range(0, len(asked), _RIGHTS_PER_REQUEST):
+            answer = await self.send("POST", path, body=asked[start : start + _RIGHTS_PER_REQUEST])
+            if acls_are_off(answer):
+                return Found([True] * len(rights))
+            if isinstance(read := self.decode(answer, path, list[_Allowed], ""), Unknown):
+                return read
+            allowed += [right.allow for right in read.value]
+        return Found(allowed)
 
     async def deregister(self, removal: Removal) -> FoundOrUnknown[None]:
         """Removes the entry from the agent. Its 200 does not mean that the catalog has changed."""

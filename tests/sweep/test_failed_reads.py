@@ -183,3 +183,9 @@ def test_rights_that_cannot_be_checked_are_a_warning(yard, sweep):
         proxy.on("^POST /v1/internal/acl/authorize", respond(403, "Access is restricted"))
         [warning] = sweep("plan", "--json", env={"CONSUL_HTTP_ADDR": proxy.url}).json["warnings"]
     assert "could not check that the Consul token sees every service" in warning
+
+
+def test_a_token_that_cannot_see_the_last_of_many_included_services_is_a_fault(yard, sweep, tmp_path):
+    (tmp_path / "c.toml").write_text(f"include.services = {[*(f'web{n}' for n in range(70)), 'hidden']}")
+    token = yard.box.consul.create_token(AGENT + NODE + 'service_prefix "web" { policy = "write" }')
+    refused(sweep("sync", "--config", tmp_path / "c.toml", env={"CONSUL_HTTP_TOKEN": token.secret}), "cannot see every")

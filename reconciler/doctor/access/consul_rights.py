@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import compress
 
 from reconciler.clients.consul import ACL_WRITE, AGENT_READ, NODE_READ, SERVICE_READ, Consul, rule
 from reconciler.config.settings import Settings
@@ -19,7 +20,6 @@ _NAME = "consul rights"
 _ANY = "?"  # No rule for one name matches it, only a rule for a prefix.
 _SERVICE_WRITE = rule("service_prefix", "", "write")
 _MANAGE: _Right = ("acl", "", "write")
-_RIGHTS_PER_REQUEST = 64  # Consul's limit.
 _RULES_SHOWN = 10
 
 
@@ -87,14 +87,8 @@ async def check_consul_rights(
 
 
 async def _granted(consul: Consul, rights: Sequence[_Right]) -> FoundOrUnknown[set[_Right]]:
-    granted = set()
-    for start in range(0, len(rights), _RIGHTS_PER_REQUEST):
-        asked = rights[start : start + _RIGHTS_PER_REQUEST]
-        read = await consul.allowed(asked)
-        if isinstance(read, Unknown):
-            return read
-        granted |= {right for right, allowed in zip(asked, read.value, strict=False) if allowed}
-    return Found(granted)
+    read = await consul.allowed(rights)
+    return read if isinstance(read, Unknown) else Found(set(compress(rights, read.value)))
 
 
 def _cannot_remove(refused: Sequence[str], settings: Settings, *, writes_some: bool) -> CheckResult:

@@ -50,8 +50,10 @@ class HostObserver:
         live = {(a.id, a.modify_index) for a in known if nomad.state_of(a.id) is AllocationState.LIVE}
         if isinstance(host.ports, Unknown) or not (evidence.in_doubt or live - self._scanned):
             return host
-        self._scanned = live
-        return replace(host, processes=await asyncio.to_thread(read_process_table))
+        table = await asyncio.to_thread(read_process_table)
+        if isinstance(table, Found) or table.fault is Fault.DENIED:  # Any other failure may pass.
+            self._scanned = live
+        return replace(host, processes=table)
 
 
 def _to_dial(evidence: Evidence) -> set[Address]:

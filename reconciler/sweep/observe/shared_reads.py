@@ -40,7 +40,7 @@ async def read_pause(consul: Consul, problems: ReadProblems) -> Read[None]:
 async def token_reads_all_services(consul: Consul, policy: Policy) -> FoundOrUnknown[list[bool]]:
     """Consul filters lists silently, so ask whether the token reads every service that is to be covered."""
     # No rule for one name matches these, only a rule for a prefix.
-    names = [re.sub(r"[*?\[].*", "?", pattern) for pattern in policy.include.services[:64]] or ["?"]
+    names = [re.sub(r"[*?\[].*", "?", pattern) for pattern in policy.include.services] or ["?"]
     return await consul.allowed([("service", name, "read") for name in names])
 
 
