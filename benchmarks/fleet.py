@@ -26,10 +26,10 @@ import requests
 from benchmarks.fleet_nomad import PER_NODE, allocation_id, is_finished, node_id, node_name, record, stand_in
 from benchmarks.table import Row
 from reconciler.clients.http.rate_limits import CONNECTIONS
-from reconciler.sandbox.cluster import Layout, Sandbox
-from tests.fleet.fleet import CLUSTER, fleet_env, more_passes
 from tests.support.cli import Cli
+from tests.support.cluster_scope import CLUSTER, fleet_env, more_passes
 from tests.support.observer import Observer
+from tests.support.sandbox.cluster import Layout, Sandbox
 
 NODES = 2000
 ROUNDS = 5

@@ -6,9 +6,10 @@ from contextlib import contextmanager
 
 from aiohttp import web
 
-from reconciler.sandbox.api import Api, ApiError
-from reconciler.sandbox.jobs import web_job
+from reconciler.sandbox.api import ApiError
 from reconciler.sandbox.wait import until
+from tests.support.sandbox.api import Api
+from tests.support.sandbox.jobs import web_job
 
 PER_NODE = 25  # Allocations, each with one entry.
 

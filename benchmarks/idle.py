@@ -11,9 +11,10 @@ from contextlib import closing
 from pathlib import Path
 
 from benchmarks.table import Row
-from reconciler.sandbox.cluster import Sandbox
-from reconciler.sandbox.jobs import group, job, service, task
+from reconciler.sandbox.jobs import service
 from tests.support.cli import Cli
+from tests.support.sandbox.cluster import Sandbox
+from tests.support.sandbox.jobs import group, job, task
 from tests.support.wait import eventually
 
 SECONDS = 90

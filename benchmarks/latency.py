@@ -10,9 +10,9 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
 from benchmarks.table import Row
-from reconciler.sandbox.cluster import Layout, Sandbox
-from reconciler.sandbox.jobs import web_job
 from tests.support.cli import Cli
+from tests.support.sandbox.cluster import Layout, Sandbox
+from tests.support.sandbox.jobs import web_job
 from tests.support.wait import eventually
 
 ALLOCATIONS = 5

@@ -11,9 +11,9 @@ from contextlib import closing
 from pathlib import Path
 
 from benchmarks.table import Row
-from reconciler.sandbox.cluster import Layout, Sandbox
-from tests.declared.site import Site, script, service
+from tests.declared.declared_host import DeclaredHost, script, service
 from tests.support.cli import Cli
+from tests.support.sandbox.cluster import Layout, Sandbox
 from tests.support.wait import eventually
 
 CHECKS, HUNG, INTERVAL, RUNS = 200, 10, 10, 4
@@ -38,19 +38,19 @@ def run() -> list[Row]:
         ours, consuls = box.folder / "ours", box.folder / "consuls"
         ours.mkdir()
         consuls.mkdir()
-        site = Site(box, cli, ours)
+        declared_host = DeclaredHost(box, cli, ours)
         checks = [script(f"c{n}", _shell(ours, n), interval=f"{INTERVAL}s", timeout="5s") for n in range(CHECKS)]
         for group in range(10):
             services = [service(f"s{n}", checks[n]) for n in range(group, CHECKS, 10)]
-            site.declare(f"job{group}", site.task(f"task{group}", *services))
-        with site.daemon():
+            declared_host.declare(f"job{group}", declared_host.task(f"task{group}", *services))
+        with declared_host.daemon():
             late = _latest(ours, range(CHECKS))
-            passing = list(site.statuses().values()).count("passing")
+            passing = list(declared_host.statuses().values()).count("passing")
             assert passing == CHECKS - HUNG, f"{passing} checks pass"
 
         timing = {"Interval": f"{INTERVAL}s", "Timeout": "5s"}
         theirs = [{"Name": f"c{n}", "Args": ["/bin/sh", "-c", _shell(consuls, n)], **timing} for n in range(CHECKS)]
-        site.api.put("/v1/agent/service/register", {"Name": "baseline", "Checks": theirs})
+        declared_host.api.put("/v1/agent/service/register", {"Name": "baseline", "Checks": theirs})
         baseline = _latest(consuls, range(HUNG, CHECKS))
     what = f"Latest start among {CHECKS} script checks every {INTERVAL} s"
     return [Row(what, "s", late, baseline, "Consul's own script checks", "at most 1 s", late <= 1)]

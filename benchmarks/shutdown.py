@@ -21,11 +21,12 @@ from statistics import median
 from uuid import uuid4
 
 from benchmarks.table import Row
-from reconciler.sandbox.api import Api, ApiError
+from reconciler.sandbox.api import ApiError
 from reconciler.sandbox.binaries import NOMAD_VERSION
-from reconciler.sandbox.cluster import Layout, Sandbox
 from reconciler.sandbox.wait import until
 from tests.support.cli import Cli
+from tests.support.sandbox.api import Api
+from tests.support.sandbox.cluster import Layout, Sandbox
 from tests.support.systemd_agents import NODE_WRITE
 
 ENTRIES = 500

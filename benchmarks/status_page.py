@@ -11,11 +11,11 @@ from collections.abc import Callable
 from contextlib import closing
 
 from benchmarks.table import Row
-from reconciler.sandbox.cluster import Sandbox
-from tests.fleet.fleet import CLUSTER, finished_allocation
-from tests.operate.browser import Browser
-from tests.operate.scene import fill, status
+from tests.support.browser import Browser
+from tests.support.catalog import fill, status
 from tests.support.cli import Cli
+from tests.support.cluster_scope import CLUSTER, finished_allocation
+from tests.support.sandbox.cluster import Sandbox
 
 FEW, MANY = 50, 50_000
 

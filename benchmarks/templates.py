@@ -18,10 +18,10 @@ from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 
 from benchmarks.table import Row
-from reconciler.sandbox.cluster import Layout, Sandbox
-from reconciler.sandbox.jobs import group, job, task
 from reconciler.sandbox.wait import SandboxError, until
 from tests.support.cli import Cli
+from tests.support.sandbox.cluster import Layout, Sandbox
+from tests.support.sandbox.jobs import group, job, task
 from tests.templates.declaring import HostTask, template, text_of
 
 TEMPLATES, KEYS_EACH, SERVICES_EACH, CHANGES = 100, 10, 2, 8

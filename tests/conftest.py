@@ -2,18 +2,20 @@
 
 import os
 import signal
+import subprocess
 from contextlib import ExitStack, closing
 
 import pytest
 
 from reconciler.sandbox.binaries import NOMAD_VERSION
-from reconciler.sandbox.cluster import Layout, Sandbox
 
 pytest.register_assert_rewrite("tests.support")
 
 from tests.support.cli import Cli  # noqa: E402
-from tests.support.needs import needs_containers  # noqa: E402
+from tests.support.needs import needs, needs_containers  # noqa: E402
 from tests.support.observer import Observer  # noqa: E402
+from tests.support.sandbox import namespaces  # noqa: E402
+from tests.support.sandbox.cluster import Layout, Sandbox  # noqa: E402
 from tests.support.wait import eventually  # noqa: E402
 
 OLDEST_NOMAD = "1.6.3"
@@ -101,3 +103,12 @@ def run_job(cluster):
     for job in jobs:
         cluster.nomad.stop_job(job)
     eventually(lambda: not cluster.entries(*allocations), "the test's services to go")
+
+
+@pytest.fixture
+def own_network():
+    """Moves this thread, and all that it starts, into a network namespace where NAT rules harm nobody."""
+    needs("root", "nft", "ip")
+    with namespaces.entered("net"):
+        subprocess.run(["ip", "link", "set", "lo", "up"], check=True)
+        yield

@@ -1,1 +1,1 @@
-"""Real Consul and Nomad agents on loopback, and the faults that happen to them: for `demo` and for the tests."""
+"""Real Consul and Nomad agents on loopback, for `demo`. The tests extend them in tests/support/sandbox."""

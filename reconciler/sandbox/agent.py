@@ -1,29 +1,29 @@
-"""One Consul or Nomad process, with its configuration and its data."""
+"""One Consul or Nomad process, and what a cluster of either kind has in common."""
 
 import json
-import signal
 import subprocess
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from copy import deepcopy
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, Generic, TypeVar
+from uuid import uuid4
 
-from reconciler.sandbox import processes
-from reconciler.sandbox.api import Api, ApiError, Tls
-from reconciler.sandbox.machine import Machine
-from reconciler.sandbox.network import Network
+from reconciler.sandbox import binaries, processes
+from reconciler.sandbox.api import Api, ApiError
 from reconciler.sandbox.ports import Ports
 from reconciler.sandbox.wait import SandboxError, until
 
 T = TypeVar("T")
+A = TypeVar("A", bound="AgentProcess")
 Json = dict[str, Any]
 LOOPBACK = "127.0.0.1"
 
 
 def merged(base: Mapping[str, Any], *overrides: Mapping[str, Any] | None) -> Json:
-    """A copy of `base` with each override laid over it, table by table."""
+    """A copy of `base` with each override applied. Nested mappings are merged too."""
     result = deepcopy(dict(base))
     for override in overrides:
         for key, value in (override or {}).items():
@@ -33,45 +33,30 @@ def merged(base: Mapping[str, Any], *overrides: Mapping[str, Any] | None) -> Jso
 
 
 @dataclass(frozen=True)
-class Site:
+class SharedResources:
     """What all agents of a sandbox share."""
 
     folder: Path
     ports: Ports
-    tls: Tls | None
-    network: Network | None = None
-
-    @property
-    def address(self) -> str:
-        """Where the servers listen, and whatever else the hosts must reach."""
-        return self.network.address if self.network else LOOPBACK
 
 
 @dataclass(frozen=True)
-class Token:
+class AclToken:
     accessor: str
     secret: str
     policy: str
 
 
-class Agent(ABC):
+class AgentProcess(ABC):
     """`config` may be changed at any time; it is written again at each start."""
 
     config_flag: str
+    address = LOOPBACK
 
     def __init__(
-        self,
-        site: Site,
-        binary: Path,
-        folder: Path,
-        config: Json,
-        management_token: str | None,
-        machine: Machine | None = None,
+        self, shared: SharedResources, binary: Path, folder: Path, config: Json, management_token: str
     ) -> None:
-        self.site = site
-        self.machine = machine
-        self.address = machine.address if machine else site.address
-        self.paused = False
+        self.shared = shared
         self.binary = binary
         self.folder = folder
         self.data_dir = folder / "data"
@@ -87,26 +72,17 @@ class Agent(ABC):
     def wait_ready(self) -> None: ...
 
     @property
-    def _http_key(self) -> str:
-        return "http"
-
-    @property
     def port(self) -> int:
-        return int(self.config["ports"][self._http_key])
+        return int(self.config["ports"]["http"])
 
     @property
     def url(self) -> str:
-        return f"{'https' if self.site.tls else 'http'}://{self.address}:{self.port}"
-
-    @property
-    def local_url(self) -> str:
-        """Its address for a program on its own host."""
-        return f"http://{LOOPBACK}:{self.port}" if self.machine else self.url
+        return f"http://{self.address}:{self.port}"
 
     @property
     def api(self) -> Api:
         """This agent's API, with the management token."""
-        return Api(self.url, self._management_token, self.site.tls)
+        return Api(self.url, self._management_token)
 
     @property
     def argv(self) -> list[str]:
@@ -114,22 +90,12 @@ class Agent(ABC):
 
     @property
     def environment(self) -> dict[str, str]:
-        """Whoever else runs `argv` must pass this on, for `power_cut` and the clean-up to find the process."""
+        """A power cut and the clean-up find the process by this variable, so `argv` must always run with it."""
         return {processes.MARK: str(self.folder)}
 
     @property
     def running(self) -> bool:
         return self._process is not None and self._process.poll() is None
-
-    @property
-    def exit_code(self) -> int | None:
-        """Set if it ended without `stop` or `kill`. A Go panic is 2."""
-        process = self._process
-        return process.poll() if process else None
-
-    @property
-    def pid(self) -> int | None:
-        return self._process.pid if self._process and self.running else None
 
     @property
     def log(self) -> str:
@@ -142,77 +108,60 @@ class Agent(ABC):
         """Start the agent on whatever data it has, unless it runs already."""
         if not self.running:
             self.write_config()
-            self.paused = False
-            environment = processes.clean_environment()
-            if self.machine:
-                self.machine.boot()
-                environment = self.machine.environment
             with self.log_file.open("ab") as log:
-                self._process = (self.machine.popen if self.machine else subprocess.Popen)(
-                    self.argv,
-                    env=environment | self.environment,
-                    cwd=self.folder,
-                    stdin=subprocess.DEVNULL,
-                    stdout=log,
-                    stderr=log,
-                    start_new_session=True,
+                self._process = self._spawn(
+                    cwd=self.folder, stdin=subprocess.DEVNULL, stdout=log, stderr=log, start_new_session=True
                 )
         if wait:
             self.wait_ready()
 
-    def stop(self, timeout: float = 20) -> None:
-        """SIGTERM, with a SIGKILL behind it: a graceful stop of Nomad can hang."""
-        if self._process:
-            self.send(signal.SIGTERM)
-            self.resume()
-            try:
-                self._process.wait(timeout)
-            except subprocess.TimeoutExpired:
-                self.kill()
-            self._process = None
+    def _spawn(self, **options: Any) -> subprocess.Popen[bytes]:
+        return subprocess.Popen(self.argv, env=processes.clean_environment() | self.environment, **options)
 
     def kill(self) -> None:
-        """SIGKILL for the agent alone: a Nomad client's tasks go on serving."""
+        """Kill only the agent. A Nomad client's tasks keep running."""
         if self._process:
             self._process.kill()
             self._process.wait(60)
             self._process = None
 
-    def power_cut(self) -> None:
-        """SIGKILL for the agent and for all that it ever started. Containers are Docker's, and go on."""
-        processes.cut_power(self.folder)
-        self.kill()
-
-    def restart(self, *, new_port: bool = False, wait: bool = True) -> None:
-        """Kill the agent alone and start it again, if asked with its HTTP API on another port."""
-        self.kill()
-        if new_port:
-            self.config["ports"][self._http_key] = self.site.ports.one()
-        self.start(wait=wait)
-
-    def wipe(self) -> None:
-        self.power_cut()
-        processes.remove_folder(self.data_dir)
-
-    def pause(self) -> None:
-        self.paused = True
-        self.send(signal.SIGSTOP)
-
-    def resume(self) -> None:
-        self.send(signal.SIGCONT)
-        self.paused = False
-
-    def send(self, signum: int) -> None:
-        if self._process:
-            self._process.send_signal(signum)
-
     def until(self, probe: Callable[[], T | None], what: str) -> T:
-        """Wait for `probe`, but give up at once, with the agent's last words, if the agent exits."""
+        """Wait for `probe`. If the agent exits, fail at once with the end of its log."""
 
         def checked() -> T | None:
             if self._process and not self.running:
-                last_words = "\n".join(self.log.splitlines()[-10:])
-                raise SandboxError(f"{self.folder.name} exited with {self._process.returncode}:\n{last_words}")
+                log_tail = "\n".join(self.log.splitlines()[-10:])
+                raise SandboxError(f"{self.folder.name} exited with {self._process.returncode}:\n{log_tail}")
             return probe()
 
         return until(checked, f"{self.folder.name} {what}", tolerate=(ApiError,))
+
+
+class Cluster(ABC, Generic[A]):
+    """The agents of one Consul datacenter or one Nomad region, with ACLs on."""
+
+    reconciler_policy: str
+
+    def __init__(self, shared: SharedResources, binary: Path) -> None:
+        self.shared = shared
+        self.binary = binary
+        self.version = binaries.version_of(binary)
+        self.management_token = str(uuid4())
+        self.agents: list[A] = []
+        self.servers: list[A] = []
+
+    @abstractmethod
+    def create_token(self, rules: str, **fields: object) -> AclToken: ...
+
+    @property
+    def server(self) -> A:
+        return self.servers[0]
+
+    @property
+    def api(self) -> Api:
+        return self.server.api
+
+    @cached_property
+    def reconciler_token(self) -> str:
+        """A token that may do what a sweep needs, and no more."""
+        return self.create_token(self.reconciler_policy).secret

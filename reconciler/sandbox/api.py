@@ -2,12 +2,8 @@
 
 import http.client
 import json
-import socket
-import ssl
-from dataclasses import dataclass, replace
-from functools import cached_property
-from pathlib import Path
-from typing import Any
+from dataclasses import dataclass, field, replace
+from typing import Any, Self
 from urllib.parse import urlencode, urlsplit
 
 from reconciler.sandbox.wait import SandboxError
@@ -22,29 +18,12 @@ class ApiError(SandboxError):
 
 
 @dataclass(frozen=True)
-class Tls:
-    """One certificate for every agent and caller. It must name 127.0.0.1, and `server.` and `client.global.nomad`."""
-
-    ca_file: Path
-    cert_file: Path
-    key_file: Path
-    mutual: bool = True
-
-    @cached_property
-    def context(self) -> ssl.SSLContext:
-        context = ssl.create_default_context(cafile=self.ca_file)
-        context.load_cert_chain(self.cert_file, self.key_file)
-        return context
-
-
-@dataclass(frozen=True)
 class Api:
     url: str
     token: str | None = None
-    tls: Tls | None = None
-    timeout: float = 60
+    timeout: float = field(default=60, kw_only=True)
 
-    def using(self, token: str | None) -> "Api":
+    def using(self, token: str | None) -> Self:
         return replace(self, token=token)
 
     def get(self, path: str, **query: object) -> Any:
@@ -82,20 +61,4 @@ class Api:
         return answer
 
     def connection(self) -> http.client.HTTPConnection:
-        url = urlsplit(self.url)
-        if url.scheme == "unix":
-            return _UnixConnection(url.path, self.timeout)
-        if url.scheme == "https" and self.tls:
-            return http.client.HTTPSConnection(url.netloc, timeout=self.timeout, context=self.tls.context)
-        return http.client.HTTPConnection(url.netloc, timeout=self.timeout)
-
-
-class _UnixConnection(http.client.HTTPConnection):
-    def __init__(self, path: str, timeout: float) -> None:
-        super().__init__("localhost", timeout=timeout)
-        self._path = path
-
-    def connect(self) -> None:
-        self.sock = socket.socket(socket.AF_UNIX)
-        self.sock.settimeout(self.timeout)
-        self.sock.connect(self._path)
+        return http.client.HTTPConnection(urlsplit(self.url).netloc, timeout=self.timeout)

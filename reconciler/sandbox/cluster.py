@@ -1,73 +1,65 @@
-"""The sandbox: a Consul datacenter, a Nomad region, and the hosts that run both."""
+"""The sandbox: a Consul server, a Nomad server, and a host that runs a client of each."""
 
-import contextlib
 import tempfile
-from dataclasses import dataclass
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Self
 
-from reconciler.sandbox import binaries, docker, processes
-from reconciler.sandbox.agent import Agent, Json, Site, merged
-from reconciler.sandbox.api import ApiError, Tls
-from reconciler.sandbox.binaries import NOMAD_VERSION
-from reconciler.sandbox.consul import NOMAD_POLICY, ConsulAgent, ConsulCluster
-from reconciler.sandbox.host import Host, present
-from reconciler.sandbox.machine import Machine, lacking
-from reconciler.sandbox.network import Network
-from reconciler.sandbox.nomad import NomadAgent, NomadCluster
+from reconciler.sandbox import processes
+from reconciler.sandbox.agent import AgentProcess, Json, SharedResources
+from reconciler.sandbox.api import ApiError
+from reconciler.sandbox.consul import NOMAD_POLICY, ConsulCluster, ConsulProcess
+from reconciler.sandbox.nomad import NomadCluster, NomadProcess
 from reconciler.sandbox.ports import Ports
-from reconciler.sandbox.wait import SandboxError, until
+from reconciler.sandbox.wait import until
+
+# Nomad marks a silent client as down after this time plus about 4 seconds.
+_HEARTBEAT = "3s"
 
 
-@dataclass(frozen=True, kw_only=True)
-class Layout:
-    hosts: int = 1
-    # Of each kind. Several are always apart from the hosts.
-    servers: int = 1
-    # Each host is a machine with Docker, CNI bridges and `exec`, on a network of the sandbox's own. Needs root.
-    containers: bool = False
-    consul: bool = True
-    nomad: bool = True
-    consul_acls: bool = True
-    nomad_acls: bool = True
-    nomad_version: str = NOMAD_VERSION
-    # A silent client is down about 4 seconds plus this later. A short one also hits busy clients.
-    heartbeat: str = "60s"
-    # The first host's Nomad agent is the server too.
-    combined: bool = False
-    # Consul's server is a node of its own, not the first host's agent.
-    separate_consul_server: bool = False
-    # Clients reach Nomad's server through a relay, so that they can be cut off.
-    relay: bool = False
-    consul_socket: bool = False
-    tls: Tls | None = None
-    # Laid over the configuration of every Consul agent, every Nomad client, and Nomad's server.
-    consul_config: Json | None = None
-    client_config: Json | None = None
-    server_config: Json | None = None
+class Host:
+    """A Consul agent and a Nomad client that lose power together."""
 
-    def __post_init__(self) -> None:
-        if self.combined and (self.containers or self.servers > 1):
-            raise SandboxError("a combined agent needs a sandbox with one server and no containers")
-        if self.containers and (self.tls or self.consul_socket):
-            raise SandboxError("a sandbox with containers has neither TLS nor a Consul socket")
+    def __init__(self, name: str, consul: ConsulProcess, nomad: NomadProcess) -> None:
+        self.name = name
+        self._consul, self._nomad = consul, nomad
 
-    def server_names(self, first: str) -> list[str]:
-        return [first, *(f"server{number}" for number in range(2, self.servers + 1))]
+    @property
+    def consul(self) -> ConsulProcess:
+        return self._consul
+
+    @property
+    def nomad(self) -> NomadProcess:
+        return self._nomad
+
+    @property
+    def agents(self) -> list[AgentProcess]:
+        return [self._consul, self._nomad]
+
+    def power_cut(self) -> None:
+        self._kill_processes()
+        for agent in self.agents:
+            agent.kill()
+
+    def _kill_processes(self) -> None:
+        processes.cut_power(*(agent.folder for agent in self.agents))
+
+    def start(self) -> None:
+        for agent in self.agents:
+            agent.start()
 
 
 class Sandbox:
-    """Creating one configures its agents; `start` or `with` runs them. Nothing of it outlives this process."""
+    """Creating one configures its agents; `start` or `with` runs them. They all end when this process ends."""
 
-    def __init__(self, layout: Layout | None = None) -> None:
-        self.layout = layout = layout or Layout()
+    cleanup_script = Path(processes.__file__)
+
+    def __init__(self) -> None:
         self.folder = Path(tempfile.mkdtemp(prefix="sandbox-")).resolve()
-        self._janitor = processes.Janitor(self.folder)
+        self._cleanup = processes.CleanupProcess(self.cleanup_script, self.folder)
         self.ports = Ports()
-        self.network: Network | None = None
         self.hosts: list[Host] = []
-        self.regions: list[NomadCluster] = []
-        self._consul: ConsulCluster | None = None
+        self._clusters: list[ConsulCluster | NomadCluster] = []
         try:
             self._configure()
         except BaseException:
@@ -75,105 +67,30 @@ class Sandbox:
             raise
 
     def _configure(self) -> None:
-        layout = self.layout
-        if layout.containers:
-            self._enter_network()
-        self._site = Site(self.folder, self.ports, layout.tls, self.network)
-        if layout.consul:
-            self._consul = ConsulCluster(
-                self._site, acls=layout.consul_acls, unix_socket=layout.consul_socket, config=layout.consul_config
-            )
-            apart = layout.separate_consul_server or layout.containers or layout.servers > 1 or not layout.hosts
-            self._consul.add_servers(layout.server_names("server" if apart else "host1"))
-        if layout.nomad:
-            self._add_region("nomad", combined=layout.combined)
-        for _ in range(layout.hosts):
-            self.add_host(start=False)
-
-    def _enter_network(self) -> None:
-        if missing := lacking():
-            raise SandboxError(f"a sandbox with containers needs {' and '.join(missing)}")
-        # Nothing can be fetched from inside.
-        docker.programs()
-        binaries.fetch("consul", binaries.CONSUL_VERSION)
-        binaries.fetch("nomad", self.layout.nomad_version)
-        self.network = Network()
-
-    def _add_region(self, name: str, *, combined: bool = False) -> NomadCluster:
-        layout = self.layout
-        region = NomadCluster(self._site, name, version=layout.nomad_version, acls=layout.nomad_acls)
-        self.regions.append(region)
-        for index, server in enumerate(layout.server_names("host1" if combined else "server")):
-            region.add_server(
-                server,
-                self._consul.servers[index] if self._consul else None,
-                merged({}, layout.server_config, layout.client_config if combined else None),
-                heartbeat=layout.heartbeat,
-                relay=layout.relay and not layout.containers,
-                client=combined,
-            )
-        return region
-
-    @property
-    def consul(self) -> ConsulCluster:
-        return present(self._consul, "Consul")
-
-    @property
-    def nomad(self) -> NomadCluster:
-        return present(self.regions[0] if self.regions else None, "Nomad")
+        shared = SharedResources(self.folder, self.ports)
+        self.consul, self.nomad = ConsulCluster(shared), NomadCluster(shared)
+        self._clusters += [self.consul, self.nomad]
+        self.consul.add_server("server")
+        self.nomad.add_server("server", self.consul.server, heartbeat=_HEARTBEAT)
+        consul = self.consul.add_agent("host1")
+        self.hosts.append(Host("host1", consul, self.nomad.add_client("host1", consul)))
 
     @property
     def host(self) -> Host:
         return self.hosts[0]
 
     @property
-    def agents(self) -> list[Agent]:
-        return [*(self._consul.agents if self._consul else ()), *(a for region in self.regions for a in region.agents)]
-
-    def add_host(
-        self,
-        name: str | None = None,
-        *,
-        region: NomadCluster | None = None,
-        nomad: bool = True,
-        consul_config: Json | None = None,
-        client_config: Json | None = None,
-        start: bool = True,
-    ) -> Host:
-        name = name or f"host{len(self.hosts) + 1}"
-        consul, client = None, None
-        machine = Machine(name, self.folder / f"machine-{name}", self.network) if self.network else None
-        if self._consul:
-            is_server = self._consul.server.name == name
-            consul = self._consul.server if is_server else self._consul.add_agent(name, consul_config, machine)
-        if self.regions:
-            region = region or self.nomad
-        if region and nomad:
-            is_server = region.server.config["name"] == name
-            config = merged({}, self.layout.client_config, client_config)
-            client = region.server if is_server else region.add_client(name, consul, config, machine)
-        self.hosts.append(host := Host(name, consul, client, region, machine))
-        if start:
-            self._start(host.agents)
-        return host
-
-    def add_region(self) -> NomadCluster:
-        """Start a second Nomad cluster on the same Consul. Give it hosts with `add_host(region=...)`."""
-        region = self._add_region(f"nomad{len(self.regions) + 1}")
-        self._start([*region.servers])
-        return region
+    def agents(self) -> list[AgentProcess]:
+        return [agent for cluster in self._clusters for agent in cluster.agents]
 
     def start(self) -> Self:
         self._start(self.agents)
         return self
 
-    def _start(self, agents: list[Agent]) -> None:
-        consuls = [agent for agent in agents if isinstance(agent, ConsulAgent)]
-        nomads = [agent for agent in agents if isinstance(agent, NomadAgent)]
+    def _start(self, agents: list[AgentProcess]) -> None:
+        consuls = [agent for agent in agents if isinstance(agent, ConsulProcess)]
+        nomads = [agent for agent in agents if isinstance(agent, NomadProcess)]
         servers = [agent for agent in nomads if "server" in agent.config]
-        for agent in agents:
-            if agent.machine:
-                agent.machine.boot(wait=False)
         _start_together([agent for agent in consuls if agent in self.consul.servers])
         for consul in consuls:
             consul.start(wait=False)
@@ -183,59 +100,22 @@ class Sandbox:
 
     def give_nomad_tokens(self) -> None:
         """Give each Nomad agent that lacks one a Consul token of its own. Consul's server must be up."""
-        if self._consul and self._consul.management_token:
-            for agent in self.agents:
-                if isinstance(agent, NomadAgent) and not agent.consul_token:
-                    agent.use_consul_token(self._consul.create_token(NOMAD_POLICY))
-
-    def environment(self, host: Host | None = None) -> dict[str, str]:
-        """The official variables that lead to a host's agents, with tokens that may do what a sweep needs."""
-        # Only a program inside a machine may take that host's agents for its own.
-        agents = host.agents if host else self.host.agents if self.hosts and not self.network else []
-        variables: dict[str, str | None] = {}
-        if self._consul:
-            consul = next((agent for agent in agents if isinstance(agent, ConsulAgent)), self._consul.server)
-            variables |= {"CONSUL_HTTP_ADDR": consul.local_url, "CONSUL_HTTP_TOKEN": self._consul.reconciler_token}
-        if self.regions:
-            region = host.region if host else self.nomad
-            nomad = next((agent for agent in agents if isinstance(agent, NomadAgent)), region.server)
-            variables |= {"NOMAD_ADDR": nomad.local_url, "NOMAD_TOKEN": region.reconciler_token}
-        if tls := self.layout.tls:
-            files = {"CACERT": tls.ca_file, "CLIENT_CERT": tls.cert_file, "CLIENT_KEY": tls.key_file}
-            variables |= {f"{tool}_{name}": str(path) for tool in ("CONSUL", "NOMAD") for name, path in files.items()}
-        return {name: value for name, value in variables.items() if value}
+        for agent in self.agents:
+            if isinstance(agent, NomadProcess) and not agent.consul_token:
+                agent.use_consul_token(self.consul.create_token(NOMAD_POLICY))
 
     def entries(self, *allocations: Json) -> set[str]:
         """The IDs of these allocations' entries in the catalog, on any host."""
         prefixes = tuple(f"_nomad-task-{allocation['ID']}-" for allocation in allocations)
         return {entry for host in self.hosts for entry in self.consul.catalog(host.name) if entry.startswith(prefixes)}
 
-    def run_job(self, job: Json, *, region: NomadCluster | None = None) -> list[Json]:
-        """Submit a job; return its allocations once they run and the catalog has their services."""
-        region = region or self.nomad
-        region.submit(job)
-        groups = {group["Name"]: group for group in job["TaskGroups"]}
-        allocations = region.wait_for(job, "running", sum(group.get("Count", 1) for group in groups.values()))
-        if self._consul:
-            expected = sum(_lasting_services(groups[allocation["TaskGroup"]]) for allocation in allocations)
-            until(lambda: len(self.entries(*allocations)) >= expected, f"{job['ID']}'s services", tolerate=(ApiError,))
-        return allocations
+    def wait_for_entries(self, allocations: list[Json], count: int) -> None:
+        until(lambda: len(self.entries(*allocations)) >= count, f"{count} catalog entries", tolerate=(ApiError,))
 
     def close(self) -> None:
-        with contextlib.ExitStack() as stack:
-            if self.network:
-                stack.callback(self.network.close)
-            stack.callback(self._close_the_rest)
-            for host in self.hosts:
-                if host.machine:
-                    stack.callback(host.machine.power_cut)
-
-    def _close_the_rest(self) -> None:
-        self._janitor.finish()
+        self._cleanup.finish()
         for agent in self.agents:
             agent.kill()
-        for region in self.regions:
-            region.close()
         self.ports.close()
 
     def __enter__(self) -> Self:
@@ -249,14 +129,8 @@ class Sandbox:
         self.close()
 
 
-def _start_together(agents: list[Agent]) -> None:
+def _start_together(agents: Sequence[AgentProcess]) -> None:
     for agent in agents:
         agent.start(wait=False)
     for agent in agents:
         agent.wait_ready()
-
-
-def _lasting_services(group: Json) -> int:
-    tasks = [task for task in group["Tasks"] if not task.get("Lifecycle") or task["Lifecycle"].get("Sidecar")]
-    services = [service for owner in (group, *tasks) for service in owner.get("Services") or ()]
-    return sum(service.get("Provider") != "nomad" for service in services)

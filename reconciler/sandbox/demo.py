@@ -1,4 +1,4 @@
-"""The story that `demo` tells. It runs the real commands, as processes, on tokens that are not management tokens."""
+"""The steps of `demo`. It runs the real commands as processes, with tokens that can only sweep."""
 
 import contextlib
 import shlex
@@ -13,7 +13,7 @@ from click import style
 from reconciler.sandbox import processes
 from reconciler.sandbox.agent import LOOPBACK, Json
 from reconciler.sandbox.api import Api, ApiError
-from reconciler.sandbox.cluster import Layout, Sandbox
+from reconciler.sandbox.cluster import Sandbox
 from reconciler.sandbox.jobs import group, job, service, task
 from reconciler.sandbox.wait import SandboxError, until
 
@@ -23,17 +23,26 @@ _ANY_CONSUL = """constraint {
      attribute = "${attr.consul.version}"
      semver    = ">= 1.7.0"
    }"""
-_JOB = job("web", group(tasks=[task(services=[service("web", check="tcp")])], count=_COUNT))
+# A web server starts only while this Nomad variable exists, because its page is a template that reads it.
+_VARIABLE = "nomad/jobs/web"
+_PAGE = {
+    "EmbeddedTmpl": f'{{{{ with nomadVar "{_VARIABLE}" }}}}{{{{ .text }}}}{{{{ end }}}}',
+    "DestPath": "local/index.html",
+    "ChangeMode": "noop",
+}
+_SERVE = [sys.executable, "-I", "-S", "-m", "http.server", "-d", "local", "-b", LOOPBACK, "${NOMAD_PORT_http}"]
+_TASK = task("server", _SERVE, services=[service("web", check="tcp")], Templates=[_PAGE])
+_JOB = job("web", group(tasks=[_TASK], count=_COUNT))
 
 
 def run_demo(say: Say, *, keep: bool) -> None:
-    # A service manager's or a closing terminal's signal gets the same orderly end as Ctrl-C.
+    # SIGTERM and SIGHUP stop the demo in the same way as Ctrl-C.
     for signum in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         signal.signal(signum, signal.default_int_handler)
     say(style("1. Start Consul and Nomad on loopback, with ACLs", bold=True) + " (the first run downloads them)")
-    with Sandbox(Layout(separate_consul_server=True, heartbeat="3s")) as sandbox:
+    with Sandbox() as sandbox:
         demo = _Demo(sandbox, say)
-        demo.tell()
+        demo.run_steps()
         if keep:
             demo.keep()
     say("\nEverything has been stopped and deleted." + ("" if keep else " To look around, run `demo --keep`."))
@@ -43,19 +52,25 @@ class _Demo:
     def __init__(self, sandbox: Sandbox, say: Say) -> None:
         self._sandbox = sandbox
         self._say = say
-        # A file of its own, or the commands would read this machine's real one.
+        # Without this file, the commands would read this machine's real configuration.
         config = sandbox.folder / "config.toml"
         config.write_text(f'state_dir = "{sandbox.folder / "state"}"\n')
-        self._variables = sandbox.environment() | {"CONSUL_RECONCILER_CONFIG": str(config)}
+        self._variables = {
+            "CONSUL_HTTP_ADDR": sandbox.host.consul.url,
+            "CONSUL_HTTP_TOKEN": sandbox.consul.reconciler_token,
+            "NOMAD_ADDR": sandbox.host.nomad.url,
+            "NOMAD_TOKEN": sandbox.nomad.reconciler_token,
+            "CONSUL_RECONCILER_CONFIG": str(config),
+        }
 
-    def tell(self) -> None:
+    def run_steps(self) -> None:
         sandbox, nomad = self._sandbox, self._sandbox.nomad
         consul_version, nomad_version = (".".join(map(str, part.version)) for part in (sandbox.consul, nomad))
         self._note(f"Consul {consul_version} is at {sandbox.host.consul.url}")
         self._note(f"Nomad {nomad_version} is at {sandbox.host.nomad.url}")
 
         self._step(f"2. Run a job with {_COUNT} web servers")
-        old = sandbox.run_job(_JOB)
+        old = self._run_job()
         self._show_catalog()
 
         self._step("3. Cut the host's power, and boot it again")
@@ -65,7 +80,7 @@ class _Demo:
         self._note("Nomad has marked the allocations lost.")
         sandbox.host.start()
         nomad.wait_for(_JOB, "complete", _COUNT)
-        new = sandbox.run_job(_JOB)
+        new = self._run_job()
         stale, live = sandbox.entries(*old), sandbox.entries(*new)
         self._note("The host is back and runs new ones, but Consul still lists the dead ones:\n")
         self._show_catalog()
@@ -101,13 +116,20 @@ class _Demo:
             )
             for name, part in (("CONSUL_HTTP_TOKEN", self._sandbox.consul), ("NOMAD_TOKEN", self._sandbox.nomad)):
                 file = self._sandbox.folder / name.lower()
-                file.write_text(part.management_token or "")
+                file.write_text(part.management_token)
                 self._note(f'export {name}="$(cat {shlex.quote(str(file))})"')
             if self._sandbox.consul.version < (1, 8):
                 self._say("\nNomad wants Consul 1.8 for a service, so give its group and its task this:\n")
                 self._note(_ANY_CONSUL)
             self._say("\nThe daemon logs here. Ctrl-C stops everything.")
             raise SandboxError(f"the daemon exited with {daemon.wait()}")
+
+    def _run_job(self) -> list[Json]:
+        nomad = self._sandbox.nomad
+        nomad.api.put(f"/v1/var/{_VARIABLE}", {"Items": {"text": "Hello from the demo.\n"}})
+        allocations = nomad.run(_JOB)
+        self._sandbox.wait_for_entries(allocations, _COUNT)
+        return allocations
 
     def _step(self, title: str) -> None:
         self._say("\n" + style(title, bold=True))

@@ -3,8 +3,8 @@
 Nomad's tasks outlive their agent and are adopted by init, so parent IDs alone lose them. Every agent therefore gets a
 mark in its environment, unique to it, which all its descendants inherit.
 
-Run as a script, this file is the janitor: it cleans up when its standard input closes, however the owner ended. It
-imports only the standard library, so that it starts at once.
+Run as a script, this file is the clean-up process. It acts when its standard input closes, so it works even if the
+sandbox's owner is killed. It imports only the standard library, so that it starts quickly.
 """
 
 import contextlib
@@ -17,8 +17,6 @@ import time
 from pathlib import Path
 
 MARK = "SANDBOX_OWNER"
-# In a machine's folder: its cgroups, one a line.
-CGROUP_LIST = "cgroups"
 
 
 def clean_environment() -> dict[str, str]:
@@ -75,29 +73,6 @@ def _holds_files(pid: int) -> bool:
     return "State:\tZ" not in status or "Threads:\t1\n" not in status
 
 
-def thaw(freezer: Path) -> None:
-    """runc freezes a container for a moment now and then, and SIGKILL does not end a frozen process."""
-    for folder, _, _ in os.walk(freezer):
-        with contextlib.suppress(OSError):
-            if (state := Path(folder, "freezer.state")).exists():
-                state.write_text("THAWED")
-
-
-def remove_cgroups(machine: Path) -> None:
-    """Its processes must have been killed. A cgroup is busy until the last of them has gone."""
-    deadline = time.monotonic() + 30
-    left = [Path(line) for line in (machine / CGROUP_LIST).read_text().splitlines()]
-    while True:
-        for top in left:
-            thaw(top)
-            for folder, _, _ in os.walk(top, topdown=False):
-                with contextlib.suppress(OSError):
-                    Path(folder).rmdir()
-        if not (left := [top for top in left if top.exists()]) or time.monotonic() > deadline:
-            return
-        time.sleep(0.02)
-
-
 def remove_folder(folder: Path) -> None:
     # As root, Nomad mounts a tmpfs for each task's secrets.
     points = [line.split()[1].replace("\\040", " ") for line in Path("/proc/mounts").read_text().splitlines()]
@@ -106,24 +81,27 @@ def remove_folder(folder: Path) -> None:
     shutil.rmtree(folder, ignore_errors=True)
 
 
-class Janitor:
-    """A process of its own session, out of Ctrl-C's reach, that ends all below `folder` and then removes it."""
+class CleanupProcess:
+    """Runs `script`, which kills a sandbox's processes and deletes its folder. Ctrl-C does not reach its session."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, script: Path, folder: Path) -> None:
         self._process = subprocess.Popen(
-            [sys.executable, "-I", "-S", __file__, folder], stdin=subprocess.PIPE, start_new_session=True
+            [sys.executable, "-I", "-S", script, folder], stdin=subprocess.PIPE, start_new_session=True
         )
 
     def finish(self) -> None:
         if self._process.returncode is None:
-            # A line as well as the end of input: a forked child of the owner may hold the pipe open.
+            # Send a line too, because a forked child of the owner may hold the pipe open.
             self._process.communicate(b"\n", timeout=120)
 
 
-if __name__ == "__main__":
+def wait_for_owner() -> None:
+    """Block until the sandbox's owner calls `CleanupProcess.finish` or ends."""
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     sys.stdin.readline()
+
+
+if __name__ == "__main__":
+    wait_for_owner()
     cut_power(Path(sys.argv[1]))
-    for listed in Path(sys.argv[1]).glob(f"machine-*/{CGROUP_LIST}"):
-        remove_cgroups(listed.parent)
     remove_folder(Path(sys.argv[1]))

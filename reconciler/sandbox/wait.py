@@ -8,8 +8,8 @@ from reconciler.model.errors import ReconcilerError
 
 T = TypeVar("T")
 
-# Far above what anything needs on an idle machine: a deadline costs nothing while things work.
-PATIENCE = 90.0
+# Long enough for a busy machine. Only a failure waits this long.
+DEFAULT_TIMEOUT = 90.0
 
 
 class SandboxError(ReconcilerError):
@@ -20,7 +20,7 @@ def until(
     probe: Callable[[], T | None],
     what: str,
     *,
-    timeout: float = PATIENCE,
+    timeout: float = DEFAULT_TIMEOUT,
     interval: float = 0.1,
     tolerate: tuple[type[Exception], ...] = (),
 ) -> T:

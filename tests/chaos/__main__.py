@@ -13,12 +13,12 @@ from pathlib import Path
 import click
 
 from reconciler.sandbox.binaries import NOMAD_VERSION
-from reconciler.sandbox.machine import lacking
 from reconciler.sandbox.wait import SandboxError
 from tests.chaos.faults import FAULTS
 from tests.chaos.schedule import waves
 from tests.chaos.world import World
 from tests.support.cli import ROOT
+from tests.support.sandbox.machine import lacking
 
 WAVES_PER_ROUND = 6
 # How far one daemon process may rise above its first sample.

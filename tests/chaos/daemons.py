@@ -7,10 +7,10 @@ import subprocess
 import threading
 from pathlib import Path
 
-from reconciler.sandbox.api import Api
-from tests.chaos.servers import insist
+from tests.chaos.servers import with_retries
 from tests.support.cli import ROOT, Cli
 from tests.support.proxy import Proxy
+from tests.support.sandbox.api import Api
 from tests.support.unprivileged import USER
 from tests.support.wait import eventually
 
@@ -52,7 +52,7 @@ class Daemon:
         self.process = None
         self.samples = []
         for agent in self.proxies:
-            insist(lambda agent=agent: self.issue_token(agent))
+            with_retries(lambda agent=agent: self.issue_token(agent))
 
     def issue_token(self, agent):
         policy = "nomad-read" if agent == "nomad" else "consul-node" if self.host else "consul-cluster"

@@ -15,7 +15,7 @@ from dataclasses import dataclass
 
 from reconciler.sandbox.api import ApiError
 from reconciler.sandbox.consul import NOMAD_POLICY
-from tests.chaos.servers import insist, revoke
+from tests.chaos.servers import revoke, with_retries
 from tests.chaos.workload import HOSTS, JOBS
 from tests.support import proxy
 
@@ -46,11 +46,11 @@ def fault(*targets, seconds=3):
 
 def _restore(world, cluster, rng):
     """To a snapshot from before a deployment."""
-    snapshot = insist(cluster.snapshot)
+    snapshot = with_retries(cluster.snapshot)
     name = rng.choice(JOBS)
-    insist(lambda: world.workload.deploy(name, rng))
+    with_retries(lambda: world.workload.deploy(name, rng))
     time.sleep(rng.choice([3, 6]))
-    insist(lambda: cluster.restore(snapshot))
+    with_retries(lambda: cluster.restore(snapshot))
 
 
 @fault("nomad")
@@ -68,8 +68,8 @@ def consul_restore(world, _, rng):
 @fault(*JOBS, seconds=4)
 def job_purge(world, name, rng):
     """From Nomad 1.8 the job's running allocations are deleted at once, and never finish."""
-    insist(lambda: world.workload.submit(name))
-    insist(lambda: world.sandbox.nomad.stop_job(world.workload.job(name), purge=True))
+    with_retries(lambda: world.workload.submit(name))
+    with_retries(lambda: world.sandbox.nomad.stop_job(world.workload.job(name), purge=True))
     yield
 
 
@@ -80,7 +80,7 @@ def node_purge(world, name, rng):
         if any(node["ID"] == node_id for node in nomad.api.get("/v1/nodes")):
             nomad.purge_node(node_id)
 
-    insist(purge)
+    with_retries(purge)
     yield
     world.repairs.restart_clients_without_a_node()
 
@@ -89,7 +89,7 @@ def node_purge(world, name, rng):
 def token_rotation(world, name, rng):
     daemon = world.daemons[name]
     for agent, old in list(daemon.tokens.items()):
-        insist(lambda agent=agent: daemon.issue_token(agent))
+        with_retries(lambda agent=agent: daemon.issue_token(agent))
         revoke(getattr(world.sandbox, agent), old)
     yield
 
@@ -99,7 +99,7 @@ def token_revocation(world, name, rng):
     daemon, agent = world.daemons[name], rng.choice(["consul", "nomad"])
     revoke(getattr(world.sandbox, agent), daemon.tokens[agent])
     yield
-    insist(lambda: daemon.issue_token(agent))
+    with_retries(lambda: daemon.issue_token(agent))
 
 
 @fault(*HOSTS)
@@ -108,7 +108,7 @@ def nomad_token_revocation(world, name, rng):
     client, consul = world.hosts[name].nomad, world.sandbox.consul
     revoke(consul, client.consul_token)
     yield
-    client.use_consul_token(insist(lambda: consul.create_token(NOMAD_POLICY)))
+    client.use_consul_token(with_retries(lambda: consul.create_token(NOMAD_POLICY)))
     client.restart(wait=False)
 
 

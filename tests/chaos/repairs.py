@@ -7,7 +7,7 @@ from collections import Counter
 from reconciler.sandbox.api import ApiError
 from reconciler.sandbox.consul import NOMAD_POLICY
 from reconciler.sandbox.wait import SandboxError
-from tests.chaos.servers import insist
+from tests.chaos.servers import with_retries
 from tests.chaos.truth import allocation_of, is_wanted
 
 _PANIC = 2
@@ -64,7 +64,7 @@ class Repairs:
 
     def restart_clients_without_a_node(self):
         """With ACLs, a client whose node was collected or purged may never register again."""
-        known = {node["ID"] for node in insist(lambda: self.sandbox.nomad.api.get("/v1/nodes"))}
+        known = {node["ID"] for node in with_retries(lambda: self.sandbox.nomad.api.get("/v1/nodes"))}
         for host in self.sandbox.hosts:
             if host.nomad.node_id not in known:
                 host.nomad.restart(wait=False)
@@ -78,7 +78,7 @@ class Repairs:
                 self.hangs[agent.folder.name] += 1
                 agent.restart(wait=False)
             else:
-                insist(lambda: agent.until(lambda: agent.running, "to be started again"))
+                with_retries(lambda: agent.until(lambda: agent.running, "to be started again"))
         return agent.wait_ready()
 
     def _reissue_lost_tokens(self):
@@ -86,17 +86,17 @@ class Repairs:
         for daemon in self.daemons.values():
             for kind, token in list(daemon.tokens.items()):
                 if self._is_lost(getattr(self.sandbox, kind), token):
-                    insist(lambda daemon=daemon, kind=kind: daemon.issue_token(kind))
+                    with_retries(lambda daemon=daemon, kind=kind: daemon.issue_token(kind))
                     self.tokens_reissued += 1
         for host in self.sandbox.hosts:
             if self._is_lost(self.sandbox.consul, host.nomad.consul_token):
-                host.nomad.use_consul_token(insist(lambda: self.sandbox.consul.create_token(NOMAD_POLICY)))
+                host.nomad.use_consul_token(with_retries(lambda: self.sandbox.consul.create_token(NOMAD_POLICY)))
                 host.nomad.restart(wait=False)
                 self.tokens_reissued += 1
 
     def _is_lost(self, cluster, token):
         return token.accessor not in {
-            known["AccessorID"] for known in insist(lambda: cluster.api.get("/v1/acl/tokens"))
+            known["AccessorID"] for known in with_retries(lambda: cluster.api.get("/v1/acl/tokens"))
         }
 
     def _restart_agents_that_refuse_good_tokens(self):

@@ -6,7 +6,7 @@ from reconciler.sandbox.api import ApiError
 from reconciler.sandbox.wait import SandboxError, until
 
 
-def insist(action):
+def with_retries(action):
     """An agent that has just come back, or a cluster that has just lost its leader, may need a while."""
     return until(lambda: [action()], "an agent to take a request", timeout=300, interval=0.5, tolerate=(SandboxError,))[
         0
@@ -42,4 +42,4 @@ def revoke(cluster, token):
             if not any(words in str(error) for words in ("not found", "nonexistent")):
                 raise
 
-    insist(attempt)
+    with_retries(attempt)

@@ -1,8 +1,8 @@
 """A race that the chaos run found, made certain."""
 
-from reconciler.sandbox.jobs import web_job
 from tests.support.observer import Observer
 from tests.support.proxy import Proxy
+from tests.support.sandbox.jobs import web_job
 
 DEREGISTER = "^PUT /v1/agent/service/deregister/"
 

@@ -10,13 +10,13 @@ from collections import Counter
 from dataclasses import replace
 
 from reconciler.sandbox.api import ApiError
-from reconciler.sandbox.cluster import Layout, Sandbox
 from tests.chaos.daemons import Daemon
 from tests.chaos.faults import DAEMONS, FAULTS
 from tests.chaos.judge import BY_HAND, Judge
 from tests.chaos.repairs import Repairs
-from tests.chaos.servers import insist, leader_or_any
+from tests.chaos.servers import leader_or_any, with_retries
 from tests.chaos.workload import CHANGES, JOBS, Workload
+from tests.support.sandbox.cluster import Layout, Sandbox
 from tests.support.wait import eventually
 
 # Raft is given some slack, or a busy machine would hold elections all the time. The jobs are spread, or one
@@ -44,21 +44,21 @@ class World(contextlib.ExitStack):
         self.faults, self.changes = Counter(), Counter()
         self.daemons = {}
         self.repairs = Repairs(self.sandbox, self.judge, self.daemons)
-        insist(self.sandbox.start)
+        with_retries(self.sandbox.start)
         over = threading.Event()
         watcher = threading.Thread(target=self.repairs.restart_agents_that_exit, args=(over,), daemon=True)
         watcher.start()
         self.callback(watcher.join)
         self.callback(over.set)
-        insist(self.workload.submit_all)
+        with_retries(self.workload.submit_all)
         for number, name in enumerate(DAEMONS):
             daemon = Daemon(name, self.sandbox, self.hosts.get(name), number % 3, self.judge, source, logs)
             self.daemons[name] = self.enter_context(contextlib.closing(daemon))
             daemon.start()
         for host in self.sandbox.hosts:
-            insist(lambda host=host: host.consul.register(BY_HAND, "billing"))
+            with_retries(lambda host=host: host.consul.register(BY_HAND, "billing"))
         for name in JOBS:
-            insist(lambda name=name: self.sandbox.nomad.wait_for(self.workload.job(name), "running"))
+            with_retries(lambda name=name: self.sandbox.nomad.wait_for(self.workload.job(name), "running"))
         self.wait_for_daemons()
 
     def _keep_logs(self, logs):
@@ -83,9 +83,9 @@ class World(contextlib.ExitStack):
             self._change(wave.during)
             time.sleep(wave.seconds)
         # The hosts get no time to recover: the next wave begins as soon as the servers answer.
-        insist(self.sandbox.consul.leader)
-        insist(self.workload.end_drains)
-        insist(self.workload.submit_all)
+        with_retries(self.sandbox.consul.leader)
+        with_retries(self.workload.end_drains)
+        with_retries(self.workload.submit_all)
 
     def _change(self, steps):
         for step in steps:
@@ -103,7 +103,7 @@ class World(contextlib.ExitStack):
         started, agreed = time.monotonic(), 0
         while agreed < 3:
             time.sleep(1)
-            stale, missing = insist(self.judge.differences)
+            stale, missing = with_retries(self.judge.differences)
             agreed = 0 if stale or missing else agreed + 1
             waited = time.monotonic() - started
             if waited > patience:

@@ -7,7 +7,7 @@ from reconciler.checks.scripts import ScriptChecks
 from reconciler.clients.consul_agent import AgentCheck
 from reconciler.declared.host_node import host_node
 from reconciler.declared.parse.translate import translate
-from tests.declared.site import job, script, service
+from tests.declared.declared_host import job, script, service
 
 TASK = 'task "t" {\ndriver = "command"\nconfig {\nrunning = ["true"]\nexec = ["env"]\n}\n%s\n}'
 

@@ -5,7 +5,7 @@ from contextlib import suppress
 import pytest
 
 from reconciler.sandbox.api import ApiError
-from tests.declared.site import Site
+from tests.declared.declared_host import DeclaredHost
 
 
 @pytest.fixture(scope="session")
@@ -17,9 +17,9 @@ def consul_only(new_session_sandbox):
 
 
 @pytest.fixture
-def site(consul_only, new_cli, tmp_path):
+def declared_host(consul_only, new_cli, tmp_path):
     cli = new_cli(consul_only)
-    yield Site(consul_only, cli, tmp_path)
+    yield DeclaredHost(consul_only, cli, tmp_path)
     cli.close()
     api = consul_only.consul.api
     for entry_id in consul_only.host.consul.services():

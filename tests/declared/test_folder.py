@@ -12,8 +12,8 @@ from reconciler.declared.host_node import host_node
 from reconciler.declared.jobs import Jobs
 from reconciler.declared.private_files import PrivateFolder
 from reconciler.state.database import Database
+from tests.declared.declared_host import job, service, write
 from tests.declared.samples import HCL
-from tests.declared.site import job, service, write
 from tests.support.needs import needs
 
 NODE = host_node()

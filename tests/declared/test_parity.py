@@ -6,7 +6,7 @@ from pathlib import Path
 
 from reconciler.declared.host_node import host_node
 from reconciler.declared.parse.translate import translate
-from tests.declared.site import Site, script, write
+from tests.declared.declared_host import DeclaredHost, script, write
 from tests.support.wait import eventually
 
 SCRIPTS = {
@@ -104,13 +104,15 @@ def group(driver, http, admin, *, old):
     return text.replace("${NOMAD_TASK_NAME}", "$NOMAD_TASK_NAME") if old else text
 
 
-def seen(site, prefix):
+def seen(declared_host, prefix):
     """What Consul holds, without what names its owner."""
     services = {}
-    for key, entry in site.observer.agent().items():
+    for key, entry in declared_host.observer.agent().items():
         if key.startswith(prefix):
             entry["Meta"].pop("external-source", None)
-            checks = [check for check in site.observer.client.agent.checks().values() if check["ServiceID"] == key]
+            checks = [
+                check for check in declared_host.observer.client.agent.checks().values() if check["ServiceID"] == key
+            ]
             # A timeout is worded by whoever ran the script.
             entry["Checks"] = {c["Name"]: (c["Type"], c["Status"], c["Name"] == "hang" or c["Output"]) for c in checks}
             assert all(check["Output"] for check in checks)
@@ -120,9 +122,9 @@ def seen(site, prefix):
 
 def test_a_group_looks_the_same_in_consul_from_nomad_and_from_a_job_file(new_sandbox, new_cli, tmp_path, nomad_version):
     box = new_sandbox(nomad_version=nomad_version, consul_acls=False)
-    site, ports = Site(box, new_cli(box), tmp_path), (box.ports.one(), box.ports.one())
+    declared_host, ports = DeclaredHost(box, new_cli(box), tmp_path), (box.ports.one(), box.ports.one())
     old = nomad_version == "1.6.3"
-    args = json.dumps(["-m", "http.server", "-b", "127.0.0.1", "-d", str(site.jobs), str(ports[0])])
+    args = json.dumps(["-m", "http.server", "-b", "127.0.0.1", "-d", str(declared_host.jobs), str(ports[0])])
     raw_exec = f'driver = "raw_exec"\nconfig {{\ncommand = "{sys.executable}"\nargs = {args}\n}}'
     command = 'driver = "command"\nconfig {\nrunning = ["true"]\nexec = ["env"]\n}'
     ours = group(command, *ports, old=old)
@@ -131,12 +133,12 @@ def test_a_group_looks_the_same_in_consul_from_nomad_and_from_a_job_file(new_san
         return box.nomad.api.put("/v1/jobs/parse", {"JobHCL": text, "Canonicalize": canonical})
 
     box.run_job(parsed(group(raw_exec, *ports, old=old), True))
-    write(site.jobs / "shop.hcl", ours)
-    site.cli.daemon("--jobs", site.jobs)
+    write(declared_host.jobs / "shop.hcl", ours)
+    declared_host.cli.daemon("--jobs", declared_host.jobs)
 
     def same():
-        nomads = seen(site, "_nomad-task-")
-        assert seen(site, "_reconciler-") == nomads and len(nomads) == 4
+        nomads = seen(declared_host, "_nomad-task-")
+        assert seen(declared_host, "_reconciler-") == nomads and len(nomads) == 4
         states = {name: state for name, (_, state, _) in nomads["shop-front"]["Checks"].items() if name in SCRIPTS}
         assert states == {"pass": "passing", "warn": "warning", "fail": "critical", "hang": "critical"}
         return nomads["shop-front"]["Checks"]['service: "shop-front" check'][1] == "passing"

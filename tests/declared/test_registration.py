@@ -7,7 +7,7 @@ import socket
 import pytest
 
 from reconciler.sandbox.consul import RECONCILER_POLICY
-from tests.declared.site import script, service, write
+from tests.declared.declared_host import script, service, write
 from tests.support.wait import consistently, eventually
 
 REGISTERED, KEPT = ("registered", "not_registered"), ("keep", "task_running")
@@ -48,212 +48,235 @@ def listener():
         yield server
 
 
-def test_plan_shows_sync_registers_and_a_second_pass_changes_nothing(site):
-    site.declare("a", service("web", EVERYTHING), site.task("t", service("own")), http=site.box.ports.one())
+def test_plan_shows_sync_registers_and_a_second_pass_changes_nothing(declared_host):
+    declared_host.declare(
+        "a", service("web", EVERYTHING), declared_host.task("t", service("own")), http=declared_host.box.ports.one()
+    )
     names = ["web", "web-sidecar-proxy", "own"]
 
-    assert site.verdicts("plan") == dict.fromkeys(names, ("register", "not_registered"))
-    assert not site.catalog() and not site.cli.state_dir.exists()
-    assert site.verdicts() == dict.fromkeys(names, REGISTERED)
-    before = site.catalog()
+    assert declared_host.verdicts("plan") == dict.fromkeys(names, ("register", "not_registered"))
+    assert not declared_host.catalog() and not declared_host.cli.state_dir.exists()
+    assert declared_host.verdicts() == dict.fromkeys(names, REGISTERED)
+    before = declared_host.catalog()
     assert before["web"]["Tags"] == ["b", "a", "a"] and before["web"]["Weights"] == {"Passing": 5, "Warning": 2}
     assert before["web-sidecar-proxy"]["Proxy"]["Upstreams"][0]["LocalBindPort"] == 5432
 
-    assert site.verdicts() == dict.fromkeys(names, KEPT)
-    assert site.verdicts("plan", env={"CONSUL_HTTP_TOKEN": site.api.token}) == dict.fromkeys(names, KEPT)
-    assert site.catalog() == before
-    assert site.cli("history", "--json").stdout.count('"registered"') == 3
+    assert declared_host.verdicts() == dict.fromkeys(names, KEPT)
+    assert declared_host.verdicts("plan", env={"CONSUL_HTTP_TOKEN": declared_host.api.token}) == dict.fromkeys(
+        names, KEPT
+    )
+    assert declared_host.catalog() == before
+    assert declared_host.cli("history", "--json").stdout.count('"registered"') == 3
 
 
-def test_a_task_service_follows_its_task_and_a_group_service_any_task(site):
-    site.declare("a", service("both"), site.task("one", service("one")), site.task("two", service("two")))
-    site.verdicts()
-    site.set("one", 1)
-    assert site.verdicts() == {"both": KEPT, "one": ("removed", "task_stopped"), "two": KEPT}
-    site.set("two", 1)
-    assert site.verdicts() == dict.fromkeys(["both", "two"], ("removed", "task_stopped"))
-    assert not site.catalog()
+def test_a_task_service_follows_its_task_and_a_group_service_any_task(declared_host):
+    declared_host.declare(
+        "a", service("both"), declared_host.task("one", service("one")), declared_host.task("two", service("two"))
+    )
+    declared_host.verdicts()
+    declared_host.set("one", 1)
+    assert declared_host.verdicts() == {"both": KEPT, "one": ("removed", "task_stopped"), "two": KEPT}
+    declared_host.set("two", 1)
+    assert declared_host.verdicts() == dict.fromkeys(["both", "two"], ("removed", "task_stopped"))
+    assert not declared_host.catalog()
 
 
-def test_plan_says_why_the_service_of_a_stopped_task_is_not_registered(site):
-    site.declare("a", service("both"), site.task("one", service("web")), site.task("two", service("api")))
-    site.set("one", 1)
-    result = site("plan")
+def test_plan_says_why_the_service_of_a_stopped_task_is_not_registered(declared_host):
+    declared_host.declare(
+        "a", service("both"), declared_host.task("one", service("web")), declared_host.task("two", service("api"))
+    )
+    declared_host.set("one", 1)
+    result = declared_host("plan")
     assert (result.code, result.json["warnings"]) == (0, ["web is not registered, since a/g/one is stopped"])
 
 
-def test_a_task_whose_state_is_unknown_is_neither_removed_nor_registered(site):
-    site.declare("a", site.task("one", service("one")), site.task("two", service("two")))
-    site.set("two", 7)
-    assert site.verdicts(code=1) == {"one": REGISTERED, "two": ("hold", "task_unknown")}
-    site.set("one", 125)
-    assert site.verdicts(code=1)["one"] == ("hold", "task_unknown")
-    assert site.catalog().keys() == {"one"}
+def test_a_task_whose_state_is_unknown_is_neither_removed_nor_registered(declared_host):
+    declared_host.declare("a", declared_host.task("one", service("one")), declared_host.task("two", service("two")))
+    declared_host.set("two", 7)
+    assert declared_host.verdicts(code=1) == {"one": REGISTERED, "two": ("hold", "task_unknown")}
+    declared_host.set("one", 125)
+    assert declared_host.verdicts(code=1)["one"] == ("hold", "task_unknown")
+    assert declared_host.catalog().keys() == {"one"}
 
 
-def test_a_stopped_task_whose_port_still_serves_is_held(site, listener):
-    site.declare("a", site.task("t", service("web", 'port = "http"')), http=listener.getsockname()[1])
-    site.verdicts()
-    site.set("t", 1)
-    assert site.verdicts() == {"web": ("hold", "still_serving")}
-    daemon = site.daemon()
-    consistently(lambda: "web" in site.catalog(), seconds=1)
+def test_a_stopped_task_whose_port_still_serves_is_held(declared_host, listener):
+    declared_host.declare("a", declared_host.task("t", service("web", 'port = "http"')), http=listener.getsockname()[1])
+    declared_host.verdicts()
+    declared_host.set("t", 1)
+    assert declared_host.verdicts() == {"web": ("hold", "still_serving")}
+    daemon = declared_host.daemon()
+    consistently(lambda: "web" in declared_host.catalog(), seconds=1)
     listener.close()
     eventually(lambda: daemon.metric("removals_total", reason="task_stopped", outcome="removed"))
-    assert not site.catalog()
+    assert not declared_host.catalog()
 
 
-def test_a_broken_file_or_a_missing_folder_removes_nothing_and_a_deleted_file_does(site):
-    a = site.declare("a", site.task("t", service("a")))
-    b = site.declare("b", site.task("t", service("b")))
-    site.verdicts()
+def test_a_broken_file_or_a_missing_folder_removes_nothing_and_a_deleted_file_does(declared_host):
+    a = declared_host.declare("a", declared_host.task("t", service("a")))
+    b = declared_host.declare("b", declared_host.task("t", service("b")))
+    declared_host.verdicts()
 
     write(a, a.read_text().replace("driver", "drivr"))
     b.unlink()
-    assert site.verdicts(code=2) == {"a": KEPT, "b": ("removed", "service_undeclared")}
-    assert f'{a}:6: unknown attribute "drivr"' in site("plan").stderr
+    assert declared_host.verdicts(code=2) == {"a": KEPT, "b": ("removed", "service_undeclared")}
+    assert f'{a}:6: unknown attribute "drivr"' in declared_host("plan").stderr
 
-    shutil.rmtree(site.cli.state_dir)
-    assert site.verdicts(code=2) == {"a": ("hold", "unconfirmed")}
-    shutil.rmtree(site.jobs)
-    assert site.verdicts(code=2) == {"a": ("hold", "unconfirmed")}
-    assert site.cli("sync", "--no-nomad").code == 0
-    assert site.catalog().keys() == {"a"}
+    shutil.rmtree(declared_host.cli.state_dir)
+    assert declared_host.verdicts(code=2) == {"a": ("hold", "unconfirmed")}
+    shutil.rmtree(declared_host.jobs)
+    assert declared_host.verdicts(code=2) == {"a": ("hold", "unconfirmed")}
+    assert declared_host.cli("sync", "--no-nomad").code == 0
+    assert declared_host.catalog().keys() == {"a"}
 
 
 @pytest.mark.full
-def test_a_changed_file_changes_the_entry_and_keeps_maintenance_mode_and_the_sidecars_port(site):
-    port = site.box.ports.one()
-    site.declare("first", service("first", EVERYTHING), site.task("t"), http=port)
-    site.verdicts()
-    file = site.declare("a", service("web", EVERYTHING), site.task("t"), http=port)
-    site.verdicts()
-    before = site.catalog()
-    site.api.put(f"/v1/agent/service/maintenance/{before['web']['ID']}", enable=True)
-    (site.jobs / "first.hcl").unlink()
-    assert site.verdicts()["web"] == KEPT
+def test_a_changed_file_changes_the_entry_and_keeps_maintenance_mode_and_the_sidecars_port(declared_host):
+    port = declared_host.box.ports.one()
+    declared_host.declare("first", service("first", EVERYTHING), declared_host.task("t"), http=port)
+    declared_host.verdicts()
+    file = declared_host.declare("a", service("web", EVERYTHING), declared_host.task("t"), http=port)
+    declared_host.verdicts()
+    before = declared_host.catalog()
+    declared_host.api.put(f"/v1/agent/service/maintenance/{before['web']['ID']}", enable=True)
+    (declared_host.jobs / "first.hcl").unlink()
+    assert declared_host.verdicts()["web"] == KEPT
 
     write(file, file.read_text().replace('name     = "tcp"', 'name = "new"').replace('"b", ', ""))
-    assert site.verdicts()["web"] == CHANGED
-    assert site.catalog()["web"]["Tags"] == ["a", "a"]
-    assert {"new", "Service Maintenance Mode"} <= site.checks().keys() and "tcp" not in site.checks()
-    assert site.catalog()["web-sidecar-proxy"]["Port"] == before["web-sidecar-proxy"]["Port"]
+    assert declared_host.verdicts()["web"] == CHANGED
+    assert declared_host.catalog()["web"]["Tags"] == ["a", "a"]
+    assert {"new", "Service Maintenance Mode"} <= declared_host.checks().keys() and "tcp" not in declared_host.checks()
+    assert declared_host.catalog()["web-sidecar-proxy"]["Port"] == before["web-sidecar-proxy"]["Port"]
 
     write(file, file.read_text().replace('config { protocol = "tcp" }', ""))
-    assert site.verdicts()["web"] == CHANGED
-    assert "protocol" not in site.catalog()["web-sidecar-proxy"]["Proxy"]["Config"]
-    assert set(site.verdicts().values()) == {KEPT}
+    assert declared_host.verdicts()["web"] == CHANGED
+    assert "protocol" not in declared_host.catalog()["web-sidecar-proxy"]["Proxy"]["Config"]
+    assert set(declared_host.verdicts().values()) == {KEPT}
 
 
 @pytest.mark.full
-def test_tags_that_others_may_override_stay(site):
-    file = site.declare("a", site.task("t", service("web", 'tags = ["a"]', "enable_tag_override = true")))
-    site.verdicts()
-    site.box.host.consul.register(site.catalog()["web"]["ID"], "web", Tags=["leader"], EnableTagOverride=True)
-    assert site.verdicts() == {"web": KEPT}
+def test_tags_that_others_may_override_stay(declared_host):
+    file = declared_host.declare(
+        "a", declared_host.task("t", service("web", 'tags = ["a"]', "enable_tag_override = true"))
+    )
+    declared_host.verdicts()
+    declared_host.box.host.consul.register(
+        declared_host.catalog()["web"]["ID"], "web", Tags=["leader"], EnableTagOverride=True
+    )
+    assert declared_host.verdicts() == {"web": KEPT}
     write(file, file.read_text().replace("tags =", "meta { a = 1 }\ntags ="))
-    assert site.verdicts() == {"web": CHANGED}
-    assert site.catalog()["web"]["Tags"] == ["leader"]
+    assert declared_host.verdicts() == {"web": CHANGED}
+    assert declared_host.catalog()["web"]["Tags"] == ["leader"]
 
 
-def test_the_daemon_puts_back_what_is_deleted_or_edited(site):
-    site.declare("a", site.task("t", service("web", 'tags = ["a"]', script("probe", "true", interval="1h"))))
-    daemon = site.daemon()
-    site.wait_for_statuses(probe="passing")
-    entry, node = site.catalog()["web"]["ID"], site.box.host.name
+def test_the_daemon_puts_back_what_is_deleted_or_edited(declared_host):
+    declared_host.declare(
+        "a", declared_host.task("t", service("web", 'tags = ["a"]', script("probe", "true", interval="1h")))
+    )
+    daemon = declared_host.daemon()
+    declared_host.wait_for_statuses(probe="passing")
+    entry, node = declared_host.catalog()["web"]["ID"], declared_host.box.host.name
     in_catalog = {"Node": node, "Address": "127.0.0.1", "SkipNodeUpdate": True}
     for path, body in [
         (f"/v1/agent/service/deregister/{entry}", None),
         ("/v1/agent/service/register", {"ID": entry, "Name": "web", "Tags": ["edited"], "Port": 1}),
-        (f"/v1/agent/check/deregister/{site.checks()['probe']['CheckID']}", None),
+        (f"/v1/agent/check/deregister/{declared_host.checks()['probe']['CheckID']}", None),
         ("/v1/agent/check/register", {"Name": "foreign", "TTL": "1h", "ServiceID": entry}),
-        (f"/v1/agent/check/fail/{site.checks()['probe']['CheckID']}", None),
+        (f"/v1/agent/check/fail/{declared_host.checks()['probe']['CheckID']}", None),
         ("/v1/catalog/deregister", {"Node": node, "ServiceID": entry}),
         ("/v1/catalog/register", in_catalog | {"Service": {"ID": entry, "Service": "web", "Tags": ["edited"]}}),
     ]:
-        site.api.put(path, body)
+        declared_host.api.put(path, body)
         # Sooner than the agent's own sync would mend the catalog.
-        eventually(lambda: site.catalog().get("web", {}).get("Tags") == ["a"], f"undoing {path}", timeout=20)
-        site.wait_for_statuses(probe="passing")
-        eventually(lambda: [c["Status"] for c in site.api.get("/v1/health/checks/web")] == ["passing"], timeout=20)
+        eventually(lambda: declared_host.catalog().get("web", {}).get("Tags") == ["a"], f"undoing {path}", timeout=20)
+        declared_host.wait_for_statuses(probe="passing")
+        eventually(
+            lambda: [c["Status"] for c in declared_host.api.get("/v1/health/checks/web")] == ["passing"], timeout=20
+        )
     assert daemon.metric("registrations_total", outcome="registered") >= 5
 
 
-def test_the_daemon_follows_the_folder_and_the_tasks_and_a_broken_file_outlasts_its_restart(site):
-    daemon = site.daemon()
-    a = site.declare("a", site.task("one", service("a", script("a", site.exits_with("probe")))))
-    b = site.declare("b", site.task("two", service("b")))
-    site.wait_for_services("a", "b")
-    site.set("two", 1)
-    site.wait_for_services("a")
+def test_the_daemon_follows_the_folder_and_the_tasks_and_a_broken_file_outlasts_its_restart(declared_host):
+    daemon = declared_host.daemon()
+    a = declared_host.declare(
+        "a", declared_host.task("one", service("a", script("a", declared_host.exits_with("probe"))))
+    )
+    b = declared_host.declare("b", declared_host.task("two", service("b")))
+    declared_host.wait_for_services("a", "b")
+    declared_host.set("two", 1)
+    declared_host.wait_for_services("a")
 
     write(a, a.read_text()[:-10])
     eventually(lambda: f"{a}:" in daemon.health()[1], "the mistake to show")
     assert json.loads(daemon.health()[1])["status"] == "degraded" and daemon.metric("job_file_errors") == 1
     assert daemon.stop() == 0
 
-    daemon = site.daemon()
-    site.set("two", 0)
-    site.set("probe", 1)
-    site.wait_for_services("a", "b")
-    site.wait_for_statuses(a="warning")
+    daemon = declared_host.daemon()
+    declared_host.set("two", 0)
+    declared_host.set("probe", 1)
+    declared_host.wait_for_services("a", "b")
+    declared_host.wait_for_statuses(a="warning")
     b.unlink()
-    site.wait_for_services("a")
+    declared_host.wait_for_services("a")
     a.unlink()
-    site.wait_for_services()
+    declared_host.wait_for_services()
     eventually(lambda: json.loads(daemon.health()[1])["status"] == "ok")
 
 
-def test_a_new_token_and_a_restart_make_nothing_flap_and_the_agent_takes_the_new_token(site, listener):
-    old, new = (site.box.consul.create_token(RECONCILER_POLICY) for _ in range(2))
-    env = {"CONSUL_HTTP_TOKEN": None, "CONSUL_HTTP_TOKEN_FILE": write(site.folder / "token", old.secret)}
+def test_a_new_token_and_a_restart_make_nothing_flap_and_the_agent_takes_the_new_token(declared_host, listener):
+    old, new = (declared_host.box.consul.create_token(RECONCILER_POLICY) for _ in range(2))
+    env = {"CONSUL_HTTP_TOKEN": None, "CONSUL_HTTP_TOKEN_FILE": write(declared_host.folder / "token", old.secret)}
     tcp = 'check {\nname = "tcp"\ntype = "tcp"\ninterval = "1s"\ntimeout = "20s"\n}'
-    web = service("web", 'port = "http"', tcp, script("probe", site.exits_with("probe")))
-    site.declare("a", site.task("t", web), http=listener.getsockname()[1])
-    daemon = site.daemon(env=env)
+    web = service("web", 'port = "http"', tcp, script("probe", declared_host.exits_with("probe")))
+    declared_host.declare("a", declared_host.task("t", web), http=listener.getsockname()[1])
+    daemon = declared_host.daemon(env=env)
 
     def in_catalog():
-        return {c["Name"]: (c["Status"], c["ModifyIndex"]) for c in site.api.get("/v1/health/checks/web")}
+        return {c["Name"]: (c["Status"], c["ModifyIndex"]) for c in declared_host.api.get("/v1/health/checks/web")}
 
     eventually(lambda: [status for status, _ in in_catalog().values()] == ["passing", "passing"])
-    before = in_catalog(), site.catalog()
-    write(site.folder / "token", new.secret)
+    before = in_catalog(), declared_host.catalog()
+    write(declared_host.folder / "token", new.secret)
     eventually(lambda: daemon.metric("registrations_total", reason="service_changed", outcome="registered"))
-    site.box.consul.revoke(old)
+    declared_host.box.consul.revoke(old)
     assert daemon.stop() == 0
-    daemon = site.daemon(env=env)
+    daemon = declared_host.daemon(env=env)
     eventually(lambda: daemon.metric("script_checks_total") > 1)
-    assert (in_catalog(), site.catalog()) == before and not daemon.metric("registrations_total")
+    assert (in_catalog(), declared_host.catalog()) == before and not daemon.metric("registrations_total")
 
-    site.set("probe", 2)
+    declared_host.set("probe", 2)
     eventually(lambda: in_catalog()["probe"][0] == "critical", "the agent to reach the catalog with the new token")
-    assert old.secret not in daemon.log and new.secret.encode() not in (site.cli.state_dir / "state.db").read_bytes()
+    assert (
+        old.secret not in daemon.log
+        and new.secret.encode() not in (declared_host.cli.state_dir / "state.db").read_bytes()
+    )
 
 
-def test_the_daemon_does_not_undo_shutdown_until_a_sync_says_so(site):
-    site.declare("a", site.task("t", service("web")))
-    daemon = site.daemon()
-    assert site.cli("shutdown", "--force", "--no-nomad").code == 0
+def test_the_daemon_does_not_undo_shutdown_until_a_sync_says_so(declared_host):
+    declared_host.declare("a", declared_host.task("t", service("web")))
+    daemon = declared_host.daemon()
+    assert declared_host.cli("shutdown", "--force", "--no-nomad").code == 0
     eventually(lambda: daemon.metric("entries", verdict="hold", reason="host_stopping"))
-    consistently(lambda: not site.catalog(), seconds=0.5)
+    consistently(lambda: not declared_host.catalog(), seconds=0.5)
 
-    assert site.verdicts() == {"web": REGISTERED}
-    site.api.put(f"/v1/agent/service/deregister/{site.catalog()['web']['ID']}")
-    site.wait_for_services("web")
+    assert declared_host.verdicts() == {"web": REGISTERED}
+    declared_host.api.put(f"/v1/agent/service/deregister/{declared_host.catalog()['web']['ID']}")
+    declared_host.wait_for_services("web")
 
 
-def test_a_dry_run_registers_nothing_and_runs_no_script(site):
-    ran = site.folder / "ran"
-    site.declare("a", site.task("t", service("a", script("probe", f"touch {ran}"))))
-    site.verdicts()
-    site.declare("b", site.task("t", service("b")))
-    daemon = site.daemon("--dry-run")
+def test_a_dry_run_registers_nothing_and_runs_no_script(declared_host):
+    ran = declared_host.folder / "ran"
+    declared_host.declare("a", declared_host.task("t", service("a", script("probe", f"touch {ran}"))))
+    declared_host.verdicts()
+    declared_host.declare("b", declared_host.task("t", service("b")))
+    daemon = declared_host.daemon("--dry-run")
     assert daemon.metric("entries", verdict="register") == 1
-    consistently(lambda: site.catalog().keys() == {"a"} and not ran.exists(), seconds=1)
+    consistently(lambda: declared_host.catalog().keys() == {"a"} and not ran.exists(), seconds=1)
 
 
-def test_sidecars_that_are_registered_together_get_different_ports(site):
+def test_sidecars_that_are_registered_together_get_different_ports(declared_host):
     connect = 'port = "http"\nconnect {\nsidecar_service {}\n}'
-    site.declare("a", *(service(f"s{n}", connect) for n in range(8)), site.task("t"), http=site.box.ports.one())
-    site.verdicts()
-    assert len({entry["Port"] for entry in site.catalog().values() if entry.get("Kind")}) == 8
+    declared_host.declare(
+        "a", *(service(f"s{n}", connect) for n in range(8)), declared_host.task("t"), http=declared_host.box.ports.one()
+    )
+    declared_host.verdicts()
+    assert len({entry["Port"] for entry in declared_host.catalog().values() if entry.get("Kind")}) == 8

@@ -7,11 +7,11 @@ from uuid import uuid4
 
 import pytest
 
-from reconciler.sandbox.cluster import Host
-from reconciler.sandbox.jobs import web_job
 from tests.doctor.diagnosis import diagnose, diagnose_under
 from tests.support.needs import needs
 from tests.support.policies import policy
+from tests.support.sandbox.cluster import Host
+from tests.support.sandbox.jobs import web_job
 from tests.support.wait import eventually
 
 

@@ -7,9 +7,9 @@ from datetime import UTC, datetime, timedelta
 import pytest
 import trustme
 
-from reconciler.sandbox.api import Tls
 from tests.doctor.diagnosis import diagnose
 from tests.support.certificates import NAMES, make_tls
+from tests.support.sandbox.api import Tls
 from tests.support.wait import eventually
 
 

@@ -2,11 +2,11 @@
 
 import pytest
 
-from reconciler.sandbox.jobs import group, job, task, web_job
 from tests.doctor.diagnosis import diagnose, diagnose_under, unique
 from tests.support.needs import needs
 from tests.support.policies import policy
 from tests.support.proxy import Proxy
+from tests.support.sandbox.jobs import group, job, task, web_job
 from tests.support.wait import eventually
 
 READ_ALL = policy("consul-plan")

@@ -7,11 +7,11 @@ import pytest
 
 from reconciler.entries.explain import RULES
 from reconciler.model.finding import Reason
-from reconciler.sandbox.jobs import web_job
 from tests.doctor.diagnosis import unique
 from tests.support.ghosts import make_nomad_ghost
 from tests.support.observer import Observer
 from tests.support.policies import policy
+from tests.support.sandbox.jobs import web_job
 
 PAUSE = "/v1/kv/consul-reconciler/paused"
 

@@ -5,7 +5,7 @@ import signal
 from pathlib import Path
 
 from reconciler.host.process_table import read_process_table
-from reconciler.sandbox.jobs import web_job
+from tests.support.sandbox.jobs import web_job
 from tests.support.wait import eventually
 
 

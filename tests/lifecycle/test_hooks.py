@@ -11,10 +11,10 @@ from uuid import uuid4
 
 import pytest
 
-from reconciler.sandbox.jobs import web_job
 from tests.support.needs import needs
 from tests.support.observer import Observer
 from tests.support.proxy import Proxy, hang_up, respond
+from tests.support.sandbox.jobs import web_job
 from tests.support.wait import eventually
 
 SLACK = 10  # For the interpreter to start on a busy machine.

@@ -4,9 +4,9 @@ import time
 
 import pytest
 
-from reconciler.sandbox.jobs import web_job
 from tests.support.certificates import make_tls
 from tests.support.observer import Observer
+from tests.support.sandbox.jobs import web_job
 from tests.support.systemd import DAEMON, needs_systemd
 from tests.support.systemd_agents import booted_up_to_nomad, install, start_agents
 from tests.support.wait import eventually

@@ -6,7 +6,7 @@ from contextlib import closing
 import pytest
 
 from reconciler.sandbox.consul import RECONCILER_POLICY
-from reconciler.sandbox.jobs import web_job
+from tests.support.sandbox.jobs import web_job
 from tests.support.systemd import CONFIG, DAEMON, DRAIN, HOOKS, PROGRAM, needs_systemd
 from tests.support.systemd_agents import booted_up_to_nomad, install, start_agents, write_secret
 from tests.support.wait import eventually

@@ -7,11 +7,13 @@ from pathlib import Path
 
 import pytest
 
-from reconciler.sandbox import cgroups, processes
-from reconciler.sandbox.jobs import SHAPES, shaped_job
+from reconciler.sandbox import processes
+from tests.support.cli import ROOT
 from tests.support.needs import needs_containers
 from tests.support.observer import Observer
 from tests.support.proxy import Proxy
+from tests.support.sandbox import cgroups
+from tests.support.sandbox.jobs import SHAPES, shaped_job
 from tests.support.unprivileged import BOOT_ID
 from tests.support.wait import eventually
 
@@ -84,11 +86,13 @@ def test_a_client_that_is_cut_off_goes_down_and_comes_back(new_sandbox):
 def test_no_machine_outlives_a_killed_owner():
     needs_containers()
     script = (
-        "from reconciler.sandbox.cluster import *; box = Sandbox(Layout(containers=True)); box.host.boot();"
+        "from tests.support.sandbox.cluster import *; box = Sandbox(Layout(containers=True)); box.host.boot();"
         "box.host.machine.run('docker', 'run', '--detach', 'pause:sandbox');"
         "print(box.folder, *box.host.machine.pids(), flush=True); input()"
     )
-    with subprocess.Popen([sys.executable, "-c", script], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as owner:
+    with subprocess.Popen(
+        [sys.executable, "-c", script], cwd=ROOT, stdin=subprocess.PIPE, stdout=subprocess.PIPE
+    ) as owner:
         folder, *pids = owner.stdout.readline().decode().split()
         assert leftovers(Path(folder))
         owner.kill()

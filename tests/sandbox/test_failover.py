@@ -1,4 +1,4 @@
-from reconciler.sandbox.jobs import web_job
+from tests.support.sandbox.jobs import web_job
 
 
 def test_three_servers_of_each_kind_go_on_without_their_leader(new_sandbox):

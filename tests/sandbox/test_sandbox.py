@@ -9,13 +9,15 @@ from pathlib import Path
 import pytest
 
 from reconciler.sandbox import binaries, processes
-from reconciler.sandbox.api import Api, ApiError
-from reconciler.sandbox.jobs import web_job
+from reconciler.sandbox.api import ApiError
 from reconciler.sandbox.ports import Ports
 from reconciler.sandbox.wait import SandboxError
 from tests.support.certificates import make_tls
+from tests.support.cli import ROOT
 from tests.support.observer import Observer
 from tests.support.proxy import Proxy, cut, rewrite
+from tests.support.sandbox.api import Api
+from tests.support.sandbox.jobs import web_job
 from tests.support.wait import eventually
 
 
@@ -39,10 +41,12 @@ def test_a_task_survives_its_agent_but_not_a_later_power_cut(new_sandbox, nomad_
 
 def test_nothing_outlives_a_killed_owner():
     script = (
-        "from reconciler.sandbox.cluster import *; box = Sandbox(Layout(nomad=False)).start();"
+        "from tests.support.sandbox.cluster import *; box = Sandbox(Layout(nomad=False)).start();"
         "print(box.folder, flush=True); input()"
     )
-    with subprocess.Popen([sys.executable, "-c", script], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as owner:
+    with subprocess.Popen(
+        [sys.executable, "-c", script], cwd=ROOT, stdin=subprocess.PIPE, stdout=subprocess.PIPE
+    ) as owner:
         folder = Path(owner.stdout.readline().decode().strip())
         assert processes.marked(folder)
         owner.kill()

@@ -2,7 +2,7 @@
 
 import trustme
 
-from reconciler.sandbox.api import Tls
+from tests.support.sandbox.api import Tls
 
 NAMES = ("127.0.0.1", "localhost", "server.global.nomad", "client.global.nomad", "server.dc1.consul")
 

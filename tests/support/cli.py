@@ -16,10 +16,10 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from reconciler.cli.main import cli as commands
 from reconciler.sandbox import processes
-from reconciler.sandbox.api import Api
-from reconciler.sandbox.machine import PATH
 from tests.support import unprivileged
 from tests.support.needs import unavailable
+from tests.support.sandbox.api import Api
+from tests.support.sandbox.machine import PATH
 from tests.support.unprivileged import BOOT_ID
 from tests.support.wait import eventually
 

@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 
-from reconciler.sandbox import machine
+from tests.support.sandbox import machine
 
 
 def needs(*requirements):

@@ -10,7 +10,7 @@ from reconciler.sandbox.processes import clean_environment
 
 class Observer:
     def __init__(self, agent):
-        tls = agent.site.tls
+        tls = agent.shared.tls
         # The library lets CONSUL_* variables override its arguments.
         with mock.patch.dict("os.environ", clean_environment(), clear=True), warnings.catch_warnings():
             warnings.simplefilter("ignore", DeprecationWarning)

@@ -19,7 +19,7 @@ from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
-from reconciler.sandbox import namespaces
+from tests.support.sandbox import namespaces
 
 _HOP_BY_HOP = {"connection", "content-length", "transfer-encoding", "accept-encoding", "host"}
 
@@ -94,9 +94,9 @@ class Proxy(ThreadingHTTPServer):
     request_queue_size = 256
 
     def __init__(self, agent, *, record=True):
-        super().__init__((agent.site.address, 0), _Handler)
+        super().__init__((agent.shared.address, 0), _Handler)
         self.agent = agent
-        self.url = f"http://{agent.site.address}:{self.server_address[1]}"
+        self.url = f"http://{agent.shared.address}:{self.server_address[1]}"
         self.rules = []
         # A rule that sees whatever reaches the agent, whichever other rule acts.
         self.witness = lambda request, forward: forward()

@@ -5,8 +5,9 @@ import pytest
 from reconciler.model.allocation import Allocation, NomadNode
 from reconciler.model.jobs.desired import desired_services
 from reconciler.model.payload import decoder
-from reconciler.sandbox.jobs import group, job, service, task
+from reconciler.sandbox.jobs import service
 from tests.support.observer import Observer
+from tests.support.sandbox.jobs import group, job, task
 from tests.support.wait import eventually
 
 SLEEP = ["/bin/sleep", "600"]

@@ -6,10 +6,10 @@ from uuid import uuid4
 
 import pytest
 
-from reconciler.sandbox.jobs import web_job
 from tests.support.certificates import make_tls
 from tests.support.observer import Observer
 from tests.support.proxy import Proxy, cut, delay, garble, hang_up, respond, rewrite
+from tests.support.sandbox.jobs import web_job
 
 AGENT, NODE = 'agent_prefix "" { policy = "read" }\n', 'node_prefix "" { policy = "read" }\n'
 
@@ -23,32 +23,32 @@ def refused(result, *words, code=1):
 
 
 @pytest.mark.parametrize("variable", ["CONSUL_HTTP_ADDR", "NOMAD_ADDR"])
-def test_an_unreachable_agent_gives_one_line(yard, sweep, variable):
-    stale = yard.stale()
-    result = sweep("sync", env={variable: f"http://127.0.0.1:{yard.box.ports.one()}"})
+def test_an_unreachable_agent_gives_one_line(bare_host, sweep, variable):
+    stale = bare_host.stale()
+    result = sweep("sync", env={variable: f"http://127.0.0.1:{bare_host.box.ports.one()}"})
     assert len(refused(result, "connection refused", variable)) == len(result.stderr.splitlines()) == 1
-    assert stale in yard.observer.everywhere()
+    assert stale in bare_host.observer.everywhere()
 
 
 @pytest.mark.parametrize("variable", ["CONSUL_HTTP_TOKEN", "NOMAD_TOKEN"])
-def test_a_refused_token_gives_one_line(yard, sweep, variable):
-    stale = yard.stale()
+def test_a_refused_token_gives_one_line(bare_host, sweep, variable):
+    stale = bare_host.stale()
     assert len(refused(sweep("sync", env={variable: str(uuid4())}), "revoked or expired", variable)) == 1
-    assert stale in yard.observer.everywhere()
+    assert stale in bare_host.observer.everywhere()
 
 
 @pytest.mark.parametrize(
     ("rules", "missing"),
     [(AGENT + NODE, 'service_prefix ""'), (AGENT + 'service_prefix "" { policy = "read" }', "node")],
 )
-def test_a_consul_token_that_silently_sees_nothing_is_a_fault(yard, sweep, rules, missing):
-    yard.ghost()
-    result = sweep("sync", env={"CONSUL_HTTP_TOKEN": yard.box.consul.create_token(rules).secret})
+def test_a_consul_token_that_silently_sees_nothing_is_a_fault(bare_host, sweep, rules, missing):
+    bare_host.ghost()
+    result = sweep("sync", env={"CONSUL_HTTP_TOKEN": bare_host.box.consul.create_token(rules).secret})
     refused(result, "cannot see", f"add to its policy: {missing}")
 
 
-def test_a_nomad_token_that_silently_sees_nothing_is_a_fault(yard, sweep):
-    token = yard.box.nomad.create_token('node { policy = "read" }')
+def test_a_nomad_token_that_silently_sees_nothing_is_a_fault(bare_host, sweep):
+    token = bare_host.box.nomad.create_token('node { policy = "read" }')
     refused(sweep("sync", env={"NOMAD_TOKEN": token.secret}), "read-job")
 
 
@@ -77,8 +77,8 @@ def test_doctor_does_not_take_nomad_for_consul(sweep):
     assert (check["status"], "is Consul's HTTP API" in check["fix"]) == ("fault", True)
 
 
-def test_a_namespace_that_the_token_cannot_read_is_held(yard, new_cli):
-    box = yard.box
+def test_a_namespace_that_the_token_cannot_read_is_held(bare_host, new_cli):
+    box = bare_host.box
     box.nomad.api.put("/v1/namespace/secret", {"Name": "secret"})
     hidden, visible = box.entries(*box.run_job(web_job(Namespace="secret"))), box.entries(*box.run_job(web_job()))
     token = box.nomad.create_token('node { policy = "read" }\nnamespace "default" { capabilities = ["read-job"] }')
@@ -108,26 +108,26 @@ BAD_NOMADS = {
 
 
 @pytest.mark.parametrize("rule", BAD_NOMADS.values(), ids=BAD_NOMADS)
-def test_nothing_is_removed_on_an_answer_that_is_not_nomads_own(yard, sweep, rule):
+def test_nothing_is_removed_on_an_answer_that_is_not_nomads_own(bare_host, sweep, rule):
     # With own_all_nodes a ghost goes on any word that its allocation is finished or not found.
-    ghost = yard.ghost()
-    with Proxy(yard.box.nomad.server) as proxy:
+    ghost = bare_host.ghost()
+    with Proxy(bare_host.box.nomad.server) as proxy:
         proxy.on("^GET /v1/allocation/", _only_for_real_allocations(rule))
         env = {"NOMAD_ADDR": proxy.url, "CONSUL_RECONCILER_OWN_ALL_NODES": "true"}
         result = sweep("sync", "--json", "--deadline", "12s", env=env)
     refused(result, "Nomad")
     assert result.verdicts([ghost]) == {("hold", "nomad_unavailable")}
-    assert ghost in yard.observer.catalog()
+    assert ghost in bare_host.observer.catalog()
 
 
-def test_the_next_nomad_address_is_tried_when_one_is_down_or_has_no_servers(yard, sweep, tmp_path):
-    yard.stale()
-    with Proxy(yard.box.nomad.server) as proxy:
+def test_the_next_nomad_address_is_tried_when_one_is_down_or_has_no_servers(bare_host, sweep, tmp_path):
+    bare_host.stale()
+    with Proxy(bare_host.box.nomad.server) as proxy:
         proxy.on("", respond(500, "No cluster leader"))
-        addresses = [f"http://127.0.0.1:{yard.box.ports.one()}", proxy.url, yard.box.nomad.server.url]
+        addresses = [f"http://127.0.0.1:{bare_host.box.ports.one()}", proxy.url, bare_host.box.nomad.server.url]
         (tmp_path / "c.toml").write_text(f"[nomad]\naddresses = {addresses}\n")
         assert sweep("sync", "--config", tmp_path / "c.toml", env={"NOMAD_ADDR": None}).code == 0
-    assert not yard.observer.anywhere()
+    assert not bare_host.observer.anywhere()
     assert 1 <= proxy.count() <= 2  # Only the first two requests, which leave together.
 
 
@@ -166,9 +166,9 @@ def test_sync_works_over_a_unix_socket_and_without_acls(new_sandbox, new_cli):
     assert result.verdicts(live) == {("keep", "allocation_live")}
 
 
-def test_checks_that_cannot_be_read_are_reported_and_not_taken_for_passing(yard, sweep):
-    stale = yard.stale()
-    with Proxy(yard.host.consul) as proxy:
+def test_checks_that_cannot_be_read_are_reported_and_not_taken_for_passing(bare_host, sweep):
+    stale = bare_host.stale()
+    with Proxy(bare_host.host.consul) as proxy:
         proxy.on("^GET /v1/health/node/", respond(500, "No cluster leader"))
         planned, explained = (
             sweep(*args, env={"CONSUL_HTTP_ADDR": proxy.url}) for args in (["plan"], ["explain", stale])
@@ -178,8 +178,8 @@ def test_checks_that_cannot_be_read_are_reported_and_not_taken_for_passing(yard,
     assert "its checks could not be read" in explained.stdout and "no check is critical" not in explained.stdout
 
 
-def test_rights_that_cannot_be_checked_are_a_warning(yard, sweep):
-    with Proxy(yard.host.consul) as proxy:
+def test_rights_that_cannot_be_checked_are_a_warning(bare_host, sweep):
+    with Proxy(bare_host.host.consul) as proxy:
         proxy.on("^POST /v1/internal/acl/authorize", respond(403, "Access is restricted"))
         [warning] = sweep("plan", "--json", env={"CONSUL_HTTP_ADDR": proxy.url}).json["warnings"]
     assert "could not check that the Consul token sees every service" in warning

@@ -2,8 +2,9 @@
 
 import pytest
 
-from reconciler.sandbox.jobs import group, job, service, task, web_job
+from reconciler.sandbox.jobs import service
 from tests.support.observer import Observer
+from tests.support.sandbox.jobs import group, job, task, web_job
 from tests.support.wait import eventually
 
 

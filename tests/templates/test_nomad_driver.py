@@ -5,10 +5,11 @@ from uuid import uuid4
 
 import pytest
 
-from reconciler.sandbox.jobs import group, job, service, task
+from reconciler.sandbox.jobs import service
 from tests.support.needs import needs
 from tests.support.policies import each_rule, policy, without
 from tests.support.proxy import Proxy, respond, rewrite
+from tests.support.sandbox.jobs import group, job, task
 from tests.support.wait import consistently, eventually
 from tests.templates.declaring import HostTask, becomes, declare, hup, replace, reports, template, text_of, tokens
 from tests.templates.traffic import Traffic, get

@@ -13,8 +13,8 @@ from reconciler.declared.host_node import host_node
 from reconciler.declared.parse.translate import translate
 from reconciler.model.errors import ConfigError
 from reconciler.model.jobs.declared_task import NomadConfig, Wait
+from tests.declared.declared_host import write
 from tests.declared.samples import API_JSON, DATA, HCL, HCL_JSON
-from tests.declared.site import write
 
 ROOT = Path(__file__).parents[3]
 

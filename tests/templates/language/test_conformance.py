@@ -5,8 +5,9 @@ from urllib.parse import quote
 
 import pytest
 
-from reconciler.sandbox.jobs import group, job, service, task
+from reconciler.sandbox.jobs import service
 from tests.support.cli import Cli
+from tests.support.sandbox.jobs import group, job, task
 from tests.support.wait import eventually
 from tests.templates.declaring import declare, template
 from tests.templates.language.table import CATALOG, KEYS, TABLE, VARIABLES

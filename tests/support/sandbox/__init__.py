@@ -1,0 +1,1 @@
+"""Extends the demo's sandbox with more layouts, hosts with containers, and faults. Start at `cluster.Layout`."""

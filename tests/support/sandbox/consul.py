@@ -1,0 +1,88 @@
+"""Adds several servers, TLS, Unix sockets, ghosts and snapshots to the Consul datacenter."""
+
+from reconciler.sandbox import consul
+from reconciler.sandbox.agent import Json, merged
+from reconciler.sandbox.wait import until
+from tests.support.sandbox.agent import AgentProcess, SharedResources
+from tests.support.sandbox.machine import Machine
+from tests.support.sandbox.servers import Servers
+
+
+class ConsulProcess(AgentProcess, consul.ConsulProcess):
+    @property
+    def _http_key(self) -> str:
+        return "https" if self.shared.tls else "http"
+
+    @property
+    def url(self) -> str:
+        return str(self.config.get("addresses", {}).get("http") or super().url)
+
+    def services(self) -> Json:
+        """What this agent holds, by service ID."""
+        return dict(self.api.get("/v1/agent/services"))
+
+    def register(self, service_id: str, name: str, *, token: str | None = None, **fields: object) -> None:
+        """Register a service with the agent, and wait until the catalog has it."""
+        api = self.api.using(token) if token else self.api
+        api.put("/v1/agent/service/register", {"ID": service_id, "Name": name, **fields})
+        self.until(
+            lambda: service_id in self.api.get(f"/v1/catalog/node/{self.name}")["Services"], f"to sync {service_id}"
+        )
+
+
+class ConsulCluster(Servers, consul.ConsulCluster):
+    def __init__(self, shared: SharedResources, *, acls: bool, unix_socket: bool, config: Json | None) -> None:
+        super().__init__(shared)
+        self._unix_socket = unix_socket
+        self._config = config
+        if not acls:
+            self.management_token = None
+
+    def _raft_address(self, server: ConsulProcess) -> str:
+        return f"{server.address}:{server.config['ports']['server']}"
+
+    def add_servers(self, names: list[str]) -> None:
+        if len(names) == 1:
+            self.add_server(names[0])
+            return
+        # A server that is down stays a peer, so that the majority is always the same.
+        role = {"server": True, "bootstrap_expect": len(names), "autopilot": {"cleanup_dead_servers": False}}
+        self.servers = [self._add(name, role) for name in names]
+        for server in self.servers:
+            server.config |= self._join_config()
+
+    def add_agent(self, name: str, config: Json | None = None, machine: Machine | None = None) -> ConsulProcess:
+        """Configure a client agent without starting it."""
+        return self._add(name, self._join_config(), config, machine)
+
+    def _add(self, name: str, role: Json, config: Json | None = None, machine: Machine | None = None) -> ConsulProcess:
+        folder = self._folder(name)
+        base = self._base_config(name, machine.address if machine else self.shared.address) | role
+        if machine:
+            base["client_addr"] = "0.0.0.0"
+        if self.management_token:
+            base |= self._acl_config(role)
+        if tls := self.shared.tls:
+            base["ports"] |= {"https": base["ports"]["http"], "http": -1}
+            base |= {"ca_file": str(tls.ca_file), "cert_file": str(tls.cert_file), "key_file": str(tls.key_file)}
+            base["verify_incoming_https"] = tls.mutual
+        elif self._unix_socket:
+            base["addresses"] = {"http": f"unix://{folder}/http.sock"}
+        config = merged(base, self._config, config)
+        agent = ConsulProcess(self.shared, self.binary, folder, config, self.management_token, machine)
+        self.agents.append(agent)
+        return agent
+
+    def make_ghost(self, agent: ConsulProcess, service_id: str, name: str, **fields: object) -> None:
+        """Make an entry that only the catalog has. The agent deregisters it with a token that no longer exists."""
+        token = self.create_token('service_prefix "" { policy = "write" }')
+        agent.register(service_id, name, token=token.secret, **fields)
+        self.revoke(token)
+        agent.api.put(f"/v1/agent/service/deregister/{service_id}")
+        until(lambda: service_id not in agent.services(), f"the agent to drop {service_id}")
+
+    def snapshot(self) -> bytes:
+        return self.api.request("GET", "/v1/snapshot")
+
+    def restore(self, snapshot: bytes) -> None:
+        self.api.request("PUT", "/v1/snapshot", snapshot)
