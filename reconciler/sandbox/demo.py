@@ -78,6 +78,9 @@ class _Demo:
         self._note("Its Consul agent, its Nomad client and both web servers are dead.")
         nomad.wait_for(_JOB, "lost", _COUNT)
         self._note("Nomad has marked the allocations lost.")
+        # A returning client may restart an old task before it learns that the allocation must stop. It would then
+        # deregister that service itself, and leave nothing stale. Without the variable, no task can start.
+        nomad.api.delete(f"/v1/var/{_VARIABLE}")
         sandbox.host.start()
         nomad.wait_for(_JOB, "complete", _COUNT)
         new = self._run_job()
