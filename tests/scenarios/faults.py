@@ -2,7 +2,8 @@
 
 from uuid import uuid4
 
-from reconciler.sandbox.jobs import group, job, service, task
+from reconciler.sandbox.jobs import service
+from tests.support.sandbox.jobs import group, job, task
 from tests.support.wait import eventually
 
 SLEEP = ["/bin/sleep", "3600"]

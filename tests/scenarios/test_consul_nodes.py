@@ -2,10 +2,10 @@
 
 import pytest
 
-from reconciler.sandbox.jobs import web_job
-from tests.fleet.fleet import CLUSTER, HEARTBEAT, entry_id, fleet_env, wait_dead
 from tests.scenarios.faults import disarm_nomad, wait_status
 from tests.scenarios.watching import LIVE, UNCONFIRMED, removals
+from tests.support.cluster_scope import CLUSTER, HEARTBEAT, entry_id, fleet_env, wait_dead
+from tests.support.sandbox.jobs import web_job
 from tests.support.wait import eventually
 
 

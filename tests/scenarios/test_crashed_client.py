@@ -1,10 +1,10 @@
 """The Nomad client crashes and stays down. Its tasks run on, and die later."""
 
-from reconciler.sandbox.jobs import web_job
-from tests.fleet.fleet import HEARTBEAT, more_passes
 from tests.scenarios import docker_host
 from tests.scenarios.faults import wait_status
 from tests.scenarios.watching import LIVE, SERVING, Watcher, removals
+from tests.support.cluster_scope import HEARTBEAT, more_passes
+from tests.support.sandbox.jobs import web_job
 from tests.support.wait import eventually
 
 

@@ -3,8 +3,8 @@
 import pytest
 
 from reconciler.sandbox.agent import merged
-from tests.fleet.fleet import CLUSTER, HEARTBEAT, fleet_env, wait_dead
 from tests.scenarios.watching import PATIENCE, removals
+from tests.support.cluster_scope import CLUSTER, HEARTBEAT, fleet_env, wait_dead
 from tests.support.wait import eventually
 
 pytestmark = pytest.mark.full

@@ -7,11 +7,11 @@ from dataclasses import replace
 
 import pytest
 
-from reconciler.sandbox import namespaces
 from reconciler.sandbox.api import ApiError
 from tests.scenarios.faults import portless_job
 from tests.scenarios.watching import LIVE, SERVING, Watcher, in_scope, removals
 from tests.support.needs import needs
+from tests.support.sandbox import namespaces
 from tests.support.wait import eventually
 
 GROUP = 54321

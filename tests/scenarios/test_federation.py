@@ -8,9 +8,9 @@ from types import SimpleNamespace
 
 import pytest
 
-from tests.fleet.fleet import CLUSTER, QUICK, config, finished_allocation, fleet_env, more_passes
 from tests.scenarios.faults import portless_job
 from tests.scenarios.watching import LIVE, Watcher, removals
+from tests.support.cluster_scope import CLUSTER, QUICK, config, finished_allocation, fleet_env, more_passes
 from tests.support.proxy import Proxy
 from tests.support.wait import eventually
 
@@ -26,7 +26,7 @@ class EitherServer:
 
     def __init__(self, servers):
         self._servers, self._random = servers, random.Random(0)
-        self.site = servers[0].site
+        self.shared = servers[0].shared
 
     @property
     def api(self):

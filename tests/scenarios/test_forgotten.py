@@ -3,12 +3,13 @@
 import pytest
 import trustme
 
-from reconciler.sandbox.api import Tls
-from reconciler.sandbox.jobs import group, job, service, task, web_job
-from tests.fleet.fleet import CLUSTER, entry_id, fleet_env, health, more_passes
+from reconciler.sandbox.jobs import service
 from tests.scenarios.faults import SLEEP, disarm_nomad, portless_job, snapshot_that_stops_no_task
 from tests.scenarios.watching import LIVE, SERVING, Watcher, in_scope
 from tests.support.certificates import NAMES
+from tests.support.cluster_scope import CLUSTER, entry_id, fleet_env, health, more_passes
+from tests.support.sandbox.api import Tls
+from tests.support.sandbox.jobs import group, job, task, web_job
 from tests.support.wait import eventually
 
 

@@ -2,10 +2,10 @@
 
 import pytest
 
-from reconciler.sandbox.jobs import SHAPES
 from tests.scenarios.docker_host import HEARTBEAT, DockerHost
 from tests.scenarios.faults import disarm_nomad
 from tests.scenarios.watching import LIVE, SERVING, removals
+from tests.support.sandbox.jobs import SHAPES
 
 pytestmark = [pytest.mark.full, pytest.mark.timeout(600)]
 

@@ -2,10 +2,10 @@
 
 import pytest
 
-from reconciler.sandbox.jobs import SHAPES
 from tests.scenarios.docker_host import SLOW_STOPS, DockerHost, slow_to_stop
 from tests.scenarios.faults import disarm_nomad, snapshot_that_stops_no_task
 from tests.scenarios.watching import LIVE, SERVING
+from tests.support.sandbox.jobs import SHAPES
 from tests.support.wait import eventually
 
 pytestmark = [pytest.mark.full, pytest.mark.timeout(600)]

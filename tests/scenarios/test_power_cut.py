@@ -5,12 +5,12 @@ import sys
 
 import pytest
 
-from reconciler.sandbox.jobs import SHAPES, shaped_job
-from tests.fleet.fleet import health
 from tests.scenarios.docker_host import HEARTBEAT, DockerHost
 from tests.scenarios.watching import LIVE, PATIENCE, removals
 from tests.support.cli import ROOT
+from tests.support.cluster_scope import health
 from tests.support.needs import needs_containers
+from tests.support.sandbox.jobs import SHAPES, shaped_job
 from tests.support.wait import eventually
 
 pytestmark = [pytest.mark.full, pytest.mark.timeout(600)]

@@ -1,4 +1,4 @@
-from reconciler.sandbox.jobs import web_job
+from tests.support.sandbox.jobs import web_job
 
 
 def test_entries_that_come_back_in_a_clients_first_minute_go_each_time(new_sandbox, new_cli):

@@ -4,7 +4,7 @@ import json
 import time
 from collections import defaultdict
 
-from tests.fleet.fleet import CLUSTER, QUICK, config, fleet_env, more_passes
+from tests.support.cluster_scope import CLUSTER, QUICK, config, fleet_env, more_passes
 from tests.support.wait import eventually
 
 GRACE = 2

@@ -185,7 +185,7 @@ def test_rights_that_cannot_be_checked_are_a_warning(bare_host, sweep):
     assert "could not check that the Consul token sees every service" in warning
 
 
-def test_a_token_that_cannot_see_the_last_of_many_included_services_is_a_fault(yard, sweep, tmp_path):
+def test_a_token_that_cannot_see_the_last_of_many_included_services_is_a_fault(bare_host, sweep, tmp_path):
     (tmp_path / "c.toml").write_text(f"include.services = {[*(f'web{n}' for n in range(70)), 'hidden']}")
-    token = yard.box.consul.create_token(AGENT + NODE + 'service_prefix "web" { policy = "write" }')
+    token = bare_host.box.consul.create_token(AGENT + NODE + 'service_prefix "web" { policy = "write" }')
     refused(sweep("sync", "--config", tmp_path / "c.toml", env={"CONSUL_HTTP_TOKEN": token.secret}), "cannot see every")
