@@ -45,6 +45,7 @@ class Allocation(FastPayload, kw_only=True):
     namespace: str = "default"
     node_id: str = ""
     job_id: str = ""
+    job_type: str = ""  # In a stub only.
     task_group: str = ""
     desired_status: str
     client_status: str
@@ -71,6 +72,12 @@ class Allocation(FastPayload, kw_only=True):
     @property
     def ended(self) -> bool:
         return self.client_status in ENDED
+
+    @property
+    def dropped_by_its_client(self) -> bool:
+        """A service never completes by itself. After a node purge, its client may start it again."""
+        lasting = (self.job.type if self.job else self.job_type) in {"service", "system"}
+        return lasting and (self.client_status, self.desired_status) == ("complete", "run")
 
 
 class NomadNode(Payload):
@@ -114,7 +121,7 @@ def state_of(read: Read[Allocation], nodes: Mapping[str, NomadNode]) -> Allocati
     allocation = read.value
     # `failed` comes with the first failed task, while others may still run.
     if allocation.ended and all(task.state == "dead" for task in allocation.task_states.values()):
-        return AllocationState.FINISHED
+        return AllocationState.LOST if allocation.dropped_by_its_client else AllocationState.FINISHED
     if allocation.client_status == "lost":
         return AllocationState.LOST
     node = nodes.get(allocation.node_id)

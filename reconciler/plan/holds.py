@@ -52,7 +52,7 @@ def nomad_says(allocation: str, evidence: Evidence) -> str:
     if not isinstance(read, Found):
         return "Nomad does not know the allocation" if state is AllocationState.NOT_FOUND else ""
     if state is AllocationState.LOST:
-        return "allocation lost"
+        return "allocation complete, though not told to stop" if read.value.dropped_by_its_client else "allocation lost"
     return f"allocation {read.value.client_status}{_since(read.value) if state is AllocationState.FINISHED else ''}"
 
 

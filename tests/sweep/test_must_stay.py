@@ -167,3 +167,21 @@ def test_a_critical_check_and_a_pending_allocation_keep_their_entries(cluster, c
     finally:
         cluster.nomad.stop_job(early)
         eventually(lambda: not cluster.entries(*cluster.nomad.allocations(early)), "its service to go")
+
+
+@pytest.mark.parametrize("scope", ["node", "cluster"])
+def test_a_service_that_is_complete_though_not_told_to_stop_is_held_while_it_runs(cluster, cli, run_job, scope):
+    """After its node is purged, a client may end an allocation and start it again. A proxy gives that second's view."""
+    [allocation] = run_job(web_job())
+    entries = cluster.entries(allocation)
+
+    def ended(answer):
+        if isinstance(answer, list):
+            return [ended(each) for each in answer]
+        dead = {"ClientStatus": "complete", "TaskStates": {"server": {"State": "dead"}}}
+        return answer | dead if answer["ID"] == allocation["ID"] else answer
+
+    with Proxy(cluster.nomad.server) as proxy:
+        proxy.on("^GET /v1/(node/[^/]+/)?allocation", rewrite(ended))
+        result = cli(*SYNC, "--scope", scope, env={"NOMAD_ADDR": proxy.url})
+    assert result.verdicts(entries) == {("hold", "still_serving" if scope == "node" else "unconfirmed")}
