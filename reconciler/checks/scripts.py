@@ -8,10 +8,10 @@ import time
 from collections.abc import Callable, Iterable, Mapping
 from typing import NamedTuple
 
-from reconciler.checks.task_set import TaskSet
+from reconciler.checks.asyncio_tasks import TaskSet
 from reconciler.clients.consul import Consul
 from reconciler.clients.consul_agent import AgentCheck, update_check
-from reconciler.config.secrets import redact
+from reconciler.config.redaction import redact
 from reconciler.drivers.factory import driver_for
 from reconciler.host.child_processes import OUTPUT_LIMIT, Exit
 from reconciler.model.duration import NANOSECONDS

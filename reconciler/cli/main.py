@@ -9,7 +9,7 @@ from collections.abc import Iterator, Mapping
 import click
 
 from reconciler import __version__
-from reconciler.config.secrets import redact
+from reconciler.config.redaction import redact
 from reconciler.model.errors import ReconcilerError
 
 _COMMANDS = (

@@ -31,7 +31,7 @@ def run_hook(work: Work, flags: dict[str, Any], deadline: float, as_json: bool) 
 def _run(work: Work, flags: dict[str, Any], deadline: float | None, as_json: bool, *, hook: bool) -> NoReturn:
     started = time.monotonic()
     # Modules, and a fleet's million objects, all live until the end. Searching them for garbage, and every installed
-    # package for plugins, would take a quarter of the run.
+    # package for plugins, would take a quarter of the run: `shutdown` would miss its start-up target in `make bench`.
     gc.disable()
     os.environ["PYDANTIC_DISABLE_PLUGINS"] = "__all__"
     from reconciler.cli.context import execute, settings_from
@@ -45,7 +45,5 @@ def _run(work: Work, flags: dict[str, Any], deadline: float | None, as_json: boo
         deadline = deadline and max(deadline - (time.monotonic() - started), deadline / 2)
     report = execute(settings, work, deadline)
     show(report, as_json)
-    left_to_the_system: list[object] = [report]
-    left_to_the_system.append(left_to_the_system)  # A frozen cycle is never freed.
-    gc.freeze()
+    gc.freeze()  # Python would search once more as it exits.
     sys.exit(report.exit_code(hook=hook))

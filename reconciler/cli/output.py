@@ -9,7 +9,7 @@ from dataclasses import replace
 import click
 import msgspec
 
-from reconciler.config.secrets import redact
+from reconciler.config.redaction import redact
 from reconciler.model.finding import Finding, Outcome, Reason, Verdict
 from reconciler.model.observation import PAUSE_KEY
 from reconciler.model.policy import Scope

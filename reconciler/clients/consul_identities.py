@@ -4,7 +4,7 @@ from pydantic import SecretStr
 
 from reconciler.clients.api import acls_are_off, segment
 from reconciler.clients.consul import ACL_WRITE, FROM_THE_LEADER, Consul
-from reconciler.config.secrets import register_secret
+from reconciler.config.redaction import register_secret
 from reconciler.model.payload import Payload, Slice
 from reconciler.model.read import Absent, Found, FoundOrUnknown, Read, Unknown
 

@@ -7,7 +7,7 @@ import ssl
 from functools import cached_property
 
 from reconciler.config.files import Stamp, read_text, stamp
-from reconciler.config.secrets import register_secret
+from reconciler.config.redaction import register_secret
 from reconciler.config.settings import AgentSettings
 from reconciler.model.read import Fault, Found, FoundOrUnknown, Unknown
 

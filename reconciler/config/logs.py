@@ -6,7 +6,7 @@ import re
 import sys
 from datetime import UTC, datetime
 
-from reconciler.config.secrets import redact
+from reconciler.config.redaction import redact
 
 _STANDARD = {*vars(logging.makeLogRecord({})), "message", "asctime", "taskName"}
 _NEEDS_NO_QUOTES = re.compile(r"[\w./:@+,-]+")

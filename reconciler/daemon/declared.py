@@ -9,15 +9,15 @@ from typing import NamedTuple
 
 from prometheus_client import CollectorRegistry, Counter, Gauge
 
+from reconciler.checks.asyncio_tasks import TaskSet
 from reconciler.checks.restarts import CheckRestarts, RestartAttempts
 from reconciler.checks.scripts import ScriptChecks
-from reconciler.checks.task_set import TaskSet
 from reconciler.clients.consul import Consul
 from reconciler.clients.consul_agent import declared_checks
 from reconciler.daemon import templates
 from reconciler.daemon.context import DaemonContext
 from reconciler.declared.jobs import Jobs
-from reconciler.host.events import happens
+from reconciler.host.waiting import happens
 from reconciler.model.finding import Reason
 from reconciler.model.jobs.declared_job import DeclaredCheck, Snapshot
 from reconciler.model.jobs.declared_task import DeclaredTask

@@ -7,7 +7,7 @@ from reconciler.clients.nomad import Nomad
 from reconciler.clients.nomad_drain import DrainNode, make_eligible, node_path, read_node
 from reconciler.clients.watches import Topic
 from reconciler.daemon.context import DaemonContext
-from reconciler.host.events import happens
+from reconciler.host.waiting import happens
 from reconciler.lifecycle.eligibility import Eligibility, IneligibleCause, can_restore
 from reconciler.lifecycle.this_node import client_sockets, this_node
 from reconciler.model.read import Fault, Found, FoundOrUnknown, Read, Unknown

@@ -14,7 +14,7 @@ from reconciler.clients.consul_locks import KEY_PREFIX, SESSION_TTL, LockedKey
 from reconciler.clients.nomad import Nomad, Region
 from reconciler.clients.watches import Topic
 from reconciler.daemon.context import DaemonContext
-from reconciler.host.events import happens
+from reconciler.host.waiting import happens
 from reconciler.model.mode import HeldLock
 from reconciler.model.read import Absent, Fault, Found, Unknown
 

@@ -10,7 +10,7 @@ from reconciler.daemon.context import DaemonContext
 from reconciler.daemon.lock import Lock
 from reconciler.daemon.log_changes import log_changes
 from reconciler.daemon.topics import topics
-from reconciler.host.events import happens
+from reconciler.host.waiting import happens
 from reconciler.model.finding import Outcome
 from reconciler.model.mode import Mode
 from reconciler.model.policy import Scope

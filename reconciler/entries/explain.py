@@ -1,5 +1,6 @@
 """One entry: what each witness says, which rule decided, and what would change the verdict."""
 
+from reconciler.model.allocation import AllocationState
 from reconciler.model.entry import Layer, Owner, owner_of
 from reconciler.model.finding import Finding, Reason
 from reconciler.model.observation import NOT_SCANNED, PAUSE_KEY
@@ -37,7 +38,8 @@ RULES: dict[Reason, tuple[str, str]] = {
     Reason.CATALOG_GHOST: ("an entry is stale if its agent lacks it and its allocation is lost or unknown", _NEXT_PASS),
     Reason.STILL_SERVING: (
         "an entry that still serves is held, even if its allocation is lost or unknown, or its task is stopped",
-        "it is removed once its tasks have stopped and its ports no longer serve",
+        "if its Nomad client is down or cut off, bring that back, and Nomad settles the allocation. "
+        "The entry is removed once its tasks have stopped and its ports no longer serve",
     ),
     Reason.ALLOCATION_FORGOTTEN: (
         "a lost or unknown allocation is over if the client on its host lacks it, and nothing of it runs",
@@ -113,10 +115,11 @@ def _nomad(finding: Finding, evidence: Evidence) -> str:
     if isinstance(read, Absent):
         return f"does not know allocation {finding.allocation}"
     allocation, node = read.value, view.known_nodes.get(read.value.node_id)
+    tense = "was last reported" if view.state_of(allocation.id) is AllocationState.LOST else "is"
     said = [
         f"allocation {allocation.id} of job {allocation.job_id} (namespace {allocation.namespace}) "
         f"is {allocation.client_status}, and desired to {allocation.desired_status}",
-        *(f"task {name} is {task.state}" for name, task in sorted(allocation.task_states.items())),
+        *(f"task {name} {tense} {task.state}" for name, task in sorted(allocation.task_states.items())),
         *([f"node {node.name} is {node.status}"] if node else []),
     ]
     return "; ".join(said)
@@ -146,6 +149,8 @@ def _catalog(finding: Finding, evidence: Evidence) -> str:
 
 def _client(finding: Finding, evidence: Evidence) -> str:
     has = evidence.client_has(finding.allocation) if finding.allocation else None
+    if has is None and evidence.link and not evidence.link.ready:
+        return "cannot be asked: no client on this host is ready"
     if has is None:
         return "was not asked"
     return f"unknown: {has}" if isinstance(has, Unknown) else f"{'has' if has.value else 'lacks'} the allocation"

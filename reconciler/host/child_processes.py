@@ -9,7 +9,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from subprocess import DEVNULL, PIPE, STDOUT
 
-from reconciler.host.events import happens
+from reconciler.host.waiting import happens
 from reconciler.model.duration import format_duration
 from reconciler.model.read import Fault, Found, FoundOrUnknown, Unknown
 

@@ -16,7 +16,7 @@ from reconciler.clients.nomad_drain import (
     start_drain,
 )
 from reconciler.clients.watches import Topic, Watches
-from reconciler.host.events import happens
+from reconciler.host.waiting import happens
 from reconciler.lifecycle.eligibility import SHUTDOWN_META, Eligibility
 from reconciler.lifecycle.hooks import combined, run_with_retries
 from reconciler.model.allocation import AllocationState, state_of

@@ -1,6 +1,7 @@
 """The verdict on an allocation's entry, and the entries that an allocation lacks."""
 
 from collections.abc import Iterator
+from math import ceil
 
 from reconciler.model.allocation import Allocation, AllocationState
 from reconciler.model.duration import format_duration
@@ -22,7 +23,7 @@ def judge(entry: Entry, allocation: str, evidence: Evidence) -> Finding:
     if proof and not left:
         detail = ", and ".join(filter(None, (nomad_says(allocation, evidence), proof.detail)))
         return Finding.on(entry, Verdict.REMOVE, proof.reason, detail)
-    waiting = f"{proof.detail}; {format_duration(left)} of grace left" if proof else ""
+    waiting = f"{proof.detail}; {format_duration(ceil(left))} of grace left" if proof else ""
     return Finding.on(entry, *why_it_stays(entry, allocation, facts, waiting, evidence))
 
 

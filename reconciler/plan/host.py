@@ -27,7 +27,7 @@ class HostEvidence:
         known = [*(client.http_addr for client in (link.ready if link else ())), *client_addresses(node)]
         self.clients = {address for address in (last, *map(parse_address, known)) if address}
         refused = last is not None and self._view.dialled.get(last) is Dial.REFUSED
-        self._client_is_down = refused and self.serves_at(self.clients) == Found(False)
+        self.client_is_down = refused and self.serves_at(self.clients) == Found(False)
 
     def facts(self, allocation: str) -> frozenset[Fact]:
         if self.sign_of_life(allocation) != Found(""):
@@ -42,7 +42,7 @@ class HostEvidence:
             Fact.NO_TASK_RUNS: by_table or by_ports,
             Fact.NO_TRACE: table and allocation not in table.traces and closed,
             Fact.EARLIER_BOOT: self.from_earlier_boot(allocation),
-            Fact.NO_CLIENT_YET: self._client_is_down,
+            Fact.NO_CLIENT_YET: self.client_is_down,
         }
         return frozenset(fact for fact, holds in observed.items() if holds)
 

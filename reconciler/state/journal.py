@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from reconciler.config.secrets import redact
+from reconciler.config.redaction import redact
 from reconciler.model.finding import Finding
 from reconciler.model.read import Absent, Found, FoundOrUnknown
 from reconciler.state.database import Database

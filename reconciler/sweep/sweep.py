@@ -3,12 +3,14 @@
 import time
 from collections.abc import Iterable
 from dataclasses import replace
+from typing import Protocol
 
 from reconciler.clients.agents import Agents
-from reconciler.clients.consul import Consul
+from reconciler.clients.consul import Consul, ConsulAgent
 from reconciler.config.settings import Settings
 from reconciler.model.address import parse_address
 from reconciler.model.finding import Finding, Verdict
+from reconciler.model.memory import Memory
 from reconciler.model.mode import Mode
 from reconciler.model.observation import Observation
 from reconciler.model.policy import Scope
@@ -22,12 +24,21 @@ from reconciler.state.journal import Journal
 from reconciler.sweep.apply.remove_entries import remove
 from reconciler.sweep.apply.revoke_tokens import revoke
 from reconciler.sweep.memory import MemoryStore
-from reconciler.sweep.observe.cluster import ClusterObserver
 from reconciler.sweep.observe.node import DeclaredJobs, NodeObserver
 from reconciler.sweep.observe.shared_reads import ReadProblems
 from reconciler.sweep.progress import Progress
 
 _MAX_PROBLEMS = 20  # A broken proxy gives one for each node of a fleet.
+
+
+class Observer(Protocol):
+    """Reads for one scope: NodeObserver or ClusterObserver."""
+
+    async def memory_name(self, agent: ConsulAgent) -> str | None: ...
+
+    async def observe(
+        self, agent: ConsulAgent, memory: Memory, mode: Mode, problems: ReadProblems, progress: Progress
+    ) -> Observation: ...
 
 
 class Sweep:
@@ -36,8 +47,10 @@ class Sweep:
     ) -> None:
         self._settings, self._consul, self._database, self._declared = settings, agents.consul, database, declared
         self._policy, self._memory = settings.policy, MemoryStore(database)
-        self._scope: NodeObserver | ClusterObserver | None = None
+        self._scope: Observer | None = None
         if agents.consul and agents.nomad and settings.scope is Scope.CLUSTER:
+            from reconciler.sweep.observe.cluster import ClusterObserver  # The hooks start faster without it.
+
             self._scope = ClusterObserver(agents.consul, agents.nomad, settings, database)
         elif agents.consul:
             self._scope = NodeObserver(agents.consul, agents.nomad, settings.policy, declared)

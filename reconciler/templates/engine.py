@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from reconciler.clients.agents import Agents
 from reconciler.clients.watches import Watches
-from reconciler.host.events import woken
+from reconciler.host.waiting import woken
 from reconciler.model.jobs.declared_job import Snapshot
 from reconciler.model.jobs.declared_task import DeclaredTask
 from reconciler.state.database import Database

@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable
 
 from reconciler.config.files import Stamp, stamp
-from reconciler.host.events import woken
+from reconciler.host.waiting import woken
 from reconciler.templates.language.source import TemplateError
 from reconciler.templates.render.file_renderer import FileRenderer
 from reconciler.templates.render.outputs import OutputFile

@@ -17,7 +17,7 @@ from reconciler import __version__
 from reconciler.clients.http.failures import connection_failure
 from reconciler.clients.http.rate_limits import CONNECTIONS, RateLimiter
 from reconciler.config.credentials import Credentials
-from reconciler.config.secrets import redact
+from reconciler.config.redaction import redact
 from reconciler.config.settings import Endpoint
 from reconciler.model.address import is_loopback
 from reconciler.model.read import Fault, Unknown

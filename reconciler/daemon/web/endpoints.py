@@ -11,7 +11,7 @@ from pathlib import Path
 from aiohttp import web
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
-from reconciler.config.secrets import redact
+from reconciler.config.redaction import redact
 from reconciler.config.settings import Settings
 from reconciler.daemon.status import DaemonStatus
 from reconciler.daemon.web.metrics import Metrics

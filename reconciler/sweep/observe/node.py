@@ -75,7 +75,7 @@ class NodeObserver:
             wanted |= observation.declared.services.keys() - {e.id for e in node.entries if Layer.AGENT in e.layers}
         later = await self._ask_agent(wanted - node.on_agent.keys(), problems)
         node = replace(node, on_agent={**node.on_agent, **{key: _without_value(read) for key, read in later.items()}})
-        return await self._with_witnesses(agent, replace(observation, nodes=(node,)), policy)
+        return await self._with_witnesses(agent, replace(observation, nodes=(node,)), problems)
 
     async def _consul_node(self, agent: ConsulAgent, policy: Policy, problems: ReadProblems) -> ConsulNode:
         consul, name = self._consul, agent.config.node_name
@@ -148,14 +148,18 @@ class NodeObserver:
         moved = len({entry.address.host for entry in node.entries if entry.id.startswith(SERVER_PREFIX)}) > 1
         return NomadView(index, nodes, allocations, await nomad.servers() if moved else NOT_ASKED)
 
-    async def _with_witnesses(self, agent: ConsulAgent, observation: Observation, policy: Policy) -> Observation:
+    async def _with_witnesses(
+        self, agent: ConsulAgent, observation: Observation, problems: ReadProblems
+    ) -> Observation:
         """The processes are read last, so that as little as possible can start between that and a removal."""
-        host = await self._host.sockets(agent, observation, policy, on_loopback=self._consul.transport.local)
-        [evidence] = gather_evidence(observation := replace(observation, host=host), policy)
+        host = await self._host.sockets(agent, observation, self._policy, on_loopback=self._consul.transport.local)
+        [evidence] = gather_evidence(observation := replace(observation, host=host), self._policy)
         if self._nomad and self._servers:
             memory = observation.memory
             if client := next(filter(evidence.host.runs, evidence.link.ready if evidence.link else ()), None):
                 memory = replace(memory, server_urls=await self._servers.learn(client, memory.server_urls))
+            elif evidence.host.client_is_down and memory.client_boot == memory.boot and observation.nomad.known_nodes:
+                problems.warnings.append(f"this host's Nomad client at {memory.client_address} is down; restart it")
             observation = replace(observation, memory=memory, clients=await ask_clients(self._nomad, [evidence]))
         return replace(observation, host=await self._host.processes(evidence))
 

@@ -9,7 +9,7 @@ from typing import Any
 from reconciler.clients.agents import Agents
 from reconciler.clients.api import Api
 from reconciler.clients.watches import Wake, Watches
-from reconciler.host.events import woken
+from reconciler.host.waiting import woken
 from reconciler.model.read import Fault, Unknown
 from reconciler.templates.data import reads
 from reconciler.templates.data.watched_file import WatchedFile
