@@ -5,7 +5,7 @@ import pytest
 from tests.scenarios.docker_host import HEARTBEAT, DockerHost
 from tests.scenarios.faults import disarm_nomad
 from tests.scenarios.watching import LIVE, SERVING, removals
-from tests.support.sandbox.jobs import SHAPES
+from tests.support.sandbox.jobs import SHAPES, shaped_job
 
 pytestmark = [pytest.mark.full, pytest.mark.timeout(600)]
 
@@ -16,12 +16,16 @@ def docker(new_sandbox, new_cli):
     return DockerHost(box, new_cli(box, box.host))
 
 
-def test_after_a_power_cut_the_last_boots_entries_go_and_their_replacements_stay(docker):
+def test_after_a_power_cut_the_last_boots_entries_go_and_new_ones_stay(docker):
     docker.reboot_without_nomad()
     assert docker.once_dead() == {shape: {"host_rebooted"} for shape in SHAPES}
 
     docker.host.nomad.start()
-    new = docker.replacements()
+    # Not the old jobs' replacements: those jobs may not restart, so one failed start would leave a shape out.
+    jobs = {shape: shaped_job(shape) for shape in SHAPES}
+    for job in jobs.values():
+        docker.box.nomad.submit(job)
+    new = {shape: docker.box.entries(*docker.box.run_job(job)) for shape, job in jobs.items()}
     docker.watcher.outlast_grace()
     assert {shape: docker.watcher.verdicts(new[shape]) for shape in SHAPES} == {shape: {LIVE} for shape in SHAPES}
     assert not set().union(*new.values()) & removals(docker.cli).keys()

@@ -16,10 +16,12 @@ from tests.support.wait import eventually
 def test_allocations_that_the_servers_forgot_are_held_with_and_without_earlier_state(new_sandbox, new_cli, loss):
     box = new_sandbox(hosts=3, nomad_acls=False)
     # A client with no allocation that its servers know follows their whole index, and would stop the others.
-    box.run_job(job("older", group(), host="host2"))
+    # Batch jobs, since a deployment's health report would move the index at a time of its own choosing.
+    batch = {"host": "host2", "Type": "batch"}
+    box.run_job(job("older", group(), **batch))
     snapshot = box.nomad.snapshot()
-    checked = box.entries(*box.run_job(web_job(host="host2")))
-    unchecked = box.entries(*box.run_job(job("quiet", group(services=[service("quiet")]), host="host2")))
+    checked = box.entries(*box.run_job(web_job(**batch)))
+    unchecked = box.entries(*box.run_job(job("quiet", group(services=[service("quiet")]), **batch)))
     before = box.consul.catalog("host2")
     eventually(lambda: not any(c["ServiceID"] in checked for c in box.consul.api.get("/v1/health/state/critical")))
     cli = new_cli(box, env=fleet_env(box))
