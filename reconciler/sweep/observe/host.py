@@ -16,6 +16,7 @@ from reconciler.model.read import Fault, Found, Unknown
 from reconciler.plan.evidence import Evidence
 from reconciler.plan.planner import gather_evidence
 
+_MOST_WAITS = 3  # Passes. In a dry run, entries stay.
 _DIAL_TIMEOUT = 0.25  # This host's kernel answers at once, and a dead container's address never does.
 _PORTS_NOT_VISIBLE = Unknown(Fault.LOCAL, "the host's ports are not visible from here (a container, or another host?)")
 
@@ -23,6 +24,7 @@ _PORTS_NOT_VISIBLE = Unknown(Fault.LOCAL, "the host's ports are not visible from
 class HostObserver:
     def __init__(self) -> None:
         self._scanned: set[tuple[str, int]] = set()  # Allocations, each with its index at the last scan.
+        self._waited = _MOST_WAITS  # A single pass, as of `sync`, has none to follow it.
 
     async def sockets(
         self, agent: ConsulAgent, observation: Observation, policy: Policy, *, on_loopback: bool
@@ -48,7 +50,11 @@ class HostObserver:
         reads = (nomad.allocation(entry.allocation) for entry in evidence.node.entries if entry.allocation)
         known = [read.value for read in reads if isinstance(read, Found)]
         live = {(a.id, a.modify_index) for a in known if nomad.state_of(a.id) is AllocationState.LIVE}
-        if isinstance(host.ports, Unknown) or not (evidence.in_doubt or live - self._scanned):
+        # Noting can wait for the pass that follows a removal. On a busy host a scan would delay that removal by 0.1 s.
+        removes = any(nomad.state_of(allocation.id) is AllocationState.FINISHED for allocation in known)
+        waits = removes and self._waited < _MOST_WAITS
+        self._waited = self._waited + 1 if removes else 0
+        if isinstance(host.ports, Unknown) or not (evidence.in_doubt or (live - self._scanned and not waits)):
             return host
         table = await asyncio.to_thread(read_process_table)
         if isinstance(table, Found) or table.fault is Fault.DENIED:  # Any other failure may pass.
