@@ -69,8 +69,9 @@ def test_the_judge_catches_a_product_that_removes_lost_allocations_which_still_s
 def test_the_judge_catches_a_product_that_only_claims_to_remove(tmp_path):
     source = mutant(tmp_path, "sweep/apply/remove_entries.py", ONLY_CLAIMS_TO_REMOVE)
 
-    only = ["--only", "long_power_cut", "--patience", "20"]
-    code, result = chaos(tmp_path, "--source", source, "--seed", "5", "--waves", "1", *only)
+    # This wave drains a host while its Nomad has no Consul token, so Nomad is certain to leave entries behind.
+    only = ["--only", "nomad_token_revocation", "--patience", "20"]
+    code, result = chaos(tmp_path, "--source", source, "--seed", "1168", "--waves", "1", *only)
 
     assert code == 1
     assert result["removals_by_reason"] and not result["removed"]
