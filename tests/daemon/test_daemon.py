@@ -104,7 +104,9 @@ def test_no_live_entry_is_removed_while_allocations_start_restart_and_roll(new_s
     with Proxy(box.host.consul) as proxy:
         proxy.on("^PUT /v1/agent/service/deregister/", witness)
         daemon = new_cli(box).daemon("--interval", "50ms", "--grace", "0", env={"CONSUL_HTTP_ADDR": proxy.url})
-        for number in range(3):
+        for number in range(30):
+            if number >= 3 and passes(daemon) > 20:  # A busy machine needs more deployments for that many passes.
+                break
             box.nomad.submit(version(number))
             eventually(lambda number=number: deployed(number), "the deployment", timeout=120)
             running = [a for a in box.nomad.allocations(version(number), "running") if a["DesiredStatus"] == "run"]
