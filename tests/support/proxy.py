@@ -5,6 +5,7 @@
         cli("sync", env={"CONSUL_HTTP_ADDR": proxy.url})
 
 A rule is `function(request, forward) -> Response`; `forward()` asks the real agent. The newest matching rule acts.
+Nomad's event streams pass through line by line, and `proxy.streams` has their faults.
 """
 
 import contextlib
@@ -19,6 +20,7 @@ from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
+from tests.support.event_streams import EventStreams
 from tests.support.sandbox import namespaces
 
 _HOP_BY_HOP = {"connection", "content-length", "transfer-encoding", "accept-encoding", "host"}
@@ -98,6 +100,7 @@ class Proxy(ThreadingHTTPServer):
         self.agent = agent
         self.url = f"http://{agent.shared.address}:{self.server_address[1]}"
         self.rules = []
+        self.streams = EventStreams()
         # A rule that sees whatever reaches the agent, whichever other rule acts.
         self.witness = lambda request, forward: forward()
         self.record = record
@@ -184,6 +187,10 @@ class _Handler(BaseHTTPRequestHandler):
     do_GET = do_PUT = do_POST = do_DELETE = relay
 
     def forward(self, request):
+        streams, is_stream = self.server.streams, request.target.startswith("/v1/event/stream")
+        if is_stream and (refusal := streams.refusal):
+            streams.count("refused")
+            return Response(*refusal)
         with contextlib.closing(self.server.agent.api.connection()) as upstream:
             upstream.request(request.method, request.target, request.body or None, request.headers)
             # A blocking query must end when its caller leaves, as it would without the proxy. A write is seen through.
@@ -192,13 +199,13 @@ class _Handler(BaseHTTPRequestHandler):
             poller.register(self.connection, select.POLLIN)
             if request.method == "GET" and upstream.sock.fileno() not in dict(poller.poll()):
                 raise ConnectionAbortedError
-            upstream.sock.settimeout(None)
+            sock = upstream.sock
+            sock.settimeout(None)
             answer = upstream.getresponse()
             headers = _end_to_end(answer.getheaders())
-            if request.target.startswith("/v1/event/stream") and answer.status == 200:
+            if is_stream and answer.status == 200:
                 self.send_head(200, headers | {"Connection": "close"})
-                while data := answer.read1():
-                    self.wfile.write(data)
+                streams.relay(answer, sock, self.connection)
                 raise ConnectionAbortedError
             return Response(answer.status, answer.read(), headers)
 
