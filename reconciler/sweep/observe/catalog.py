@@ -20,17 +20,18 @@ _LAYERS = (Layer.CATALOG,)
 class Catalog:
     def __init__(self, consul: Consul) -> None:
         self._consul = consul
-        self._unchanged: IndexCache[list[ConsulNode]] = IndexCache(consul)
+        self._unchanged: IndexCache[tuple[list[ConsulNode], ReadProblems]] = IndexCache(consul)
         self._last: dict[str, ConsulNode] = {}
 
     async def read(self, policy: Policy, problems: ReadProblems, progress: Progress) -> tuple[ConsulNode, ...]:
-        nodes = self._unchanged.at(*await self._indexes())
-        if nodes is None:
+        kept = self._unchanged.at(*await self._indexes())
+        if kept is None:
             own = ReadProblems()
-            nodes = await self._entries(policy, own, progress)
-            problems.failures |= own.failures
+            kept = await self._entries(policy, own, progress), own
             if not own.failures:
-                self._unchanged.keep(nodes)
+                self._unchanged.keep(kept)
+        nodes, own = kept
+        problems.add(own)  # What was hidden from the read is hidden from every pass that reuses it.
 
         checks = problems.note(await self._consul.critical_checks())
         if isinstance(checks, Unknown):
@@ -53,7 +54,9 @@ class Catalog:
         read = problems.note(await consul.nodes())
         if isinstance(read, Unknown):
             return []
-        if not read.value or read.filtered or await consul.allowed([("node", "?", "read")]) == Found([False]):
+        reads_nodes = await consul.allowed([("node", "?", "read")])
+        problems.entries_may_be_hidden |= isinstance(reads_nodes, Unknown)
+        if not read.value or read.filtered or reads_nodes == Found([False]):
             problems.note(consul.denied(NODE_READ, "cannot see every node"))
         listed = {node.node: node for node in read.value}
         self._last = {name: last for name, last in self._last.items() if name in listed}

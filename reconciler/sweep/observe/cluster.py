@@ -59,7 +59,7 @@ class ClusterObserver:
             return observation
         remembers = mode.remembers and isinstance(self._region, Found)
         cluster = self._tokens.own_cluster(self._document_key(agent), tokens, observation, remembers)
-        listed = IdentityTokens(tuple(tokens), cluster, all_entries_seen=not problems.failures)
+        listed = IdentityTokens(tuple(tokens), cluster, problems.all_entries_seen)
         return replace(observation, tokens=listed)
 
     async def _with_witnesses(

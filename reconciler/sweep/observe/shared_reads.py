@@ -22,6 +22,16 @@ class ReadProblems:
 
     failures: dict[Unknown, None] = field(default_factory=dict)
     warnings: list[str] = field(default_factory=list)
+    entries_may_be_hidden: bool = False  # By Consul's ACLs. Even with no failure, an entry's absence proves nothing.
+
+    @property
+    def all_entries_seen(self) -> bool:
+        return not (self.failures or self.entries_may_be_hidden)
+
+    def add(self, other: "ReadProblems") -> None:
+        self.failures |= other.failures
+        self.warnings += other.warnings
+        self.entries_may_be_hidden |= other.entries_may_be_hidden
 
     def note(self, read: R) -> R:
         if isinstance(read, Unknown):
@@ -49,7 +59,11 @@ def report_hidden_services(
 ) -> None:
     if isinstance(allowed, Unknown):
         problems.warnings.append(f"could not check that the Consul token sees every service: {allowed}")
-    if (filtered and not policy.include.services) or (isinstance(allowed, Found) and not all(allowed.value)):
+    reads_all = isinstance(allowed, Found) and all(allowed.value)
+    problems.entries_may_be_hidden |= filtered or not reads_all
+    # Consul does not say what it left out. A `deny` rule on an excluded service is enough to mark a list as filtered.
+    explained = policy.include.services or (policy.exclude.services and reads_all)
+    if (filtered and not explained) or (isinstance(allowed, Found) and not reads_all):
         problems.note(consul.denied(SERVICE_READ, "cannot see every service"))
 
 

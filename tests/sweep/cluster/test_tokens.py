@@ -16,11 +16,12 @@ from tests.support.cluster_scope import (
     entry_id,
     fleet_env,
     health,
+    more_passes,
     put_in_catalog,
 )
 from tests.support.observer import Observer
 from tests.support.policies import policy
-from tests.support.proxy import Proxy, delay, respond
+from tests.support.proxy import Proxy, delay, respond, rewrite
 from tests.support.sandbox.jobs import group, job
 from tests.support.wait import eventually
 
@@ -126,6 +127,36 @@ def test_a_forgotten_allocations_token_stays_while_it_has_an_entry(world, fleet,
         proxy.on("^GET /v1/catalog/node-services/host2", respond(500, "No cluster leader"))
         blind = fleet("plan", *CLUSTER, "--json", "--grace", "0", env={"CONSUL_HTTP_ADDR": proxy.url})
     assert verdicts(blind)[token] == ("hold", "unconfirmed", None)
+
+
+def _refuse_rights_check(resource):
+    refusal = respond(403, "Access is restricted")
+    return lambda request, forward: refusal(request, forward) if resource in request.body else forward()
+
+
+FILTERED = rewrite(headers={"X-Consul-Results-Filtered-By-ACLs": "true"})  # As from Consul 1.11.
+HIDING = {
+    "service rights unknown": ("^POST /v1/internal/acl/authorize", _refuse_rights_check(b'"service"'), ""),
+    "node rights unknown": ("^POST /v1/internal/acl/authorize", _refuse_rights_check(b'"node"'), ""),
+    "deny and exclude": ("^GET /v1/catalog/node-services/", FILTERED, 'exclude.services = ["vault"]'),
+    "deny and include": ("^GET /v1/catalog/node-services/", FILTERED, 'include.services = ["web"]'),
+}
+
+
+@pytest.mark.parametrize("case", HIDING)
+def test_a_forgotten_allocations_token_stays_while_entries_may_be_hidden(world, fleet, imitate, case):
+    token, (pattern, rule, setting) = imitate(), HIDING[case]
+    settings = config(fleet, f'{setting}\ngrace = "0s"\ninterval = "1s"\n{QUICK}')
+    with Proxy(world.box.consul.server) as proxy:
+        proxy.on(pattern, rule)
+        env = {"CONSUL_HTTP_ADDR": proxy.url}
+        result = fleet(*REVOKE, *settings, env=env)
+        assert (verdicts(result)[token], result.json["complete"]) == (("hold", "unconfirmed", None), True)
+        if case == "deny and exclude":  # A daemon's later passes reuse the catalog that its first one read.
+            daemon = fleet.daemon(*CLUSTER, "--revoke-tokens", *settings, env=env)
+            more_passes(daemon)
+            daemon.stop()
+    assert token in listed(world.box)
 
 
 def test_a_cluster_that_no_known_allocation_names_needs_its_id_set(world, fleet, imitate):
