@@ -52,7 +52,9 @@ class Database:
             if not self.path.exists():
                 return Absent()
             # `rw` lets SQLite roll back a write that a power cut interrupted, and falls back to reading only.
-            with closing(sqlite3.connect(f"{self.path.as_uri()}?mode=rw", _BUSY_TIMEOUT, uri=True)) as connection:
+            with closing(
+                sqlite3.connect(f"{self.path.as_uri()}?mode=rw", timeout=_BUSY_TIMEOUT, uri=True)
+            ) as connection:
                 version = _version(connection)
                 if 0 < version < FORMAT:
                     return self.write(query)
@@ -75,7 +77,7 @@ class Database:
 
     def _transaction(self, change: Callable[[sqlite3.Connection], T]) -> T:
         self._create()
-        with closing(sqlite3.connect(self.path, _BUSY_TIMEOUT, isolation_level=None)) as connection:
+        with closing(sqlite3.connect(self.path, timeout=_BUSY_TIMEOUT, isolation_level=None)) as connection:
             connection.execute("BEGIN IMMEDIATE")
             for statements in _MIGRATIONS[_version(connection) :]:
                 for statement in statements:
