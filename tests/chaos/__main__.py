@@ -42,7 +42,8 @@ def play(world, schedule, minutes, patience, result):
             if time.monotonic() > end:
                 break
         started = time.monotonic()
-        stale, missing = world.settle(patience)
+        with world.until_settled:
+            stale, missing = world.settle(patience)
         result["settling_seconds"].append(round(time.monotonic() - started))
         for kind, entries in (("stale", stale), ("missing", missing)):
             result[kind] = [describe(world, *entry) for entry in sorted(entries)]
@@ -80,6 +81,9 @@ def inspect_daemons(world, result):
             if values[-1] - values[0] > GROWTH[what]:
                 result["errors"].append(f"{name}'s {what} grew from {values[0]} to {values[-1]}")
     result["removals_by_reason"] = reasons
+    result["event_streams"] = sum(
+        (daemon.proxies["nomad"].streams.counts for daemon in world.daemons.values()), Counter()
+    )
 
 
 @click.command(help=__doc__, context_settings={"show_default": True})

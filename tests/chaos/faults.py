@@ -25,6 +25,7 @@ MORTAL_HOSTS = ("host1", "host2")
 MORTAL_DAEMONS = (*MORTAL_HOSTS, "cluster1")
 # "server" is the first one, whether or not it leads.
 AGENTS = tuple(f"{kind}/{place}" for kind in ("consul", "nomad") for place in (*HOSTS, "server", "leader"))
+SCOPES = {"node": HOSTS, "cluster": DAEMONS[len(HOSTS) :], "both": DAEMONS}
 FAULTS = {}
 
 
@@ -162,6 +163,54 @@ def cut_answers(world, name, rng):
 def garbled_answers(world, name, rng):
     wrong_server = [proxy.respond(404, "404 page not found"), proxy.respond(200, "<html>"), proxy.respond(200, "")]
     with _answers(world, name, rng, rng.choice([proxy.garble, proxy.garble, *wrong_server])):
+        yield
+
+
+@contextlib.contextmanager
+def _streams(world, scope, rng):
+    """The event streams of every daemon of a scope. One time in three, they stay broken until the judge has ruled."""
+    links = [world.daemons[name].proxies["nomad"].streams for name in SCOPES[scope]]
+    with contextlib.ExitStack() as wave:
+        lasting = world.until_settled if rng.random() < 1 / 3 else wave
+        for streams in links:
+            lasting.callback(streams.clear)
+        yield links
+
+
+@fault(*SCOPES)
+def streams_cut(world, scope, rng):
+    """Sometimes in the middle of a line. New streams may be refused too."""
+    with _streams(world, scope, rng) as links:
+        for streams in links:
+            if refusal := rng.choice([None, (200, ""), (403, "Permission denied"), (500, "No cluster leader")]):
+                streams.refuse(*refusal)
+            streams.cut(rng.choice([b"", b'{"Index":1,"Events":[{"Topic":"Alloc']))
+        yield
+
+
+@fault(*SCOPES, seconds=5)
+def streams_delayed(world, scope, rng):
+    with _streams(world, scope, rng) as links:
+        for streams in links:
+            streams.delay(rng.choice([0.5, 3, 15]))
+        yield
+
+
+@fault(*SCOPES, seconds=5)
+def streams_stalled(world, scope, rng):
+    """A stalled stream never recovers: the daemon has to open another."""
+    with _streams(world, scope, rng) as links:
+        for streams in links:
+            streams.stall(new=rng.random() < 0.5)
+        yield
+
+
+@fault(*SCOPES, seconds=5)
+def events_dropped(world, scope, rng):
+    with _streams(world, scope, rng) as links:
+        share = rng.choice([0.3, 1])
+        for streams in links:
+            streams.drop(lambda event: rng.random() < share)
         yield
 
 

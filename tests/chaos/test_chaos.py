@@ -46,12 +46,12 @@ def test_a_seed_decides_the_whole_schedule_and_every_fault_comes_up():
 
 
 def test_a_short_run_removes_no_live_entry_and_leaves_no_stale_one(tmp_path):
-    # These three waves have nine kinds of fault, with a power cut, purges, a failover and a partition among them.
-    code, result = chaos(tmp_path, "--seed", "4548", "--waves", "3")
+    # Eight kinds of fault, with a power cut, a purge, a failover, a partition and lost events among them.
+    code, result = chaos(tmp_path, "--seed", "5342", "--waves", "3")
 
     assert [result[key] for key in ("wrong_removals", "stale", "missing", "errors")] == [[], [], [], []]
     assert code == 0
-    assert sum(result["faults"].values()) == 9
+    assert sum(result["faults"].values()) == 8
     assert result["removed"] > 0
 
 

@@ -43,6 +43,8 @@ class World(contextlib.ExitStack):
         self.workload = Workload(self.sandbox)
         self.faults, self.changes = Counter(), Counter()
         self.daemons = {}
+        # Faults that end only when the judge has ruled.
+        self.until_settled = contextlib.ExitStack()
         self.repairs = Repairs(self.sandbox, self.judge, self.daemons)
         with_retries(self.sandbox.start)
         over = threading.Event()
