@@ -49,7 +49,9 @@ class Database:
     def read(self, query: Callable[[sqlite3.Connection], T]) -> Read[T]:
         """Returns Absent if the file does not exist, and does not create it."""
         try:
-            if not self.path.exists():
+            try:
+                self.path.stat()  # From Python 3.14, `exists` takes a folder that is closed for an empty one.
+            except (FileNotFoundError, NotADirectoryError):
                 return Absent()
             # `rw` lets SQLite roll back a write that a power cut interrupted, and falls back to reading only.
             with closing(
