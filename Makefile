@@ -7,7 +7,7 @@ PYTEST := $(BIN)/pytest -n 4 --dist loadfile
 # Tests start the command hundreds of times; each start would compile it again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-full lint bench chaos lock
+.PHONY: demo test test-full lint bench chaos lock packages
 
 $(READY): pyproject.toml requirements.lock
 	$(PYTHON) -m venv .venv
@@ -34,6 +34,9 @@ bench: $(READY)
 
 chaos: $(READY)
 	$(BIN)/python -m tests.chaos $(ARGS)
+
+packages: $(READY)
+	$(BIN)/python packaging/make_packages.py $(ARGS)
 
 lock: $(READY)
 	$(BIN)/pip freeze --exclude-editable > requirements.lock
