@@ -5,7 +5,7 @@ import sys
 
 from benchmarks.table import table
 
-NAMES = ("latency", "idle", "shutdown", "fleet", "script_checks", "templates", "status_page")
+NAMES = ("latency", "idle", "shutdown", "fleet", "script_checks", "templates", "status_page", "package")
 
 
 def main() -> None:

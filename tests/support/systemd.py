@@ -1,8 +1,8 @@
 """A machine with a real systemd, in namespaces of its own. Nothing is installed on the host that runs the tests.
 
 The manager is a user manager, as PID 1 is taken: it honours ordering, ExecStop, sandboxing and `is-system-running`,
-and `systemctl exit` is its power-off. The machine shares the host's loopback and /tmp. Its /etc, /opt and /var/lib
-are overlays that survive a reboot, and this checkout is installed in /opt/consul-reconciler.
+and `systemctl exit` is its power-off. The machine shares the host's loopback and /tmp. Its /etc, /opt, /usr and
+/var/lib are overlays that survive a reboot, and this checkout is installed in /opt/consul-reconciler.
 """
 
 import contextlib

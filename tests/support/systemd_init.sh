@@ -13,7 +13,7 @@ mount --bind -o ro "$interpreter" /run/test/interpreter
 mount --bind "$disk" /run/test/disk
 disk=/run/test/disk
 
-for folder in etc opt var/lib; do
+for folder in etc opt usr var/lib; do
     mkdir -p "$disk/$folder" "$disk/work/$folder"
     mount -t overlay -o "lowerdir=/$folder,upperdir=$disk/$folder,workdir=$disk/work/$folder" overlay "/$folder"
 done
