@@ -1,5 +1,6 @@
 """Typed calls on the transport. Any unexpected answer becomes an Unknown, with its cause and fix."""
 
+import re
 from collections.abc import Callable
 from typing import TypeVar
 from urllib.parse import quote
@@ -9,6 +10,7 @@ from reconciler.model.payload import decoder
 from reconciler.model.read import Absent, Fault, Found, FoundOrUnknown, Read, Unknown
 
 T = TypeVar("T")
+_INDEX = re.compile("[0-9]{1,20}")  # 64 bits.
 _TOKEN = {"consul": "CONSUL_HTTP_TOKEN or consul.token_file", "nomad": "NOMAD_TOKEN or nomad.token_file"}
 
 
@@ -38,7 +40,10 @@ class Api:
     async def send(
         self, method: str, path: str, query: Query | None = None, body: object = None, timeout: float = TIMEOUT
     ) -> Response | Unknown:
-        return await self.transport.request(method, path, {**self.always, **(query or {})}, body, timeout)
+        answer = await self.transport.request(method, path, {**self.always, **(query or {})}, body, timeout)
+        if isinstance(answer, Response) and not _INDEX.fullmatch(answer.headers.get(f"X-{self.name}-Index", "0")):
+            return self.bad_answer(path, "an index that is not a number of at most 20 digits")
+        return answer
 
     async def get(self, path: str, shape: type[T], *, needs: str, query: Query | None = None) -> FoundOrUnknown[T]:
         return self.decode(await self.send("GET", path, query), path, shape, needs)
@@ -70,7 +75,7 @@ class Api:
 
     def index(self, answer: Response) -> int:
         text = answer.headers.get(f"X-{self.name}-Index", "")
-        return int(text) if text.isascii() and text.isdigit() else 0
+        return int(text) if _INDEX.fullmatch(text) else 0
 
     def failure(self, answer: Response | Unknown, path: str, needs: str) -> Unknown:
         if isinstance(answer, Unknown):
@@ -80,6 +85,9 @@ class Api:
             return self.unknown_token()
         if answer.status in {403, 500} and "Permission denied" in text:
             return self.denied(needs)
+        if answer.rate_limited:
+            cause = f"{self.name} is limiting requests ({answer.status} {text})"
+            return Unknown(Fault.UNREACHABLE, cause, "set rate_limit here, or raise its own limits", self.source)
         if answer.outage:
             cause = f"{self.name} cannot answer now ({answer.status} {text})"
             return Unknown(Fault.UNREACHABLE, cause, "check that its servers are up and have a leader", self.source)

@@ -20,6 +20,7 @@ READ_JOB = 'namespace "*" { capabilities = ["read-job"] }'
 _NO_ALLOCATION = "00000000-0000-0000-0000-000000000000"
 _HIDDEN = """may not read some allocations' namespace (a rule for one namespace replaces the rule for "*")"""
 _PAGE = 1000
+_MAX_PAGES = 1000
 
 
 class NodeStub(Payload):
@@ -130,13 +131,13 @@ class Nomad(Api):
             )
 
         items: list[T] = []
-        indexes, token = [], ""
-        asked = ask(token)
+        indexes, tokens = [], {""}
+        asked = ask("")
         try:
             while True:
                 answer = await asked
                 following = answer.headers.get("X-Nomad-NextToken", "") if isinstance(answer, Response) else ""
-                if following and following != token:
+                if following not in tokens:
                     asked = ask(following)
                     await asyncio.sleep(0)  # Sends it, so that the servers prepare it while this page is decoded.
                 page = self.decode(answer, path, shape, needs)
@@ -146,8 +147,10 @@ class Nomad(Api):
                 indexes.append(page.index)
                 if not following:
                     return Found(items, indexes[0])
-                if following == token:
+                if following in tokens:
                     return self.bad_answer(path, "the same page again")
-                token = following
+                if len(indexes) >= _MAX_PAGES or len(items) >= _MAX_PAGES * _PAGE:
+                    return self.bad_answer(path, f"more than {_MAX_PAGES:,} pages or {_MAX_PAGES * _PAGE:,} items")
+                tokens.add(following)
         finally:
             asked.cancel()

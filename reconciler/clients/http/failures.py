@@ -5,6 +5,7 @@ import ssl
 
 import aiohttp
 
+from reconciler.clients.http.bodies import MAX_BODY, MIB, TooLarge
 from reconciler.model.read import Fault, Unknown
 
 _ADDRESS = {"consul": "CONSUL_HTTP_ADDR or consul.address", "nomad": "NOMAD_ADDR or nomad.addresses"}
@@ -43,6 +44,11 @@ def connection_failure(source: str, url: str, error: Exception) -> Unknown:
     if url.startswith("https://"):
         fix += f"; if it verifies clients, {present}"
     return unknown(Fault.UNREACHABLE, "closed the connection", fix)
+
+
+def too_large(source: str, url: str) -> TooLarge:
+    cause = f"{source.capitalize()} at {url} sent an answer of more than {MAX_BODY // MIB} MiB"
+    return TooLarge(Fault.BAD_ANSWER, cause, f"check that {_ADDRESS[source]} is right, and any proxy before it", source)
 
 
 def _ssl_cause(error: BaseException | None) -> ssl.SSLError | None:

@@ -5,6 +5,7 @@ import time
 from collections.abc import Awaitable, Callable, Hashable, Iterable
 from typing import TypeVar
 
+from reconciler.clients.http.bodies import TooLarge
 from reconciler.model.read import Fault, Unknown
 
 K = TypeVar("K", bound=Hashable)
@@ -16,7 +17,7 @@ BLOCKING = 4
 
 
 class RateLimiter:
-    """The configured rate, slowed further while the agent answers 429."""
+    """The configured rate, slowed further while the agent refuses requests for their rate."""
 
     def __init__(self, per_second: float) -> None:
         self._gap = 1 / per_second if per_second else 0.0
@@ -42,7 +43,10 @@ class RateLimiter:
 
 
 async def for_each(keys: Iterable[K], ask: Callable[[K], Awaitable[R]]) -> dict[K, R | Unknown]:
-    """Asks about every key within the connection budget. An agent that has stopped answering is not asked again."""
+    """Asks about every key within the connection budget.
+
+    An agent that has stopped answering, or whose answers do not end, is not asked again.
+    """
     results: dict[K, R | Unknown] = {}
     pending = iter(keys)
     outage: list[Unknown] = []
@@ -53,7 +57,7 @@ async def for_each(keys: Iterable[K], ask: Callable[[K], Awaitable[R]]) -> dict[
                 results[key] = outage[-1]
                 continue
             result = results[key] = await ask(key)
-            if isinstance(result, Unknown) and result.fault is Fault.UNREACHABLE:
+            if isinstance(result, Unknown) and (result.fault is Fault.UNREACHABLE or isinstance(result, TooLarge)):
                 outage.append(result)
             else:
                 outage.clear()

@@ -14,7 +14,8 @@ import aiohttp
 from yarl import URL
 
 from reconciler import __version__
-from reconciler.clients.http.failures import connection_failure
+from reconciler.clients.http.bodies import BodyReader
+from reconciler.clients.http.failures import connection_failure, too_large
 from reconciler.clients.http.rate_limits import CONNECTIONS, RateLimiter
 from reconciler.config.credentials import Credentials
 from reconciler.config.redaction import redact
@@ -29,6 +30,9 @@ _CONNECT_TIMEOUT = 3.0
 _DEMOTION_TIME = 5.0  # For this long, an address that failed is tried last.
 _TRIES_WHEN_LIMITED = 8
 _OUTAGES = ("no cluster leader", "no known consul servers", "no servers", "no path to", "rpc error", "eof", "rpc call")
+_LEADER_TROUBLE = ("raft leader not found", "not ready to serve consistent reads", "leadership lost", "not the leader")
+# aiohttp sends a PUT again when its connection drops. Only these may be: another could make a second token or session.
+_REPEATABLE_PUTS = ("/v1/agent/", "/v1/kv/", "/v1/txn", "/v1/session/renew/", "/v1/session/destroy/")
 
 Query = Mapping[str, str | int]
 
@@ -45,13 +49,30 @@ class Response:
         return " ".join(redact(self.body[:8192].decode(errors="replace")).split())[:300]
 
     @property
+    def rate_limited(self) -> bool:
+        """Refused before it was carried out. Consul's leader says 503, since no other server could take a write."""
+        return self.status == 429 or (self.status == 503 and "rate limit exceeded" in self.text)
+
+    @property
     def outage(self) -> bool:
         """The agent, or a proxy before it, cannot reach the servers."""
         if self.status != 500:
             return self.status in {429, 502, 503, 504}
         text = self.text.lower()
+        if any(words in text for words in _LEADER_TROUBLE):
+            return True
         refusal = any(word in text for word in ("unknown", "not found", "denied"))
         return not refusal and any(words in text for words in _OUTAGES)
+
+
+async def _send_once(request: aiohttp.ClientRequest, send: aiohttp.ClientHandlerType) -> aiohttp.ClientResponse:
+    """Turns the errors after which aiohttp would send the request again into one after which it does not."""
+    try:
+        return await send(request)
+    except aiohttp.ClientConnectorError:
+        raise
+    except (aiohttp.ClientOSError, aiohttp.ServerDisconnectedError) as error:
+        raise aiohttp.ClientConnectionError from error
 
 
 class _Route:
@@ -97,6 +118,7 @@ class Transport:
         self._routes = [_Route(endpoint) for endpoint in endpoints]
         self._connections = asyncio.Semaphore(CONNECTIONS)
         self._rate_limiter = RateLimiter(rate)
+        self._bodies = BodyReader()
         self._token_header = f"X-{source.capitalize()}-Token"
 
     @property
@@ -129,7 +151,7 @@ class Transport:
                 answer = await self._any_route(method, target, data, token.value, timeout)
             if isinstance(answer, Unknown):
                 break
-            if answer.status == 429:
+            if answer.rate_limited:
                 self._rate_limiter.slow_down()
                 continue
             self._rate_limiter.speed_up()
@@ -182,11 +204,15 @@ class Transport:
                     headers={name: value for name, value in headers.items() if value},
                     server_hostname=(route.endpoint.tls_server_name or None) if tls else None,
                     allow_redirects=False,  # Consul redirects to a cleaned path, which may name another service.
+                    middlewares=(_send_once,) if method == "PUT" and not target.startswith(_REPEATABLE_PUTS) else (),
                 ) as response,
             ):
-                answer = Response(response.status, response.headers, await response.read())
+                body = await self._bodies.read(response)
         except (aiohttp.ClientError, OSError) as error:
             unsent = isinstance(error, aiohttp.ClientConnectorError | aiohttp.ConnectionTimeoutError)
             return connection_failure(self.source, route.endpoint.url, error), not unsent
+        if body is None:
+            return too_large(self.source, route.endpoint.url), True
+        answer = Response(response.status, response.headers, body)
         log.debug("request", extra={"to": self.source, "method": method, "path": target, "status": answer.status})
         return answer, True
