@@ -4,6 +4,7 @@ from pydantic import SecretStr
 
 from reconciler.clients.api import acls_are_off, segment
 from reconciler.clients.consul import ACL_WRITE, FROM_THE_LEADER, Consul
+from reconciler.clients.http.transport import Response
 from reconciler.config.redaction import register_secret
 from reconciler.model.payload import Payload, Slice
 from reconciler.model.read import Absent, Found, FoundOrUnknown, Read, Unknown
@@ -46,7 +47,10 @@ async def create_token(consul: Consul, description: str, service: str) -> FoundO
 
 
 async def revoke_token(consul: Consul, token: ServiceToken) -> FoundOrUnknown[None]:
-    return await consul.write("DELETE", f"/v1/acl/token/{segment(token.accessor_id)}", needs=ACL_WRITE)
+    answer = await consul.send("DELETE", path := f"/v1/acl/token/{segment(token.accessor_id)}")
+    # From 1.15, Consul answers 404 for a token that is gone, as it is when the request was sent twice.
+    gone = isinstance(answer, Response) and (answer.status == 200 or (answer.status == 404 and "token" in answer.text))
+    return Found(None) if gone else consul.failure(answer, path, ACL_WRITE)
 
 
 def _secret(consul: Consul, read: FoundOrUnknown[ServiceToken]) -> FoundOrUnknown[str]:

@@ -22,6 +22,7 @@ class LockedKey(Payload):
 
 class _Session(Payload):
     id: str
+    name: str = ""
 
 
 def key_path(key: str) -> str:
@@ -38,6 +39,12 @@ async def create_session(consul: Consul, name: str) -> FoundOrUnknown[str]:
     path = "/v1/session/create"
     read = consul.decode(await consul.send("PUT", path, body=body), path, _Session, SESSION_WRITE)
     return Found(read.value.id) if isinstance(read, Found) else read
+
+
+async def find_session(consul: Consul, name: str) -> FoundOrUnknown[str]:
+    """Returns the ID of the session with this name, or "" if there is none."""
+    read = await consul.get("/v1/session/list", list[_Session], needs=SESSION_WRITE, query=FROM_THE_LEADER)
+    return Found(next((s.id for s in read.value if s.name == name), "")) if isinstance(read, Found) else read
 
 
 async def renew_session(consul: Consul, session: str) -> Read[None]:

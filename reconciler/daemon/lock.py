@@ -5,6 +5,7 @@ import logging
 import os
 import socket
 import time
+from uuid import uuid4
 
 from pydantic import BaseModel, ValidationError
 
@@ -43,6 +44,8 @@ class Lock:
         self._name = f"{socket.gethostname()}:{os.getpid()}"
         self._region: Region | Unknown = Unknown(Fault.UNREACHABLE, "Nomad has not named its region yet")
         self._session = ""
+        self._session_name = f"consul-reconciler {self._name} {uuid4()}"  # Containers can share a host name and a PID.
+        self._session_may_exist = False  # The request that creates it got no clear answer.
         self._held: HeldLock | None = None
         self._held_until = 0.0
         self._leader = ""  # Another replica's name.
@@ -102,6 +105,11 @@ class Lock:
         key = self._context.settings.cluster.lock_key or KEY_PREFIX + region.name
         self._context.watches.follow(self._changed.set, [Topic(consul, consul_locks.key_path(key))])
 
+        if self._session_may_exist:
+            found = await consul_locks.find_session(consul, self._session_name)
+            if isinstance(found, Unknown):
+                return found
+            self._session, self._session_may_exist = found.value, False
         if self._session:
             renewed = await consul_locks.renew_session(consul, self._session)
             if isinstance(renewed, Unknown):
@@ -130,8 +138,9 @@ class Lock:
 
     async def _take(self, key: str, value: bytes) -> Found[bool] | Unknown:
         if not self._session:
-            session = await consul_locks.create_session(self._consul, f"consul-reconciler {self._name}")
+            session = await consul_locks.create_session(self._consul, self._session_name)
             if isinstance(session, Unknown):
+                self._session_may_exist = session.fault is not Fault.DENIED
                 return session
             self._session = session.value
         return await consul_locks.acquire(self._consul, HeldLock(key, self._session), value)

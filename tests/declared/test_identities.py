@@ -12,6 +12,7 @@ import pytest
 from reconciler.sandbox.api import ApiError
 from reconciler.sandbox.processes import clean_environment
 from tests.declared.declared_host import service, write
+from tests.support.proxy import Proxy, lose_the_answer, respond
 from tests.support.wait import eventually
 
 POLICIES = Path(__file__).parents[2] / "deploy/policies"
@@ -116,6 +117,25 @@ def test_tokens_are_issued_once_mended_and_revoked_with_their_declaration(declar
     write(a, text)
     assert identities(declared_host) == [("a", "keep"), ("b", "revoke")]
     assert files(declared_host).keys() == {"a"} and len(issued(declared_host)) == 2
+
+
+def test_a_dropped_connection_makes_no_second_token_and_fails_no_revocation(declared_host):
+    def gone_at_the_second_try(request, forward):
+        """As Consul answers from 1.15."""
+        rule = lose_the_answer if issued(declared_host) else respond(404, "Cannot find token to delete")
+        return rule(request, forward)
+
+    a = declared_host.declare("a", service("a", NATIVE), declared_host.task("t"))
+    declared_host.declare("b", service("plain"), declared_host.task("t"))
+    with Proxy(declared_host.box.host.consul) as proxy:
+        proxy.on("^PUT /v1/acl/token", lose_the_answer)
+        proxy.on("^DELETE /v1/acl/token", gone_at_the_second_try)
+        env = {"CONSUL_HTTP_ADDR": proxy.url, "CONSUL_HTTP_TOKEN": declared_host.api.token}
+        lost = declared_host("identities", env=env)
+        assert (lost.code, len(issued(declared_host))) == (1, 1) and "closed the connection" in lost.stderr
+        assert identities(declared_host) == [("a", "write")] and len(issued(declared_host)) == 1
+        a.unlink()
+        assert declared_host("identities", env=env).code == 0 and not issued(declared_host)
 
 
 def test_doctor_reports_a_missing_and_a_revoked_token_without_acl_rights(declared_host):

@@ -91,6 +91,12 @@ def hang_up(request, forward):
     raise ConnectionAbortedError
 
 
+def lose_the_answer(request, forward):
+    """The agent carries the request out, and the connection drops."""
+    forward()
+    raise ConnectionAbortedError
+
+
 class Proxy(ThreadingHTTPServer):
     daemon_threads = True
     request_queue_size = 256
