@@ -72,6 +72,10 @@ def load_settings(file: Path | None, flags: Mapping[str, Any], environ: Mapping[
         line = place[1] if place and place[1] else len(text.splitlines())
         cause = str(error)[: place.start()] if place else "nested too deeply"
         raise ConfigError(f'{path}:{line}: not valid TOML ({cause}); write key = "value", one to a line') from None
+    except ValueError:  # Python refuses to read an integer of thousands of digits, and tomllib does not say where.
+        longest = max(re.finditer("[0-9_]+", text), key=lambda digits: len(digits[0]))
+        line = text.count("\n", 0, longest.start()) + 1
+        raise ConfigError(f"{path}:{line}: {model.NUMBER_TOO_LARGE}") from None
 
     origins: dict[Key, str] = {}
     for origin, key, value in _overrides(flags, environ):
@@ -81,7 +85,7 @@ def load_settings(file: Path | None, flags: Mapping[str, Any], environ: Mapping[
                 table.pop("token_file", None)  # Or the file's setting would override the variable.
             table[key[-1]], origins[key] = value, origin
     try:
-        return Settings.model_validate(values)
+        return Settings.of(values, blank_file=None if text.strip() else path)
     except ValidationError as error:
         mistakes = {_key(details): details for details in reversed(error.errors()[:_MAX_ERRORS])}
         # A list whose one item is bad is also reported as too short.
@@ -125,7 +129,7 @@ def _explain(error: ErrorDetails, origins: Mapping[Key, str], path: Path, text: 
     line = _line_of(key, text)
     where = f"{path}:{line}: " if line else ""
     if error["type"] == "extra_forbidden":
-        return f"{where}unknown setting {'.'.join(key)!r}; {_suggestion(key)}"
+        return f"{where}unknown setting {'.'.join(key)[:64]!r}; {_suggestion(key)}"
     fixes = {
         "tuple_type": 'write a list, as in ["a", "b"]',
         "model_type": f"write a table, as in [{key[-1]}]",

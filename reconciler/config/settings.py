@@ -11,7 +11,10 @@ from pydantic import (
     ConfigDict,
     Field,
     PlainValidator,
+    PrivateAttr,
     SecretStr,
+    ValidationInfo,
+    field_validator,
     model_validator,
 )
 from yarl import URL
@@ -19,6 +22,17 @@ from yarl import URL
 from reconciler.model.address import Address, parse_address
 from reconciler.model.duration import parse_duration
 from reconciler.model.policy import Patterns, Policy, Scope
+
+_MAX_LENGTH = 4096  # Linux's limit for a path.
+NUMBER_TOO_LARGE = "the number is too large; write one of at most 18 digits"
+
+
+def _check_size(value: object) -> None:
+    for item in value if isinstance(value, list) else [value]:
+        if isinstance(item, str | Path) and len(str(item)) > _MAX_LENGTH:
+            raise ValueError(f"the value is too long; write one of at most {_MAX_LENGTH:,} characters")
+        if isinstance(item, int | float) and abs(item) >= 10**18:
+            raise ValueError(NUMBER_TOO_LARGE)
 
 
 def _duration(value: object) -> float:
@@ -82,6 +96,13 @@ FilePath = Annotated[Path, AfterValidator(_path)]
 
 class Section(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, defer_build=True)
+
+    @field_validator("*", mode="before")
+    @classmethod
+    def _within_limits(cls, value: Any, info: ValidationInfo) -> Any:
+        if info.field_name != "token":  # A JWT can be longer.
+            _check_size(value)
+        return value
 
 
 class Selection(Section):
@@ -191,6 +212,18 @@ class Settings(Section):
     consul: ConsulSettings = Field(default_factory=ConsulSettings)
     nomad: NomadSettings = Field(default_factory=NomadSettings)
     cluster: ClusterSettings = Field(default_factory=ClusterSettings)
+    _blank_file: Path | None = PrivateAttr(None)
+
+    @property
+    def blank_file(self) -> Path | None:
+        """The configuration file, if it was missing or held only white space."""
+        return self._blank_file
+
+    @classmethod
+    def of(cls, values: dict[str, Any], blank_file: Path | None) -> Self:
+        settings = cls.model_validate(values)
+        settings._blank_file = blank_file
+        return settings
 
     @model_validator(mode="after")
     def _check_combination(self) -> Self:

@@ -84,6 +84,7 @@ class Daemon:
         while await self._signals.get() is signal.SIGHUP:
             try:
                 settings = self._reload()
+                _refuse_emptied_file(settings, context.settings)
                 _try_credentials(settings, context.settings)
             except ReconcilerError as error:
                 self._keep_old_settings(error)
@@ -99,6 +100,13 @@ class Daemon:
     def _keep_old_settings(self, error: ReconcilerError) -> None:
         log.error("keeping the old configuration", extra={"cause": str(error)})
         self._status.part_problems["configuration"] = (f"the old configuration is still in force: {error}",)
+
+
+def _refuse_emptied_file(new: Settings, old: Settings) -> None:
+    """A full disk or a write in progress leaves the file empty, and the defaults would drop dry_run and exclude."""
+    if new.blank_file and not old.blank_file:
+        fix = "restore it and reload, or put a comment in it to ask for the defaults"
+        raise ReconcilerError(f"{new.blank_file} is empty or gone; {fix}")
 
 
 def _try_credentials(new: Settings, old: Settings) -> None:
