@@ -2,7 +2,6 @@
 
 import asyncio
 import json
-import os
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from copy import copy
@@ -14,10 +13,10 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from reconciler.config.redaction import redact
 from reconciler.config.settings import Settings
 from reconciler.daemon.status import DaemonStatus
+from reconciler.daemon.web.listener import listen
 from reconciler.daemon.web.metrics import Metrics
 from reconciler.daemon.web.status_json import overview
 from reconciler.model.address import is_loopback
-from reconciler.model.errors import ReconcilerError
 
 _PAGE = Path(__file__).parent / "page"
 _FILES = {
@@ -98,15 +97,6 @@ async def endpoints(settings: Settings, status: DaemonStatus, metrics: Metrics) 
     handlers, app = _Handlers(settings, status, metrics), web.Application()
     routes = {"/health": handlers.health, "/metrics": handlers.scrape, "/v1/status": handlers.status}
     app.add_routes(web.get(path, handler) for path, handler in (routes | dict.fromkeys(_FILES, handlers.page)).items())
-    runner = web.AppRunner(app, access_log=None, shutdown_timeout=1)
-    await runner.setup()
-    try:
-        try:
-            await web.TCPSite(runner, settings.listen.host or None, settings.listen.port).start()
-        except OSError as error:
-            cause = os.strerror(error.errno).lower() if error.errno and error.errno > 0 else "no such address"
-            raise ReconcilerError(f"cannot listen on {settings.listen}: {cause}; name another with --listen") from None
-        handlers.on_loopback = all(is_loopback(address[0]) for address in runner.addresses)
+    async with listen(app, settings.listen) as hosts:
+        handlers.on_loopback = all(map(is_loopback, hosts))
         yield
-    finally:
-        await runner.cleanup()

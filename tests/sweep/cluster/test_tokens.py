@@ -143,7 +143,9 @@ HIDING = {
 }
 
 
-@pytest.mark.parametrize("case", HIDING)
+@pytest.mark.parametrize(
+    "case", [pytest.param(case, marks=() if case == "service rights unknown" else pytest.mark.full) for case in HIDING]
+)
 def test_a_forgotten_allocations_token_stays_while_entries_may_be_hidden(world, fleet, imitate, case):
     token, (pattern, rule, setting) = imitate(), HIDING[case]
     settings = config(fleet, f'{setting}\ngrace = "0s"\ninterval = "1s"\n{QUICK}')
