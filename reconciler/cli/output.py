@@ -125,4 +125,5 @@ def _summary(report: Report) -> str:
         ending = "." if stopping else "; `sync` removes them, unless dry_run is set."
         return f"{summary}. Nothing was changed{ending}"
     clean = words <= {Verdict.KEEP} and not any(token.stale for token in report.tokens or ())
-    return f"{summary}." + " Nothing is stale." * clean
+    where = " in the default namespace; others were not checked" if report.namespace_limit else ""
+    return f"{summary}." + f" Nothing is stale{where}." * clean

@@ -1,12 +1,9 @@
 """The result of one of `doctor`'s checks."""
 
-from collections.abc import Iterable
 from dataclasses import dataclass
 from enum import StrEnum
 
 from reconciler.model.read import Unknown
-
-_MAX_NAMES = 5
 
 
 class Severity(StrEnum):
@@ -46,10 +43,3 @@ def failed(name: str, read: Unknown) -> CheckResult:
 
 def add_rules(rules: str) -> str:
     return f"add to its policy: {rules}"
-
-
-def few_of(names: Iterable[str]) -> str:
-    """Joins the first few names, so that a check stays on one line."""
-    ordered = sorted(set(names))
-    rest = f" and {len(ordered) - _MAX_NAMES} more" if len(ordered) > _MAX_NAMES else ""
-    return ", ".join(ordered[:_MAX_NAMES]) + rest

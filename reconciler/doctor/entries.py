@@ -2,16 +2,20 @@
 
 import asyncio
 import shlex
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 from reconciler.clients.consul import rule
 from reconciler.doctor.access.versions import before, release_of
-from reconciler.doctor.check import CheckResult, Severity, fault, few_of, ok, skipped, warning
+from reconciler.doctor.check import CheckResult, Severity, fault, ok, skipped, warning
 from reconciler.doctor.links import OWN_TOKEN, check_links, cut_off_from_consul
+from reconciler.model.allocation import Allocation
 from reconciler.model.entry import Layer
 from reconciler.model.finding import Finding, Outcome, Reason, Verdict
+from reconciler.model.jobs.desired import registration_of
 from reconciler.model.mode import Mode
 from reconciler.model.observation import PAUSE_KEY
+from reconciler.model.plural import few_of
 from reconciler.model.policy import Scope
 from reconciler.model.read import Found
 from reconciler.model.report import Report
@@ -45,8 +49,16 @@ def check_entries(
         [here] = nodes
         for check in (_ghosts(confirmed, here, consul_release, acls), *_registrations(confirmed, here, report)):
             partial = check.status is Severity.OK and not report.complete  # Then finding nothing proves nothing.
-            yield skipped(check.name, "not everything could be seen") if partial else check
-    yield from _removals(report)
+            yield skipped(check.name, "not everything could be seen") if partial else _qualified(check, report)
+    yield from (_qualified(check, report) for check in _removals(report))
+    if report.namespace_limit:
+        fix = "look for stale entries there yourself, as with `consul catalog services -namespace NAME`"
+        yield warning("namespaces", report.namespace_limit, fix)
+
+
+def _qualified(check: CheckResult, report: Report) -> CheckResult:
+    limited = check.status is Severity.OK and report.namespace_limit
+    return ok(check.name, f"in the default namespace, {check.detail}") if limited else check
 
 
 def _disagreements(report: Report) -> dict[str, Finding]:
@@ -92,27 +104,50 @@ def _why_not_deleted(node: str, consul_release: str, acls: bool) -> tuple[str, s
 
 def _registrations(confirmed: Sequence[Finding], evidence: Evidence, report: Report) -> Iterator[CheckResult]:
     name = "registrations"
-    missing = sorted({f.service for f in confirmed if f.verdict is Verdict.MISSING})
-    unsynced = {f.service for f in confirmed if f.entry and Layer.CATALOG not in f.entry.layers}
+    missing = sorted((f for f in confirmed if f.verdict is Verdict.MISSING), key=lambda f: f.service)
+    unsynced = [f for f in confirmed if f.entry and Layer.CATALOG not in f.entry.layers]
     if missing:
         fix = _fix_for_missing(missing, evidence, report)
-        yield fault(name, f"Nomad runs {few_of(missing)} and has not registered it", fix)
-    if unsynced:
-        detail = f"the agent holds {few_of(unsynced)} and has not put it in the catalog"
+        yield fault(name, f"Nomad runs {few_of(f.service for f in missing)} and has not registered it", fix)
+    by_fix = defaultdict(list)
+    for finding in unsynced:
+        by_fix[_owner_of_stored_token(finding, evidence) is not None].append(finding)
+    for findings in by_fix.values():
+        detail = f"the agent holds {few_of(f.service for f in findings)} and has not put it in the catalog"
         fix = "the token that registered it is probably gone; register it again with a valid one, or restart Nomad"
-        yield fault(name, detail, fix)
+        allocation = _owner_of_stored_token(findings[0], evidence)
+        yield fault(name, detail, _replace(allocation) if allocation else fix)
     if not missing and not unsynced:
         yield ok(name, "every expected service is registered")
 
 
-def _fix_for_missing(missing: Sequence[str], evidence: Evidence, report: Report) -> str:
+def _fix_for_missing(missing: Sequence[Finding], evidence: Evidence, report: Report) -> str:
     if cut_off_from_consul(evidence):
         return f"repair {OWN_TOKEN}, and restart Nomad"
-    fix = f"check that {OWN_TOKEN}, or the workload's, is valid and has {rule('service', missing[0], 'write')}"
+    fix = f"check that {OWN_TOKEN}, or the workload's, is valid and has {rule('service', missing[0].service, 'write')}"
     clients = evidence.link.ready if evidence.link else ()
     if any(before(release_of(client), (1, 9, 1)) for client in clients) and any(f.stale for f in report.findings):
         return f"run `sync`: before 1.9.1, one entry that Nomad cannot remove blocks the rest; or {fix}"
-    return f"{fix}; Nomad's log has Consul's refusal"
+    fix += "; Nomad's log has Consul's refusal"
+    allocation = next(filter(None, (_owner_of_stored_token(finding, evidence) for finding in missing)), None)
+    return f"{fix}; {_replace(allocation)}" if allocation else fix
+
+
+def _owner_of_stored_token(finding: Finding, evidence: Evidence) -> Allocation | None:
+    """From 1.10.5 a client stores a workload identity's token, and reuses it after a restart without checking it."""
+    nomad = evidence.observation.nomad
+    read = nomad.allocation(finding.allocation or "")
+    if not isinstance(read, Found) or not (found := registration_of(finding.id, read.value, nomad.known_nodes)):
+        return None
+    client = nomad.known_nodes[read.value.node_id]
+    return read.value if found.service.identity and not before(release_of(client), (1, 10, 5)) else None
+
+
+def _replace(allocation: Allocation) -> str:
+    return (
+        "if its workload identity's token was revoked, only a new allocation gets another, since Nomad reuses it "
+        f"after a restart: as in `nomad alloc stop -namespace {shlex.quote(allocation.namespace)} {allocation.id}`"
+    )
 
 
 def _removals(report: Report) -> Iterator[CheckResult]:

@@ -3,9 +3,10 @@
 from collections.abc import Iterator, Sequence
 
 from reconciler.clients.consul import AGENT_READ
-from reconciler.doctor.check import CheckResult, fault, few_of, ok, warning
+from reconciler.doctor.check import CheckResult, fault, ok, warning
 from reconciler.model.allocation import NomadNode
 from reconciler.model.entry import CLIENT_PREFIX
+from reconciler.model.plural import few_of
 from reconciler.model.read import Found
 from reconciler.plan.evidence import Evidence
 

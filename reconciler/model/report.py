@@ -26,6 +26,7 @@ class Report:
     grace_ends_in: float | None = None
     duration: float = 0.0
     tokens: tuple[Finding, ...] | None = None  # Nomad's service identity tokens; None if they were not listed.
+    namespace_limit: str = ""  # The one of `warnings` which says that other Consul namespaces went unchecked.
 
     @property
     def complete(self) -> bool:

@@ -50,6 +50,7 @@ def overview(settings: Settings, status: DaemonStatus, words: Sequence[str], lim
         "node": observation.nodes[0].name if observation and settings.scope is Scope.NODE else None,
         "health": status.health(),
         "leader": status.leader or None,
+        "other_namespaces": bool(report.namespace_limit),
         "counts": _counts(report) if observation and not status.standby else None,
         "findings": matching_rows(_worst_first(report, include_kept=bool(words)), _finding_text, finding_row),
         "removals": _removals(Database(settings.state_dir), now, words, limit),

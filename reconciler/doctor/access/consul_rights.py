@@ -7,10 +7,11 @@ from itertools import compress
 
 from reconciler.clients.consul import ACL_WRITE, AGENT_READ, NODE_READ, SERVICE_READ, Consul, rule
 from reconciler.config.settings import Settings
-from reconciler.doctor.check import CheckResult, Severity, add_rules, few_of, ok, skipped, warning
+from reconciler.doctor.check import CheckResult, Severity, add_rules, ok, skipped, warning
 from reconciler.model.entry import Owner, owner_of
 from reconciler.model.finding import Reason
 from reconciler.model.observation import PAUSE_KEY
+from reconciler.model.plural import few_of
 from reconciler.model.policy import Scope
 from reconciler.model.read import Found, FoundOrUnknown, Unknown
 from reconciler.model.report import Report

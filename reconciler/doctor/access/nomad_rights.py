@@ -7,7 +7,8 @@ from reconciler.clients.api import quoted
 from reconciler.clients.diagnosis import NomadToken, OwnToken, Rules, nomad_rules
 from reconciler.clients.nomad import NODE_READ, READ_JOB, Nomad
 from reconciler.clients.nomad_drain import NODE_WRITE
-from reconciler.doctor.check import CheckResult, add_rules, fault, few_of, ok, skipped, warning
+from reconciler.doctor.check import CheckResult, add_rules, fault, ok, skipped, warning
+from reconciler.model.plural import few_of
 from reconciler.model.read import Fault, Found
 
 _NAME = "nomad rights"

@@ -7,9 +7,10 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from reconciler.config.settings import Settings
-from reconciler.doctor.check import CheckResult, fault, few_of, ok, skipped, warning
+from reconciler.doctor.check import CheckResult, fault, ok, skipped, warning
 from reconciler.doctor.host.systemd import Units, edit_unit
 from reconciler.lifecycle.units import DAEMON, DRAIN, HOOKS
+from reconciler.model.plural import few_of
 from reconciler.model.read import Absent, Read, Unknown
 
 _NAME = "units"

@@ -8,11 +8,12 @@ from contextlib import suppress
 from reconciler.clients.http.rate_limits import CONNECTIONS, for_each
 from reconciler.clients.nomad import Nomad
 from reconciler.clients.nomad_client import ask_client
-from reconciler.doctor.check import CheckResult, few_of, ok, warning
+from reconciler.doctor.check import CheckResult, ok, warning
 from reconciler.doctor.host.systemd import Units
 from reconciler.host.process_table import HIDEPID_FIX, hidden_from, read_process_table
 from reconciler.lifecycle.units import DAEMON, HOOKS
 from reconciler.model.address import is_loopback, parse_address
+from reconciler.model.plural import few_of
 from reconciler.model.read import Unknown
 from reconciler.plan.evidence import Evidence
 from reconciler.sweep.observe.own_region import reached_only_through

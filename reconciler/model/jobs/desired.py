@@ -19,6 +19,7 @@ class Registration:
     id: str
     task: str | None  # None for a group service.
     service: Service  # Interpolated; a canary's tags and meta are in `tags` and `meta`.
+    namespace: str  # The Consul namespace that the job names, if any. Only Nomad Enterprise heeds it.
 
     @property
     def names(self) -> dict[str, str]:
@@ -43,6 +44,8 @@ def desired_services(allocation: Allocation, node: NomadNode, prefix: str = ALLO
         if task and any(template.envvars for template in task.templates):
             known = {name: value for name, value in known.items() if name not in task.env}  # A template may set it.
         workload = task.name if task else f"group-{group.name}"
+        consul = (task and task.consul) or group.consul
+        namespace = consul.namespace if consul else ""
         for raw in declared:
             service = interpolated(raw, known)
             if "${" in service.name or "${" in service.port_label:
@@ -52,8 +55,14 @@ def desired_services(allocation: Allocation, node: NomadNode, prefix: str = ALLO
                 tags, meta = service.canary_tags or service.tags, service.canary_meta or service.meta
                 service = service.model_copy(update={"tags": tags, "meta": meta})
             entry_id = f"{prefix}{allocation.id}-{workload}-{service.name}-{service.port_label}"
-            registrations.append(Registration(entry_id, task.name if task else None, service))
+            registrations.append(Registration(entry_id, task.name if task else None, service, namespace))
     return Desired(tuple(registrations), tuple(unresolved))
+
+
+def registration_of(entry_id: str, allocation: Allocation, nodes: Mapping[str, NomadNode]) -> Registration | None:
+    node = nodes.get(allocation.node_id)
+    registrations = desired_services(allocation, node).registrations if node else ()
+    return next((registration for registration in registrations if entry_id in registration.names), None)
 
 
 def interpolated(payload: P, known: Mapping[str, str]) -> P:

@@ -79,6 +79,10 @@ class Weights(Payload):
     warning: int = 1
 
 
+class Identity(Payload):
+    name: str = ""
+
+
 class Service(Payload):
     name: str
     provider: str = ""
@@ -95,6 +99,7 @@ class Service(Payload):
     weights: Weights | None = None
     checks: Slice[Check] = ()
     connect: Connect | None = None
+    identity: Identity | None = None  # If set, it is registered with a token from a workload identity login.
 
     def names(self, entry_id: str) -> dict[str, str]:
         """Service names by entry ID: its own, and that of the sidecar which Consul adds."""
@@ -122,6 +127,10 @@ class TaskTemplate(Payload):
     envvars: bool = False
 
 
+class ConsulBlock(Payload):
+    namespace: str = ""
+
+
 class Task(Payload):
     name: str
     driver: str = ""
@@ -130,6 +139,7 @@ class Task(Payload):
     meta: Map[str] = Field(default_factory=dict)
     services: Slice[Service] = ()
     templates: Slice[TaskTemplate] = ()
+    consul: ConsulBlock | None = None
     resources: Resources | None = None
     restart_policy: RestartPolicy | None = None
 
@@ -145,6 +155,7 @@ class TaskGroup(Payload):
     meta: Map[str] = Field(default_factory=dict)
     services: Slice[Service] = ()
     tasks: Slice[Task] = ()
+    consul: ConsulBlock | None = None
     restart_policy: RestartPolicy | None = None
 
 

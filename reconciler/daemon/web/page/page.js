@@ -43,7 +43,7 @@ function ago(seconds) {
   return `${Math.max(0, Math.floor(seconds / size))} ${unit} ago`;
 }
 
-function headline({ health, counts, leader }) {
+function headline({ health, counts, leader, other_namespaces }) {
   if (counts?.stale_passing) {
     return ["bad", count(counts.stale_passing, "stale entry still takes traffic", "stale entries still take traffic")];
   }
@@ -53,6 +53,7 @@ function headline({ health, counts, leader }) {
   if (counts?.stale) return ["warn", `${count(counts.stale, "stale entry is", "stale entries are")} still in Consul`];
   if (counts?.held) return ["warn", `${count(counts.held, "entry is", "entries are")} held for lack of proof`];
   if (health.status === "degraded") return ["warn", "Something needs attention"];
+  if (other_namespaces) return ["warn", "Only the default namespace is checked; nothing there is stale"];
   return ["good", counts ? "Nothing is stale or missing" : "Running without Consul"];
 }
 
