@@ -25,6 +25,7 @@ from reconciler.sweep.apply.remove_entries import remove
 from reconciler.sweep.apply.revoke_tokens import revoke
 from reconciler.sweep.memory import MemoryStore
 from reconciler.sweep.observe.node import DeclaredJobs, NodeObserver
+from reconciler.sweep.observe.other_namespaces import note_other_namespaces
 from reconciler.sweep.observe.shared_reads import ReadProblems
 from reconciler.sweep.progress import Progress
 
@@ -69,7 +70,8 @@ class Sweep:
         if mode.acts:
             planned = await self._apply(self._consul, planned, observation, mode, progress)
         self._memory.save(planned, observation.now, mode)
-        return self._report(observation, planned, problems, time.monotonic() - started)
+        report = self._report(observation, planned, problems, time.monotonic() - started)
+        return await note_other_namespaces(self._consul, agent.value, report)
 
     async def _apply(
         self, consul: Consul, planned: Plan, observation: Observation, mode: Mode, progress: Progress
