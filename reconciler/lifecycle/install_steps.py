@@ -1,9 +1,10 @@
-"""The changes that `install-units` makes to a host, as values, so a dry run shows exactly what a real run does."""
+"""The changes that `install-units` and `setup` make, as values, so a dry run shows exactly what a real run does."""
 
 import os
 import shlex
 import shutil
 import subprocess
+import tempfile
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -18,40 +19,42 @@ _COMMAND_TIMEOUT = 180  # Stopping the units runs their hooks.
 class InstallStep:
     description: str
     action: Callable[[], object] = field(compare=False)
-    text: str = ""  # The content of the file, if the step writes one.
+    text: str = ""  # What the step writes, if that is no secret.
 
     def apply(self) -> None:
         try:
             self.action()
-        except (OSError, LookupError, subprocess.SubprocessError) as error:
+        except (OSError, LookupError, subprocess.SubprocessError, ReconcilerError) as error:
             fix = "fix that and run the command again, which is safe"
             raise ReconcilerError(f"could not {self.description}: {error}; {fix}") from error
 
 
+def replace_file(path: Path, content: bytes, mode: int, owner: tuple[int, int] = (-1, -1)) -> None:
+    """No reader sees half of it, or opens it before it has its mode. systemd ignores the hidden draft."""
+    descriptor, draft = tempfile.mkstemp(prefix=f".{path.name}.", dir=path.parent)
+    try:
+        with os.fdopen(descriptor, "wb") as file:
+            os.fchown(descriptor, *owner)
+            os.fchmod(descriptor, mode)
+            file.write(content)
+            file.flush()
+            os.fsync(descriptor)
+        Path(draft).replace(path)
+    finally:
+        Path(draft).unlink(missing_ok=True)
+
+
 def write(path: Path, text: str) -> InstallStep:
+    return InstallStep(f"write {path}", lambda: replace_file(path, text.encode(), 0o644), text)
+
+
+def make_folder(path: Path, mode: int = 0o755, owner: str = "root", group: str = "") -> InstallStep:
     def action() -> None:
-        # systemd must never read half a unit, and it ignores hidden files.
-        draft = path.with_name(f".{path.name}.new")
-        try:
-            with draft.open("w", encoding="utf-8") as file:
-                os.fchmod(file.fileno(), 0o644)
-                file.write(text)
-                file.flush()
-                os.fsync(file.fileno())
-            draft.replace(path)
-        finally:
-            draft.unlink(missing_ok=True)
-
-    return InstallStep(f"write {path}", action, text)
-
-
-def make_folder(path: Path, mode: int = 0o755, owner: str = "root") -> InstallStep:
-    def action() -> None:
-        path.mkdir(parents=True, exist_ok=True)
+        path.mkdir(mode, parents=True, exist_ok=True)
+        shutil.chown(path, owner, group or owner)
         path.chmod(mode)
-        shutil.chown(path, owner, owner)
 
-    return InstallStep(f"create {path}/ ({owner}, {mode:04o})", action)
+    return InstallStep(f"create {path}/ ({owner}{group and ':'}{group}, {mode:04o})", action)
 
 
 def link(path: Path, target: Path) -> InstallStep:

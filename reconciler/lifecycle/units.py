@@ -6,18 +6,24 @@ import pwd
 import re
 import shlex
 import stat
+import subprocess
 import sys
+import sysconfig
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 from reconciler.config.shipped import shipped
+from reconciler.host.child_processes import child_environment
 from reconciler.lifecycle.install_steps import InstallStep, back_up, delete, link, make_folder, run, write
 from reconciler.model.errors import ConfigError
 
 USER = "consul-reconciler"
 DAEMON, HOOKS, DRAIN = (f"consul-reconciler{part}.service" for part in ("", "-hooks", "-drain"))
+CREDENTIALS = "consul-reconciler-credentials.service"
 CONFIG = Path("/etc/consul-reconciler/config.toml")
 STATE = Path("/var/lib/consul-reconciler")
+WRITTEN_BY = "# Written by `consul-reconciler install-units`"
 
 _UNITS = Path("/etc/systemd/system")
 _WANTS = _UNITS / "multi-user.target.wants"
@@ -28,40 +34,77 @@ _SHIPPED_PROGRAM = "/opt/consul-reconciler/bin/consul-reconciler"
 _SHIPPED_JOBS = "/etc/consul-reconciler/jobs"
 # ProtectHome and PrivateTmp hide these from the units.
 _HIDDEN = tuple(map(Path, ("/root", "/home", "/run/user", "/tmp", "/var/tmp")))
+_NOBODY = 65534
+
+
+def own_program() -> Path:
+    return Path(sysconfig.get_path("scripts")) / "consul-reconciler"
 
 
 def install_steps(program: Path, jobs: Path | None) -> list[InstallStep]:
     """Changes only what differs, so a second run does nothing and an upgrade keeps what the operator enabled."""
-    steps: list[InstallStep] = [*_place(_SYSUSERS, _shipped("sysusers.conf"))]
-    if not _user_exists():
-        steps.append(run("systemd-sysusers", str(_SYSUSERS)))
+    steps = account_steps()
+    if not os.path.lexists(CONFIG):
+        steps.append(write(CONFIG, config_template()))
+    return [*steps, *unit_steps(program, jobs)]
+
+
+def account_steps(*, systemd: bool = True) -> list[InstallStep]:
+    """The user, and the folders of its state and its configuration."""
+    steps = [*_place(_SYSUSERS, _shipped("sysusers.conf"))] if systemd else []
+    if not user_exists():
+        useradd = ("useradd", "--system", "--user-group", f"--home-dir={STATE}", "--shell=/usr/sbin/nologin", USER)
+        steps.append(run("systemd-sysusers", str(_SYSUSERS)) if systemd else run(*useradd))
     if not STATE.exists():
         steps.append(make_folder(STATE, 0o750, USER))
-    if not os.path.lexists(CONFIG):
-        steps += [*_folder(CONFIG.parent), write(CONFIG, _shipped("config.toml"))]
+    return [*steps, *_folder(CONFIG.parent)]
+
+
+def unit_steps(program: Path, jobs: Path | None = None) -> list[InstallStep]:
     units: list[InstallStep] = []
-    for name in (HOOKS, DAEMON, DRAIN):
-        if name != DRAIN and not os.path.lexists(_UNITS / name) and not os.path.lexists(_WANTS / name):
+    for name in (CREDENTIALS, HOOKS, DAEMON, DRAIN):
+        if name in (HOOKS, DAEMON) and not os.path.lexists(_UNITS / name) and not is_enabled(name):
             units += [*_folder(_WANTS), link(_WANTS / name, _UNITS / name)]
         units += _place(_UNITS / name, _shipped(name).replace(_SHIPPED_PROGRAM, _quoted(program)))
     if jobs is not None:
         if jobs.exists() and not jobs.is_dir():
             raise ConfigError(f"--jobs {jobs} is not a folder; name the folder that holds the job files")
         units += [*_place(_JOBS_DROP_IN, _shipped("jobs.conf").replace(_SHIPPED_JOBS, _quoted(jobs))), *_folder(jobs)]
-    return list(dict.fromkeys([*steps, *units, *(_systemctl("daemon-reload") if units else ())]))
+    return list(dict.fromkeys([*units, *(systemctl("daemon-reload") if units else ())]))
+
+
+def is_enabled(name: str) -> bool:
+    return os.path.lexists(_WANTS / name)
+
+
+def not_started() -> list[str]:
+    """Those of the hooks and the daemon that are enabled, and do not run."""
+    return [name for name in (HOOKS, DAEMON) if is_enabled(name) and not is_active(name)]
+
+
+def is_active(name: str) -> bool:
+    argv = ["systemctl", "is-active", name]
+    return (
+        _systemd_runs()
+        and not subprocess.run(argv, env=child_environment(), capture_output=True, check=False).returncode
+    )
+
+
+def config_template() -> str:
+    return _shipped("config.toml")
 
 
 def uninstall_steps() -> tuple[list[InstallStep], list[Path]]:
     """Returns the steps, and the folders that stay because they hold the operator's files."""
-    units = [name for name in (DRAIN, DAEMON, HOOKS) if (_UNITS / name).is_file()]
-    steps: list[InstallStep] = [*(_systemctl("stop", *units) if units else ())]
-    steps += [delete(_WANTS / name) for name in (DRAIN, DAEMON, HOOKS) if os.path.lexists(_WANTS / name)]
+    units = [name for name in (DRAIN, DAEMON, HOOKS, CREDENTIALS) if (_UNITS / name).is_file()]
+    steps: list[InstallStep] = [*(systemctl("stop", *units) if units else ())]
+    steps += [delete(_WANTS / name) for name in (DRAIN, DAEMON, HOOKS) if is_enabled(name)]
     for path in (*(_UNITS / name for name in units), _JOBS_DROP_IN, _SYSUSERS):
         if path.is_file():
             steps += [*_back_up_if_edited(path), delete(path)]
     if units:
-        steps += _systemctl("daemon-reload")
-    if CONFIG.is_file() and _read(CONFIG) == _shipped("config.toml"):
+        steps += systemctl("daemon-reload")
+    if CONFIG.is_file() and _read(CONFIG) == config_template():
         steps.append(delete(CONFIG))
 
     kept = []
@@ -72,7 +115,7 @@ def uninstall_steps() -> tuple[list[InstallStep], list[Path]]:
         else:
             kept.append(folder)
     # Keep the user while its files remain: a new user could get its ID, and read the tokens.
-    if _user_exists() and not {CONFIG.parent, STATE}.intersection(kept):
+    if user_exists() and not {CONFIG.parent, STATE}.intersection(kept):
         steps.append(run("userdel", USER))
     return steps, kept
 
@@ -87,6 +130,22 @@ def why_not_runnable(program: Path) -> str:
         if closed := next((part for part in (path, *path.parents) if not _open_to_others(part)), None):
             return f"{closed} is closed to the user {USER}"
     return ""
+
+
+def user_can_read(path: Path) -> bool:
+    """Whether the units can. Until their user exists, an ID that owns nothing stands in for it."""
+    if any(place.is_relative_to(folder) for place in (path, path.resolve()) for folder in _HIDDEN):
+        return False
+    test = ["/bin/sh", "-c", 'test -r "$0"', str(path)]
+    return not subprocess.run(test, **as_user(), env={}, check=False).returncode
+
+
+def as_user() -> dict[str, Any]:
+    """The arguments that make a child process the units' user."""
+    if not user_exists():
+        return {"user": _NOBODY, "group": _NOBODY, "extra_groups": []}
+    user = pwd.getpwnam(USER)
+    return {"user": user.pw_uid, "group": user.pw_gid, "extra_groups": os.getgrouplist(USER, user.pw_gid)}
 
 
 def _open_to_others(path: Path) -> bool:
@@ -107,16 +166,20 @@ def _back_up_if_edited(path: Path) -> Iterator[InstallStep]:
 def _with_checksum(body: str) -> str:
     """The checksum tells a file of another version from one that somebody edited."""
     checksum = hashlib.sha256(body.encode()).hexdigest()[:8]
-    return f"# Written by `consul-reconciler install-units` ({checksum}). Put changes in a drop-in.\n{body}"
+    return f"{WRITTEN_BY} ({checksum}). Put changes in a drop-in.\n{body}"
 
 
 def _folder(path: Path) -> list[InstallStep]:
     return [] if path.is_dir() else [make_folder(path)]
 
 
-def _systemctl(*arguments: str) -> list[InstallStep]:
-    """Returns no step if systemd is not running, as while an image is being built."""
-    return [run("systemctl", *arguments)] if Path("/run/systemd/system").is_dir() else []
+def systemctl(*arguments: str) -> list[InstallStep]:
+    return [run("systemctl", *arguments)] if _systemd_runs() else []
+
+
+def _systemd_runs() -> bool:
+    """It does not while an image is being built."""
+    return Path("/run/systemd/system").is_dir()
 
 
 def _quoted(path: Path) -> str:
@@ -134,7 +197,7 @@ def _read(path: Path) -> str:
     return path.read_text(encoding="utf-8", errors="replace")
 
 
-def _user_exists() -> bool:
+def user_exists() -> bool:
     try:
         pwd.getpwnam(USER)
     except KeyError:

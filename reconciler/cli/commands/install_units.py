@@ -1,7 +1,6 @@
 """`install-units`: the systemd units, their user and a configuration file."""
 
 import os
-import sysconfig
 import textwrap
 from pathlib import Path
 
@@ -13,7 +12,7 @@ from reconciler.model.errors import ConfigError, ReconcilerError
 
 _NEXT = f"""
 Next:
-  1. Name the agents and the token files in {units.CONFIG}
+  1. {{program}} setup, or name the agents and the token files in {units.CONFIG}
   2. runuser -u {units.USER} -- {{program}} doctor
   3. systemctl restart {units.HOOKS} {units.DAEMON}
 To drain this node at every shutdown as well: systemctl enable --now {units.DRAIN}"""
@@ -53,7 +52,7 @@ def command(jobs: Path | None, dry_run: bool, remove: bool) -> None:
 
 
 def _install(jobs: Path | None, dry_run: bool) -> None:
-    program = Path(sysconfig.get_path("scripts")) / "consul-reconciler"
+    program = units.own_program()
     steps = units.install_steps(program, jobs)
     if cause := units.why_not_runnable(program):
         fault = f"{cause}; install the wheel in /opt/consul-reconciler, on a Python that every user can run"

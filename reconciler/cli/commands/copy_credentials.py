@@ -1,0 +1,36 @@
+import time
+
+import click
+
+from reconciler.model.errors import ReconcilerError
+
+_INTERVAL = 1.0
+
+
+@click.command("copy-credentials")
+@click.option("--follow", is_flag=True, help="Keep running, and look every second.")
+def command(follow: bool) -> None:
+    """Bring the units' copies of TLS and token files up to date.
+
+    Its own unit runs it. On a host that was set up with --no-units, run it as root after each rotation.
+
+    \b
+    Example:
+      consul-reconciler copy-credentials --follow
+    """
+    from reconciler.setup.copies import refresh_copies
+
+    known: list[str] = []
+    while True:
+        copied, problems = refresh_copies()
+        for line in copied:
+            click.echo(line)
+        if not follow:
+            break
+        for problem in problems:
+            if problem not in known:
+                click.echo(f"warning: {problem}", err=True)
+        known = problems
+        time.sleep(_INTERVAL)
+    if problems:
+        raise ReconcilerError("\n".join(problems))

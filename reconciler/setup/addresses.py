@@ -1,0 +1,57 @@
+"""The agents' addresses for the configuration. The shell's may be any agent's, but node scope needs this host's."""
+
+from collections.abc import Sequence
+
+from yarl import URL
+
+from reconciler.clients.consul import Consul
+from reconciler.clients.diagnosis import nomad_agent, separate_client
+from reconciler.clients.nomad import Nomad
+from reconciler.config.settings import Endpoint
+from reconciler.host.ports import own_addresses
+from reconciler.lifecycle.this_node import this_node
+from reconciler.lifecycle.units import CONFIG
+from reconciler.model.errors import ReconcilerError
+from reconciler.model.read import Fault, Found, Unknown, require
+from reconciler.sweep.observe.own_region import ServerAddresses, reached_only_through
+
+
+async def require_local_agent(consul: Consul) -> None:
+    """With another host's agent, the shutdown hook would remove that host's live services."""
+    [endpoint] = consul.transport.endpoints
+    agent = require(await consul.agent())
+    # A name is refused even if it leads here today: it may be a load balancer's.
+    hosts = {URL(endpoint.origin).host or "", agent.member.addr}
+    if require(own_addresses(hosts)) != hosts:
+        raise ReconcilerError(
+            f"node scope needs this host's Consul agent, and {endpoint.url} (node {agent.config.node_name} at "
+            f"{agent.member.addr}) may be another's; set CONSUL_HTTP_ADDR to the local agent's IP address, or use "
+            f"--scope cluster. If it is this host's agent, set consul.address in {CONFIG}"
+        )
+
+
+async def client_and_servers(consul: Consul | None, nomad: Nomad) -> Sequence[Endpoint]:
+    """This host's Nomad client, then the shell's address if that is another, or else the region's servers."""
+    node_id = await this_node(consul, nomad)
+    if isinstance(node_id, Unknown) and node_id.fault is Fault.LOCAL:
+        fix = f"start it, or use --scope cluster, or set nomad.addresses in {CONFIG}"
+        raise ReconcilerError(f"{node_id.cause}; {fix}")
+    read = await nomad.node(require(node_id))
+    if not isinstance(read, Found):
+        raise ReconcilerError(str(read) if isinstance(read, Unknown) else "this host's Nomad node has just gone")
+    client, region = read.value, require(await nomad.region()).name
+
+    def at(url: str, role: str) -> Endpoint:
+        return Endpoint(url=url, tls_server_name=f"{role}.{region}.nomad" if client.tls_enabled else "")
+
+    given = nomad.transport.endpoints
+    own = at(f"{'https' if client.tls_enabled else 'http'}://{client.http_addr}", "client")
+    if reached_only_through(nomad, client):
+        first = given[0]
+    elif isinstance(agent := await nomad_agent(nomad), Found) and agent.value.node_id == client.id:
+        first = own  # The shell has a name, which may lead to other agents too.
+    else:
+        return [own, *given]
+    async with separate_client(nomad, [first], nomad.transport.credentials) as local:
+        servers = await ServerAddresses(consul, local).learn(client, ()) if consul else ()
+    return [first, *(at(url, "server") for url in servers if url != own.url)]

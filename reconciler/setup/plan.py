@@ -1,0 +1,166 @@
+"""Plans the steps of `setup`, by reading alone. A setting that the file has stays; the shell fills in the rest."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from reconciler.clients.agents import connect
+from reconciler.config.credentials import Credentials
+from reconciler.config.loading import PREFIX, load_settings
+from reconciler.config.settings import AgentSettings, Settings
+from reconciler.lifecycle import units
+from reconciler.lifecycle.install_steps import InstallStep
+from reconciler.model.errors import ConfigError, ReconcilerError
+from reconciler.model.policy import Scope
+from reconciler.model.read import Found, require
+from reconciler.setup import copies
+from reconciler.setup.addresses import client_and_servers, require_local_agent
+from reconciler.setup.config_file import config_steps
+from reconciler.setup.tokens import TokenPlanner, read_host_id, token_path
+
+_TLS_FILES = {"ca_file": "ca.pem", "cert_file": "cert.pem", "key_file": "key.pem"}
+# The settings of one group belong together, so all come from the file or all from the shell.
+_GROUPS = (
+    ("address", "addresses", "ssl", "tls_server_name", "tls_skip_verify"),
+    ("ca_file", "ca_path"),
+    ("cert_file", "key_file"),
+    ("region",),
+)
+_NO_TOKEN = {"token": None, "token_file": None}
+
+
+@dataclass(frozen=True, slots=True)
+class Request:
+    scope: str | None
+    token_files: Mapping[str, Path]  # By agent, tokens that are made elsewhere.
+    with_units: bool
+
+
+@dataclass(slots=True)
+class SetupPlan:
+    steps: list[InstallStep] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+
+
+async def plan_setup(request: Request) -> SetupPlan:
+    program = units.own_program()
+    if cause := units.why_not_runnable(program):
+        raise ReconcilerError(f"{cause}; install the package, or the wheel in /opt/consul-reconciler")
+    planner = _Planner(request)
+    await planner.find_addresses()
+    await planner.plan_tokens()
+    planner.plan_files()
+    steps = [
+        *units.account_steps(systemd=request.with_units),
+        *planner.plan.steps,
+        *config_steps(planner.changes),
+        *(units.unit_steps(program) if request.with_units else ()),
+    ]
+    return SetupPlan(list(dict.fromkeys(steps)), planner.plan.notes)
+
+
+class _Planner:
+    def __init__(self, request: Request) -> None:
+        self._request, self.plan = request, SetupPlan()
+        # The units have none of the shell's variables, so the file alone says how they run.
+        self._file = load_settings(None, {"scope": request.scope}, {})
+        variables = {name: value for name, value in os.environ.items() if not name.startswith(PREFIX)}
+        self._shell = load_settings(Path(os.devnull), {}, variables)
+        self._sources = [source for source in ("consul", "nomad") if not getattr(self._file, f"no_{source}")]
+        self._region = ""
+        self.changes: dict[str, Any] = {"scope": request.scope} if request.scope else {}
+        self.changes |= {source: {} for source in self._sources}
+
+    async def find_addresses(self) -> None:
+        local = self._file.scope is Scope.NODE
+        async with connect(self._settings(or_host_token=True)) as agents:
+            if (consul := agents.consul) and not self._has("consul", "address"):
+                if local:
+                    await require_local_agent(consul)
+                [endpoint] = consul.transport.endpoints
+                self.changes["consul"]["address"] = endpoint.url
+                if endpoint.tls_server_name:
+                    self.changes["consul"]["tls_server_name"] = endpoint.tls_server_name
+            if (nomad := agents.nomad) and not self._has("nomad", "addresses"):
+                endpoints = await client_and_servers(consul, nomad) if local else nomad.transport.endpoints
+                self.changes["nomad"]["addresses"] = [e.model_dump(exclude_defaults=True) for e in endpoints]
+                # The token is valid in one region, and a server's address may lead to another.
+                self._region = self.changes["nomad"]["region"] = require(await nomad.region()).name
+        for source in self._sources:
+            if self.changes[source] and self._agent(source).tls_skip_verify:
+                self.changes[source]["tls_skip_verify"] = True
+
+    async def plan_tokens(self) -> None:
+        operator, host_id = self._settings(), read_host_id()
+        async with connect(operator) as agents:
+            for source in self._sources:
+                configured: AgentSettings = getattr(self._file, source)
+                if given := self._request.token_files.get(source):
+                    self._refuse_operators_token(source, given)
+                    self._copy(source, "token_file", f"{source}.token", given)
+                elif configured.token_file == token_path(source) or not (configured.token_file or configured.token):
+                    tokens = TokenPlanner(source, operator, host_id)
+                    if await tokens.plan(agents):
+                        self.changes[source]["token_file"] = str(token_path(source))
+                    self.plan.steps += tokens.steps
+                    self.plan.notes += tokens.notes
+                elif configured.token_file:
+                    self._copy_if_closed(source, "token_file", f"{source}.token", configured.token_file)
+
+    def plan_files(self) -> None:
+        for source in self._sources:
+            agent, configured = self._agent(source), getattr(self._file, source)
+            for key, name in _TLS_FILES.items():
+                if path := getattr(configured, key):
+                    self._copy_if_closed(source, key, f"{source}-{name}", path)
+                elif path := getattr(agent, key) or (key == "ca_file" and not configured.ca_path and agent.ca_path):
+                    self._copy(source, key, f"{source}-{name}", path)
+            if agent.http_auth and not configured.http_auth:
+                self.plan.notes.append(f"{source.upper()}_HTTP_AUTH is not stored; set {source}.http_auth if needed")
+
+    def _copy(self, source: str, key: str, name: str, path: Path) -> None:
+        original = path.absolute()  # Not resolved: rotation may point a link elsewhere.
+        self.changes[source][key] = str(copies.COPIES / name)
+        self.plan.steps += copies.copy_steps(name, original)
+        if copies.is_temporary(original):
+            self.plan.notes.append(f"{original} is in a temporary folder, so its copy will not follow a rotation")
+        elif not self._request.with_units:
+            self.plan.notes.append("with no units, run `consul-reconciler copy-credentials` after each rotation")
+        self.plan.notes[:] = dict.fromkeys(self.plan.notes)
+
+    def _copy_if_closed(self, source: str, key: str, name: str, path: Path) -> None:
+        if path.parent != copies.COPIES and path.exists() and not units.user_can_read(path):
+            self._copy(source, key, name, path)
+
+    def _refuse_operators_token(self, source: str, path: Path) -> None:
+        shell = Credentials(source, getattr(self._shell, source)).token()
+        if isinstance(shell, Found) and shell == Credentials(source, AgentSettings(token_file=path)).token():
+            raise ConfigError(
+                f"{path} holds this shell's own {source.capitalize()} token, which setup never stores; name a token "
+                "that was made for this host, or if this one was, unset the shell's"
+            )
+
+    def _has(self, source: str, *keys: str) -> bool:
+        return not getattr(self._file, source).model_fields_set.isdisjoint(keys)
+
+    def _agent(self, source: str) -> AgentSettings:
+        """How to reach the agent, with the shell's token."""
+        configured: AgentSettings = getattr(self._file, source)
+        shell: AgentSettings = getattr(self._shell, source)
+        keys = [key for group in _GROUPS if not self._has(source, *group[:2]) for key in group]
+        only_in_shell = shell.model_fields_set - configured.model_fields_set
+        update = {key: getattr(shell, key) for key in (*keys, "http_auth") if key in only_in_shell}
+        update |= {"region": self._region} if source == "nomad" and self._region else {}
+        return configured.model_copy(update=update | {key: getattr(shell, key) for key in _NO_TOKEN})
+
+    def _settings(self, *, or_host_token: bool = False) -> Settings:
+        agents = {source: self._agent(source) for source in self._sources}
+        for source, agent in agents.items():
+            if or_host_token and not (agent.token or agent.token_file):
+                configured: AgentSettings = getattr(self._file, source)
+                path = self._request.token_files.get(source) or configured.token_file
+                path = path or (token_path(source) if token_path(source).exists() else None)
+                agents[source] = agent.model_copy(update={"token": configured.token, "token_file": path})
+        return self._file.model_copy(update=agents)
