@@ -52,7 +52,7 @@ def test_a_thousand_silent_and_slow_connections_time_out_and_removals_go_on(bare
         drips[connection := connect(daemon)] = start and b"x"
         with suppress(ConnectionError):
             connection.sendall(start)
-    assert len(list(Path(f"/proc/{daemon.pid}/fd").iterdir())) < 700
+    assert len(list(Path(f"/proc/{daemon.pid}/fd").iterdir())) < 300
     assert daemon.health()[0] == 200
 
     stale = bare_host.stale()
@@ -60,6 +60,15 @@ def test_a_thousand_silent_and_slow_connections_time_out_and_removals_go_on(bare
     eventually(lambda: not sum(is_open(*each) for each in drips.items()), "every connection to be closed")
     daemon.wait_healthy()
     assert is_quiet(daemon), daemon.log[:2000]
+
+
+def test_health_answers_in_the_middle_of_a_burst_of_connections(sweep, connect):
+    daemon = sweep.daemon()
+    daemon.send(signal.SIGSTOP)  # So that they all wait in the kernel's queue.
+    burst = [connect(daemon) for _ in range(1000)]
+    burst[500].sendall(b"GET /health HTTP/1.1\r\nHost: localhost\r\n\r\n")
+    daemon.send(signal.SIGCONT)
+    assert burst[500].recv(100).startswith(b"HTTP/1.1 200 ")
 
 
 @pytest.mark.full

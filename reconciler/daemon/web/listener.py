@@ -17,8 +17,9 @@ log = logging.getLogger(__name__)
 # A malformed request is its sender's mistake, and the 400 says what it was.
 log.addFilter(lambda record: not (record.exc_info and isinstance(record.exc_info[1], HttpProcessingError)))
 
-# A process usually has 1,024 files. A burst adds a few backlogs of connections before the oldest are closed.
-_MAX_CONNECTIONS = _BACKLOG = 128
+_MAX_CONNECTIONS = 128  # A process usually has 1,024 files.
+# In one turn of the event loop. A request takes several turns, and must be answered before its connection is the oldest.
+_ACCEPTED_AT_ONCE = 4
 _REQUEST_TIMEOUT = 5  # For a whole request to arrive.
 _UNREAD_TIMEOUT_MS = 30_000  # For a client that has stopped reading its answer.
 
@@ -48,13 +49,15 @@ async def listen(app: web.Application, address: Address) -> AsyncIterator[list[s
         stack.push_async_callback(runner.cleanup)
         try:
             server = await asyncio.get_running_loop().create_server(
-                accept, address.host or None, address.port, backlog=_BACKLOG
+                accept, address.host or None, address.port, backlog=_ACCEPTED_AT_ONCE
             )
         except (OSError, UnicodeError) as error:
             number = getattr(error, "errno", None) or 0
             cause = os.strerror(number).lower() if number > 0 else "no such address"
             raise ReconcilerError(f"cannot listen on {address}: {cause}; name another with --listen") from None
         stack.callback(server.close)
-        for listener in server.sockets:  # Its connections inherit the option.
-            listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, _UNREAD_TIMEOUT_MS)
+        for listener in server.sockets:
+            with listener.dup() as same:
+                same.listen(socket.SOMAXCONN)  # asyncio gave the kernel's queue the same small size.
+                same.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, _UNREAD_TIMEOUT_MS)  # Inherited.
         yield [listener.getsockname()[0] for listener in server.sockets]
