@@ -62,6 +62,7 @@ def test_a_thousand_silent_and_slow_connections_time_out_and_removals_go_on(bare
     assert is_quiet(daemon), daemon.log[:2000]
 
 
+@pytest.mark.full
 def test_health_answers_in_the_middle_of_a_burst_of_connections(sweep, connect):
     daemon = sweep.daemon()
     daemon.send(signal.SIGSTOP)  # So that they all wait in the kernel's queue.
@@ -145,6 +146,7 @@ def consul(bare_host, sweep):
         yield proxy
 
 
+@pytest.mark.full
 def test_a_503_for_the_rate_limit_is_retried_and_another_503_is_not(bare_host, sweep, consul):
     ghost = bare_host.ghost()
     consul.on("^PUT /v1/txn", respond(503, "upstream connect error"))
@@ -163,11 +165,13 @@ def test_a_rate_limit_that_lasts_is_named(sweep, consul):
 @pytest.mark.parametrize(
     "text", ["Raft leader not found in server lookup mapping", "Not ready to serve consistent reads"]
 )
+@pytest.mark.full
 def test_leader_trouble_is_named(sweep, consul, text):
     consul.on("^GET /v1/catalog/", respond(500, text))
     refused(sweep("sync"), text, "check that its servers are up and have a leader")
 
 
+@pytest.mark.full
 def test_a_deny_rule_is_no_fault_only_if_services_are_excluded(bare_host, sweep, consul):
     hidden, stale = bare_host.stale("vault"), bare_host.stale()
     token = bare_host.box.consul.create_token(policy("consul-node") + '\nservice "vault" { policy = "deny" }')

@@ -18,7 +18,7 @@ log = logging.getLogger(__name__)
 log.addFilter(lambda record: not (record.exc_info and isinstance(record.exc_info[1], HttpProcessingError)))
 
 _MAX_CONNECTIONS = 128  # A process usually has 1,024 files.
-# In one turn of the event loop. A request takes several turns, and must be answered before its connection is the oldest.
+# In one turn of the event loop. A request takes several, and must be answered before its connection is the oldest.
 _ACCEPTED_AT_ONCE = 4
 _REQUEST_TIMEOUT = 5  # For a whole request to arrive.
 _UNREAD_TIMEOUT_MS = 30_000  # For a client that has stopped reading its answer.
