@@ -3,8 +3,8 @@
 Each template reads ten keys and two services of its own, with `wait` off. First the daemon renders all of them. Then it
 is stopped, and each template becomes a Nomad job, one after another, until one no longer starts: Consul's default
 limit of 200 connections per address is in force. Connections are the process's established sockets to Consul, sampled
-throughout. A change is timed from just before its request to Consul until the file has it, polling every 2 ms; keys,
-checks and service ports are changed in turn, 0.7 s apart, in templates spread over those that run.
+throughout. A change is timed from just before its request to Consul until the file has it, polling every 2 ms; each
+kind of change is made in turn, 0.4 s apart, in templates spread over those that run.
 """
 
 import base64
@@ -24,7 +24,9 @@ from tests.support.sandbox.cluster import Layout, Sandbox
 from tests.support.sandbox.jobs import group, job, task
 from tests.templates.declaring import HostTask, template, text_of
 
-TEMPLATES, KEYS_EACH, SERVICES_EACH, CHANGES = 100, 10, 2, 8
+TEMPLATES, KEYS_EACH, SERVICES_EACH, CHANGES = 100, 10, 2, 30
+SERVICE, NEW, GONE = "a service's change", "a new instance", "an instance's removal"
+UNCHECKED = "a new instance with no check"
 NODE = {"Node": "backend", "Address": "192.0.2.1"}
 NO_WAIT = {"Min": 0, "Max": 0}
 
@@ -54,6 +56,14 @@ class Writer:
 
     def service(self, name: str, port: int) -> None:
         self.put("/v1/catalog/register", {**NODE, "Service": {"Service": name, "Port": port}})
+
+    def instance(self, name: str, port: int, *, checked: bool) -> None:
+        key = f"{name}-{port}"
+        check = {"Check": {"Name": key, "ServiceID": key, "Status": "passing"}} if checked else {}
+        self.put("/v1/catalog/register", {**NODE, "Service": {"ID": key, "Service": name, "Port": port}, **check})
+
+    def remove(self, name: str, port: int) -> None:
+        self.put("/v1/catalog/deregister", {"Node": NODE["Node"], "ServiceID": f"{name}-{port}"})
 
     def check(self, name: str, output: str) -> None:
         check = {"Name": name, "ServiceID": name, "Status": "passing", "Output": output}
@@ -87,22 +97,37 @@ def sampling(pid: int, port: int) -> Iterator[list[int]]:
 
 
 def latencies(writer: Writer, files: list[Path], first_value: int) -> dict[str, list[float]]:
+    # The file gains the value, except that a removal takes away that of the change before it.
     changes: dict[str, Callable[[int, int], None]] = {
-        "key": lambda n, value: writer.keys([f"bench/{n}/0"], f"port {value};"),
-        "check": lambda n, value: writer.check(f"s{n}-1", f"port {value};"),
-        "service": lambda n, value: writer.service(f"s{n}-0", value),
+        "a key's change": lambda n, value: writer.keys([f"bench/{n}/0"], f"port {value};"),
+        "a check's change": lambda n, value: writer.check(f"s{n}-1", f"port {value};"),
+        SERVICE: lambda n, value: writer.service(f"s{n}-0", value),
+        NEW: lambda n, value: writer.instance(f"s{n}-0", value, checked=True),
+        GONE: lambda n, value: writer.remove(f"s{n}-0", value),
+        UNCHECKED: lambda n, value: writer.instance(f"s{n}-1", value, checked=False),
     }
     times: dict[str, list[float]] = {kind: [] for kind in changes}
-    values = iter(range(first_value, 65536))
+    value = first_value
     for turn in range(CHANGES):
         n = turn * len(files) // CHANGES
         for kind, change in changes.items():
-            time.sleep(0.7)
-            value, started = next(values), time.monotonic()
+            time.sleep(0.4)
+            value += kind != GONE
+            started = time.monotonic()
             change(n, value)
-            until(lambda n=n, value=value: f"port {value};" in files[n].read_text(), "the change", interval=0.002)
+            wait_for_text(files[n], f"port {value};", present=kind != GONE)
             times[kind].append(time.monotonic() - started)
+        time.sleep(0.4)
+        writer.remove(f"s{n}-1", value)
     return times
+
+
+def wait_for_text(file: Path, wanted: str, *, present: bool) -> None:
+    until(lambda: (wanted in file.read_text()) == present, "the change", interval=0.002)
+
+
+def ninth_decile(times: list[float]) -> float:
+    return statistics.quantiles(times, n=10, method="inclusive")[-1]
 
 
 def as_nomad_tasks(box: Sandbox) -> list[Path]:
@@ -151,7 +176,11 @@ def run() -> list[Row]:
         Row("Connections to Consul", "", max(ours_held), max(theirs_held), nomad, "at most 8", max(ours_held) <= 8),
     ]
     for kind, times in ours.items():
-        for name, of in (("median", statistics.median), ("slowest", max)):
-            what = f"From a {kind}'s change to the file, {name} of {CHANGES}"
-            rows.append(Row(what, "s", of(times), of(theirs[kind]), nomad, "under 0.5 s", of(times) < 0.5))
+        for name, of in (("median", statistics.median), ("90th percentile", ninth_decile), ("slowest", max)):
+            # One pause of the machine decides the slowest, so only the other two are held to Nomad's.
+            as_nomad = kind in (SERVICE, NEW, GONE) and of is not max
+            if as_nomad or of is not ninth_decile:
+                own, other = of(times), of(theirs[kind])
+                target, met = ("ratio at most 1", own <= other) if as_nomad else ("under 0.5 s", own < 0.5)
+                rows.append(Row(f"From {kind} to the file, {name} of {CHANGES}", "s", own, other, nomad, target, met))
     return rows

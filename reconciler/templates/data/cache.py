@@ -8,18 +8,22 @@ from typing import Any
 
 from reconciler.clients.agents import Agents
 from reconciler.clients.api import Api
+from reconciler.clients.http.rate_limits import BLOCKING, CONNECTIONS
 from reconciler.clients.watches import Wake, Watches
 from reconciler.host.waiting import woken
 from reconciler.model.read import Fault, Unknown
 from reconciler.templates.data import reads
+from reconciler.templates.data.changed_services import with_changed_checks, with_changed_instances
+from reconciler.templates.data.time_share import TimeShare
 from reconciler.templates.data.watched_file import WatchedFile
 from reconciler.templates.language.query import Kind, Query
 
 _FILE_POLL = 0.2
 _RETRY = 2.0
 _RECHECK = 30.0  # A change of the token's rights wakes no watch, so everything is read again.
-# On a busy cluster, reading one table takes at most this share of the time, after a first burst.
-_MAX_TIME_SHARE, _BURST_SECONDS = 0.25, 3.0
+_FEW = CONNECTIONS - BLOCKING  # This many services are read in one round trip, so nothing is gained by choosing.
+_SLICE = 32  # Queries that are read in the background before a change gets its turn.
+_HEAD_START = 0.05  # Further reads leave the processor to a template whose data has just changed.
 
 
 class _QueryGroup(ABC):
@@ -79,12 +83,19 @@ class _FileQueries(_QueryGroup):
 
 
 class _TableQueries(_QueryGroup):
+    """Reads what has probably changed at once, and whatever else may have changed in the background.
+
+    Each read holds the lock until its answers are stored, so an older answer never replaces a newer one.
+    """
+
     def __init__(self, api: Api, table: reads.Table, watches: Watches | None) -> None:
         super().__init__()
         self._api, self._table, self._watches = api, table, watches
         self._woken = asyncio.Event()  # Set by any topic.
         self._other_topic_changed = False  # A topic other than the checks has changed.
-        self._checks = reads.CheckVersions()
+        self._backlog: set[Query] = set()
+        self._backlog_grew = asyncio.Event()
+        self._head_start_ends = 0.0
 
     async def fill(self, queries: Collection[Query]) -> None:
         if any(query not in self.answers for query in queries):
@@ -92,19 +103,18 @@ class _TableQueries(_QueryGroup):
                 self._store(await reads.read_all(self._api, self.readers.keys() - self.answers.keys(), {}))
 
     async def follow(self) -> None:
-        credit, checked_at = _BURST_SECONDS, time.monotonic()
-        while True:
-            idle_since = time.monotonic()
-            await asyncio.sleep(max(0.0, -credit / _MAX_TIME_SHARE))
-            moved = await woken(self._woken, _RETRY)
-            started = time.monotonic()
-            credit = min(_BURST_SECONDS, credit + (started - idle_since) * _MAX_TIME_SHARE)
-            recheck = started - checked_at >= _RECHECK
-            checked_at = started if recheck else checked_at
-            async with self._reading:
-                await self._refresh(moved=moved, recheck=recheck)
-            if moved:
-                credit = max(-0.5, credit - (time.monotonic() - started))
+        async with asyncio.TaskGroup() as tasks:
+            tasks.create_task(self._follow_backlog(), name="template-backlog")
+            share = TimeShare()
+            while True:
+                await share.wait_for_turn()
+                await self._head_start()  # One registration wakes two topics.
+                moved = await woken(self._woken, _RETRY)
+                async with self._reading:
+                    started = time.monotonic()
+                    await self._refresh(moved=moved)
+                if moved:
+                    share.spend(time.monotonic() - started)
 
     def changed(self) -> None:
         if self._watches:
@@ -116,13 +126,57 @@ class _TableQueries(_QueryGroup):
         self._other_topic_changed = True
         self._woken.set()
 
-    async def _refresh(self, *, moved: bool, recheck: bool) -> None:
-        everything, self._other_topic_changed = recheck or self._other_topic_changed, False
-        good = {query: answer for query, answer in self.answers.items() if not isinstance(answer, Unknown)}
-        queries = set(self.answers) if everything else self.answers.keys() - good.keys()
-        if moved or recheck:  # Even when all is read again, so that check versions never lag the answers.
-            queries.update(await self._checks.affected(self._api, self._table, good))
-        self._store(await reads.read_all(self._api, queries, {} if recheck else good))
+    async def _refresh(self, *, moved: bool) -> None:
+        everything, self._other_topic_changed = self._other_topic_changed, False
+        good = self._good(self.answers)
+        services = {query: answer for query, answer in good.items() if query.kind is Kind.SERVICE}
+        queries = set(self.answers) if moved else self.answers.keys() - good.keys()
+        if moved and not (everything and len(services) <= _FEW):
+            by_checks, by_instances = await asyncio.gather(
+                with_changed_checks(self._api, self._table, services),
+                with_changed_instances(self._api, self._table, services if everything else {}),
+            )
+            queries -= services.keys() - by_checks - by_instances
+        fresh = await reads.read_all(self._api, queries, good)
+        self._store(fresh)
+        if any(query in good and answer != good[query] for query, answer in fresh.items()):
+            self._head_start_ends = time.monotonic() + _HEAD_START
+        if everything and (unread := services.keys() - queries):
+            self._backlog |= unread
+            self._backlog_grew.set()
+
+    async def _follow_backlog(self) -> None:
+        share, checked_at = TimeShare(), time.monotonic()
+        while True:
+            await share.wait_for_turn()
+            await woken(self._backlog_grew, checked_at + _RECHECK - time.monotonic())
+            queries, self._backlog = self._backlog, set()
+            if time.monotonic() - checked_at >= _RECHECK:
+                checked_at = time.monotonic()
+                await self._read_in_slices(list(self.answers), trusting=False)
+            else:
+                share.spend(await self._read_in_slices(list(queries), trusting=True))
+
+    async def _read_in_slices(self, queries: list[Query], *, trusting: bool) -> float:
+        """Returns the seconds that the reads took."""
+        seconds, size = 0.0, _SLICE
+        while queries:
+            await self._head_start()
+            async with self._reading:
+                started = time.monotonic()
+                some, queries = [query for query in queries[:size] if query in self.answers], queries[size:]
+                fresh = await reads.read_all(self._api, some, self._good(some) if trusting else {})
+                self._store(fresh)
+            seconds += time.monotonic() - started
+            if any(isinstance(answer, Unknown) and answer.fault is Fault.UNREACHABLE for answer in fresh.values()):
+                size = len(queries)  # Or each slice would wait for its own timeouts.
+        return seconds
+
+    async def _head_start(self) -> None:
+        await asyncio.sleep(max(0.0, self._head_start_ends - time.monotonic()))
+
+    def _good(self, queries: Collection[Query]) -> reads.Answers:
+        return {query: self.answers[query] for query in queries if not isinstance(self.answers[query], Unknown)}
 
 
 class QueryCache:

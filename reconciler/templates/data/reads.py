@@ -80,32 +80,6 @@ def topics(api: Api, table: Table, queries: Collection[Query]) -> list[Topic]:
     return [Topic(api, path, (*extra, *where)) for (path, extra), users in wanted.items() if kinds & users]
 
 
-class CheckVersions:
-    """Checks change often, mostly those of other services. One list of checks shows which services to read again."""
-
-    def __init__(self) -> None:
-        self._seen: dict[str, set[tuple[str, str, int]]] = {}
-
-    async def affected(self, api: Api, table: Table, queries: Collection[Query]) -> list[Query]:
-        """Returns the queries whose checks may have changed since the last call. If in doubt, returns them all."""
-        names = {query.name.lower() for query in queries if query.kind is Kind.SERVICE}
-        if not names:
-            self._seen = {}
-            return list(queries)
-        expression = f'ServiceID == "" or ServiceName matches "(?i)^({"|".join(sorted(names))})$"'
-        parameters = {"leader": "", "filter": expression, **dict(table[1])}
-        read = await api.get(CHECKS, list[_Json], needs=SERVICE_READ, query=parameters)
-        before, self._seen = self._seen, {}
-        if isinstance(read, Unknown):
-            return list(queries)
-        self._seen = {name: set() for name in {"", *names}}  # A node's own checks have no service.
-        for check in read.value:
-            version = check.get("Node", ""), check.get("CheckID", ""), check.get("ModifyIndex", 0)
-            self._seen.setdefault(check.get("ServiceName", "").lower(), set()).add(version)
-        same = {name for name, versions in self._seen.items() if before.get(name) == versions}
-        return [q for q in queries if not (q.kind is Kind.SERVICE and {"", q.name.lower()} <= same)]
-
-
 async def read_all(api: Api, queries: Collection[Query], trusted: Mapping[Query, Any]) -> Answers:
     """Reads queries of one table. Assumes that the token still has the rights that gave the `trusted` answers."""
     answers = await _known_keys(api, [q for q in queries if q.kind is Kind.KEY and q in trusted], trusted)
