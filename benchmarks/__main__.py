@@ -2,10 +2,23 @@
 
 import importlib
 import sys
+import time
 
 from benchmarks.table import table
 
-NAMES = ("latency", "idle", "shutdown", "fleet", "script_checks", "templates", "status_page", "package")
+NAMES = (
+    "latency",
+    "idle",
+    "server_load",
+    "node_changes",
+    "fleet",
+    "recovery",
+    "shutdown",
+    "script_checks",
+    "templates",
+    "status_page",
+    "package",
+)
 
 
 def main() -> None:
@@ -13,10 +26,14 @@ def main() -> None:
     if unknown := set(names) - set(NAMES):
         sys.exit(f"no such benchmark: {', '.join(sorted(unknown))}; choose from {', '.join(NAMES)}")
     rows = []
-    for name in names:
-        print(f"running {name}", file=sys.stderr)
-        rows += importlib.import_module(f"benchmarks.{name}").run()
-    print(table(rows))
+    try:
+        for name in names:
+            print(f"running {name}", file=sys.stderr)
+            started = time.monotonic()
+            rows += importlib.import_module(f"benchmarks.{name}").run()
+            print(f"{name} took {time.monotonic() - started:.0f} s", file=sys.stderr)
+    finally:
+        print(table(rows))  # Also what was measured before a benchmark failed.
     sys.exit(0 if all(row.met for row in rows) else 1)
 
 

@@ -1,39 +1,40 @@
-"""Cluster scope on 2,000 nodes and 50,000 entries, 10,000 of them of finished allocations, and on a tenth of that.
+"""Cluster scope on 2,000 nodes with 50,000 allocations, each with one entry, and on a tenth of that.
 
-Consul is real, with ACLs; its nodes have no agents and its entries no checks. That many allocations cannot run on one
-machine, so Nomad is a stand-in that serves copies of answers recorded from a real one at the start of the run. Each
-entry has an allocation of its own. The commands run as processes, from their start to their last line of `--json`.
+Consul's and Nomad's servers are real, with ACLs. The hosts are simulated: they have no agents, and their entries no
+checks. The daemon is measured first (see fleet_daemon.py). Then a fifth of the allocations have finished, and `plan`
+and `sync` run as processes, from their start to their last line of `--json`.
 
 The bare reads are the requests that a plan needs, over as many connections, with the bodies thrown away. They take
-turns with the plan five times, and the figures are the medians. The script uses python-consul2: it reads each node,
-looks up each allocation, and deregisters what has finished.
+turns with the plan three times. The script uses python-consul2: it reads each node, looks up each allocation, and
+deregisters what has finished. It works on one node at a time, so it is timed on a tenth of them and multiplied by ten.
 """
 
 import asyncio
 import json
-import re
+import random
 import subprocess
 import sys
 import time
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
-from pathlib import Path
 from types import SimpleNamespace
 
 import aiohttp
 import requests
 
-from benchmarks.fleet_nomad import PER_NODE, allocation_id, is_finished, node_id, node_name, record, stand_in
+from benchmarks import fleet_daemon
+from benchmarks.fleet_daemon import MEGABYTES
+from benchmarks.measure import fleet_layout, scaled
 from benchmarks.table import Row
 from reconciler.clients.http.rate_limits import CONNECTIONS
 from tests.support.cli import Cli
-from tests.support.cluster_scope import CLUSTER, fleet_env, more_passes
+from tests.support.cluster_scope import CLUSTER, fleet_env
 from tests.support.observer import Observer
-from tests.support.sandbox.cluster import Layout, Sandbox
+from tests.support.sandbox.cluster import Sandbox
+from tests.support.sandbox.simulated import SimulatedHosts
 
-NODES = 2000
-ROUNDS = 5
-MEGABYTES = 300
+NODES = scaled(2000)
+PER_NODE = 25
+RUNS = 3
 # A child inherits its parent's peak size, so a small process starts the command and reports on it.
 _MEASURE = """
 import os, sys, time
@@ -42,24 +43,6 @@ _, status, used = os.wait4(os.posix_spawn(sys.argv[2], sys.argv[2:], os.environ)
 figures = os.waitstatus_to_exitcode(status), time.monotonic() - started, used.ru_utime + used.ru_stime, used.ru_maxrss
 open(sys.argv[1], "w").write(str(list(figures)))
 """
-
-
-def _register(box, entry, nodes, *, only_finished=False):
-    def of_node(node):
-        address = f"10.0.{node // 250}.{node % 250}"
-        yield {"Node": {"Verb": "set", "Node": {"Node": node_name(node), "Address": address}}}
-        for number in range(node * PER_NODE, (node + 1) * PER_NODE):
-            name = f"service{number % 499}"
-            own = {"ID": f"_nomad-task-{allocation_id(number)}-server-{name}-http", "Service": name, "Address": address}
-            if is_finished(number) or not only_finished:
-                service = {key: entry[key] for key in ("Tags", "Meta", "Port", "Weights")} | own
-                yield {"Service": {"Verb": "set", "Node": node_name(node), "Service": service}}
-
-    def send(at):
-        box.consul.api.put("/v1/txn", [operation for node in nodes[at : at + 2] for operation in of_node(node)])
-
-    with ThreadPoolExecutor(4) as pool:
-        list(pool.map(send, range(0, len(nodes), 2)))
 
 
 def _command(cli, name, *, stale):
@@ -77,8 +60,9 @@ def _command(cli, name, *, stale):
 async def _bare_reads(env, nodes):
     consul, nomad = env["CONSUL_HTTP_ADDR"], env["NOMAD_ADDR"]
     started = time.monotonic()
+    tokens = {"X-Consul-Token": env["CONSUL_HTTP_TOKEN"], "X-Nomad-Token": env["NOMAD_TOKEN"]}
     async with aiohttp.ClientSession(
-        headers={"X-Consul-Token": env["CONSUL_HTTP_TOKEN"], "Accept-Encoding": "identity"}, raise_for_status=True
+        headers=tokens | {"Accept-Encoding": "identity"}, raise_for_status=True
     ) as session:
 
         async def get(url, **query):
@@ -99,89 +83,86 @@ async def _bare_reads(env, nodes):
             await asyncio.gather(*(work() for _ in range(CONNECTIONS)))
 
         await get(f"{consul}/v1/catalog/nodes?consistent")
-        await each(f"{consul}/v1/catalog/node-services/{node_name(node)}?consistent" for node in range(nodes))
+        await each(f"{consul}/v1/catalog/node-services/{node.name}?consistent" for node in nodes)
         await get(f"{consul}/v1/health/state/critical?consistent")
         await pages(f"{nomad}/v1/nodes")
-        await each(f"{nomad}/v1/node/{node_id(node)}" for node in range(nodes))
-        await pages(f"{nomad}/v1/allocations", task_states="false")
+        await each(f"{nomad}/v1/node/{node.id}" for node in nodes)
+        await pages(f"{nomad}/v1/allocations", namespace="*", task_states="false")
         await pages(
             f"{nomad}/v1/allocations",
+            namespace="*",
             task_states="true",
             filter='ClientStatus == "complete" or ClientStatus == "failed"',
         )
     return time.monotonic() - started
 
 
-def _script(box, nomad, nodes):
+def _script(box, nodes):
     catalog, session, removed = Observer(box.consul.server).client.catalog, requests.Session(), 0
     session.trust_env = False
-    started = time.monotonic()
-    for name in map(node_name, range(nodes)):
-        for entry_id in catalog.node(name)[1]["Services"]:
-            allocation = session.get(f"{nomad}/v1/allocation/{entry_id.removeprefix('_nomad-task-')[:36]}").json()
+    session.headers["X-Nomad-Token"] = box.nomad.reconciler_token
+    url, started = f"{box.nomad.server.url}/v1/allocation", time.monotonic()
+    for node in nodes:
+        for entry_id in catalog.node(node.name)[1]["Services"]:
+            allocation = session.get(f"{url}/{entry_id.removeprefix('_nomad-task-')[:36]}").json()
             if allocation["ClientStatus"] in {"complete", "failed"}:
-                removed += catalog.deregister(name, service_id=entry_id)
-    assert removed == nodes * PER_NODE // 5
+                removed += catalog.deregister(node.name, service_id=entry_id)
+    assert removed == len(nodes) * PER_NODE // 5
     return time.monotonic() - started
 
 
-def _daemon_megabytes(box, cli, nomad, entry):
-    """It holds its last report while it reads everything again."""
-    with cli.daemon(*CLUSTER, "--dry-run", "--interval", "1s") as daemon:
-        _register(box, entry, range(2), only_finished=True)
-        nomad.get("/v1/change")
-        more_passes(daemon, 2)
-        return int(re.search(r"VmHWM:\s+(\d+)", Path(f"/proc/{daemon.pid}/status").read_text())[1]) * 1024 / 1e6
+def _grow(hosts, count):
+    """Returns the allocations that are to finish: a fifth of each new node's, in no order."""
+    nodes = hosts.add(count)
+    hosts.run(nodes, PER_NODE * 4 // 5)
+    to_end = hosts.run(nodes, PER_NODE // 5)
+    return random.sample(to_end, len(to_end))
 
 
-def _measure(box, recorded, nodes):
-    entry, stale, found = recorded["entry"], nodes * PER_NODE // 5, SimpleNamespace()
-    _register(box, entry, range(nodes))
-    with (
-        stand_in(recorded, nodes, box.ports.one()) as nomad,
-        closing(Cli(box, env=fleet_env(box) | {"NOMAD_ADDR": nomad.url})) as cli,
-    ):
-        asyncio.run(_bare_reads(cli.env, nodes))  # The stand-in renders its answers.
-        rounds = [(asyncio.run(_bare_reads(cli.env, nodes)), _command(cli, "plan", stale=stale)) for _ in range(ROUNDS)]
-        found.reads = sorted(reads for reads, _ in rounds)[ROUNDS // 2]
-        found.plan = sorted((plan for _, plan in rounds), key=lambda plan: plan.seconds)[ROUNDS // 2]
-        if nodes == NODES:
-            found.script = _script(box, nomad.url, nodes)
-            _register(box, entry, range(nodes), only_finished=True)
-        found.sync = _command(cli, "sync", stale=stale)
-        assert len(box.consul.catalog(node_name(nodes - 1))) == PER_NODE * 4 // 5
-        if nodes == NODES:
-            _register(box, entry, range(nodes), only_finished=True)
-            found.daemon = _daemon_megabytes(box, cli, nomad, entry)
+def _commands(box, hosts, finished):
+    hosts.complete(finished)
+    hosts.register(finished)
+    nodes, found = hosts.nodes, SimpleNamespace(reads=[], plans=[])
+    with closing(Cli(box, env=fleet_env(box))) as cli:
+        for _ in range(RUNS):
+            found.reads.append(asyncio.run(_bare_reads(cli.env, nodes)))
+            found.plans.append(_command(cli, "plan", stale=len(finished)))
+        found.plan = sorted(found.plans, key=lambda plan: plan.seconds)[RUNS // 2]
+        found.sync = _command(cli, "sync", stale=len(finished))
+    assert len(box.consul.catalog(nodes[-1].name)) == PER_NODE * 4 // 5
     return found
 
 
 def run():
-    with Sandbox(Layout(nomad_acls=False)) as box:
-        recorded = record(box)
-        for agent in (box.host.nomad, box.nomad.server):
-            agent.kill()
-        small = _measure(box, recorded, NODES // 10)
-        full = _measure(box, recorded, NODES)
+    with Sandbox(fleet_layout(hosts=0)) as box:
+        hosts = SimulatedHosts(box)
+        first = _grow(hosts, NODES // 10)
+        small = _commands(box, hosts, first)
+        rest = _grow(hosts, NODES - NODES // 10)
+        rows = fleet_daemon.measure(box, hosts, rest)
+        full = _commands(box, hosts, first + rest)
+        hosts.register(first)
+        script = 10 * _script(box, hosts.nodes[: NODES // 10])
 
-    def ratio(what, unit, ours, baseline, baseline_is, most):
-        return Row(what, unit, ours, baseline, baseline_is, f"ratio at most {most}", ours <= most * baseline)
+    def ratio(what, unit, ours, baseline, baseline_is, under):
+        return Row(f"Fleet: {what}", unit, ours, baseline, baseline_is, f"ratio under {under}", ours < under * baseline)
 
-    rows = [
-        ratio("Fleet: `plan`", "s", full.plan.seconds, full.reads, "bare reads", 3),
-        ratio("Fleet: `sync`", "s", full.sync.seconds, full.script, "serial script", 0.1),
-    ]
+    for number, (plan, reads) in enumerate(zip(full.plans, full.reads, strict=True), 1):
+        rows.append(ratio(f"`plan`, run {number}", "s", plan.seconds, reads, "bare reads", 3))
+    rows.append(ratio("`sync`", "s", full.sync.seconds, script, "serial script, extrapolated", 0.1))
     for name in ("plan", "sync"):
         ours, tenth = getattr(full, name), getattr(small, name)
         rows += [
-            ratio(f"Fleet: growth of `{name}`, time", "s", ours.seconds, tenth.seconds, "5,000 entries", 12),
-            ratio(
-                f"Fleet: growth of `{name}`, processor time", "s", ours.processor, tenth.processor, "5,000 entries", 12
+            ratio(f"growth of `{name}`, time", "s", ours.seconds, tenth.seconds, "a tenth", 12),
+            ratio(f"growth of `{name}`, processor time", "s", ours.processor, tenth.processor, "a tenth", 12),
+            Row(
+                f"Fleet: peak memory of `{name}`",
+                "MB",
+                ours.megabytes,
+                tenth.megabytes,
+                "a tenth",
+                f"under {MEGABYTES}",
+                ours.megabytes < MEGABYTES,
             ),
-            ratio(f"Fleet: growth of `{name}`, memory", "MB", ours.megabytes, tenth.megabytes, "5,000 entries", 12),
         ]
-    peaks = {"plan": full.plan.megabytes, "sync": full.sync.megabytes, "run": full.daemon}
-    return rows + [
-        Row(f"Fleet: peak memory of `{name}`", "MB", peak, None, "", f"under {MEGABYTES}", peak < MEGABYTES)
-        for name, peak in peaks.items()
-    ]
+    return rows

@@ -1,0 +1,64 @@
+"""What several benchmarks share: the size of a fleet, the release to compare with, and a process's use of the host."""
+
+import io
+import os
+import re
+import subprocess
+import tarfile
+import time
+from pathlib import Path
+
+from tests.support.cli import ROOT
+from tests.support.cluster_scope import passes
+from tests.support.sandbox.cluster import Layout
+
+RELEASE = "b216bc0"
+NO_TIMER = ("--interval", "1h")
+
+
+def scaled(count):
+    """`BENCH_SCALE=0.1` makes the fleets a tenth of their size, for a quick look."""
+    return round(count * float(os.environ.get("BENCH_SCALE", "1")))
+
+
+def fleet_layout(**options):
+    """Tokens are cached as in production, and one address may hold the connections of many hosts."""
+    shared = {"acl": {"token_ttl": "30s", "policy_ttl": "30s"}, "limits": {"http_max_conns_per_client": 10_000}}
+    configs = dict.fromkeys(("consul_config", "client_config", "server_config"), shared)
+    return Layout(heartbeat="1h", separate_consul_server=True, **configs, **options)
+
+
+def versions(box):
+    """The source folders of this checkout and of the release, for `Cli(source=...)`."""
+    archive = subprocess.run(
+        ["git", "archive", RELEASE, "reconciler", "deploy"], cwd=ROOT, capture_output=True, check=False
+    )
+    if archive.returncode:
+        raise SystemExit(f"the baseline is the commit {RELEASE}, which this checkout lacks; clone its whole history")
+    with tarfile.open(fileobj=io.BytesIO(archive.stdout)) as files:
+        files.extractall(box.folder / RELEASE)
+    return ROOT, box.folder / RELEASE
+
+
+def processor_seconds(pid):
+    """From the process's own clock, numbered as clock_getcpuclockid(3) does. /proc counts only in steps of 10 ms."""
+    return time.clock_gettime(~pid << 3 | 2)
+
+
+def peak_megabytes(pid):
+    return int(re.search(r"VmHWM:\s+(\d+)", Path(f"/proc/{pid}/status").read_text())[1]) * 1024 / 1e6
+
+
+def settle(*daemons, seconds=2):
+    """Waits until none of them has ended a pass for this long."""
+    before, deadline = None, time.monotonic() + 60
+    while before != (before := [passes(daemon) for daemon in daemons]):
+        assert time.monotonic() < deadline, "a daemon keeps making passes although nothing changes"
+        time.sleep(seconds)
+
+
+def paced(items, per_second):
+    started = time.monotonic()
+    for number, item in enumerate(items):
+        time.sleep(max(0, started + number / per_second - time.monotonic()))
+        yield item
