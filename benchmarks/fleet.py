@@ -137,9 +137,10 @@ def run():
     with Sandbox(fleet_layout(hosts=0)) as box:
         hosts = SimulatedHosts(box)
         first = _grow(hosts, NODES // 10)
+        rows = fleet_daemon.audits(box, hosts)
         small = _commands(box, hosts, first)
         rest = _grow(hosts, NODES - NODES // 10)
-        rows = fleet_daemon.measure(box, hosts, rest)
+        rows += fleet_daemon.changes(box, hosts, rest, first)
         full = _commands(box, hosts, first + rest)
         hosts.register(first)
         script = 10 * _script(box, hosts.nodes[: NODES // 10])

@@ -1,10 +1,12 @@
 """The daemon in cluster scope, while ten allocations of a large fleet end each second. `fleet` builds that fleet.
 
-The time runs from the return of the client's update to the return of a blocking query that shows the entry gone.
-Requests and bytes are counted in another run of the daemon, so the relay delays nothing that is timed. Audits are
-kept out of both by a long `--interval`. The cost of an audit is that of the first, which has nothing cached. In a third
-run, audits follow each other with a pause of one second; it gives the peak memory. Every pass of the release reads the
-whole fleet, so it needs no third run.
+The time runs from the return of the client's update to the return of a blocking query that shows the entry gone. A few
+entries of long finished allocations are put back, which no event tells of. Allocations go on ending until 20 seconds
+after the first of those has gone, so the times and the peak memory take in an audit's start, its heaviest part.
+
+Requests and bytes are counted in another run of the daemon, so the relay delays nothing that is timed. That run ends
+before its first audit. Audits read a fixed number of nodes a second, so their load is much the same in any fleet. It is
+measured on a tenth of the fleet, where they follow each other within seconds.
 """
 
 import json
@@ -12,19 +14,31 @@ import statistics
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
-from itertools import islice
+from itertools import cycle
 from types import SimpleNamespace
 from urllib.parse import urlencode
 
-from benchmarks.measure import NO_TIMER, RELEASE, paced, peak_megabytes, processor_seconds, settle, versions
+from benchmarks.measure import (
+    NO_TIMER,
+    RELEASE,
+    background_cores,
+    paced,
+    peak_megabytes,
+    processor_seconds,
+    servers_cores,
+    servers_seconds,
+    settle,
+    versions,
+)
 from benchmarks.relay import Relay
 from benchmarks.table import Row
 from tests.support.cli import Cli
-from tests.support.cluster_scope import CLUSTER, fleet_env
+from tests.support.cluster_scope import CLUSTER, fleet_env, put_in_catalog
 from tests.support.wait import eventually
 
 PER_SECOND = 10
-TIMED, COUNTED = 200, 50  # Allocations.
+COUNTED = 50  # Allocations.
+SECONDS = 20
 MEGABYTES = 300
 _PATIENCE = 300
 
@@ -43,11 +57,21 @@ def _wait_gone(api, allocation):
     raise AssertionError(f"{allocation.entry} was not removed")
 
 
-class _Runs:
-    def __init__(self, box, hosts, to_end):
-        self._box, self._hosts, self._to_end, self._env = box, hosts, iter(to_end), fleet_env(box)
+@contextmanager
+def _daemon(box, env, *flags, source=None):
+    with closing(Cli(box, env=env, source=source)) as cli:
+        daemon = cli.daemon(*CLUSTER, *flags, wait=False)
+        eventually(lambda: daemon.metric("entries", reason="allocation_live"), "its first pass", timeout=_PATIENCE)
+        yield daemon
+        daemon.stop()  # Frees the lock for the next one.
 
-    def _end(self, count):
+
+class _Runs:
+    def __init__(self, box, hosts, to_end, finished):
+        self._box, self._hosts, self._env = box, hosts, fleet_env(box)
+        self._to_end, self._unannounced = iter(to_end), finished[:10]
+
+    def _end(self, allocations):
         """Returns how long each one's entry outlived it."""
 
         def one(allocation):
@@ -56,52 +80,49 @@ class _Runs:
             _wait_gone(self._box.consul.api, allocation)
             return time.monotonic() - completed
 
-        with ThreadPoolExecutor(count) as pool:
-            seconds = list(pool.map(one, paced(islice(self._to_end, count), PER_SECOND)))
-        assert len(seconds) == count, "the fleet has too few allocations"
-        return seconds
+        with ThreadPoolExecutor(PER_SECOND * _PATIENCE) as pool:
+            return list(pool.map(one, paced(allocations, PER_SECOND)))
 
-    @contextmanager
-    def _daemon(self, source, env, *flags):
-        with closing(Cli(self._box, env=env, source=source)) as cli:
-            daemon = cli.daemon(*CLUSTER, *flags, wait=False)
-            eventually(lambda: daemon.metric("entries", reason="allocation_live"), "an audit", timeout=_PATIENCE)
-            yield daemon
-            daemon.stop()  # Frees the lock for the next one.
+    def _into_an_audit(self):
+        self._hosts.register(self._unannounced)
+        for watched in cycle(self._unannounced):
+            if watched.entry not in self._box.consul.catalog(watched.node.name):
+                break
+            yield next(self._to_end)
+        for _ in range(PER_SECOND * SECONDS):
+            yield next(self._to_end)
 
-    def timed(self, source, *flags):
-        with self._daemon(source, self._env, *flags) as daemon:
-            self._end(1)  # Shows that its watches are open.
+    def timed(self, source):
+        with _daemon(self._box, self._env, source=source) as daemon:
+            self._end([next(self._to_end)])  # Shows that its watches are open.
             started, before = time.monotonic(), processor_seconds(daemon.pid)
-            seconds = self._end(TIMED)
+            seconds = self._end(self._into_an_audit())
             return SimpleNamespace(
                 median=statistics.median(seconds),
                 percentile=statistics.quantiles(seconds, n=100, method="inclusive")[-1],
+                slowest=max(seconds),
                 cores=(processor_seconds(daemon.pid) - before) / (time.monotonic() - started),
                 megabytes=peak_megabytes(daemon.pid),
             )
 
     def counted(self, source):
-        servers = self._box.nomad.server.pid, self._box.consul.server.pid
-        before = list(map(processor_seconds, servers))
-        with Relay(self._env) as relay, self._daemon(source, relay.env, *NO_TIMER) as daemon:
-            nomad, consul = (processor_seconds(pid) - at for pid, at in zip(servers, before, strict=True))
-            found = SimpleNamespace(nomad=nomad, consul=consul)
-            found.audit_requests, found.audit_megabytes = relay.requests(), relay.bytes_read() / 1e6
-            settle(daemon)
+        before = servers_seconds(self._box)
+        with Relay(self._env) as relay, _daemon(self._box, relay.env, *NO_TIMER, source=source) as daemon:
+            found = SimpleNamespace(**{name: used - before[name] for name, used in servers_seconds(self._box).items()})
+            found.first_requests, found.first_megabytes = relay.requests(), relay.bytes_read() / 1e6
+            settle(daemon, seconds=1)
             relay.reset()
-            self._end(COUNTED)
+            self._end([next(self._to_end) for _ in range(COUNTED)])
             settle(daemon, seconds=1)  # A removal is a change too, and may cause more reads.
             found.requests, found.kilobytes = relay.requests() / COUNTED, relay.bytes_read() / COUNTED / 1e3
         return found
 
 
-def measure(box, hosts, to_end):
-    """Completes some of `to_end`, whose entries are then gone."""
-    runs, sources = _Runs(box, hosts, to_end), versions(box)
-    timed = [runs.timed(source, *NO_TIMER) for source in sources]
-    counted = [runs.counted(source) for source in sources]
-    audited = [runs.timed(sources[0], "--interval", "1s"), timed[1]]
+def changes(box, hosts, to_end, finished):
+    """Completes some of `to_end`. The allocations in `finished` are complete already, and have no entries."""
+    runs, sources = _Runs(box, hosts, to_end, finished), versions(box)
+    counted = list(map(runs.counted, sources))
+    timed = list(map(runs.timed, sources))
 
     def row(what, unit, pair, name, under=None):
         ours, release = (getattr(found, name) for found in pair)
@@ -111,13 +132,33 @@ def measure(box, hosts, to_end):
     return [
         row("`complete` to gone, median", "s", timed, "median"),
         row("`complete` to gone, 99th percentile", "s", timed, "percentile", 1),
-        row("the same during audits", "s", audited, "percentile"),
+        row("`complete` to gone, slowest", "s", timed, "slowest"),
         row("requests for each change", "", counted, "requests", 20),
         row("read for each change", "kB", counted, "kilobytes", 100),
-        row("the daemon's processor time between audits", "cores", timed, "cores"),
-        row("peak memory, audits included", "MB", audited, "megabytes", MEGABYTES),
-        row("an audit's requests", "", counted, "audit_requests"),
-        row("an audit's reads", "MB", counted, "audit_megabytes"),
-        row("an audit's processor time on Nomad's leader", "s", counted, "nomad"),
-        row("an audit's processor time on Consul's leader", "s", counted, "consul"),
+        row("the daemon's processor time", "cores", timed, "cores"),
+        row("the daemon's peak memory", "MB", timed, "megabytes", MEGABYTES),
+        row("first pass, requests", "", counted, "first_requests"),
+        row("first pass, read", "MB", counted, "first_megabytes"),
+        row("first pass, Nomad's processor time", "s", counted, "nomad"),
+        row("first pass, Consul's processor time", "s", counted, "consul"),
+    ]
+
+
+def audits(box, hosts):
+    """The servers' whole load while one audit follows another, beside their load with no daemon."""
+
+    def keep_changing(seconds):
+        for second in paced(range(seconds + 1), 1):
+            put_in_catalog(box, hosts.nodes[0].name, "changing", Tags=[str(second)])
+
+    alone = background_cores(box)
+    with Relay(fleet_env(box)) as relay, _daemon(box, relay.env, "--interval", "1s"):
+        keep_changing(SECONDS // 2)  # The first pass stands for the first audit.
+        relay.reset()
+        cores, seconds = servers_cores(box, lambda: keep_changing(SECONDS))
+        requests, kilobytes = relay.requests() / seconds, relay.bytes_read() / seconds / 1e3
+    return [
+        *(Row(f"Audits: {name.title()}'s server", "cores", cores[name], alone[name], "no daemon") for name in cores),
+        Row("Audits: requests a second", "", requests, None, ""),
+        Row("Audits: read each second", "kB", kilobytes, None, ""),
     ]

@@ -45,6 +45,24 @@ def processor_seconds(pid):
     return time.clock_gettime(~pid << 3 | 2)
 
 
+def servers_seconds(box):
+    return {"nomad": processor_seconds(box.nomad.server.pid), "consul": processor_seconds(box.consul.server.pid)}
+
+
+def servers_cores(box, wait):
+    """The cores that each server uses while `wait()` runs, and how long it ran."""
+    started, before = time.monotonic(), servers_seconds(box)
+    wait()
+    seconds = time.monotonic() - started
+    return {name: (used - before[name]) / seconds for name, used in servers_seconds(box).items()}, seconds
+
+
+def background_cores(box):
+    """What the servers use by themselves. The quietest of three seconds, so that too much is never subtracted."""
+    samples = [servers_cores(box, lambda: time.sleep(1))[0] for _ in range(3)]
+    return {name: min(sample[name] for sample in samples) for name in samples[0]}
+
+
 def peak_megabytes(pid):
     return int(re.search(r"VmHWM:\s+(\d+)", Path(f"/proc/{pid}/status").read_text())[1]) * 1024 / 1e6
 

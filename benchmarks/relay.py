@@ -10,6 +10,7 @@ from urllib.parse import urlsplit
 
 _VARIABLES = {"nomad": "NOMAD_ADDR", "consul": "CONSUL_HTTP_ADDR"}
 _REQUEST_LINE = re.compile(rb"(?:GET|PUT|POST|DELETE) /\S* HTTP/1\.1\r\n")
+_BLOCKING_QUERY = re.compile(rb"GET (/[^?\s]*)\?\S*\bwait=(\d+)s")
 
 
 class Relay:
@@ -24,6 +25,7 @@ class Relay:
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
         self.env, self._copies = dict(env), copies
         self._counts = Counter({(agent, what): 0 for agent in _VARIABLES for what in ("requests", "bytes")})
+        self._waits = {agent: {} for agent in _VARIABLES}
         self._listening = threading.Event()
         self._thread = threading.Thread(target=lambda: asyncio.run(self._serve()), name="relay", daemon=True)
 
@@ -41,6 +43,10 @@ class Relay:
 
     def requests(self, *agents):
         return sum(self._counts[agent, "requests"] for agent in agents or _VARIABLES)
+
+    def renewals(self, agent):
+        """How many blocking queries a second time out and are sent again, while nothing changes."""
+        return sum(1 / int(wait) for wait in self._waits[agent].values())
 
     def bytes_read(self):
         """Of the answers, with their headers."""
@@ -60,6 +66,7 @@ class Relay:
         async def ask(reader, writers):
             while data := await reader.read(1 << 16):
                 self._counts[agent, "requests"] += len(_REQUEST_LINE.findall(data))
+                self._waits[agent].update(_BLOCKING_QUERY.findall(data))
                 for writer in writers:
                     writer.write(data)
 
