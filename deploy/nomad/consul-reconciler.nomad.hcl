@@ -46,12 +46,15 @@ variable "settings" {
 }
 
 locals {
-  args = [
-    "run", "--scope", "cluster",
-    "--config", "${NOMAD_TASK_DIR}/config.toml",
-    "--state-dir", "${NOMAD_ALLOC_DIR}/data/state",
-    "--listen", "${NOMAD_ADDR_http}",
-  ]
+  # Items that the Nomad variable may have for TLS, each with the variable that then names its file.
+  tls_items = {
+    consul_ca   = "CONSUL_CACERT"
+    consul_cert = "CONSUL_CLIENT_CERT"
+    consul_key  = "CONSUL_CLIENT_KEY"
+    nomad_ca    = "NOMAD_CACERT"
+    nomad_cert  = "NOMAD_CLIENT_CERT"
+    nomad_key   = "NOMAD_CLIENT_KEY"
+  }
 }
 
 job "consul-reconciler" {
@@ -108,7 +111,7 @@ job "consul-reconciler" {
         for_each = var.driver == "docker" ? [1] : []
         content {
           image           = var.image
-          args            = local.args
+          args            = ["run"]
           network_mode    = "host"
           readonly_rootfs = true
           cap_drop        = ["all"]
@@ -119,11 +122,17 @@ job "consul-reconciler" {
         for_each = var.driver == "raw_exec" ? [1] : []
         content {
           command = var.command
-          args    = local.args
+          args    = ["run"]
         }
       }
 
+      # Variables and not flags, so that a command run by `nomad alloc exec` has them too.
       env {
+        CONSUL_RECONCILER_SCOPE     = "cluster"
+        CONSUL_RECONCILER_CONFIG    = "${NOMAD_TASK_DIR}/config.toml"
+        CONSUL_RECONCILER_STATE_DIR = "${NOMAD_ALLOC_DIR}/data/state"
+        CONSUL_RECONCILER_LISTEN    = "${NOMAD_ADDR_http}"
+
         CONSUL_HTTP_ADDR       = var.consul_address
         CONSUL_HTTP_TOKEN_FILE = "${NOMAD_SECRETS_DIR}/consul_token"
         NOMAD_ADDR             = var.nomad_address
@@ -135,14 +144,26 @@ job "consul-reconciler" {
         data        = "${var.settings}\n"
       }
 
-      # The daemon reads a token's file again when it changes.
+      # The daemon reads each of these files again when it changes.
       dynamic "template" {
-        for_each = ["consul_token", "nomad_token"]
+        for_each = concat(["consul_token", "nomad_token"], keys(local.tls_items))
         content {
           destination = "secrets/${template.value}"
           data        = "{{ with nomadVar \"nomad/jobs/consul-reconciler\" }}{{ .${template.value} }}{{ end }}"
           change_mode = "noop"
         }
+      }
+
+      template {
+        destination = "local/tls.env"
+        env         = true
+        data        = <<-EOT
+          {{ with nomadVar "nomad/jobs/consul-reconciler" }}
+          %{ for item, variable in local.tls_items }
+          {{ if .${item}.Value }}${variable}={{ env "NOMAD_SECRETS_DIR" }}/${item}{{ end }}
+          %{ endfor }
+          {{ end }}
+        EOT
       }
 
       resources {

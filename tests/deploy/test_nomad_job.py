@@ -1,4 +1,4 @@
-"""deploy/nomad/consul-reconciler.nomad.hcl, through Nomad's own CLI. No Docker engine runs here."""
+"""deploy/nomad/consul-reconciler.nomad.hcl, under `raw_exec`. test_image.py runs it under Docker."""
 
 import json
 import subprocess
@@ -15,16 +15,20 @@ from tests.support.wait import eventually
 JOB = {"ID": "consul-reconciler"}
 
 
-def nomad_job(box, *args, **variables):
+def nomad(box, *args):
     env = processes.clean_environment() | {
         "NOMAD_ADDR": box.nomad.server.url,
         "NOMAD_TOKEN": box.nomad.management_token,
     }
-    flags = [f"-var={name}={value}" for name, value in variables.items()]
-    argv = [box.nomad.binary, "job", *args, *flags, ROOT / "deploy/nomad/consul-reconciler.nomad.hcl"]
-    done = subprocess.run(argv, env=env, capture_output=True, text=True, timeout=120, check=False)
+    argv = [box.nomad.binary, *args]
+    done = subprocess.run(argv, env=env, input="", capture_output=True, text=True, timeout=120, check=False)
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout
+
+
+def nomad_job(box, *args, **variables):
+    flags = [f"-var={name}={value}" for name, value in variables.items()]
+    return nomad(box, "job", *args, *flags, ROOT / "deploy/nomad/consul-reconciler.nomad.hcl")
 
 
 def test_two_replicas_clean_up_hand_over_and_leave_nothing_behind(new_sandbox, nomad_version):
@@ -36,13 +40,13 @@ def test_two_replicas_clean_up_hand_over_and_leave_nothing_behind(new_sandbox, n
     env, finished = fleet_env(box), finished_allocation(box)
     tokens = {"consul_token": env["CONSUL_HTTP_TOKEN"], "nomad_token": env["NOMAD_TOKEN"]}
     box.nomad.api.put("/v1/var/nomad/jobs/consul-reconciler", {"Items": tokens})
-    stale(box, finished, "web")
+    first, command = stale(box, finished, "web"), Path(sys.executable).with_name("consul-reconciler")
     nomad_job(
         box,
         "run",
         "-detach",
         driver="raw_exec",
-        command=Path(sys.executable).with_name("consul-reconciler"),
+        command=command,
         consul_address=env["CONSUL_HTTP_ADDR"],
         nomad_address=env["NOMAD_ADDR"],
         settings='exclude = { services = ["legacy-*"] }',
@@ -59,6 +63,8 @@ def test_two_replicas_clean_up_hand_over_and_leave_nothing_behind(new_sandbox, n
     assert not any(token in json.dumps(box.nomad.api.get("/v1/job/consul-reconciler")) for token in tokens.values())
 
     leader, standby = sorted(roles := replicas(), key=roles.get)
+    history = json.loads(nomad(box, "alloc", "exec", leader, command, "history", "--json"))
+    assert [record["id"] for record in history["records"]] == [first]
     box.nomad.api.put(f"/v1/allocation/{leader}/stop")
     eventually(lambda: replicas().get(standby) is False, "the standby to take over")
     excluded = stale(box, finished, "legacy-web")
