@@ -100,12 +100,12 @@ services:
 
   reconciler:
     <<: *built-here
-    command: [run, --listen, ":9746", --grace, 10s, --state-dir, /var/lib/consul-reconciler]
     environment:
       CONSUL_HTTP_ADDR: http://127.0.0.1:8500
       CONSUL_HTTP_TOKEN_FILE: /run/tokens/consul.token
       NOMAD_ADDR: http://127.0.0.1:4646
       NOMAD_TOKEN_FILE: /run/tokens/nomad.token
+      CONSUL_RECONCILER_GRACE: 10s
       CONSUL_RECONCILER_STATUS_PAGE: "true"
     read_only: true
     cap_drop: [ALL]
