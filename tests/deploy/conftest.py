@@ -1,6 +1,5 @@
 """Fixtures that these tests share with other folders."""
 
 from tests.config.conftest import new_job_host
-from tests.daemon.conftest import namespace
 
-__all__ = ["namespace", "new_job_host"]
+__all__ = ["new_job_host"]

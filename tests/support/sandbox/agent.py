@@ -54,7 +54,7 @@ class AgentProcess(agent.AgentProcess):
     @property
     def local_url(self) -> str:
         """Its address for a program on its own host."""
-        return f"http://{LOOPBACK}:{self.port}" if self.machine else self.url
+        return self.url.replace(self.address, LOOPBACK) if self.machine else self.url
 
     @property
     def api(self) -> Api:

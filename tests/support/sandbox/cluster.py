@@ -48,8 +48,8 @@ class Layout:
     def __post_init__(self) -> None:
         if self.combined and (self.containers or self.servers > 1):
             raise SandboxError("a combined agent needs a sandbox with one server and no containers")
-        if self.containers and (self.tls or self.consul_socket):
-            raise SandboxError("a sandbox with containers has neither TLS nor a Consul socket")
+        if self.containers and self.consul_socket:
+            raise SandboxError("a sandbox with containers has no Consul socket")
 
     def server_names(self, first: str) -> list[str]:
         return [first, *(f"server{number}" for number in range(2, self.servers + 1))]

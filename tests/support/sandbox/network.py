@@ -10,6 +10,8 @@ from reconciler.sandbox.wait import SandboxError
 from tests.support.sandbox import namespaces
 
 _SUBNET = "10.77.0"
+# The servers' address and the first hosts', for a certificate to name.
+ADDRESSES = tuple(f"{_SUBNET}.{number}" for number in (1, 11, 12, 13))
 
 
 class Network:
