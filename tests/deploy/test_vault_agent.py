@@ -55,8 +55,9 @@ def test_the_daemon_goes_on_removing_after_vault_has_replaced_and_revoked_both_t
     box = new_sandbox(containers=True)
     machine = box.host.machine
     (folder := box.folder / "vault").mkdir()
-    box.consul.api.put("/v1/acl/policy", {"Name": "consul-reconciler", "Rules": policy("consul-node")})
-    box.nomad.api.put("/v1/acl/policy/consul-reconciler", {"Name": "consul-reconciler", "Rules": policy("nomad-read")})
+    box.consul.api.put("/v1/acl/policy", {"Name": "consul-reconciler-node", "Rules": policy("consul-node")})
+    reading = {"Name": "consul-reconciler-read", "Rules": policy("nomad-read")}
+    box.nomad.api.put(f"/v1/acl/policy/{reading['Name']}", reading)
     anybody = {"PATH": f"/run/vault:{machine.environment['PATH']}", "VAULT_ADDR": "http://127.0.0.1:8200"}
     operator = anybody | {"VAULT_TOKEN": str(uuid4())}
 
