@@ -8,7 +8,8 @@ from reconciler.model.entry import ConsulService
 from reconciler.model.jobs.declared_job import DeclaredEntry
 
 _MAINTENANCE = "_service_maintenance:"
-_AUTOMATIC_ADDRESSES = {"lan_ipv4", "wan_ipv4", "lan_ipv6", "wan_ipv6", "consul-virtual"}
+_AUTOMATIC_ADDRESSES = {"lan_ipv4", "wan_ipv4", "lan_ipv6", "wan_ipv6"}
+_RESERVED = "consul-"  # The servers add such addresses, as `consul-virtual` in a mesh.
 
 
 def service_differences(entry: DeclaredEntry, held: ConsulService) -> list[str]:
@@ -22,8 +23,11 @@ def service_differences(entry: DeclaredEntry, held: ConsulService) -> list[str]:
 
 
 def _of_parent(wanted: Mapping[str, Any], got: Mapping[str, Any]) -> dict[str, tuple[Any, Any]]:
-    automatic = _AUTOMATIC_ADDRESSES - wanted["TaggedAddresses"].keys()
-    addresses = {name: at for name, at in (got.get("TaggedAddresses") or {}).items() if name not in automatic}
+    addresses = {
+        name: at
+        for name, at in (got.get("TaggedAddresses") or {}).items()
+        if name in wanted["TaggedAddresses"] or not (name in _AUTOMATIC_ADDRESSES or name.startswith(_RESERVED))
+    }
     return {
         **{name.lower(): (wanted[name], got.get(name)) for name in ("Address", "Port", "Tags", "Meta", "Weights")},
         "kind": ("", got["Kind"]),
@@ -35,6 +39,8 @@ def _of_parent(wanted: Mapping[str, Any], got: Mapping[str, Any]) -> dict[str, t
 
 def _of_sidecar(parent: Mapping[str, Any], got: Mapping[str, Any]) -> dict[str, tuple[Any, Any]]:
     wanted, proxy = parent["Connect"]["SidecarService"], got["Proxy"] or {}
+    upstreams = [upstream for upstream in proxy.get("Upstreams") or () if not added_by_consul(upstream)]
+    proxy = proxy | {"Upstreams": upstreams}
     return {
         **{name.lower(): (wanted.get(name, parent[name]), got.get(name)) for name in ("Address", "Tags", "Meta")},
         "port": (wanted.get("Port", got["Port"]), got["Port"]),
@@ -43,9 +49,24 @@ def _of_sidecar(parent: Mapping[str, Any], got: Mapping[str, Any]) -> dict[str, 
     }
 
 
-def _within(wanted: Any, got: Any) -> bool:
+def added_by_consul(upstream: Mapping[str, Any]) -> bool:
+    """In a transparent mesh, central configuration adds upstreams that have no listener.
+
+    The catalog marks them `CentrallyConfigured`, but the agent's API leaves that field out.
+    """
+    return not (upstream.get("LocalBindPort") or upstream.get("LocalBindSocketPath"))
+
+
+def _within(wanted: Any, got: Any, *, in_config: bool = False) -> bool:
+    if in_config and not wanted:
+        return True  # Central configuration replaces a zero, false or empty value.
     if isinstance(wanted, dict):
-        return all(_within(value, got.get(key) if isinstance(got, dict) else None) for key, value in wanted.items())
+        fields = got if isinstance(got, dict) else {}
+        return all(
+            _within(value, fields.get(key), in_config=in_config or key == "Config")
+            for key, value in wanted.items()
+            if key != "mesh_gateway"  # Consul drops this key from an upstream's `config`.
+        )
     if isinstance(wanted, list):
         others = got if isinstance(got, list) else []
         return len(wanted) == len(others) and all(any(_within(item, other) for other in others) for item in wanted)

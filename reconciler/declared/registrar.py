@@ -14,6 +14,7 @@ from reconciler.clients import consul_agent
 from reconciler.clients.consul import Consul
 from reconciler.clients.consul_agent import AgentCheck
 from reconciler.clients.http.rate_limits import for_each
+from reconciler.declared.catalog_copy import copy_to_catalog
 from reconciler.declared.differences import checks_differ, service_differences, surplus_checks
 from reconciler.model.entry import SIDECAR_SUFFIX, ConsulService, Layer
 from reconciler.model.finding import Finding, Outcome
@@ -47,6 +48,8 @@ class Registrar:
         self._services: Mapping[str, ConsulService] = {}
         self._sidecar_lock = asyncio.Lock()
         self._checks: Mapping[str, list[AgentCheck]] = {}
+        self._unsynced: set[str] = set()  # The agent holds these, and the catalog's copy is missing or differs.
+        self._right_on_agent: set[str] = set()
 
     @property
     def token_digest(self) -> str:
@@ -59,7 +62,7 @@ class Registrar:
     ) -> dict[str, str]:
         """Maps the ID of each entry that must be registered again to the reason."""
         self._entries = {entry_id: entry for entry in entries for entry_id in entry.names}
-        self._services, self._checks = {}, {}
+        self._services, self._checks, self._unsynced, self._right_on_agent = {}, {}, set(), set()
         present = [seen for seen in node.entries if seen.id in self._entries]
         if not present:
             return {}
@@ -79,14 +82,20 @@ class Registrar:
             digests = stored.get(entry.id) or _Digests("", _digest(entry.request))
             fields = service_differences(entry, self._services[seen.id])
             fields += ["checks"] * checks_differ(entry, seen.id, self._checks[seen.id])
+            if node.whole and (
+                Layer.CATALOG not in seen.layers or (not fields and service_differences(entry, seen.registration))
+            ):
+                self._unsynced.add(seen.id)
             if fields:
                 changes[seen.id] = f"it differs from its job file in: {', '.join(fields)}"
-            elif node.whole and (Layer.CATALOG not in seen.layers or service_differences(entry, seen.registration)):
-                changes[seen.id] = "the catalog's copy is missing or differs from the agent's"
             elif digests.request != _digest(entry.request):
                 changes[seen.id] = "its job file has changed"
             elif acts and digests.token != token:  # `plan` may run with another token.
                 changes[seen.id] = "the agent may still use another token for it"
+            else:
+                self._right_on_agent.add(seen.id)
+                if seen.id in self._unsynced:
+                    changes[seen.id] = "the catalog's copy is missing or differs from the agent's"
         return changes
 
     async def register(self, findings: list[Finding]) -> list[Finding]:
@@ -94,7 +103,7 @@ class Registrar:
         journal, token = Journal(self._database), self.token_digest
         journal.begin(findings)
         entries = {self._entries[finding.id].id: self._entries[finding.id] for finding in findings}
-        answers = await for_each(entries, lambda key: self._register(entries[key]))
+        answers = await for_each(entries, lambda key: self._put_right(findings[0].node, entries[key]))
         failures = {key: answer for key, answer in answers.items() if isinstance(answer, Unknown)}
         accepted = [entry for entry in entries.values() if entry.id not in failures]
         kept = {key: digests for key, digests in (self._digests.load() or {}).items() if key in self._entries}
@@ -112,6 +121,13 @@ class Registrar:
                 log.info("service registered", extra=fields)
         journal.finish(results)
         return results
+
+    async def _put_right(self, node: str, entry: DeclaredEntry) -> FoundOrUnknown[None]:
+        """The agent is left alone if only the catalog is wrong, since registering restarts its checks."""
+        copies = [await copy_to_catalog(self._consul, node, key) for key in entry.names if key in self._unsynced]
+        if not self._right_on_agent.issuperset(entry.names):
+            return await self._register(entry)
+        return next((copy for copy in copies if isinstance(copy, Unknown)), Found(None))
 
     async def _register(self, entry: DeclaredEntry) -> FoundOrUnknown[None]:
         # Consul gives sidecars that are registered at the same moment the same port.
