@@ -7,7 +7,7 @@ from contextlib import ExitStack, closing
 
 import pytest
 
-from reconciler.sandbox.binaries import NOMAD_VERSION
+from reconciler.sandbox.binaries import NOMAD_VERSION, fetch, version_of
 
 pytest.register_assert_rewrite("tests.support")
 
@@ -63,7 +63,12 @@ new_session_sandbox = pytest.fixture(_sandboxes, name="new_session_sandbox", sco
 
 @pytest.fixture(scope="session", params=[NOMAD_VERSION, pytest.param(OLDEST_NOMAD, marks=pytest.mark.full)])
 def nomad_version(request):
-    return request.param
+    """The release that runs, which SANDBOX_NOMAD decides if it is set."""
+    if not os.environ.get("SANDBOX_NOMAD"):
+        return request.param
+    if request.param == OLDEST_NOMAD:
+        pytest.skip("SANDBOX_NOMAD stands in for every release, and is run once")
+    return ".".join(map(str, version_of(fetch("nomad"))))
 
 
 @pytest.fixture(scope="session")

@@ -154,6 +154,10 @@ class Cluster(ABC, Generic[A]):
     def create_token(self, rules: str, **fields: object) -> AclToken: ...
 
     @property
+    def release(self) -> str:
+        return ".".join(map(str, self.version))
+
+    @property
     def server(self) -> A:
         return self.servers[0]
 

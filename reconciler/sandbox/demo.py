@@ -65,9 +65,8 @@ class _Demo:
 
     def run_steps(self) -> None:
         sandbox, nomad = self._sandbox, self._sandbox.nomad
-        consul_version, nomad_version = (".".join(map(str, part.version)) for part in (sandbox.consul, nomad))
-        self._note(f"Consul {consul_version} is at {sandbox.host.consul.url}")
-        self._note(f"Nomad {nomad_version} is at {sandbox.host.nomad.url}")
+        self._note(f"Consul {sandbox.consul.release} is at {sandbox.host.consul.url}")
+        self._note(f"Nomad {nomad.release} is at {sandbox.host.nomad.url}")
 
         self._step(f"2. Run a job with {_COUNT} web servers")
         old = self._run_job()

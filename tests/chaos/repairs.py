@@ -100,7 +100,7 @@ class Repairs:
         }
 
     def _restart_agents_that_refuse_good_tokens(self):
-        """A 1.7.3 agent that could not fetch a token's policy goes on denying that token."""
+        """A Consul 1.7 agent that could not fetch a token's policy goes on denying that token."""
         for daemon in self.daemons.values():
             agent = daemon.proxies["consul"].agent
             try:

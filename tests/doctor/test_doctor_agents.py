@@ -28,7 +28,10 @@ def test_connections_near_and_at_the_limit_get_a_cure_that_works(new_sandbox, ne
         found = diagnose(cli, "--no-nomad")
         assert not found.expect("warning", "connections", "limit is 200", "http_max_conns_per_client = 400").faults
         hold(40)
-        found = diagnose(cli, "--no-nomad").expect("fault", "consul", "closed the connection")
+        found = diagnose(cli, "--no-nomad")
+        # From 1.9 it answers 429 first, which the close may overtake.
+        refusals = ["closed the connection", *["too many concurrent connections"] * (box.consul.version >= (1, 9))]
+        assert any(refusal in found.said("fault", "consul") for refusal in refusals), found
         found.expect("fault", "connections", "takes no more", "http_max_conns_per_client = ")
 
         agent.config["limits"] = {"http_max_conns_per_client": 400}
@@ -43,6 +46,7 @@ def test_a_revoked_token_of_nomads_is_named_behind_ghosts_and_missing_services(n
     box = new_sandbox(nomad_version=nomad_version)
     cli, client = new_cli(box), box.host.nomad
     stale = box.entries(*box.run_job(old := web_job("old")))
+    box.consul.keep_ghosts(box.host.consul, "old", "old-group")
     box.consul.revoke(client.consul_token)
     box.nomad.stop_job(old)
     box.nomad.submit(new := web_job("new"))
@@ -52,7 +56,8 @@ def test_a_revoked_token_of_nomads_is_named_behind_ghosts_and_missing_services(n
         box.host.consul.api.put(f"/v1/agent/service/deregister/{entry}")
 
     found = diagnose(cli).expect("warning", "entries", "2 of", "stale")
-    found.expect("fault", "ghosts", "old, old-group", "the token that registered each, which was probably", "`sync`")
+    token = "its own token" if box.consul.version >= (1, 15) else "the token that registered each, which was probably"
+    found.expect("fault", "ghosts", "old, old-group", token, "`sync`")
     found.expect("fault", "registrations", "new, new-group", 'service "new" { policy = "write" }')
     if nomad_version == "1.6.3":
         found.expect("warning", "nomad version", "registers nothing more", "upgrade to 1.9.1")
@@ -111,7 +116,7 @@ def test_without_acls_no_token_is_blamed_for_a_ghost(new_sandbox, new_cli):
         box.consul.api.put("/v1/catalog/register", ghost)
         return diagnose(cli, "--no-nomad").expect("fault", "ghosts", "billing", "straight into the catalog")
 
-    found = eventually(with_a_ghost).expect("ok", "consul version", "1.7.3")
+    found = eventually(with_a_ghost).expect("ok", "consul version", box.consul.release)
     assert "token" not in found.said("fault", "ghosts")
 
 

@@ -15,7 +15,7 @@ GROUP_SERVICES, LOGGED_OUT, BLOCKS = "can leave group services", "the workload's
 @pytest.mark.parametrize(("release", "bugs"), [("1.5.0", {GROUP_SERVICES, BLOCKS}), ("1.7.7", {LOGGED_OUT, BLOCKS})])
 def test_an_old_nomad_gets_a_warning_with_its_own_bugs_and_no_fault(new_sandbox, new_cli, release, bugs):
     box = new_sandbox(nomad_version=release, start=False)
-    if ".".join(map(str, box.nomad.version)) != release:
+    if box.nomad.release != release:
         pytest.skip("SANDBOX_NOMAD names another release")
     found = diagnose(new_cli(box.start())).expect("warning", "nomad version", release, "upgrade to 1.9.1")
     assert {

@@ -20,11 +20,13 @@ def test_a_healthy_host_has_no_fault_and_an_old_consul_is_only_a_warning(cluster
         found.expect("ok", name)
     for name in ("nomad rights", "nomad version", "link", "clients", "ghosts", "registrations", "connections", "state"):
         found.expect("ok", name)
-    found.expect("warning", "consul version", "1.7.3", "the token that registered it", "upgrade to 1.15.0")
+    if old := cluster.consul.version < (1, 15):
+        found.expect("warning", "consul version", "the token that registered it", "upgrade to 1.15.0")
+    found.expect("warning" if old else "ok", "consul version", cluster.consul.release)
     found.expect("skipped", "drain_on_shutdown", 'agent { policy = "read" }')
 
     text = cli("doctor")
-    assert text.code == 0 and "fix: upgrade to 1.15.0" in text.stdout and "No faults, " in text.stdout
+    assert text.code == 0 and ("fix: upgrade to 1.15.0" in text.stdout) == old and "No faults, " in text.stdout
 
 
 def test_doctor_only_reads(cluster, cli):

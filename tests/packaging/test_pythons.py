@@ -39,7 +39,7 @@ def test_each_command_removes_a_stale_entry_and_keeps_the_live_one(python, clust
     live = cluster.entries(*run_job(web_job()))
 
     def stale_entry():
-        return make_nomad_ghost(cluster, f"_nomad-task-{uuid4()}-server-web-", "web")
+        return make_nomad_ghost(cluster, f"_nomad-task-{uuid4()}-server-ghost-", "ghost")
 
     removed = [stale_entry()]
     plan = cli("plan", "--json")

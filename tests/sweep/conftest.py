@@ -38,6 +38,7 @@ class BareHost:
             self.observer.client.agent.service.deregister(key)
         for key in self.observer.catalog():
             self.box.consul.api.put("/v1/catalog/deregister", {"Node": "bare", "ServiceID": key})
+        self.box.consul.restore_agent_token(self.host.consul)
 
 
 @pytest.fixture(scope="module")

@@ -95,7 +95,8 @@ def test_ghosts_of_a_revoked_token_go_when_the_job_stops_or_drops_the_service(ne
 
     stopped, [allocation] = box.entries(*box.run_job(stopping)), box.run_job(shop("shop", "dropped"))
     [dropped] = [key for key in box.entries(allocation) if "dropped" in key]
-    # Consul goes on using the token that registered a service, whichever one deregisters it.
+    # Before 1.15, Consul goes on using the token that registered a service, whichever one deregisters it.
+    box.consul.keep_ghosts(box.host.consul, stopping["ID"], f"{stopping['ID']}-group", "dropped")
     token = box.consul.create_token('service_prefix "" { policy = "write" }')
     for key in (*stopped, dropped):
         held = observer.agent()[key]
@@ -140,6 +141,7 @@ def test_ghosts_go_when_restored_servers_never_hear_that_their_allocation_ended(
     eventually(lambda: Observer(box.host.consul).client.health.service(web["ID"], passing=True)[1], "it to listen")
     assert cli("sync").code == 0
     snapshot = box.nomad.snapshot()
+    box.consul.keep_ghosts(box.host.consul, web["ID"], f"{web['ID']}-group")
     box.consul.revoke(box.host.nomad.consul_token)
     box.nomad.stop_job(web)
     box.nomad.wait_for(web, "complete")

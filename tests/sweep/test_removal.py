@@ -165,6 +165,7 @@ def test_many_entries_go_within_the_connection_budget_with_tokens_in_headers(bar
     token = bare_host.box.consul.create_token('service_prefix "" { policy = "write" }')
     with ThreadPoolExecutor(4) as pool:
         list(pool.map(lambda _: bare_host.stale(token=token.secret), range(150)))
+    bare_host.box.consul.keep_ghosts(bare_host.host.consul, "web")
     bare_host.box.consul.revoke(token)  # So the agent's own catalog deletes fail, and transactions must do it.
     with Proxy(bare_host.host.consul) as proxy:
         assert sweep("sync", env={"CONSUL_HTTP_ADDR": proxy.url}).code == 0

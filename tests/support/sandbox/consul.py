@@ -1,7 +1,9 @@
 """Adds several servers, TLS, Unix sockets, ghosts and snapshots to the Consul datacenter."""
 
+import json
+
 from reconciler.sandbox import consul
-from reconciler.sandbox.agent import Json, merged
+from reconciler.sandbox.agent import AclToken, Json, merged
 from reconciler.sandbox.wait import until
 from tests.support.sandbox.agent import AgentProcess, SharedResources
 from tests.support.sandbox.machine import Machine
@@ -35,6 +37,7 @@ class ConsulCluster(Servers, consul.ConsulCluster):
         super().__init__(shared)
         self._unix_socket = unix_socket
         self._config = config
+        self._undeletable: dict[ConsulProcess, set[str]] = {}
         if not acls:
             self.management_token = None
 
@@ -64,8 +67,11 @@ class ConsulCluster(Servers, consul.ConsulCluster):
             base |= self._acl_config(role)
         if tls := self.shared.tls:
             base["ports"] |= {"https": base["ports"]["http"], "http": -1}
-            base |= {"ca_file": str(tls.ca_file), "cert_file": str(tls.cert_file), "key_file": str(tls.key_file)}
-            base["verify_incoming_https"] = tls.mutual
+            files = {"ca_file": str(tls.ca_file), "cert_file": str(tls.cert_file), "key_file": str(tls.key_file)}
+            if self.version >= (1, 12):
+                base["tls"] = {"defaults": files, "https": {"verify_incoming": tls.mutual}}
+            else:
+                base |= files | {"verify_incoming_https": tls.mutual}
         elif self._unix_socket:
             base["addresses"] = {"http": f"unix://{folder}/http.sock"}
         config = merged(base, self._config, config)
@@ -74,12 +80,33 @@ class ConsulCluster(Servers, consul.ConsulCluster):
         return agent
 
     def make_ghost(self, agent: ConsulProcess, service_id: str, name: str, **fields: object) -> None:
-        """Make an entry that only the catalog has. The agent deregisters it with a token that no longer exists."""
+        """Make an entry that only the catalog has. The agent deregisters it with a token that may not delete it."""
+        self.keep_ghosts(agent, name)
         token = self.create_token('service_prefix "" { policy = "write" }')
         agent.register(service_id, name, token=token.secret, **fields)
         self.revoke(token)
         agent.api.put(f"/v1/agent/service/deregister/{service_id}")
         until(lambda: service_id not in agent.services(), f"the agent to drop {service_id}")
+
+    def keep_ghosts(self, agent: ConsulProcess, *names: str) -> None:
+        """Call it besides revoking the token that registered these services, which is enough only before 1.15."""
+        if self.version >= (1, 15):
+            self.limit_agent_token(agent, *names)
+
+    def limit_agent_token(self, agent: ConsulProcess, *names: str) -> AclToken:
+        """From 1.15 the agent deletes with its own token. Until it restarts, that cannot delete these services."""
+        kept = self._undeletable[agent] = self._undeletable.get(agent, set()) | set(names)
+        # Write on the node would allow every delete.
+        rules = ['node_prefix "" { policy = "read" }', 'service_prefix "" { policy = "write" }']
+        token = self.create_token(
+            "\n".join([*rules, *(f'service {json.dumps(n)} {{ policy = "read" }}' for n in kept)])
+        )
+        agent.api.put("/v1/agent/token/agent", {"Token": token.secret})
+        return token
+
+    def restore_agent_token(self, agent: ConsulProcess) -> None:
+        if self._undeletable.pop(agent, None):
+            agent.api.put("/v1/agent/token/agent", {"Token": self.management_token})
 
     def snapshot(self) -> bytes:
         return self.api.request("GET", "/v1/snapshot")

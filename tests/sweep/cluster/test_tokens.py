@@ -42,7 +42,10 @@ def run_connected(box, name):
 @pytest.fixture(scope="module")
 def world(new_module_sandbox):
     """Three tasks with real tokens. Nomad's server then loses the right to revoke them."""
-    box = new_module_sandbox(hosts=3, nomad_version="1.6.3")
+    box = new_module_sandbox(hosts=3, nomad_version="1.6.3", start=False)
+    if box.nomad.version >= (1, 10):
+        pytest.skip("SANDBOX_NOMAD names a release that makes no service identity tokens")
+    box.start()
     tasks = {name: run_connected(box, name) for name in ("live", "stopped", "purged")}
     own = box.nomad.server.consul_token.policy
     rules = NOMAD_POLICY.replace('acl = "write"', "")
