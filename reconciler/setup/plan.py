@@ -58,7 +58,7 @@ async def plan_setup(request: Request) -> SetupPlan:
         *config_steps(planner.changes),
         *(units.unit_steps(program) if request.with_units else ()),
     ]
-    return SetupPlan(list(dict.fromkeys(steps)), planner.plan.notes)
+    return SetupPlan(list(dict.fromkeys(steps)), list(dict.fromkeys(planner.plan.notes)))
 
 
 class _Planner:
@@ -97,8 +97,11 @@ class _Planner:
         async with connect(operator) as agents:
             for source in self._sources:
                 configured: AgentSettings = getattr(self._file, source)
-                if given := self._request.token_files.get(source):
-                    self._refuse_operators_token(source, given)
+                given = self._request.token_files.get(source)
+                path = given or configured.token_file or token_path(source)
+                if given or not units.user_can_read(path):
+                    self._refuse_operators_token(source, path)
+                if given:
                     self._copy(source, "token_file", f"{source}.token", given)
                 elif configured.token_file == token_path(source) or not (configured.token_file or configured.token):
                     tokens = TokenPlanner(source, operator, host_id)
@@ -117,6 +120,10 @@ class _Planner:
                     self._copy_if_closed(source, key, f"{source}-{name}", path)
                 elif path := getattr(agent, key) or (key == "ca_file" and not configured.ca_path and agent.ca_path):
                     self._copy(source, key, f"{source}-{name}", path)
+            if configured.ca_path and not units.user_can_read(configured.ca_path):
+                self.plan.notes.append(
+                    f"the units cannot read {configured.ca_path}; delete {source}.ca_path, and rerun"
+                )
             if agent.http_auth and not configured.http_auth:
                 self.plan.notes.append(f"{source.upper()}_HTTP_AUTH is not stored; set {source}.http_auth if needed")
 
@@ -128,11 +135,13 @@ class _Planner:
             self.plan.notes.append(f"{original} is in a temporary folder, so its copy will not follow a rotation")
         elif not self._request.with_units:
             self.plan.notes.append("with no units, run `consul-reconciler copy-credentials` after each rotation")
-        self.plan.notes[:] = dict.fromkeys(self.plan.notes)
 
     def _copy_if_closed(self, source: str, key: str, name: str, path: Path) -> None:
-        if path.parent != copies.COPIES and path.exists() and not units.user_can_read(path):
-            self._copy(source, key, name, path)
+        if path.parent != copies.COPIES:
+            if path.exists() and not units.user_can_read(path):
+                self._copy(source, key, name, path)
+        elif original := copies.originals().get(path.name):  # It may have changed while no unit ran.
+            self.plan.steps += copies.copy_steps(path.name, original)
 
     def _refuse_operators_token(self, source: str, path: Path) -> None:
         shell = Credentials(source, getattr(self._shell, source)).token()

@@ -4,6 +4,7 @@ import asyncio
 import grp
 import uuid
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import TypeVar
 
@@ -61,10 +62,11 @@ class TokenPlanner:
         wanted = self._policies()
         if token and token.policies >= wanted.keys():
             self._open_to_units()
+            with suppress(ReconcilerError):  # The shell may have no token. If a rule is missing, doctor says so.
+                await self._plan_policies(acls, wanted)
             return True
 
-        for name, shipped in wanted.items():
-            self._plan_policy(name, shipped, await acls.rules(name))
+        await self._plan_policies(acls, wanted)
         exists = await acls.find_token() is not None
         if not HOST_ID.exists():  # Before the token, so that the next run finds it whatever happens to this one.
             self.steps.append(
@@ -95,6 +97,10 @@ class TokenPlanner:
             revokes = settings.scope is Scope.CLUSTER and settings.revoke_tokens
             uses = [settings.scope.value, *["revoke-tokens"] * revokes]
         return {f"consul-reconciler-{use}": f"{self._source}-{use}" for use in uses}
+
+    async def _plan_policies(self, acls: Acls, wanted: dict[str, str]) -> None:
+        for name, shipped in wanted.items():
+            self._plan_policy(name, shipped, await acls.rules(name))
 
     def _plan_policy(self, name: str, shipped: str, current: str | None) -> None:
         rules, what = policy_rules(shipped), f"the {self._source.capitalize()} policy {name}"

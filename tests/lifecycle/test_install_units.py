@@ -32,7 +32,7 @@ def traces(machine):
 
 def test_systemd_finds_no_fault_in_the_units_and_rates_them_as_hardened(machine):
     install(machine)
-    for unit in (DAEMON, HOOKS, DRAIN):
+    for unit in (DAEMON, HOOKS, DRAIN, "consul-reconciler-credentials.service"):
         verified = machine.run("systemd-analyze", "verify", f"{UNITS}/{unit}")
         assert verified.stdout + verified.stderr == ""
         rating = machine.run("systemd-analyze", "security", "--offline=true", f"{UNITS}/{unit}").stdout

@@ -163,6 +163,8 @@ def test_tokens_made_elsewhere_are_followed_and_the_operators_own_is_refused(she
     refused = shell.setup(*flags, check=False)
     assert refused.returncode == 2 and "never stores" in refused.stderr
     assert not machine.path(ETC).exists()
+    machine.write(CONFIG, '[consul]\ntoken_file = "/etc/vault/consul"\n')
+    assert "never stores" in shell.setup("--yes", check=False).stderr
 
     machine.write("/etc/vault/consul", box.consul.reconciler_token, 0o600)
     before = acl_state(box)
@@ -174,16 +176,20 @@ def test_tokens_made_elsewhere_are_followed_and_the_operators_own_is_refused(she
     machine.write("/etc/vault/consul", new.secret, 0o600)
     machine.run(PROGRAM, "copy-credentials")
     assert shell.token("consul")["AccessorID"] == new.accessor
+    machine.write("/etc/vault/consul", box.consul.reconciler_token, 0o600)
+    assert "copy /etc/vault/consul to" in shell.setup("--dry-run", "--no-units").stdout
 
 
 @pytest.mark.full
 def test_the_tokens_gain_the_policies_that_new_settings_need_and_a_revoked_one_is_replaced(shell, machine, box):
-    shell.setup("--yes", NOMAD_ADDR=box.nomad.server.url, CONSUL_CACERT=None, CONSUL_CAPATH=TLS)
+    machine.write("/etc/agents/cas/ours.crt", shell.read(f"{TLS}/ca.pem"), 0o600)
+    shell.setup("--yes", NOMAD_ADDR=box.nomad.server.url, CONSUL_CACERT=None, CONSUL_CAPATH="/etc/agents/cas")
     assert shell.config()["nomad"]["addresses"] == [
         {"url": box.host.nomad.url, "tls_server_name": "client.global.nomad"},
         {"url": box.nomad.server.url},
     ]
-    assert "PRIVATE" not in shell.read(shell.config()["consul"]["ca_file"])
+    box.nomad.api.delete("/v1/acl/policy/consul-reconciler-read")
+    assert "create the Nomad policy consul-reconciler-read" in shell.setup("--yes").stdout
     secrets = [shell.token(source)["SecretID"] for source in ("consul", "nomad")]
     machine.enable(DRAIN)
     shell.setup("--yes", "--scope", "cluster")
@@ -206,7 +212,7 @@ def test_a_shell_that_lacks_something_is_told_what_before_anything_changes(shell
     for variables, words in (
         (weak[0], 'acl = "write"'),
         (weak[1], "management token"),
-        (NO_TOKENS, "CONSUL_HTTP_TOKEN"),
+        (NO_TOKENS | {"SUDO_USER": "ops"}, "sudo seems to have dropped"),
         ({"NOMAD_CLIENT_KEY": "/etc/none"}, "/etc/none"),
     ):
         refused = shell.setup("--yes", check=False, **variables)

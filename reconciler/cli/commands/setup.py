@@ -87,8 +87,7 @@ def _plan(request: "Request") -> "SetupPlan":
     except OSError as error:
         raise ReconcilerError(f"cannot read {error.filename}: {error.strerror}") from None
     except ReconcilerError as error:
-        dropped = "SUDO_USER" in os.environ and not any(name.startswith(("CONSUL_", "NOMAD_")) for name in os.environ)
-        if dropped and not isinstance(error, ConfigError):
+        if _sudo_explains(error):
             raise ReconcilerError(f"{error}\n{_SUDO}") from None
         raise
     if request.with_units and (plan.steps or _UNFINISHED.exists()):
@@ -96,6 +95,13 @@ def _plan(request: "Request") -> "SetupPlan":
         restart = units.systemctl("restart", units.DAEMON) if units.is_active(units.DAEMON) else []
         plan.steps = list(dict.fromkeys([*plan.steps, *units.systemctl("daemon-reload"), *restart]))
     return plan
+
+
+def _sudo_explains(error: ReconcilerError) -> bool:
+    """The addresses may come from /etc/environment, which sudo reads, and only the tokens be lost."""
+    names = " ".join(name for name in os.environ if name.startswith(("CONSUL_", "NOMAD_")))
+    dropped = not names or ("_TOKEN" in str(error) and "_TOKEN" not in names)
+    return dropped and "SUDO_USER" in os.environ and not isinstance(error, ConfigError)
 
 
 def _show(plan: "SetupPlan") -> None:
