@@ -1,9 +1,10 @@
 """The part of Consul's API that a pass uses."""
 
 from collections.abc import Iterable, Sequence
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 from msgspec import Raw
+from pydantic import Field
 
 from reconciler.clients.api import Api, acls_are_off, quoted, segment
 from reconciler.clients.http.transport import Response
@@ -17,6 +18,8 @@ AGENT_READ = 'agent_prefix "" { policy = "read" }'
 NODE_READ = 'node_prefix "" { policy = "read" }'
 SERVICE_READ = 'service_prefix "" { policy = "read" }'
 ACL_WRITE = 'acl = "write"'
+NO_NODE = 'Node == ""'  # A filter for when only the index is wanted.
+SERF_HEALTH = 'CheckID == "serfHealth"'
 _ALIVE = 1
 _RIGHTS_PER_REQUEST = 64  # Consul's limit.
 TRANSACTION_SIZE = 64  # Consul's limit before 1.14.
@@ -46,15 +49,29 @@ class Member(Payload):
     port: int
 
 
+class _Gossip(Payload):
+    members: int = Field(0, alias="members")
+
+
+class _Stats(Payload):
+    serf_lan: _Gossip = Field(default_factory=_Gossip, alias="serf_lan")
+
+
 class ConsulAgent(Payload):
     config: AgentConfig
     member: Member
+    stats: _Stats = Field(default_factory=_Stats)
 
 
 class CatalogNode(FastPayload):
     node: str
     address: str = ""
     id: str = ""
+
+
+class NodeServices(NamedTuple):
+    node: CatalogNode
+    services: dict[str, ConsulService]
 
 
 class _NodeServices(FastPayload):
@@ -117,6 +134,12 @@ class Consul(Api):
     async def nodes(self) -> FoundOrUnknown[list[CatalogNode]]:
         return await self.get("/v1/catalog/nodes", list[CatalogNode], needs=NODE_READ, query=FROM_THE_LEADER)
 
+    async def catalog_indexes(self) -> tuple[int, int]:
+        """The indexes of the catalog's nodes and services; 0 where the read failed."""
+        nodes = await self.get("/v1/catalog/nodes", list[Raw], needs=NODE_READ, query={"filter": NO_NODE})
+        services = await self.get("/v1/catalog/services", dict[str, Raw], needs=SERVICE_READ)
+        return nodes.index if isinstance(nodes, Found) else 0, services.index if isinstance(services, Found) else 0
+
     async def living_members(self) -> FoundOrUnknown[frozenset[str]]:
         """Returns the names of the living members. A filtered list is Unknown: it cannot show that one is dead."""
         read = await self.get("/v1/agent/members", list[_GossipMember], needs=NODE_READ)
@@ -131,7 +154,7 @@ class Consul(Api):
             return Unknown(Fault.UNREACHABLE, cause, "check that it has joined", self.source)
         return Found(frozenset(member.name for member in alive))
 
-    async def node_services(self, node: str, node_id: str = "") -> Read[dict[str, ConsulService]]:
+    async def catalog_node(self, node: str) -> Read[NodeServices]:
         """Absent also when the token may not read the node: Consul gives the same answer."""
         path = node_services_path(node)
         read = await self.get(path, _NODE_SERVICES_OR_NULL, needs=NODE_READ, query=FROM_THE_LEADER)
@@ -139,6 +162,14 @@ class Consul(Api):
             return read
         if read.value is None or read.value.node is None or not read.value.node.node:
             return Absent(read.index)
+        if isinstance(services := self._services(path, read, read.value.services or ()), Unknown):
+            return services
+        return Found(NodeServices(read.value.node, services.value), read.index, read.filtered)
+
+    async def node_services(self, node: str, node_id: str = "") -> Read[dict[str, ConsulService]]:
+        read = await self.catalog_node(node)
+        if not isinstance(read, Found):
+            return read
         if node_id and (listed := read.value.node).id not in {"", node_id}:
             # The servers refuse a second agent of one name, but it reads that name's entries as if they were its own.
             cause = (
@@ -147,7 +178,7 @@ class Consul(Api):
             )
             fix = "give this agent a node_name of its own, or force-leave the other if it is gone for good"
             return Unknown(Fault.CLASH, cause, fix, self.source)
-        return self._services(path, read, read.value.services or ())
+        return Found(read.value.services, read.index, read.filtered)
 
     def _services(
         self, path: str, read: Found[object], texts: Iterable[Raw]
@@ -163,8 +194,14 @@ class Consul(Api):
         query = {**FROM_THE_LEADER, "filter": 'Status == "critical"'}
         return await self.get(path, list[HealthCheck], needs=NODE_READ, query=query)
 
+    async def dead_nodes(self) -> FoundOrUnknown[dict[str, int]]:
+        """Returns the index at which each node's `serfHealth` turned critical."""
+        query = {**FROM_THE_LEADER, "filter": SERF_HEALTH}
+        read = await self.get("/v1/health/state/critical", list[HealthCheck], needs=NODE_READ, query=query)
+        return Found({check.node: check.modify_index for check in read.value}) if isinstance(read, Found) else read
+
     async def has_serf_health(self, node: str) -> FoundOrUnknown[bool]:
-        query = {**FROM_THE_LEADER, "filter": 'CheckID == "serfHealth"'}
+        query = {**FROM_THE_LEADER, "filter": SERF_HEALTH}
         read = await self.get(f"/v1/health/node/{segment(node)}", list[HealthCheck], needs=NODE_READ, query=query)
         return Found(bool(read.value)) if isinstance(read, Found) else read
 

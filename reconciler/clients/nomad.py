@@ -97,6 +97,10 @@ class Nomad(Api):
         query = {"filter": expression} if expression else {}
         return await self.pages("/v1/nodes", list[NodeStub], needs=NODE_READ, query=query)
 
+    async def nodes_index(self) -> FoundOrUnknown[int]:
+        first = await self.get("/v1/nodes", list[NodeStub], needs=NODE_READ, query={"per_page": 1})
+        return Found(first.index) if isinstance(first, Found) else first
+
     async def node(self, node_id: str) -> Read[NomadNode]:
         path = f"/v1/node/{segment(node_id)}"
         return await self.find(path, NomadNode, needs=NODE_READ, absent=lambda answer: answer.text == "node not found")

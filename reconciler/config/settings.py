@@ -182,7 +182,7 @@ class NomadSettings(AgentSettings):
 
 
 class ClusterSettings(Section):
-    min_gap: Duration = 1.0
+    min_gap: Duration = 0.05
     schedule: Annotated[str, AfterValidator(_schedule)] = ""
     lock_key: str = ""
     breaker_nodes: Annotated[int, Field(ge=0)] = 3

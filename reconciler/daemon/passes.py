@@ -5,13 +5,17 @@ import logging
 import math
 import time
 from dataclasses import asdict, replace
+from typing import Protocol
 
+from reconciler.clients.api import Api
+from reconciler.clients.leader import follow_leader
+from reconciler.clients.nomad_events import EventStream
 from reconciler.daemon.context import DaemonContext
+from reconciler.daemon.follow.cluster import ClusterFollower
+from reconciler.daemon.follow.node import NodeFollower
 from reconciler.daemon.lock import Lock
 from reconciler.daemon.log_changes import log_changes
-from reconciler.daemon.topics import topics
-from reconciler.host.waiting import happens
-from reconciler.model.finding import Outcome
+from reconciler.model.focus import Focus
 from reconciler.model.mode import Mode
 from reconciler.model.policy import Scope
 from reconciler.model.read import Fault, Unknown
@@ -21,10 +25,22 @@ from reconciler.sweep.sweep import Sweep
 
 log = logging.getLogger(__name__)
 
-_NODE_GAP = 0.01  # Short, since a proof may have come during the last pass. The watches space their wake-ups.
-_FIRST_RETRY = 0.25
 _PROGRESS_INTERVAL = 10.0  # A pass logs its progress this often.
 _OVERDUE_MARGIN = 120.0  # Beyond the interval, and beyond what the last pass took.
+
+
+class Follower(Protocol):
+    """Follows one scope: NodeFollower or ClusterFollower."""
+
+    @property
+    def stream(self) -> EventStream | None: ...
+
+    def probe_period(self) -> float: ...
+
+    async def next_focus(self) -> Focus | None:
+        """Waits until a pass is due. None asks for one that reads everything."""
+
+    def note(self, focus: Focus | None, report: Report) -> None: ...
 
 
 async def serve(context: DaemonContext) -> None:
@@ -40,8 +56,27 @@ async def serve(context: DaemonContext) -> None:
         passes = _Passes(context, lock)
         if cluster and settings.cluster.schedule:
             await passes.on_schedule(settings.cluster.schedule)
-        else:
-            await passes.on_changes(settings.cluster.min_gap if cluster else _NODE_GAP)
+        follower: Follower = (
+            ClusterFollower(context, tasks, agents.consul, agents.nomad)
+            if cluster and agents.consul and agents.nomad
+            else NodeFollower(context, tasks)
+        )
+        if agents.consul and agents.nomad:
+            context.watches.reserve(agents.nomad)
+        for api in filter(None, (agents.consul, agents.nomad)):
+            tasks.create_task(_restart_watches(context, follower, api), name=f"{api.source} leader")
+        await passes.on_changes(follower)
+
+
+async def _restart_watches(context: DaemonContext, follower: Follower, api: Api) -> None:
+    def restart() -> None:
+        context.watches.restart(api)
+        if follower.stream and api is context.agents.nomad:
+            follower.stream.restart()
+
+    # Under a low rate limit, the passes keep nine tenths of it.
+    least = 10 / context.settings.rate_limit if context.settings.rate_limit else 0
+    await follow_leader(api, lambda: max(follower.probe_period(), least), restart)
 
 
 class _Passes:
@@ -49,22 +84,14 @@ class _Passes:
         self._context, self._lock = context, lock
         self._sweep = Sweep(context.settings, context.agents, context.database, context.declared)
 
-    async def on_changes(self, gap: float) -> None:
-        context, interval, wake = self._context, self._context.settings.interval, self._context.wake
-        retry = _FIRST_RETRY
+    async def on_changes(self, follower: Follower) -> None:
+        settings = self._context.settings
         while True:
-            wake.clear()  # Before the pass, so that a change during it causes one more.
-            report = await self._one_pass()
-            context.watches.follow(wake.set, topics(context.agents, report, standby=context.status.standby))
-
-            failed = not report.complete or any(finding.outcome is Outcome.FAILED for finding in report.failures)
-            retry = min(retry * 2, interval) if failed else _FIRST_RETRY
-            pause = min(retry if failed else interval, report.grace_ends_in or interval)
-            # Wait as long as the pass took, so that a busy fleet's servers are not kept under load.
-            rest = max(gap, min(report.duration, interval)) if report.scope is Scope.CLUSTER else gap
-            context.status.overdue_at = time.monotonic() + max(pause, rest) + 3 * report.duration + _OVERDUE_MARGIN
-            await asyncio.sleep(rest)
-            await happens(wake, pause - rest)
+            focus = await follower.next_focus()
+            report = await self._one_pass(focus)
+            follower.note(focus, report)
+            longest_pause = max(settings.interval, settings.cluster.min_gap) + 3 * report.duration
+            self._context.status.overdue_at = time.monotonic() + longest_pause + _OVERDUE_MARGIN
 
     async def on_schedule(self, expression: str) -> None:
         """Between the scheduled times it runs only read-only passes, and only while /health lacks a complete one."""
@@ -83,13 +110,13 @@ class _Passes:
             report = await self._one_pass(read_only=not on_time)
             next_dry_pass = time.monotonic() + (0 if report.complete else settings.interval)
             status.overdue_at = time.monotonic() + 3 * report.duration + _OVERDUE_MARGIN
-            await asyncio.sleep(settings.cluster.min_gap)
+            await asyncio.sleep(max(settings.cluster.min_gap, 1))
             if on_time:
                 due = schedule.next_after(time.time())
 
-    async def _one_pass(self, *, read_only: bool = False) -> Report:
+    async def _one_pass(self, focus: Focus | None = None, *, read_only: bool = False) -> Report:
         context, held_lock = self._context, self._lock.held_lock if self._lock else None
-        mode = Mode(read_only=read_only, standby=bool(self._lock and not held_lock), held_lock=held_lock)
+        mode = Mode(read_only=read_only, standby=bool(self._lock and not held_lock), held_lock=held_lock, focus=focus)
         try:
             report = await self._run_logging_progress(mode)
         except Exception as error:  # A fault in one pass must not end the checks and templates too.
@@ -98,9 +125,8 @@ class _Passes:
             problem = Unknown(Fault.LOCAL, cause, "report the log's traceback")
             report = Report(context.settings.scope, problems=(problem,))
         if mode.standby:  # The findings are the leader's to report, or each would count once per replica.
-            report = replace(report, findings=(), tokens=None, breaker="", grace_ends_in=None)
-        log_changes(context.status.report, report)
-        context.status.record(report)
+            report = replace(report, findings=(), tokens=None, breaker="", grace_ends={})
+        log_changes(*context.status.record(report))
         context.metrics.count(report)
         return report
 

@@ -4,6 +4,7 @@ import time
 from dataclasses import dataclass, field
 from typing import Any
 
+from reconciler.daemon.latest_report import LatestReport
 from reconciler.model.duration import format_duration
 from reconciler.model.finding import Reason, Verdict
 from reconciler.model.read import Unknown
@@ -23,7 +24,7 @@ class TemplateState:
 
 @dataclass(slots=True)
 class DaemonStatus:
-    report: Report | None = None
+    latest: LatestReport = field(default_factory=LatestReport)
     last_attempt: float = 0.0  # Unix times.
     last_success: float = 0.0
     overdue_at: float = float("inf")  # When, on the monotonic clock, the next pass is too late.
@@ -34,15 +35,22 @@ class DaemonStatus:
     templates: tuple[TemplateState, ...] = ()
     part_problems: dict[str, tuple[str, ...]] = field(default_factory=dict)  # By part of the daemon.
 
-    def record(self, report: Report) -> None:
-        self.report, self.last_attempt = report, time.time()
+    @property
+    def report(self) -> Report | None:
+        return self.latest.report
+
+    def record(self, report: Report) -> tuple[Report | None, Report]:
+        """Returns what was reported on this pass's nodes before, and what is now."""
+        before, report = self.latest.add(report)
+        self.last_attempt = time.time()
         if report.complete:
             self.last_success = self.last_attempt
         now, nodes = time.monotonic(), report.observation.nodes if report.observation else ()
         # An entry that this pass could not see may still be held.
-        unread = {node.name for node in nodes if not node.whole}
-        unseen = {key: since for key, since in self.held_since.items() if not nodes or key[0] in unread}
+        unread = {node.name for node in nodes if not node.whole} | report.unjudged
+        unseen = {key: since for key, since in self.held_since.items() if not report.fleet.nodes or key[0] in unread}
         self.held_since = unseen | {(f.node, f.id): self.held_since.get((f.node, f.id), now) for f in report.held}
+        return before, report
 
     @property
     def oldest_hold(self) -> float:
@@ -54,7 +62,7 @@ class DaemonStatus:
     def stand_by(self, leader: str = "", problem: Unknown | None = None) -> None:
         """Drops this replica's findings: they would go out of date while the leader reports its own."""
         self.standby, self.leader, self.lock_problem = True, leader, problem
-        self.report, self.overdue_at = None, float("inf")
+        self.latest, self.overdue_at = LatestReport(), float("inf")
 
     def lead(self, name: str) -> None:
         self.standby, self.leader, self.lock_problem = False, name, None

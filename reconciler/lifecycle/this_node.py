@@ -15,7 +15,8 @@ from reconciler.model.observation import ConsulNode, NomadView, Observation
 from reconciler.model.payload import Payload
 from reconciler.model.read import Fault, Found, FoundOrUnknown, Unknown
 from reconciler.plan.links import find_links
-from reconciler.sweep.observe.own_region import nodes_on, pin_region
+from reconciler.sweep.observe.own_nodes import nodes_on
+from reconciler.sweep.observe.own_region import pin_region
 from reconciler.sweep.observe.shared_reads import NomadNodeReader
 from reconciler.sweep.observe.witnesses import with_renamed_nodes
 

@@ -52,6 +52,7 @@ class Allocation(FastPayload, kw_only=True):
     reported: dict[str, TaskState] | None = msgspec.field(name="TaskStates", default=None)
     create_index: int = 0
     modify_index: int = 0
+    alloc_modify_index: int = 0  # Moves only when the scheduler writes, as for a new version of the job.
     deployment_status: DeploymentStatus | None = None
     allocated_resources: AllocatedResources | None = None
     job: Job | None = None
@@ -72,6 +73,11 @@ class Allocation(FastPayload, kw_only=True):
     @property
     def ended(self) -> bool:
         return self.client_status in ENDED
+
+    @property
+    def meant_to_run(self) -> bool:
+        """Whether it is live whatever its node's status."""
+        return self.desired_status == "run" and not self.ended and self.client_status != "lost"
 
     @property
     def dropped_by_its_client(self) -> bool:

@@ -18,6 +18,7 @@ class Memory:
     server_urls: tuple[str, ...] = ()  # Nomad servers to ask while that client is down.
 
     region: str = ""
+    nomad_nodes: frozenset[str] = frozenset()  # Node scope: the IDs of the Nomad nodes that have run on this host.
     links: dict[str, frozenset[str]] = field(default_factory=dict)  # Nomad clients' HTTP addresses, by Consul node.
     servers: dict[str, frozenset[str]] = field(default_factory=dict)  # Nomad servers' addresses, by Consul node.
 
@@ -34,8 +35,15 @@ class Memory:
     def in_region(self, region: str) -> "Memory":
         """Drops the links and the index if the region has changed: they say nothing about another region."""
         if region and self.region and region != self.region:
-            return replace(self, region=region, links={}, servers={}, server_urls=(), highest_index=0)
+            return replace(
+                self, region=region, nomad_nodes=frozenset(), links={}, servers={}, server_urls=(), highest_index=0
+            )
         return replace(self, region=region or self.region)
+
+
+def node_of_timer(key: str) -> str | None:
+    """A key is KIND/NODE/SUBJECT, or token/ACCESSOR."""
+    return None if key.startswith("token/") else key.partition("/")[2].rpartition("/")[0]
 
 
 class Timers:
@@ -50,5 +58,7 @@ class Timers:
         return max(0.0, self.running[key] + self._grace - self._now)
 
     @property
-    def next_end(self) -> float | None:
-        return min((left for key in self.running if (left := self.left(key))), default=None)
+    def next_ends(self) -> dict[str | None, float]:
+        """The time until the next grace period ends, by Consul node."""
+        waiting = sorted(((left, key) for key in self.running if (left := self.left(key))), reverse=True)
+        return {node_of_timer(key): left for left, key in waiting}

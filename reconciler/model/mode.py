@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from reconciler.model.focus import Focus
+
 
 @dataclass(frozen=True, slots=True)
 class HeldLock:
@@ -19,6 +21,7 @@ class Mode:
     force: bool = False
     host_stopping: bool = False
     held_lock: HeldLock | None = None
+    focus: Focus | None = None  # None: read everything afresh.
 
     @property
     def acts(self) -> bool:

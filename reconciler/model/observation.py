@@ -8,6 +8,7 @@ from functools import cached_property
 from reconciler.model.address import Address
 from reconciler.model.allocation import Allocation, AllocationState, NomadNode, state_of
 from reconciler.model.entry import Entry, Owner
+from reconciler.model.focus import FleetCount
 from reconciler.model.memory import Memory
 from reconciler.model.read import Absent, Fault, Found, FoundOrUnknown, Read, Unknown
 
@@ -31,6 +32,10 @@ class ConsulNode:
     def agent_entries(self) -> list[Entry]:
         """The entries that Nomad's agents register for themselves."""
         return [entry for entry in self.entries if not entry.allocation and entry.owner is Owner.NOMAD_AGENT]
+
+    @property
+    def allocations(self) -> set[str]:
+        return {entry.allocation for entry in self.entries if entry.allocation}
 
     def agent_lacks(self, entry_id: str) -> bool:
         return isinstance(self.on_agent.get(entry_id), Absent)
@@ -70,6 +75,9 @@ class NomadView:
 
     def state_of(self, allocation_id: str) -> AllocationState:
         return self._states.get(allocation_id, AllocationState.UNKNOWN)
+
+    def finished(self, allocation_id: str) -> bool:
+        return self.state_of(allocation_id) is AllocationState.FINISHED
 
     @cached_property
     def uncertain(self) -> frozenset[str]:
@@ -165,3 +173,5 @@ class Observation:
     members: FoundOrUnknown[frozenset[str]] = Unknown(Fault.LOCAL, "Consul's members were not read")  # Living only.
     clock: float = 0.0  # Unix time at `now`. For a brake only.
     tokens: IdentityTokens | None = None  # None if they were not listed.
+    others: FleetCount | None = None  # The rest of the fleet, if the pass was given only some nodes.
+    hosts: int = 0  # How many Consul's gossip has. Node scope spreads its reads by it.

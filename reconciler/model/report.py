@@ -1,17 +1,20 @@
 """The result of a pass: the only source of tables, JSON, exit codes, health and metrics."""
 
 from collections import Counter
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
 from reconciler.model.finding import Finding, Outcome, Reason, Verdict
+from reconciler.model.focus import FleetCount
 from reconciler.model.observation import PAUSE_KEY, ConsulNode, Observation
 from reconciler.model.plural import plural
 from reconciler.model.policy import Scope
 from reconciler.model.read import Fault, Found, Unknown
 
 JSON_VERSION = 1
+MAX_PROBLEMS = 20  # A broken proxy gives one for each node of a fleet.
 
 
 # asyncio.run takes the repr of its result as it ends (Python 3.11): seconds and hundreds of megabytes for a fleet.
@@ -23,14 +26,20 @@ class Report:
     warnings: tuple[str, ...] = ()
     breaker: str = ""
     observation: Observation | None = None  # None when Consul did not answer at all.
-    grace_ends_in: float | None = None
+    grace_ends: Mapping[str | None, float] = field(default_factory=dict)  # As in the Plan.
     duration: float = 0.0
     tokens: tuple[Finding, ...] | None = None  # Nomad's service identity tokens; None if they were not listed.
     namespace_limit: str = ""  # The one of `warnings` which says that other Consul namespaces went unchecked.
+    fleet: FleetCount = FleetCount()
 
     @property
     def complete(self) -> bool:
         return not self.problems
+
+    @property
+    def unjudged(self) -> frozenset[str]:
+        """The Consul nodes of which this pass says nothing."""
+        return self.observation.others.nodes if self.observation and self.observation.others else frozenset()
 
     @property
     def paused(self) -> bool:

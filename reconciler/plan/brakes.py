@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from reconciler.model.allocation import AllocationState
 from reconciler.model.finding import Finding, Outcome, Reason, Verdict
+from reconciler.model.focus import FleetCount
 from reconciler.model.observation import PAUSE_KEY, Observation
 from reconciler.model.policy import Policy, Scope
 from reconciler.model.read import Absent, Fault, Found, Unknown
@@ -61,7 +62,17 @@ def index_behind(observation: Observation) -> int | None:
     return lowest if lowest < observation.memory.highest_index else None
 
 
-def breaker_cause(observation: Observation, policy: Policy, nodes: Sequence[Evidence]) -> str:
+def count_fleet(observation: Observation, nodes: Sequence[Evidence]) -> FleetCount:
+    """Counts the nodes of this pass, and the others as they were last judged."""
+    others = observation.others or FleetCount()
+    return FleetCount(
+        others.nodes.union(evidence.node.name for evidence in nodes),
+        others.linked.union(e.node.name for e in nodes if e.linked and e.node.whole),
+        others.stale.union(e.node.name for e in nodes if not e.local and _looks_stale(e)),
+    )
+
+
+def breaker_cause(observation: Observation, policy: Policy, fleet: FleetCount) -> str:
     """Returns why the breaker is open, or "" if it is closed."""
     fix = policy.how_to_force
     if (index := index_behind(observation)) is not None:
@@ -69,11 +80,10 @@ def breaker_cause(observation: Observation, policy: Policy, nodes: Sequence[Evid
     if policy.scope is Scope.NODE:
         return ""
     # Hosts that fail together are noticed one by one, so those still in grace and those just cleaned count too.
-    stale_nodes = {evidence.node.name for evidence in nodes if _looks_stale(evidence)}
-    stale_nodes |= {node for node, at in observation.memory.cleaned.items() if observation.now - at < WINDOW}
-    linked = sum(evidence.linked and evidence.node.whole for evidence in nodes)
-    if len(stale_nodes) > policy.breaker_nodes and len(stale_nodes) * 100 > policy.breaker_percent * linked:
-        return f"{len(stale_nodes)} of {linked} nodes look stale at once, as in a partition; {fix}"
+    cleaned = {node for node, at in observation.memory.cleaned.items() if observation.now - at < WINDOW}
+    stale, linked = len(fleet.stale | cleaned), len(fleet.linked)
+    if stale > policy.breaker_nodes and stale * 100 > policy.breaker_percent * linked:
+        return f"{stale} of {linked} nodes look stale at once, as in a partition; {fix}"
     return ""
 
 

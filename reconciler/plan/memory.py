@@ -1,11 +1,11 @@
 """What to remember of a pass. A failed read leaves the memory that depends on it as it was."""
 
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 from dataclasses import replace
 
 from reconciler.model.allocation import AllocationState
 from reconciler.model.finding import Finding, Outcome
-from reconciler.model.memory import Memory, Timers
+from reconciler.model.memory import Memory, Timers, node_of_timer
 from reconciler.model.mode import Mode
 from reconciler.model.observation import Observation
 from reconciler.model.read import Found
@@ -19,9 +19,11 @@ def remember(observation: Observation, mode: Mode, nodes: Sequence[Evidence], ti
     entries = (entry for evidence in nodes if memory.removals for entry in evidence.node.entries)
     live = {e.key for e in entries if e.allocation and nomad.state_of(e.allocation) is AllocationState.LIVE}
     recent = {key: tuple(at for at in times if now - at < WINDOW) for key, times in memory.removals.items()}
+    # What a pass did not judge stays as it was. It judges tokens, which have no node, only with the whole fleet.
+    unjudged: Set[str | None] = observation.others.nodes | {None} if observation.others else set()
     memory = replace(
         memory,
-        timers=timers.running,
+        timers={key: at for key, at in memory.timers.items() if node_of_timer(key) in unjudged} | timers.running,
         cleaned={node: at for node, at in memory.cleaned.items() if now - at < WINDOW and not mode.force},
         removals={key: times for key, times in recent.items() if times and key not in live},
     )
@@ -32,8 +34,8 @@ def remember(observation: Observation, mode: Mode, nodes: Sequence[Evidence], ti
         links = {e.node.name: e.link.addresses for e in nodes if e.link}
         servers = {e.node.name: own for e in nodes if (own := own_servers(observation, e.node))}
         # A node without entries contradicts nothing: it may have just left, or ACLs may hide them from the token.
-        kept = {e.node.name for e in nodes if not e.node.whole or not e.node.entries}
-        links |= {name: known for name, known in memory.links.items() if name in kept - links.keys()}
+        kept = {e.node.name for e in nodes if not e.node.whole or not e.node.entries} | unjudged
+        links = {name: known for name, known in memory.links.items() if name in kept} | links
         servers |= {name: known for name, known in memory.servers.items() if name in kept}
         memory = replace(memory, links=links, servers=servers)
     return _remember_host(memory, nodes[0]) if nodes and nodes[0].local else memory
@@ -45,7 +47,9 @@ def _remember_host(memory: Memory, evidence: Evidence) -> Memory:
         memory = replace(memory, client_boot=memory.boot)
     if not node.whole:
         return memory
-    allocations = frozenset(entry.allocation for entry in node.entries if entry.allocation)
+    if isinstance(clients := evidence.observation.nomad.nodes, Found):
+        memory = replace(memory, nomad_nodes=frozenset(clients.value))
+    allocations = frozenset(node.allocations)
     # A process that may still run is kept even with no entry: ACLs may hide the entry for a moment.
     seen = {key: host.processes(key) if isinstance(table, Found) else names for key, names in memory.processes.items()}
     seen = {key: names for key, names in seen.items() if names or key in allocations}

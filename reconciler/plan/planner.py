@@ -9,7 +9,7 @@ from reconciler.model.mode import Mode
 from reconciler.model.observation import Observation
 from reconciler.model.policy import Policy, Scope
 from reconciler.plan import allocations, declared_jobs, nomad_agents
-from reconciler.plan.brakes import brake, breaker_cause
+from reconciler.plan.brakes import brake, breaker_cause, count_fleet
 from reconciler.plan.evidence import Evidence
 from reconciler.plan.links import find_links
 from reconciler.plan.memory import remember
@@ -29,9 +29,10 @@ def gather_evidence(
 def plan(observation: Observation, policy: Policy, mode: Mode = Mode()) -> Plan:
     timers = Timers(observation.memory.timers, observation.now, policy.grace)
     nodes = gather_evidence(observation, policy, mode, timers)
-    breaker = "" if mode.force else breaker_cause(observation, policy, nodes)
+    fleet = count_fleet(observation, nodes)
+    breaker = "" if mode.force else breaker_cause(observation, policy, fleet)
     findings = tuple(brake(f, observation, policy, breaker, node.link) for node in nodes for f in _findings(node))
-    planned = Plan(findings, remember(observation, mode, nodes, timers), breaker, timers.next_end)
+    planned = Plan(findings, remember(observation, mode, nodes, timers), breaker, timers.next_ends, fleet)
     return judge_tokens(observation, policy, planned)
 
 

@@ -1,10 +1,11 @@
 """What the planner decided, and the removals among it."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 from reconciler.model.entry import Entry
 from reconciler.model.finding import Finding, Verdict
+from reconciler.model.focus import FleetCount
 from reconciler.model.memory import Memory
 
 
@@ -25,7 +26,8 @@ class Plan:
     findings: tuple[Finding, ...]
     memory: Memory
     breaker: str  # Why the breaker is open, or "".
-    grace_ends_in: float | None
+    grace_ends: Mapping[str | None, float]  # Seconds until the next one, by Consul node; None stands for the tokens.
+    fleet: FleetCount
     tokens: tuple[Finding, ...] | None = None  # Nomad's service identity tokens; None if they were not listed.
 
     @property

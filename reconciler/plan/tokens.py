@@ -68,8 +68,7 @@ def judge_tokens(observation: Observation, policy: Policy, planned: Plan) -> Pla
     braked = tuple(brake(finding, observation, policy, planned.breaker, None) for finding in findings)
     of_entries = {key: since for key, since in planned.memory.timers.items() if not key.startswith("token/")}
     memory = replace(planned.memory, timers=of_entries | timers.running)
-    ends_in = min(filter(None, (planned.grace_ends_in, timers.next_end)), default=None)
-    return replace(planned, tokens=braked, memory=memory, grace_ends_in=ends_in)
+    return replace(planned, tokens=braked, memory=memory, grace_ends={**planned.grace_ends, **timers.next_ends})
 
 
 @dataclass(frozen=True, slots=True)

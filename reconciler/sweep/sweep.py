@@ -15,7 +15,8 @@ from reconciler.model.mode import Mode
 from reconciler.model.observation import Observation
 from reconciler.model.policy import Scope
 from reconciler.model.read import Unknown
-from reconciler.model.report import Report
+from reconciler.model.report import MAX_PROBLEMS, Report
+from reconciler.plan.cached_reads import needs_fresh_reads
 from reconciler.plan.planner import plan
 from reconciler.plan.result import Plan
 from reconciler.plan.tokens import judge_tokens
@@ -28,8 +29,6 @@ from reconciler.sweep.observe.node import DeclaredJobs, NodeObserver
 from reconciler.sweep.observe.other_namespaces import note_other_namespaces
 from reconciler.sweep.observe.shared_reads import ReadProblems
 from reconciler.sweep.progress import Progress
-
-_MAX_PROBLEMS = 20  # A broken proxy gives one for each node of a fleet.
 
 
 class Observer(Protocol):
@@ -67,6 +66,10 @@ class Sweep:
         memory = self._memory.load(await self._scope.memory_name(agent.value), mode)
         observation = await self._scope.observe(agent.value, memory, mode, problems, progress)
         planned = plan(observation, self._policy, mode)
+        while mode.focus and (fresher := needs_fresh_reads(mode.focus, observation, planned, self._policy.scope)):
+            mode, problems = replace(mode, focus=fresher), ReadProblems()
+            observation = await self._scope.observe(agent.value, memory, mode, problems, progress)
+            planned = plan(observation, self._policy, mode)
         if mode.acts:
             planned = await self._apply(self._consul, planned, observation, mode, progress)
         self._memory.save(planned, observation.now, mode)
@@ -99,13 +102,14 @@ class Sweep:
         return Report(
             self._policy.scope,
             planned.findings,
-            tuple(problems.failures)[:_MAX_PROBLEMS],
+            tuple(problems.failures)[:MAX_PROBLEMS],
             warnings,
             planned.breaker,
             observation,
-            planned.grace_ends_in,
+            planned.grace_ends,
             duration,
             planned.tokens,
+            fleet=planned.fleet,
         )
 
 

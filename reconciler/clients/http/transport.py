@@ -6,7 +6,8 @@ import logging
 import math
 import ssl
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from urllib.parse import quote, urlencode
 
@@ -34,7 +35,10 @@ _LEADER_TROUBLE = ("raft leader not found", "not ready to serve consistent reads
 # aiohttp sends a PUT again when its connection drops. Only these may be: another could make a second token or session.
 _REPEATABLE_PUTS = ("/v1/agent/", "/v1/kv/", "/v1/txn", "/v1/session/renew/", "/v1/session/destroy/")
 
-Query = Mapping[str, str | int]
+LEADER_PATH = "/v1/status/leader"
+
+Query = Mapping[str, str | int | tuple[str, ...]]
+Receive = Callable[[bytes], None]
 
 
 @dataclass(frozen=True, slots=True)
@@ -56,6 +60,8 @@ class Response:
     @property
     def outage(self) -> bool:
         """The agent, or a proxy before it, cannot reach the servers."""
+        if self.body in (b'""', b'""\n'):  # What LEADER_PATH gives on a server that knows no leader.
+            return True
         if self.status != 500:
             return self.status in {429, 502, 503, 504}
         text = self.text.lower()
@@ -73,6 +79,13 @@ async def _send_once(request: aiohttp.ClientRequest, send: aiohttp.ClientHandler
         raise
     except (aiohttp.ClientOSError, aiohttp.ServerDisconnectedError) as error:
         raise aiohttp.ClientConnectionError from error
+
+
+async def _stream(response: aiohttp.ClientResponse, receive: Receive) -> bytes:
+    with suppress(aiohttp.ClientError):  # The caller must learn of the break, so no other address takes over.
+        async for chunk in response.content.iter_any():
+            receive(chunk)
+    return b""
 
 
 class _Route:
@@ -137,10 +150,16 @@ class Transport:
             await route.close()
 
     async def request(
-        self, method: str, path: str, query: Query | None = None, body: object = None, timeout: float = TIMEOUT
+        self,
+        method: str,
+        path: str,
+        query: Query | None = None,
+        body: object = None,
+        timeout: float = TIMEOUT,
+        receive: Receive | None = None,
     ) -> Response | Unknown:
-        """`path` is already percent-encoded, and is sent as it is."""
-        target = f"{path}?{urlencode(query, quote_via=quote)}" if query else path
+        """`path` is already percent-encoded, and is sent as it is. `receive` is given a 200's body as it arrives."""
+        target = f"{path}?{urlencode(query, doseq=True, quote_via=quote)}" if query else path
         data = None if body is None else body if isinstance(body, bytes) else json.dumps(body).encode()
         token = self.credentials.token()
         if isinstance(token, Unknown):
@@ -148,7 +167,7 @@ class Transport:
         for _ in range(_TRIES_WHEN_LIMITED):
             await self._rate_limiter.wait_for_turn()
             async with self._connections:
-                answer = await self._any_route(method, target, data, token.value, timeout)
+                answer = await self._any_route(method, target, data, token.value, timeout, receive)
             if isinstance(answer, Unknown):
                 break
             if answer.rate_limited:
@@ -166,12 +185,13 @@ class Transport:
             await route.close()
 
     async def _any_route(
-        self, method: str, target: str, data: bytes | None, token: str, timeout: float
+        self, method: str, target: str, data: bytes | None, token: str, timeout: float, receive: Receive | None
     ) -> Response | Unknown:
         failures: list[Response | Unknown] = []
-        recently = time.monotonic() - _DEMOTION_TIME
+        # The leader's probe keeps the configured order, so that an address stays last for as long as it fails.
+        recently = math.inf if target.startswith(LEADER_PATH) else time.monotonic() - _DEMOTION_TIME
         for route in sorted(self._routes, key=lambda route: route.failed_at > recently):
-            answer, sent = await self._send(route, method, target, data, token, timeout)
+            answer, sent = await self._send(route, method, target, data, token, timeout, receive)
             if isinstance(answer, Response) and not answer.outage:
                 return answer
             route.failed_at = time.monotonic()
@@ -182,7 +202,14 @@ class Transport:
         return min(failures, key=lambda failure: isinstance(failure, Unknown) and failure.fault is Fault.UNREACHABLE)
 
     async def _send(
-        self, route: _Route, method: str, target: str, data: bytes | None, token: str, timeout: float
+        self,
+        route: _Route,
+        method: str,
+        target: str,
+        data: bytes | None,
+        token: str,
+        timeout: float,
+        receive: Receive | None,
     ) -> tuple[Response | Unknown, bool]:
         # One agent that hangs must leave time for the work that does not need it.
         timeout = min(timeout, (self.deadline - time.monotonic()) / 2)
@@ -193,6 +220,7 @@ class Transport:
         if isinstance(tls, Unknown):
             return tls, False
         headers = {self._token_header: token, "Authorization": self.credentials.authorization}
+        headers["Accept-Encoding"] = "identity" if receive else ""  # Compression would hold events back.
         session = await route.session(tls.value if tls else None)
         try:
             async with (
@@ -207,7 +235,7 @@ class Transport:
                     middlewares=(_send_once,) if method == "PUT" and not target.startswith(_REPEATABLE_PUTS) else (),
                 ) as response,
             ):
-                body = await self._bodies.read(response)
+                body = await (_stream(response, receive) if receive and response.ok else self._bodies.read(response))
         except (aiohttp.ClientError, OSError) as error:
             unsent = isinstance(error, aiohttp.ClientConnectorError | aiohttp.ConnectionTimeoutError)
             return connection_failure(self.source, route.endpoint.url, error), not unsent

@@ -85,7 +85,7 @@ class Metrics(Collector):
                     continue
             counter = self._registrations if finding.verdict is Verdict.REGISTER else self._removals
             counter.labels(finding.reason, finding.outcome).inc()
-        self._returned = returned if report.complete else returned | self._returned
+        self._returned = returned | {key for key in self._returned if not report.complete or key[0] in report.unjudged}
 
     def collect(self) -> Iterator[Metric]:
         status, report = self._status, self._status.report

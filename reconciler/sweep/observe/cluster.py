@@ -1,7 +1,7 @@
 """Observes the cluster. It starts from Consul's catalog, so hosts that Nomad has forgotten are found."""
 
 import time
-from collections.abc import Set
+from collections.abc import Mapping, Set
 from dataclasses import replace
 
 from reconciler.clients.consul import Consul, ConsulAgent
@@ -9,17 +9,19 @@ from reconciler.clients.nomad import Nomad, Region
 from reconciler.config.settings import Settings
 from reconciler.host.ports import dial
 from reconciler.model.address import Address, parse_address
+from reconciler.model.allocation import NomadNode
+from reconciler.model.focus import Focus
 from reconciler.model.memory import Memory
 from reconciler.model.mode import Mode
 from reconciler.model.observation import NOT_ASKED, ConsulNode, HostView, IdentityTokens, NomadView, Observation
 from reconciler.model.read import Found, FoundOrUnknown, Unknown
 from reconciler.plan import nomad_agents
 from reconciler.plan.evidence import Evidence
-from reconciler.plan.links import server_addresses
+from reconciler.plan.links import client_addresses, server_addresses
 from reconciler.plan.planner import gather_evidence
 from reconciler.state.database import Database
 from reconciler.sweep.observe.catalog import Catalog
-from reconciler.sweep.observe.nomad_tables import RegionTables
+from reconciler.sweep.observe.nomad_tables import RegionNodes, list_allocations
 from reconciler.sweep.observe.shared_reads import ReadProblems, read_pause
 from reconciler.sweep.observe.tokens import TokenReader
 from reconciler.sweep.observe.witnesses import ask_clients, with_departed_hosts, with_renamed_nodes
@@ -30,7 +32,7 @@ class ClusterObserver:
     def __init__(self, consul: Consul, nomad: Nomad, settings: Settings, database: Database) -> None:
         self._consul, self._nomad = consul, nomad
         self._policy, self._lock_key = settings.policy, settings.cluster.lock_key
-        self._catalog, self._tables = Catalog(consul), RegionTables(nomad)
+        self._catalog, self._clients = Catalog(consul, self._policy), RegionNodes(nomad)
         self._tokens = TokenReader(consul, database, settings)
         self._region: FoundOrUnknown[Region] = NOT_ASKED
 
@@ -47,11 +49,18 @@ class ClusterObserver:
         self, agent: ConsulAgent, memory: Memory, mode: Mode, problems: ReadProblems, progress: Progress
     ) -> Observation:
         """Tokens and entries are read before Nomad, so that an allocation started in between cannot look absent."""
-        tokens = await self._tokens.read(problems)
-        nodes = await self._catalog.read(self._policy, problems, progress)
-        view = await self._nomad_view(nodes, problems, progress, {token.allocation for token in tokens or ()})
+        focus = mode.focus
+        tokens = None if focus else await self._tokens.read(problems)
+        nodes = await self._catalog.read(focus.nodes if focus else None, problems, progress)
+        view = await self._nomad_view(nodes, focus, problems, progress, {token.allocation for token in tokens or ()})
         observation = Observation(
-            time.monotonic(), agent.config.datacenter, nodes, memory, nomad=view, clock=time.time()
+            time.monotonic(),
+            agent.config.datacenter,
+            nodes,
+            memory,
+            nomad=view,
+            clock=time.time(),
+            others=focus.others if focus else None,
         )
         observation = await self._with_witnesses(observation, problems, progress)
         observation = replace(observation, pause=await read_pause(self._consul, problems))
@@ -59,6 +68,7 @@ class ClusterObserver:
             return observation
         remembers = mode.remembers and isinstance(self._region, Found)
         cluster = self._tokens.own_cluster(self._document_key(agent), tokens, observation, remembers)
+        await self._tokens.check_rights(tokens, view, problems)
         listed = IdentityTokens(tuple(tokens), cluster, problems.all_entries_seen)
         return replace(observation, tokens=listed)
 
@@ -75,18 +85,43 @@ class ClusterObserver:
         return replace(observation, host=host)
 
     async def _nomad_view(
-        self, nodes: tuple[ConsulNode, ...], problems: ReadProblems, progress: Progress, also: Set[str]
+        self,
+        nodes: tuple[ConsulNode, ...],
+        focus: Focus | None,
+        problems: ReadProblems,
+        progress: Progress,
+        also: Set[str],
     ) -> NomadView:
         """`also` are allocations to ask about although they may have no entry."""
         index = self._region if isinstance(self._region, Unknown) else await self._nomad.allocations_index()
         if isinstance(index, Unknown):
             return NomadView(problems.note(index), index)
-        clients = problems.note(await self._tables.nodes(progress))
-        wanted = {entry.allocation for node in nodes for entry in node.entries if entry.allocation} | also
-        has_servers = any(map(server_addresses, nodes))
-        allocations = await self._tables.allocations(index.value, wanted, problems, progress)
-        servers = problems.note(await self._nomad.servers()) if has_servers else NOT_ASKED
+        progress.begin("Reading Nomad's nodes")
+        clients = Found(focus.clients) if focus and focus.clients else problems.note(await self._clients.read())
+        wanted = {key for node in nodes for key in node.allocations} | also
+        if focus:
+            allocations = focus.cached(wanted)
+        else:
+            progress.begin("Listing Nomad's allocations")
+            listed = problems.note(await list_allocations(self._nomad, wanted))
+            allocations = listed.value if isinstance(listed, Found) else {}
+        rest = await progress.for_each("Looking up allocations", wanted - allocations.keys(), self._nomad.allocation)
+        allocations |= {key: problems.note(read) for key, read in rest.items()}
+        if focus and isinstance(clients, Found):
+            placed_on = {read.value.node_id for read in allocations.values() if isinstance(read, Found)}
+            clients = Found(_concerning(nodes, placed_on, clients.value))
+        servers = problems.note(await self._nomad.servers()) if any(map(server_addresses, nodes)) else NOT_ASKED
         return NomadView(index, clients, allocations, servers)
+
+
+def _concerning(nodes: tuple[ConsulNode, ...], ids: Set[str], clients: Mapping[str, NomadNode]) -> dict[str, NomadNode]:
+    """Leaves out the clients that no verdict on these nodes can depend on, so that the planner need not walk them."""
+    names, addresses = {node.name for node in nodes}, {a for node in nodes for a in client_addresses(node)}
+    return {
+        key: client
+        for key, client in clients.items()
+        if key in ids or client.http_addr in addresses or client.attributes.get("unique.consul.name") in names
+    }
 
 
 def _to_dial(evidence: Evidence) -> set[Address]:

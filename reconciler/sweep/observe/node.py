@@ -9,9 +9,9 @@ from typing import Protocol
 from reconciler.clients.consul import Consul, ConsulAgent, rule
 from reconciler.clients.http.rate_limits import for_each
 from reconciler.clients.nomad import Nomad
-from reconciler.model.allocation import Allocation
 from reconciler.model.entry import SERVER_PREFIX, ConsulService, Entry, Layer, addressable
 from reconciler.model.finding import Finding
+from reconciler.model.focus import Focus
 from reconciler.model.memory import Memory
 from reconciler.model.mode import Mode
 from reconciler.model.observation import NOT_ASKED, ConsulNode, Declared, NomadView, Observation
@@ -20,9 +20,9 @@ from reconciler.model.read import Absent, Fault, Found, Read, Unknown
 from reconciler.plan.allocations import expected
 from reconciler.plan.planner import gather_evidence
 from reconciler.sweep.observe.host import HostObserver
-from reconciler.sweep.observe.own_region import ServerAddresses, nodes_on, pin_region
+from reconciler.sweep.observe.own_nodes import OwnNodes
+from reconciler.sweep.observe.own_region import ServerAddresses, pin_region
 from reconciler.sweep.observe.shared_reads import (
-    NomadNodeReader,
     ReadProblems,
     health,
     read_pause,
@@ -45,7 +45,7 @@ class DeclaredJobs(Protocol):
 class NodeObserver:
     def __init__(self, consul: Consul, nomad: Nomad | None, policy: Policy, declared: DeclaredJobs | None) -> None:
         self._consul, self._nomad, self._policy, self._declared = consul, nomad, policy, declared
-        self._nomad_nodes = NomadNodeReader(nomad) if nomad else None
+        self._nomad_nodes = OwnNodes(nomad) if nomad else None
         self._servers = ServerAddresses(consul, nomad) if nomad else None
         self._host = HostObserver()
 
@@ -60,9 +60,10 @@ class NodeObserver:
             self._consul_node(agent, policy, problems), read_pause(self._consul, problems)
         )
         observation = Observation(time.monotonic(), agent.config.datacenter, (node,), memory, pause, clock=time.time())
+        observation = replace(observation, hosts=agent.stats.serf_lan.members)
         if mode.host_stopping or any(problem.fault is Fault.CLASH for problem in problems.failures):
             return observation
-        view = await self._nomad_view(observation, problems)
+        view = await self._nomad_view(observation, mode.focus, problems)
         memory = memory.in_region(self._nomad.pinned if self._nomad else "")
         observation = await with_renamed_nodes(self._consul, replace(observation, nomad=view, memory=memory))
         if self._declared:
@@ -118,7 +119,7 @@ class NodeObserver:
         reads = await for_each(filter(addressable, entry_ids), self._consul.agent_service)
         return {key: problems.note(read) for key, read in reads.items()}
 
-    async def _nomad_view(self, observation: Observation, problems: ReadProblems) -> NomadView:
+    async def _nomad_view(self, observation: Observation, focus: Focus | None, problems: ReadProblems) -> NomadView:
         if self._nomad is None or self._nomad_nodes is None or self._servers is None:
             return NomadView()
         nomad, [node], memory = self._nomad, observation.nodes, observation.memory
@@ -126,24 +127,30 @@ class NodeObserver:
         region = problems.note(await pin_region(nomad, node, observation.datacenter, memory.region))
         if isinstance(region, Unknown):
             return NomadView(region, region)
-        # Read in parallel, using the last pass's nodes: on a host that has just booted, every round trip is slow.
-        index, nodes, lists = await asyncio.gather(
+        known = memory.in_region(region.value).nomad_nodes
+        wanted = node.allocations.union(focus.allocations if focus else ())
+        cached = focus.cached(wanted) if focus else {}
+        # Read in parallel: on a host that has just booted, every round trip is slow.
+        index, nodes, lists, by_id = await asyncio.gather(
             nomad.allocations_index(),
-            self._nomad_nodes.read(nodes_on(node)),
-            for_each(self._nomad_nodes.last_ids, nomad.node_allocations),
+            self._nomad_nodes.read(node, known),
+            for_each(() if focus else known, nomad.node_allocations),
+            for_each(wanted - cached.keys() if focus else (), nomad.allocation),
         )
         if isinstance(index, Unknown):
             return NomadView(problems.note(index), index)
-        here = nodes.value.keys() if isinstance(nodes, Found) else set[str]()
-        problems.note(nodes)
-        lists |= await for_each(here - lists.keys(), nomad.node_allocations)
-        listed: dict[str, Read[Allocation]] = {}
-        for read in (problems.note(lists[key]) for key in sorted(here)):
-            listed |= {a.id: Found(a) for a in read.value} if isinstance(read, Found) else {}
+        allocations = cached | by_id
+        if not focus and isinstance(nodes, Found):
+            lists |= await for_each(nodes.value.keys() - lists.keys(), nomad.node_allocations)
+            for read in (problems.note(lists[key]) for key in sorted(nodes.value)):
+                allocations |= {a.id: Found(a) for a in read.value} if isinstance(read, Found) else {}
         # Lists only save requests: they are filtered, so an allocation that they lack is looked up by ID.
-        rest = await for_each({e.allocation for e in node.entries if e.allocation} - listed.keys(), nomad.allocation)
-        allocations = listed | {key: problems.note(read) for key, read in rest.items()}
-        if not allocations:  # Either the node is idle, or the token may read no namespace.
+        allocations |= await for_each(wanted - allocations.keys(), nomad.allocation)
+        placed_on = {read.value.node_id for read in map(problems.note, allocations.values()) if isinstance(read, Found)}
+        if isinstance(nodes, Found) and placed_on - nodes.value.keys():  # As on a client that was reinstalled.
+            nodes = await self._nomad_nodes.read(node, placed_on.union(nodes.value))
+        problems.note(nodes)
+        if not (allocations or focus):  # Either the node is idle, or the token may read no namespace.
             problems.note(await nomad.reads_some_namespace())
         moved = len({entry.address.host for entry in node.entries if entry.id.startswith(SERVER_PREFIX)}) > 1
         return NomadView(index, nodes, allocations, await nomad.servers() if moved else NOT_ASKED)

@@ -6,7 +6,6 @@ import time
 
 from yarl import URL
 
-from reconciler.clients.api import quoted
 from reconciler.clients.consul import SERVICE_READ, Consul
 from reconciler.clients.nomad import Nomad
 from reconciler.config.settings import Endpoint
@@ -17,7 +16,8 @@ from reconciler.model.memory import Memory
 from reconciler.model.observation import ConsulNode, NomadView, Observation
 from reconciler.model.payload import Payload
 from reconciler.model.read import Found, FoundOrUnknown, Unknown
-from reconciler.plan.links import Link, client_addresses, find_links
+from reconciler.plan.links import Link, find_links
+from reconciler.sweep.observe.own_nodes import nodes_on
 from reconciler.sweep.observe.shared_reads import NomadNodeReader
 
 _REFRESH_INTERVAL = 600.0
@@ -28,12 +28,6 @@ class _Instance(Payload):
     service_id: str
     service_address: str = ""
     service_port: int = 0
-
-
-def nodes_on(node: ConsulNode) -> str:
-    """Nomad's filter for the nodes that may run on this Consul node."""
-    name = f'("unique.consul.name" in Attributes and Attributes["unique.consul.name"] == {quoted(node.name)})'
-    return " or ".join([name, *(f"HTTPAddr == {quoted(address)}" for address in sorted(client_addresses(node)))])
 
 
 async def pin_region(nomad: Nomad, node: ConsulNode, datacenter: str, remembered: str = "") -> FoundOrUnknown[str]:

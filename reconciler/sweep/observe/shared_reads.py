@@ -77,13 +77,8 @@ def health(checks: Iterable[HealthCheck]) -> tuple[int | None, frozenset[str]]:
 class NomadNodeReader:
     """Nomad's node list has no attributes, so each node is read, and read again only when it has changed."""
 
-    def __init__(self, nomad: Nomad) -> None:
-        self._nomad = nomad
-        self._known: dict[str, NomadNode] = {}
-
-    @property
-    def last_ids(self) -> list[str]:
-        return list(self._known)
+    def __init__(self, nomad: Nomad, known: Mapping[str, NomadNode] | None = None) -> None:
+        self._nomad, self._known = nomad, known or {}
 
     async def read(self, expression: str = "") -> FoundOrUnknown[Mapping[str, NomadNode]]:
         stubs = await self._nomad.nodes(expression)

@@ -4,7 +4,8 @@ from reconciler.clients.api import acls_are_off
 from reconciler.clients.consul import ACL_WRITE, FROM_THE_LEADER, Consul
 from reconciler.clients.http.transport import Response
 from reconciler.config.settings import Settings
-from reconciler.model.observation import IdentityToken, Observation
+from reconciler.model.entry import SIDECAR_SUFFIX
+from reconciler.model.observation import IdentityToken, NomadView, Observation
 from reconciler.model.read import Found, FoundOrUnknown
 from reconciler.plan.tokens import ListedToken, identity_tokens, own_cluster
 from reconciler.state.database import Database
@@ -40,6 +41,12 @@ class TokenReader:
         else:
             problems.warnings.append(f"could not check for leaked tokens: {read}")
         return None
+
+    async def check_rights(self, tokens: list[IdentityToken], nomad: NomadView, problems: ReadProblems) -> None:
+        """Before 1.11 nothing marks a list from which a `deny` rule took a service, so ask for each that matters."""
+        services = {token.service for token in tokens if token.allocation in nomad.uncertain}
+        rights = [("service", name + suffix, "read") for name in sorted(services) for suffix in ("", SIDECAR_SUFFIX)]
+        problems.entries_may_be_hidden |= await self._consul.allowed(rights) != Found([True] * len(rights))
 
     def own_cluster(
         self, document_key: str, tokens: list[IdentityToken], observation: Observation, remembers: bool

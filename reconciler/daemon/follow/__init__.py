@@ -1,0 +1,1 @@
+"""Decides when the next pass runs, and what it must read."""

@@ -1,0 +1,137 @@
+"""What cluster scope last read of each Consul node, and which nodes are due for a pass. It has no clock or network."""
+
+import math
+from collections.abc import Iterable, Mapping, Set
+from itertools import islice
+
+from reconciler.daemon.follow.back_off import BackOff
+from reconciler.model.allocation import Allocation, NomadNode
+from reconciler.model.finding import Outcome, Reason, Verdict
+from reconciler.model.focus import FleetCount, Focus
+from reconciler.model.observation import ConsulNode
+from reconciler.model.read import Absent, Found, Read
+from reconciler.model.report import Report
+from reconciler.plan.links import client_addresses
+
+_MOST_DUE = 50  # Nodes in one pass, so that an event does not wait long behind it.
+
+
+class Fleet:
+    def __init__(self, interval: float) -> None:
+        self._interval = interval
+        self.nodes: dict[str, ConsulNode] = {}
+        self.clients: Mapping[str, NomadNode] = {}
+        self.touched: set[str] = set()  # Nodes that have changed.
+        self.unsettled: set[str] = set()  # Nodes whose verdicts can change with no change to the catalog.
+        self._count = FleetCount()
+        self._allocations: dict[str, Read[Allocation]] = {}
+        self._node_of: dict[str, str] = {}  # By allocation.
+        self._outdated: set[str] = set()
+        self._due: dict[str, float] = {}  # Nodes with a hold, a grace period or a failed removal.
+        self._retries: dict[str, BackOff] = {}
+
+    @property
+    def next_due(self) -> float:
+        return -math.inf if self.touched else min(self._due.values(), default=math.inf)
+
+    def dead_host_due(self, now: float) -> bool:
+        return any(at <= now and self.nodes[name].dead_since is not None for name, at in self._due.items())
+
+    def runs(self, allocation: str) -> bool:
+        return allocation not in self._outdated and bool(Focus(self._allocations).cached([allocation]))
+
+    def take(self, now: float) -> Focus:
+        due = list(islice((name for name, at in self._due.items() if at <= now), _MOST_DUE))
+        names, self.touched = frozenset(self.touched.union(due)), set()
+        for key in self._outdated:
+            self._allocations.pop(key, None)
+        self._outdated.clear()
+        # These will most likely need fresh reads, and the witnesses need not be asked twice.
+        held = names & self._due.keys()
+        outdated = frozenset(key for name in held for key in self.nodes[name].allocations)
+        return Focus(self._allocations, outdated, names, self._count.without(names), None if held else self.clients)
+
+    def note(self, report: Report, now: float) -> None:
+        if (observation := report.observation) is None:
+            return
+        if observation.others is None:
+            self.clients = observation.nomad.known_nodes
+        self._count = report.fleet
+        for node in observation.nodes:
+            self._forget(node.name)
+            self.nodes[node.name] = node
+            for key in node.allocations:
+                self._node_of[key], self._allocations[key] = node.name, observation.nomad.allocation(key)
+            if node.dead_since is not None or len({entry.address for entry in node.agent_entries}) > 1:
+                self.unsettled.add(node.name)
+        left = [f for f in report.findings if f.verdict is not Verdict.KEEP and f.outcome is not Outcome.REMOVED]
+        self.unsettled.update(finding.node for finding in left)
+
+        waits = {f.node: self._interval for f in left if f.verdict is Verdict.HOLD and f.reason is not Reason.PAUSED}
+        failed = {finding.node for finding in left if finding.outcome is Outcome.FAILED}
+        for name in self._retries.keys() - report.unjudged - failed:
+            del self._retries[name]
+        waits |= {name: self._retries.setdefault(name, BackOff(self._interval)).next() for name in failed}
+        waits |= {name: min(end, waits.get(name, self._interval)) for name, end in report.grace_ends.items() if name}
+        self._due |= {name: now + wait for name, wait in waits.items()}
+
+    def _forget(self, name: str) -> None:
+        self.unsettled.discard(name)
+        self._due.pop(name, None)
+        for key in self.nodes.pop(name).allocations if name in self.nodes else ():
+            if self._node_of.get(key) == name:
+                del self._node_of[key]
+                self._allocations.pop(key, None)
+
+    def allocation_changed(self, told: Allocation) -> None:
+        known = self._allocations.get(told.id)
+        if isinstance(known, Found) and known.value.modify_index >= told.modify_index:
+            return
+        self._outdate([told.id])
+        # Its entries may be newer than the last read of its node.
+        client = self.clients.get(told.node_id)
+        if client and client.consul_node and client.consul_node[1] in self.nodes:
+            self.touched.add(client.consul_node[1])
+
+    def job_deregistered(self, job: str) -> None:
+        self._outdate([key for key, r in self._allocations.items() if isinstance(r, Found) and r.value.job_id == job])
+
+    def compare_allocations(self, indexes: Mapping[str, int]) -> None:
+        """`indexes` has the ModifyIndex of every allocation that Nomad lists."""
+        self._outdate(
+            [
+                key
+                for key, read in self._allocations.items()
+                if (isinstance(read, Found) and indexes.get(key) != read.value.modify_index)
+                or (isinstance(read, Absent) and key in indexes)
+            ]
+        )
+
+    def _outdate(self, allocations: Iterable[str]) -> None:
+        """A pass that is under way may yet store an older read, so they are dropped only when the next begins."""
+        for key in allocations:
+            self._outdated.add(key)
+            if key in self._node_of:
+                self.touched.add(self._node_of[key])
+
+    def compare_clients(self, clients: Mapping[str, NomadNode]) -> None:
+        before, self.clients = self.clients, clients
+        changed = {key for key in before.keys() | clients.keys() if before.get(key) != clients.get(key)}
+        both = [table[key] for table in (before, clients) for key in changed & table.keys()]
+        if not both:
+            return
+        names, addresses = {c.consul_node[1] for c in both if c.consul_node}, {c.http_addr for c in both}
+        self.touched.update(n.name for n in self.nodes.values() if n.name in names or client_addresses(n) & addresses)
+
+    def compare_dead(self, dead_since: Mapping[str, int]) -> None:
+        before = {node.name: node.dead_since for node in self.nodes.values() if node.dead_since}
+        self.touched.update(name for name, _ in before.items() ^ dead_since.items())
+
+    def compare_names(self, names: Set[str]) -> None:
+        """Takes the catalog's list of nodes. One that has left is judged once more, as empty, and then forgotten."""
+        self.touched |= names - self.nodes.keys()
+        gone = self.nodes.keys() - names
+        self.touched.update(name for name in gone if self.nodes[name].entries)
+        for name in (empty := gone - self.touched):
+            self._forget(name)
+        self._count = self._count.without(empty)

@@ -1,0 +1,31 @@
+"""The rule for cached reads: a plan that they led to anything but `keep` is made again without them."""
+
+from dataclasses import replace
+
+from reconciler.model.finding import Reason, Verdict
+from reconciler.model.focus import Focus
+from reconciler.model.observation import Observation
+from reconciler.model.policy import Scope
+from reconciler.plan.result import Plan
+
+
+def needs_fresh_reads(focus: Focus, observation: Observation, planned: Plan, scope: Scope) -> Focus | None:
+    """Returns the focus without the cached reads that the plan may rest on, or None if it rests on none."""
+    # A finished allocation is never cached, and its proof needs no other read.
+    findings = [
+        finding
+        for finding in planned.findings
+        if finding.verdict is not Verdict.KEEP
+        and finding.reason is not Reason.ALLOCATION_FINISHED
+        and finding.id.startswith("_nomad-")
+    ]
+    doubted = {finding.allocation for finding in findings if finding.allocation}
+    # The node's other allocations count too: a port that one of them has is no sign of life.
+    nodes = {finding.node for finding in findings if finding.verdict is not Verdict.MISSING}
+    if nodes and scope is Scope.NODE:
+        doubted.update(observation.nomad.allocations)
+    doubted.update(key for node in observation.nodes if node.name in nodes for key in node.allocations)
+    cached = focus.cached(doubted)
+    if not cached and not (nodes and focus.clients is not None):
+        return None
+    return replace(focus, outdated=focus.outdated.union(cached), clients=None if nodes else focus.clients)
