@@ -55,6 +55,7 @@ class EventStream:
         self._topics: tuple[str, ...] = ()
         self._index = FROM_NOW
         self._task: asyncio.Task[None] | None = None
+        self._after_a_gap = False
         self.failed = False  # Its follower then needs blocking queries.
 
     def follow(self, topics: Iterable[str], index: int = FROM_NOW) -> None:
@@ -64,23 +65,22 @@ class EventStream:
             self._start()
 
     def restart(self) -> None:
-        self._index = FROM_NOW
-        self._start(after_a_gap=True)
+        self._index, self._after_a_gap = FROM_NOW, True
+        self._start()
 
-    def _start(self, *, after_a_gap: bool = False) -> None:
+    def _start(self) -> None:
         if self._task:
             self._task.cancel()
-        self._task = self._tasks.create_task(self._run(after_a_gap), name="events") if self._topics else None
+        self._task = self._tasks.create_task(self._run(), name="events") if self._topics else None
 
-    async def _run(self, after_a_gap: bool) -> None:
+    async def _run(self) -> None:
         back_off, loop = _MIN_BACK_OFF, asyncio.get_running_loop()
         while True:
             started = loop.time()
             with suppress(TimeoutError):
                 async with asyncio.timeout(_RENEW_AFTER) as renewal:
-                    await self._subscribe(after_a_gap)
-            after_a_gap = not renewal.expired()
-            if after_a_gap:
+                    await self._subscribe()
+            if not renewal.expired():
                 back_off = _MIN_BACK_OFF if loop.time() - started > _SILENCE else min(back_off * 2, _MAX_BACK_OFF)
                 self._index = FROM_NOW
                 if not self.failed:
@@ -89,20 +89,19 @@ class EventStream:
                     self._missed()
                 await asyncio.sleep(back_off * random.uniform(0.5, 1))
 
-    async def _subscribe(self, after_a_gap: bool) -> None:
+    async def _subscribe(self) -> None:
         """Returns when the stream ends. From Nomad 1.11.2, a refusal is a 200 that ends with no line."""
         unread = bytearray()
 
         def receive(chunk: bytes) -> None:
-            nonlocal after_a_gap
             silence.reschedule(asyncio.get_running_loop().time() + _SILENCE)
             unread.extend(chunk)
             if len(unread) > _MAX_LINE:
                 raise ValueError("the line is too long")
             *lines, unread[:] = unread.split(b"\n") if b"\n" in chunk else [unread]
             for line in map(decoder(_Line), filter(None, lines)):
-                if after_a_gap or self.failed:
-                    after_a_gap = self.failed = False
+                if self._after_a_gap or self.failed:
+                    self._after_a_gap = self.failed = False
                     self._missed()
                 if line.events:
                     self._index = line.index

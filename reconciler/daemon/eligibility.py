@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import time
 
 from reconciler.clients.nomad import Nomad
 from reconciler.clients.nomad_drain import DrainNode, make_eligible, node_path, read_node
@@ -16,6 +17,7 @@ log = logging.getLogger(__name__)
 
 _MIN_RETRY = 0.25
 _MAX_RETRY = 5.0
+_NODE_IS_DOWN = Unknown(Fault.UNREACHABLE, "the node is down")
 _WHY_IT_STAYS_INELIGIBLE = {
     IneligibleCause.DRAIN: "an operator drained it, or changed or cancelled its drain",
     IneligibleCause.CORDON: "it was marked ineligible",
@@ -33,6 +35,7 @@ class _Restorer:
         self._context, self._nomad = context, nomad
         self._eligibility = Eligibility(context.database)
         self._wake = asyncio.Event()
+        self._search_at = time.monotonic() + context.settings.interval
         self._last_logged: tuple[str, str] | None = None
 
     async def run(self) -> None:
@@ -78,12 +81,17 @@ class _Restorer:
         read = await self._follow(known) if known else None
         if isinstance(read, Unknown) or (isinstance(read, Found) and read.value.status != "down"):
             return read
+        # A search scans every node on the leader, and a fleet that boots has many whose clients are yet to start.
+        if isinstance(read, Found) and not client_sockets(read.value) and time.monotonic() < self._search_at:
+            self._eligibility.update(read.value)
+            return _NODE_IS_DOWN
+        self._search_at = time.monotonic() + self._context.settings.interval
         found = await this_node(self._context.agents.consul, self._nomad)
         if isinstance(found, Found):
             read = await self._follow(found.value)
         elif isinstance(read, Found):
             self._eligibility.update(read.value)
-            return Unknown(Fault.UNREACHABLE, "the node is down")
+            return _NODE_IS_DOWN
         else:
             return found
         return read if isinstance(read, Found | Unknown) else Unknown(Fault.UNREACHABLE, "the node was just purged")

@@ -76,9 +76,6 @@ class NomadView:
     def state_of(self, allocation_id: str) -> AllocationState:
         return self._states.get(allocation_id, AllocationState.UNKNOWN)
 
-    def finished(self, allocation_id: str) -> bool:
-        return self.state_of(allocation_id) is AllocationState.FINISHED
-
     @cached_property
     def uncertain(self) -> frozenset[str]:
         """The allocations that are neither live nor finished. Even a fleet has few."""

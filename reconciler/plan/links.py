@@ -27,6 +27,11 @@ def server_addresses(node: ConsulNode) -> set[str]:
     return {str(entry.address) for entry in node.agent_entries if entry.id.startswith(SERVER_PREFIX)}
 
 
+def agent_may_have_moved(node: ConsulNode) -> bool:
+    """A server has several ports, so it is told from its successor by host."""
+    return len(client_addresses(node)) > 1 or len({entry.address.host for entry in node.agent_entries}) > 1
+
+
 def own_servers(observation: Observation, node: ConsulNode) -> frozenset[str]:
     """The addresses of this region's servers that have entries there, now or as remembered."""
     if not (here := server_addresses(node)):

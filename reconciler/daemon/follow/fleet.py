@@ -11,7 +11,7 @@ from reconciler.model.focus import FleetCount, Focus
 from reconciler.model.observation import ConsulNode
 from reconciler.model.read import Absent, Found, Read
 from reconciler.model.report import Report
-from reconciler.plan.links import client_addresses
+from reconciler.plan.links import agent_may_have_moved, client_addresses
 
 _MOST_DUE = 50  # Nodes in one pass, so that an event does not wait long behind it.
 
@@ -62,7 +62,7 @@ class Fleet:
             self.nodes[node.name] = node
             for key in node.allocations:
                 self._node_of[key], self._allocations[key] = node.name, observation.nomad.allocation(key)
-            if node.dead_since is not None or len({entry.address for entry in node.agent_entries}) > 1:
+            if node.dead_since is not None or agent_may_have_moved(node):
                 self.unsettled.add(node.name)
         left = [f for f in report.findings if f.verdict is not Verdict.KEEP and f.outcome is not Outcome.REMOVED]
         self.unsettled.update(finding.node for finding in left)

@@ -60,7 +60,10 @@ class NodeFollower:
         self._index = nomad.index.value if isinstance(nomad.index, Found) and report.complete else 0
         if focus is None:
             self._audited_index, self._audit_at = self._index, now + _spread(self._interval * _AUDIT_INTERVALS)
-        self._allocations = {key: read for key, read in nomad.allocations.items() if not nomad.finished(key)}
+        # Those that have ended and have no entry are left out, or a pass would cost more the more have ended.
+        with_entries = observation.nodes[0].allocations if observation else set()
+        self._allocations = Focus(nomad.allocations).cached(nomad.allocations)
+        self._allocations |= {key: nomad.allocation(key) for key in with_entries}
 
         failed = not report.complete or any(finding.outcome is Outcome.FAILED for finding in report.failures)
         pause = self._retry.next() if failed else self._retry.reset()
