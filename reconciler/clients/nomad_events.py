@@ -98,7 +98,9 @@ class EventStream:
             unread.extend(chunk)
             if len(unread) > _MAX_LINE:
                 raise ValueError("the line is too long")
-            *lines, unread[:] = unread.split(b"\n") if b"\n" in chunk else [unread]
+            if b"\n" not in chunk:
+                return
+            *lines, unread[:] = unread.split(b"\n")
             for line in map(decoder(_Line), filter(None, lines)):
                 if self._after_a_gap or self.failed:
                     self._after_a_gap = self.failed = False
