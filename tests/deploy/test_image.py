@@ -113,7 +113,7 @@ def test_the_nomad_job_works_under_docker_with_mutual_tls(archive, new_sandbox, 
     run(start.replace("-var", """-var 'settings=exclude = { services = ["legacy-*"] }' -var""", 1))
     assert len(replicas()) == 2 and not set(before) & set(replicas())
     excluded = stale(box, finished, "legacy-web")
-    report = json.loads(run(f"{plan} --json".replace("ALLOCATION", replicas()[0])))
+    report = json.loads(run(f"{plan} --json".replace("ALLOCATION", replicas()[0]), codes=[0, 3]))
     reasons = {finding["id"]: finding["reason"] for finding in report["findings"]}
     assert (report["scope"], report["complete"], reasons[excluded]) == ("cluster", True, "excluded")
 
