@@ -30,7 +30,11 @@ class Judge:
         """A proxy rule for the daemon that talks to the Consul agent of `node`."""
 
         def rule(request, forward):
-            rulings = {entry: self._rule_on(*entry, on_agent) for entry, on_agent in _removals(request, node)}
+            arrived, removals = time.monotonic(), list(_removals(request, node))
+            # One look for the whole request: the longer it is held, the older the daemon's reads become.
+            living = living_tasks(self.sandbox) if removals else {}
+            rulings = {entry: self._rule_on(*entry, on_agent, living) for entry, on_agent in removals}
+            held = time.monotonic() - arrived
             # A request whose answer is lost may have been carried out.
             status = None
             try:
@@ -42,12 +46,12 @@ class Judge:
                 raise
             finally:
                 for entry, ruling in rulings.items():
-                    self._record(daemon, entry, status, *ruling)
+                    self._record(daemon, entry, status, held, *ruling)
 
         return rule
 
-    def _record(self, daemon, entry, status, objection, excuse):
-        line = f"{time.strftime('%H:%M:%S')} {daemon} removed {entry[1]} from {entry[0]} ({status})"
+    def _record(self, daemon, entry, status, held, objection, excuse):
+        line = f"{time.strftime('%H:%M:%S')} {daemon} removed {entry[1]} from {entry[0]} ({status}, held {held:.1f}s)"
         print(line, *filter(None, (objection, excuse)), sep="; ", file=self.log, flush=True)
         if status not in (200, None):
             return
@@ -59,13 +63,13 @@ class Judge:
         elif objection:
             self.wrong.append(f"{line}: {objection}")
 
-    def _rule_on(self, node, entry, on_agent):
+    def _rule_on(self, node, entry, on_agent, living):
         """What speaks against the removal, and what excuses it."""
         if entry.startswith("_nomad-client-"):
             return ("it is the running Nomad client's entry" if self._is_current(node, entry) else None), None
         if not (allocation_id := allocation_of(entry)):
             return "it belongs to no allocation", None
-        if not (pids := living_tasks(self.sandbox).get(allocation_id)):
+        if not (pids := living.get(allocation_id)):
             return None, None
         try:
             allocation = self.allocation(allocation_id)
