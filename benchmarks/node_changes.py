@@ -2,15 +2,13 @@
 
 This checkout and the release run side by side on one real host, each behind a relay that counts, with a long
 `--interval` so that only changes cause passes. First, entries on 50 other Consul nodes change 200 times a second for 20
-seconds, after one change on the host's own node. Then 150 allocations of a 20 kB batch job run and finish on the host.
+seconds, and one on the host's own node four times. Then 150 allocations of a 20 kB batch job finish on the host.
 One more, with a service, runs for a second, and is counted from its submission until both daemons are quiet. Last, a
 short `--interval` shows what a timed pass reads on that host.
 """
 
-import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, contextmanager
-from itertools import islice
 
 from benchmarks.measure import NO_TIMER, RELEASE, fleet_layout, paced, settle, versions
 from benchmarks.relay import Relay
@@ -23,7 +21,7 @@ from tests.support.sandbox.jobs import group, job, task, web_job
 from tests.support.wait import eventually
 
 PER_SECOND, SECONDS = 200, 20
-LEAD_IN = 3  # Seconds of changes that are not counted.
+OWN_CHANGES = 4
 FINISHED = 150
 JOB_BYTES = 20_000
 
@@ -42,25 +40,25 @@ def _side_by_side(box, sources, *flags):
 
 
 def _other_nodes(box, sources):
+    total = PER_SECOND * SECONDS
+
     def change(number):
         put_in_catalog(box, f"other{number % 50}", "changing", Tags=[str(number)])
+        # A blocking query sleeps through other nodes' changes. Once woken, it finds Consul's index moved each time.
+        if number % (total // OWN_CHANGES) == 0:
+            box.host.consul.api.put("/v1/agent/service/register", {"Name": "own", "Tags": [str(number)]})
 
     with _side_by_side(box, sources, *NO_TIMER) as (daemons, relays), ThreadPoolExecutor(8) as pool:
         settle(*daemons)
-        changes = paced(range(PER_SECOND * (LEAD_IN + SECONDS)), PER_SECOND)
-        list(pool.map(change, islice(changes, PER_SECOND // 2)))
-        # A blocking query sleeps through other nodes' changes. Once woken, it finds Consul's index moved each time.
-        box.host.consul.api.put("/v1/agent/service/register", {"Name": "own"})
-        list(pool.map(change, islice(changes, PER_SECOND * LEAD_IN - PER_SECOND // 2)))
         for relay in relays:
             relay.reset()
-        before, started = list(map(passes, daemons)), time.monotonic()
-        list(pool.map(change, changes))
-        during = f"{PER_SECOND * SECONDS:,} changes on other nodes in {time.monotonic() - started:.0f} s"
+        before = list(map(passes, daemons))
+        list(pool.map(change, paced(range(total), PER_SECOND)))
         ours, release = (passes(daemon) - count for daemon, count in zip(daemons, before, strict=True))
+        during, most = f"Node scope, {OWN_CHANGES} changes among {total:,} on other nodes", 2 * OWN_CHANGES
         return [
-            Row(f"Node scope, {during}: passes", "", ours, release, RELEASE, "none", ours == 0),
-            Row(f"Node scope, {during}: requests", "", *(relay.requests() for relay in relays), RELEASE),
+            Row(f"{during}: passes", "", ours, release, RELEASE, f"at most {most}", ours <= most),
+            Row(f"{during}: requests", "", *(relay.requests() for relay in relays), RELEASE),
         ]
 
 

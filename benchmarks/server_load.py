@@ -86,13 +86,19 @@ def _per_pass(box, source, background, copies=5):
 def _between_passes(box, source, background, copies):
     """Cores, requests a second and renewals a second, by server."""
     with _daemon(box, source, copies, *NO_TIMER) as (daemon, relay):
+
+        def without_a_pass():
+            before = passes(daemon)
+            relay.reset()
+            cores, seconds = servers_cores(box, lambda: time.sleep(8))
+            found = {
+                n: (max(0, cores[n] - background[n]) / copies, relay.requests(n) / seconds, relay.renewals(n))
+                for n in SERVERS
+            }
+            return found if passes(daemon) == before else None
+
         settle(daemon)
-        relay.reset()
-        cores, seconds = servers_cores(box, lambda: time.sleep(8))
-        return {
-            n: (max(0, cores[n] - background[n]) / copies, relay.requests(n) / seconds, relay.renewals(n))
-            for n in SERVERS
-        }
+        return eventually(without_a_pass, "a while without a pass")
 
 
 def _measure(box, source):
@@ -113,7 +119,7 @@ def _measure(box, source):
 
 
 def _fleet(hosts, small, large):
-    share = max(0, (hosts - SMALL) / (LARGE - SMALL))
+    share = max(0, (hosts - SMALL) / (FLEETS[-1] - SMALL))
     ends = zip(astuple(small), astuple(large), strict=True)
     return hosts * _Use(*(low + (high - low) * share for low, high in ends)).each_second(hosts)
 
