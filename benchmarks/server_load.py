@@ -29,6 +29,7 @@ from benchmarks.measure import (
 )
 from benchmarks.relay import Relay
 from benchmarks.table import Row
+from reconciler.clients.leader import probe_period
 from tests.support.cli import Cli
 from tests.support.cluster_scope import passes
 from tests.support.sandbox.cluster import Sandbox
@@ -40,10 +41,6 @@ SMALL, LARGE = 200, scaled(10_000)
 FLEETS = 100, 2000, 10_000
 SERVERS = "nomad", "consul"
 INTERVAL = 30  # The default.
-
-
-def probe_period(hosts):
-    return max(1, hosts / 500)
 
 
 @dataclass(frozen=True)
