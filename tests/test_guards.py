@@ -32,7 +32,12 @@ GUARDS = {
     ),
     "a blind token": ("sweep/observe/shared_reads.py", " and all(allowed.value)", "", f"{READS} -k consul_token"),
     "verify": ("sweep/apply/remove_entries.py", " or entry.id in ids", "", f"{REMOVAL} -k agents_200"),
-    "compare-and-set": ("clients/consul.py", '"Verb": "delete-cas"', '"Verb": "delete"', f"{REMOVAL} -k changed_since"),
+    "compare-and-set": (
+        "sweep/apply/transactions.py",
+        '"Verb": "delete-cas"',
+        '"Verb": "delete"',
+        f"{REMOVAL} -k changed_since",
+    ),
     "real sockets": ("host/sockets.py", "socket.state == _LISTEN,", "True,", "tests/host/test_ports.py"),
 }
 each_guard = pytest.mark.parametrize(("file", "guard", "without", "tests"), GUARDS.values(), ids=GUARDS)

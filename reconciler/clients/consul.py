@@ -8,8 +8,7 @@ from pydantic import Field
 
 from reconciler.clients.api import Api, acls_are_off, quoted, segment
 from reconciler.clients.http.transport import Response
-from reconciler.model.entry import ConsulService, Entry, addressable
-from reconciler.model.mode import HeldLock
+from reconciler.model.entry import ConsulService, addressable
 from reconciler.model.payload import FastPayload, Payload
 from reconciler.model.read import Absent, Fault, Found, FoundOrUnknown, Read, Unknown
 from reconciler.plan.result import Removal
@@ -98,15 +97,6 @@ class _GossipMember(FastPayload):
 
 class _Allowed(Payload):
     allow: bool
-
-
-class _TransactionError(Payload):
-    op_index: int
-    what: str
-
-
-class _Rollback(Payload):
-    errors: list[_TransactionError]
 
 
 class Consul(Api):
@@ -200,10 +190,11 @@ class Consul(Api):
         read = await self.get("/v1/health/state/critical", list[HealthCheck], needs=NODE_READ, query=query)
         return Found({check.node: check.modify_index for check in read.value}) if isinstance(read, Found) else read
 
-    async def has_serf_health(self, node: str) -> FoundOrUnknown[bool]:
+    async def serf_health(self, node: str) -> FoundOrUnknown[str]:
+        """Returns the status of the node's `serfHealth` check, or "" if it has none."""
         query = {**FROM_THE_LEADER, "filter": SERF_HEALTH}
         read = await self.get(f"/v1/health/node/{segment(node)}", list[HealthCheck], needs=NODE_READ, query=query)
-        return Found(bool(read.value)) if isinstance(read, Found) else read
+        return Found(next((check.status for check in read.value), "")) if isinstance(read, Found) else read
 
     async def key_exists(self, key: str) -> Read[None]:
         read = await self.find(
@@ -240,41 +231,6 @@ class Consul(Api):
             return Found(None)
         return self.failure(answer, path, rule("service", entry.service, "write"))
 
-    async def delete(self, removals: Sequence[Removal], held_lock: HeldLock | None = None) -> dict[str, Unknown]:
-        """Deletes each entry from the catalog, unless it changed after it was read. Returns the failures by entry key.
-
-        /v1/catalog/deregister is never called: with an empty ID it deletes the whole node.
-        """
-        check = held_lock and {"Verb": "check-session", "Key": held_lock.key, "Session": held_lock.session}
-        guards = [{"KV": check}] if check else []
-        failures: dict[str, Unknown] = {}
-        while left := [removal.entry for removal in removals if removal.entry.key not in failures]:
-            answer = await self.send("PUT", "/v1/txn", body=[*guards, *map(_delete_cas, left)])
-            if isinstance(answer, Response) and answer.status == 200:
-                break
-            # One refused operation rolls all back, so the others are sent again without it.
-            refused = self.refusals(answer)
-            if held_lock and 0 in refused:
-                cause = f"the lock {held_lock.key} is no longer held ({refused[0]})"
-                whole = Unknown(Fault.DENIED, cause, "its new holder takes over", self.source)
-                return failures | {entry.key: whole for entry in left}
-            named = {e.key: self._refusal(e, refused[n]) for n, e in enumerate(left, len(guards)) if n in refused}
-            needs = 'service_prefix "" { policy = "write" }'
-            failures |= named or {entry.key: self.failure(answer, "/v1/txn", needs) for entry in left}
-        return failures
-
-    def refusals(self, answer: Response | Unknown) -> dict[int, str]:
-        if isinstance(answer, Unknown) or answer.status != 409:
-            return {}
-        read = self.decode(Response(200, answer.headers, answer.body), "/v1/txn", _Rollback, "")
-        return {error.op_index: error.what for error in read.value.errors} if isinstance(read, Found) else {}
-
-    def _refusal(self, entry: Entry, what: str) -> Unknown:
-        if "Permission denied" in what:
-            return self.denied(rule("service", entry.service, "write"))
-        cause = "it changed after it was read" if "index is stale" in what else f"Consul refused: {what}"
-        return Unknown(Fault.BAD_ANSWER, cause, "the next pass checks it again", self.source)
-
     def _unaddressable(self, entry_id: str) -> Unknown:
         cause = f"the agent's API cannot name the ID {entry_id!r}, because Consul would read it as another path"
         fix = "stop the agent and delete the service's file from services/ in its data folder"
@@ -285,8 +241,3 @@ def _names_no_service(answer: Response) -> bool:
     """Whether the agent does not know the service. It answers 404; before 1.11, a deregistration gives 500."""
     text = answer.text.lower()
     return answer.status in {404, 500} and ("unknown service" in text or "unknown proxy service" in text)
-
-
-def _delete_cas(entry: Entry) -> dict[str, Any]:
-    service = {"ID": entry.id, "Service": entry.service, "ModifyIndex": entry.catalog_index}
-    return {"Service": {"Verb": "delete-cas", "Node": entry.node, "Service": service}}

@@ -4,7 +4,7 @@ import asyncio
 import logging
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 
-from reconciler.clients.consul import FROM_THE_LEADER, TRANSACTION_SIZE, Consul
+from reconciler.clients.consul import TRANSACTION_SIZE, Consul
 from reconciler.clients.http.rate_limits import CONNECTIONS, for_each
 from reconciler.host.ports import dial
 from reconciler.model.address import Address
@@ -15,6 +15,7 @@ from reconciler.model.observation import Dial
 from reconciler.model.read import Fault, Found, FoundOrUnknown, Unknown
 from reconciler.plan.result import Removal
 from reconciler.state.journal import Journal
+from reconciler.sweep.apply.transactions import delete, may_exist
 from reconciler.sweep.progress import Progress
 
 log = logging.getLogger(__name__)
@@ -100,7 +101,7 @@ async def _delete(
     answers = await progress.for_each(
         "Sending transactions",
         range(0, len(removals), size),
-        lambda at: consul.delete(removals[at : at + size], held_lock),
+        lambda at: delete(consul, removals[at : at + size], held_lock),
     )
     refused: dict[str, Unknown] = {}
     for at, answer in answers.items():
@@ -131,16 +132,10 @@ async def _in_catalog(consul: Consul, entries: list[Entry], progress: Progress) 
 
 
 async def _not_confirmed_gone(consul: Consul, entries: list[Entry], progress: Progress) -> list[Entry]:
-    """Returns the entries that may still exist. A transaction names the missing ones, which saves reading each node."""
-
-    async def ask(at: int) -> list[Entry]:
-        batch = entries[at : at + TRANSACTION_SIZE]
-        gets = [
-            {"Service": {"Verb": "get", "Node": e.node, "Service": {"ID": e.id, "Service": e.service}}} for e in batch
-        ]
-        refusals = consul.refusals(await consul.send("PUT", "/v1/txn", FROM_THE_LEADER, gets))
-        return [entry for number, entry in enumerate(batch) if not refusals.get(number, "").endswith("doesn't exist")]
-
-    answers = await progress.for_each("Verifying transactions", range(0, len(entries), TRANSACTION_SIZE), ask)
+    answers = await progress.for_each(
+        "Verifying transactions",
+        range(0, len(entries), TRANSACTION_SIZE),
+        lambda at: may_exist(consul, entries[at : at + TRANSACTION_SIZE]),
+    )
     left = (entries[at : at + TRANSACTION_SIZE] if isinstance(a, Unknown) else a for at, a in answers.items())
     return [entry for batch in left for entry in batch]

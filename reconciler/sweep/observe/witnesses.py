@@ -52,8 +52,8 @@ async def with_departed_hosts(
     if isinstance(members, Unknown):
         problems.warnings.append(f"could not check for hosts that have left Consul: {members}")
         return observation
-    checked = await for_each((name for name in suspects if name not in members.value), consul.has_serf_health)
-    departed = {name for name, read in checked.items() if problems.note(read) == Found(False)}
+    checked = await for_each((name for name in suspects if name not in members.value), consul.serf_health)
+    departed = {name for name, read in checked.items() if problems.note(read) == Found("")}
     marked = tuple(replace(n, dead_since=0) if n.name in departed else n for n in observation.nodes)
     return replace(observation, nodes=marked)
 

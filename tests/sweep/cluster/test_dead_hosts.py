@@ -18,6 +18,7 @@ from tests.support.cluster_scope import (
     wait_dead,
 )
 from tests.support.observer import Observer
+from tests.support.proxy import Proxy, respond, rewrite
 from tests.support.sandbox.jobs import web_job
 from tests.support.wait import consistently, eventually
 
@@ -70,6 +71,26 @@ def test_a_dead_hosts_lost_allocations_are_held_for_the_grace_period_and_then_go
     assert (in_grace.code, in_grace.verdicts(lost)) == (0, {("hold", "unconfirmed")})
     assert (after.code, after.verdicts(lost)) == (3, {("remove", "host_dead")})
     assert after.verdicts(live) == {("keep", "allocation_live")}
+
+
+@pytest.mark.parametrize("refused_once", [False, True], ids=["before the delete", "before its retry"])
+def test_a_host_that_returns_during_the_pass_keeps_its_entries(dead_hosts, refused_once):
+    """The proxy stands in for the host's return, which a real agent cannot time to the request."""
+    box, cli, host = dead_hosts.box, dead_hosts.one_shot, dead_hosts.box.hosts[1]
+    before = box.consul.catalog(host.name)
+    with Proxy(box.consul.server) as proxy:
+
+        def host_returns():
+            proxy.on("^GET /v1/health/node/", rewrite(lambda checks: [c | {"Status": "passing"} for c in checks]))
+
+        def refuse_one(request, forward):
+            host_returns()
+            return respond(409, {"Errors": [{"OpIndex": 0, "What": "index is stale"}]})(request, forward)
+
+        proxy.on("^PUT /v1/txn", refuse_one) if refused_once else host_returns()
+        result = cli("sync", *CLUSTER, "--json", "--grace", "0", *only(cli, host), env={"CONSUL_HTTP_ADDR": proxy.url})
+    assert proxy.count("^PUT /v1/txn") == refused_once and box.consul.catalog(host.name) == before
+    assert result.code == 1 and "its host has returned meanwhile" in result.stdout
 
 
 def test_a_purged_host_is_cleaned_by_its_remembered_link_or_own_all_nodes_and_its_node_stays(dead_hosts, new_cli):

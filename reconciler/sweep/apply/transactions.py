@@ -1,0 +1,87 @@
+"""Deletes entries from the catalog. /v1/catalog/deregister is never called: with an empty ID it deletes the node."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from reconciler.clients.consul import FROM_THE_LEADER, Consul, rule
+from reconciler.clients.http.rate_limits import for_each
+from reconciler.clients.http.transport import Response
+from reconciler.model.entry import Entry
+from reconciler.model.finding import Reason
+from reconciler.model.mode import HeldLock
+from reconciler.model.payload import Payload
+from reconciler.model.read import Fault, Found, Unknown
+from reconciler.plan.result import Removal
+
+_HOST_RETURNED = Unknown(Fault.BAD_ANSWER, "its host has returned meanwhile", "the next pass checks it again")
+
+
+class _TransactionError(Payload):
+    op_index: int
+    what: str
+
+
+class _Rollback(Payload):
+    errors: list[_TransactionError]
+
+
+async def delete(consul: Consul, removals: Sequence[Removal], held_lock: HeldLock | None) -> dict[str, Unknown]:
+    """Deletes each entry, unless it changed after it was read. Returns the failures by entry key."""
+    check = held_lock and {"Verb": "check-session", "Key": held_lock.key, "Session": held_lock.session}
+    guards = [{"KV": check}] if check else []
+    failures: dict[str, Unknown] = {}
+    while True:
+        failures |= await _on_returned_hosts(consul, [r for r in removals if r.entry.key not in failures])
+        if not (left := [removal.entry for removal in removals if removal.entry.key not in failures]):
+            return failures
+        answer = await consul.send("PUT", "/v1/txn", body=[*guards, *map(_delete_cas, left)])
+        if isinstance(answer, Response) and answer.status == 200:
+            return failures
+        # One refused operation rolls all back, so the others are sent again without it.
+        refused = _refusals(consul, answer)
+        if held_lock and 0 in refused:
+            cause = f"the lock {held_lock.key} is no longer held ({refused[0]})"
+            whole = Unknown(Fault.DENIED, cause, "its new holder takes over", consul.source)
+            return failures | {entry.key: whole for entry in left}
+        named = {e.key: _refusal(consul, e, refused[n]) for n, e in enumerate(left, len(guards)) if n in refused}
+        needs = 'service_prefix "" { policy = "write" }'
+        failures |= named or {entry.key: consul.failure(answer, "/v1/txn", needs) for entry in left}
+
+
+async def may_exist(consul: Consul, entries: Sequence[Entry]) -> list[Entry]:
+    """A transaction names the entries that are missing, which saves reading each node."""
+    gets = [
+        {"Service": {"Verb": "get", "Node": e.node, "Service": {"ID": e.id, "Service": e.service}}} for e in entries
+    ]
+    refusals = _refusals(consul, await consul.send("PUT", "/v1/txn", FROM_THE_LEADER, gets))
+    return [entry for number, entry in enumerate(entries) if not refusals.get(number, "").endswith("doesn't exist")]
+
+
+async def _on_returned_hosts(consul: Consul, removals: Sequence[Removal]) -> dict[str, Unknown]:
+    """A transaction cannot test a check, so each dead host is looked up again just before one is sent."""
+    dead = [removal.entry for removal in removals if removal.finding.reason is Reason.HOST_DEAD]
+    reads = await for_each({entry.node for entry in dead}, consul.serf_health)
+    return {
+        entry.key: read if isinstance(read, Unknown) else _HOST_RETURNED
+        for entry in dead
+        if isinstance(read := reads[entry.node], Unknown) or read.value not in {"critical", ""}
+    }
+
+
+def _delete_cas(entry: Entry) -> dict[str, Any]:
+    service = {"ID": entry.id, "Service": entry.service, "ModifyIndex": entry.catalog_index}
+    return {"Service": {"Verb": "delete-cas", "Node": entry.node, "Service": service}}
+
+
+def _refusals(consul: Consul, answer: Response | Unknown) -> dict[int, str]:
+    if isinstance(answer, Unknown) or answer.status != 409:
+        return {}
+    read = consul.decode(Response(200, answer.headers, answer.body), "/v1/txn", _Rollback, "")
+    return {error.op_index: error.what for error in read.value.errors} if isinstance(read, Found) else {}
+
+
+def _refusal(consul: Consul, entry: Entry, what: str) -> Unknown:
+    if "Permission denied" in what:
+        return consul.denied(rule("service", entry.service, "write"))
+    cause = "it changed after it was read" if "index is stale" in what else f"Consul refused: {what}"
+    return Unknown(Fault.BAD_ANSWER, cause, "the next pass checks it again", consul.source)
