@@ -8,7 +8,7 @@ from contextlib import suppress
 
 from reconciler.clients.http.transport import Query
 from reconciler.clients.nomad import Nomad
-from reconciler.model.allocation import Allocation
+from reconciler.model.allocation import Allocation, NomadNode
 from reconciler.model.payload import FastPayload, decoder
 
 log = logging.getLogger(__name__)
@@ -23,12 +23,17 @@ _MIN_BACK_OFF, _MAX_BACK_OFF = 0.1, 60.0
 
 class _Payload(FastPayload):
     allocation: Allocation | None = None
+    node: NomadNode | None = None
 
 
 class Event(FastPayload):
     type: str
     key: str
     payload: _Payload
+
+    @property
+    def deregistered_node(self) -> bool:
+        return self.type == "NodeDeregistration"
 
     @property
     def deregistered_job(self) -> str | None:

@@ -26,6 +26,8 @@ def needs_fresh_reads(focus: Focus, observation: Observation, planned: Plan, sco
         doubted.update(observation.nomad.allocations)
     doubted.update(key for node in observation.nodes if node.name in nodes for key in node.allocations)
     cached = focus.cached(doubted)
-    if not cached and not (nodes and focus.clients is not None):
+    # Only a list of all Nomad's nodes shows that a host has no other client. That is worth it only for a removal.
+    clients = None if any(finding.verdict is Verdict.REMOVE for finding in findings) else focus.clients
+    if not cached and clients is focus.clients:
         return None
-    return replace(focus, outdated=focus.outdated.union(cached), clients=None if nodes else focus.clients)
+    return replace(focus, outdated=focus.outdated.union(cached), clients=clients)

@@ -70,7 +70,9 @@ class ClusterFollower:
         if not self._nomad.pinned:
             await self._nomad.region()
         # Subscribed first, so that nothing falls between the reads and the events.
-        self.stream.follow(("Allocation", "Job") if self._nomad.pinned and not self._context.status.standby else ())
+        self.stream.follow(
+            ("Allocation", "Job", "Node") if self._nomad.pinned and not self._context.status.standby else ()
+        )
         self._audit, self._fleet, self._whole_at = None, Fleet(self._interval), math.inf
         self._whole_pass_over.clear()
         return None
@@ -106,18 +108,24 @@ class ClusterFollower:
         acts = report.observation is not None and not self._context.status.standby  # A standby only keeps its links.
         pause, agent = Topic(consul, f"/v1/kv/{PAUSE_KEY}"), Topic(consul, "/v1/catalog/nodes", (("filter", NO_NODE),))
         watches.follow(self._pass_now, [pause] * report.paused + [agent] * (report.observation is None))
-        watches.follow(self._clients_changed.set, [Topic(nomad, "/v1/nodes", (("per_page", "1"),))])
+        # Each update of an allocation moves the nodes' index too, so both queries are only for want of the stream.
+        clients = Topic(nomad, "/v1/nodes", (("per_page", "1"),), gap=_LIST_GAP if acts else self._list_gap)
+        watches.follow(self._clients_changed.set, [clients] * (not acts or self.stream.failed))
         allocations = Topic(nomad, "/v1/allocations", (("namespace", "*"), ("per_page", "1")))
         watches.follow(self._allocations_changed.set, [allocations] * (acts and self.stream.failed))
         dead = Topic(consul, "/v1/health/state/critical", (("filter", SERF_HEALTH),), by_body=True)
         watches.follow(self._dead_changed.set, [dead] * acts)
         # This answer costs the server a scan of every entry, and no audit could begin sooner.
-        services = Topic(consul, "/v1/catalog/services", gap=max(round(self._audit_time), _LIST_GAP))
+        services = Topic(consul, "/v1/catalog/services", gap=self._list_gap)
         watches.follow(self._catalog_changed.set, [services] * acts)
 
     @property
     def _audit_time(self) -> float:
         return len(self._fleet.nodes) / NODES_PER_SECOND
+
+    @property
+    def _list_gap(self) -> float:
+        return max(round(self._audit_time), _LIST_GAP)
 
     def _pass_now(self) -> None:
         self._pass_at = -math.inf
@@ -141,12 +149,15 @@ class ClusterFollower:
         for event in events:
             if event.payload.allocation:
                 self._fleet.allocation_changed(event.payload.allocation)
+            elif event.payload.node:
+                self._fleet.client_changed(event.payload.node, gone=event.deregistered_node)
             elif event.deregistered_job:
                 self._fleet.job_deregistered(event.deregistered_job)
 
     def _missed(self) -> None:
         self._allocations_changed.set()
-        self._pass_now()  # After it, the blocking query starts or ends.
+        self._clients_changed.set()
+        self._pass_now()  # After it, the blocking queries start or end.
 
     async def _compare_on(self, changed: asyncio.Event, compare: Callable[[Audit], Awaitable[bool]]) -> None:
         while await woken(changed, None):

@@ -47,9 +47,8 @@ class Fleet:
             self._allocations.pop(key, None)
         self._outdated.clear()
         # These will most likely need fresh reads, and the witnesses need not be asked twice.
-        held = names & self._due.keys()
-        outdated = frozenset(key for name in held for key in self.nodes[name].allocations)
-        return Focus(self._allocations, outdated, names, self._count.without(names), None if held else self.clients)
+        outdated = frozenset(key for name in names & self._due.keys() for key in self.nodes[name].allocations)
+        return Focus(self._allocations, outdated, names, self._count.without(names), self.clients)
 
     def note(self, report: Report, now: float) -> None:
         if (observation := report.observation) is None:
@@ -114,9 +113,15 @@ class Fleet:
             if key in self._node_of:
                 self.touched.add(self._node_of[key])
 
+    def client_changed(self, told: NomadNode, *, gone: bool) -> None:
+        known = self.clients.get(told.id)
+        if gone or known is None or known.modify_index < told.modify_index:
+            others = {key: client for key, client in self.clients.items() if key != told.id}
+            self.compare_clients(others if gone else others | {told.id: told})
+
     def compare_clients(self, clients: Mapping[str, NomadNode]) -> None:
         before, self.clients = self.clients, clients
-        changed = {key for key in before.keys() | clients.keys() if before.get(key) != clients.get(key)}
+        changed = {key for key in before.keys() | clients.keys() if _index(before, key) != _index(clients, key)}
         both = [table[key] for table in (before, clients) for key in changed & table.keys()]
         if not both:
             return
@@ -135,3 +140,7 @@ class Fleet:
         for name in (empty := gone - self.touched):
             self._forget(name)
         self._count = self._count.without(empty)
+
+
+def _index(clients: Mapping[str, NomadNode], key: str) -> int | None:
+    return clients[key].modify_index if key in clients else None

@@ -115,8 +115,8 @@ class NodeFollower:
             return
         clients = sorted(observation.nomad.known_nodes.values(), key=lambda c: (c.status == "ready", c.modify_index))
         if not clients or clients[-1].status != "ready":
-            # Every change to any node wakes this query, so it is kept only until a client is ready here.
-            yield Topic(nomad, "/v1/nodes", (("per_page", "1"),), gap=round(self.probe_period()))
+            # Every change to any node or allocation wakes this query, so it is kept only until a client is ready here.
+            yield Topic(nomad, "/v1/nodes", (("per_page", "1"),), gap=3 * round(self.probe_period()))
         if clients:
             yield Topic(nomad, path := f"/v1/node/{segment(clients[-1].id)}")
             if self.stream and self.stream.failed:
