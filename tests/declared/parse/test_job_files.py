@@ -88,7 +88,7 @@ MISTAKES = [
     ("count = 2", "count = " + "[" * 5000 + "]" * 5000, 4, "more than 32 levels"),
     ("count = 2", "update {" * 5000 + "}" * 5000, 4, "more than 32 levels"),
     (HCL, "# nothing\n", 1, "no job in this file"),
-    (HCL, '{\n"Job": {"ID": "a",\n}}', 3, "syntax error"),
+    (HCL, '{\n"Job":\n{"ID": "a",}}', 3, "syntax error"),
     (HCL, '{"Job": {"ID": "a",\n"ID": "b"}}', 2, "repeated"),
     (HCL, '{"Job": {"ID": "a",\n"TaskGroupz": [1]}}', 2, 'unknown attribute "TaskGroupz"'),
     (HCL, "[" * 100_000, 1, "more than 32 levels"),
