@@ -63,7 +63,8 @@ def test_a_mistyped_command_gets_a_suggestion(cli):
 
 
 @pytest.mark.parametrize(
-    ("line", "offers"), [("s", "sync startup shutdown"), ("sync --dr", "--dry-run"), ("plan --scope c", "cluster")]
+    ("line", "offers"),
+    [("s", "sync startup shutdown setup"), ("sync --dr", "--dry-run"), ("plan --scope c", "cluster")],
 )
 def test_bash_completes(cli, line, offers):
     needs("bash")
