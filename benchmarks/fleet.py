@@ -137,10 +137,10 @@ def run():
     with Sandbox(fleet_layout(hosts=0)) as box:
         hosts = SimulatedHosts(box)
         first = _grow(hosts, NODES // 10)
-        rows = fleet_daemon.audits(box, hosts)
+        yield from fleet_daemon.audits(box, hosts)
         small = _commands(box, hosts, first)
         rest = _grow(hosts, NODES - NODES // 10)
-        rows += fleet_daemon.changes(box, hosts, rest, first)
+        yield from fleet_daemon.changes(box, hosts, rest, first)
         full = _commands(box, hosts, first + rest)
         hosts.register(first)
         script = 10 * _script(box, hosts.nodes[: NODES // 10])
@@ -149,11 +149,11 @@ def run():
         return Row(f"Fleet: {what}", unit, ours, baseline, baseline_is, f"ratio under {under}", ours < under * baseline)
 
     for number, (plan, reads) in enumerate(zip(full.plans, full.reads, strict=True), 1):
-        rows.append(ratio(f"`plan`, run {number}", "s", plan.seconds, reads, "bare reads", 3))
-    rows.append(ratio("`sync`", "s", full.sync.seconds, script, "serial script, extrapolated", 0.1))
+        yield (ratio(f"`plan`, run {number}", "s", plan.seconds, reads, "bare reads", 3))
+    yield (ratio("`sync`", "s", full.sync.seconds, script, "serial script, extrapolated", 0.1))
     for name in ("plan", "sync"):
         ours, tenth = getattr(full, name), getattr(small, name)
-        rows += [
+        yield from [
             ratio(f"growth of `{name}`, time", "s", ours.seconds, tenth.seconds, "a tenth", 12),
             ratio(f"growth of `{name}`, processor time", "s", ours.processor, tenth.processor, "a tenth", 12),
             Row(
@@ -166,4 +166,3 @@ def run():
                 ours.megabytes < MEGABYTES,
             ),
         ]
-    return rows

@@ -157,6 +157,7 @@ def audits(box, hosts):
         relay.reset()
         cores, seconds = servers_cores(box, lambda: keep_changing(SECONDS))
         requests, kilobytes = relay.requests() / seconds, relay.bytes_read() / seconds / 1e3
+    box.consul.api.put("/v1/catalog/deregister", {"Node": hosts.nodes[0].name, "ServiceID": "changing"})
     return [
         *(Row(f"Audits: {name.title()}'s server", "cores", cores[name], alone[name], "no daemon") for name in cores),
         Row("Audits: requests a second", "", requests, None, ""),
