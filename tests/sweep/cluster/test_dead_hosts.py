@@ -74,9 +74,11 @@ def test_a_dead_hosts_lost_allocations_are_held_for_the_grace_period_and_then_go
 
 
 @pytest.mark.parametrize("refused_once", [False, True], ids=["before the delete", "before its retry"])
-def test_a_host_that_returns_during_the_pass_keeps_its_entries(dead_hosts, refused_once):
+def test_a_host_that_returns_during_the_pass_keeps_its_entries(dead_hosts, new_cli, refused_once):
     """The proxy stands in for the host's return, which a real agent cannot time to the request."""
-    box, cli, host = dead_hosts.box, dead_hosts.one_shot, dead_hosts.box.hosts[1]
+    box, host = dead_hosts.box, dead_hosts.box.hosts[1]
+    cli = new_cli(box, env=fleet_env(box))
+    settings = only(cli, host, "own_all_nodes = true")
     before = box.consul.catalog(host.name)
     with Proxy(box.consul.server) as proxy:
 
@@ -88,7 +90,7 @@ def test_a_host_that_returns_during_the_pass_keeps_its_entries(dead_hosts, refus
             return respond(409, {"Errors": [{"OpIndex": 0, "What": "index is stale"}]})(request, forward)
 
         proxy.on("^PUT /v1/txn", refuse_one) if refused_once else host_returns()
-        result = cli("sync", *CLUSTER, "--json", "--grace", "0", *only(cli, host), env={"CONSUL_HTTP_ADDR": proxy.url})
+        result = cli("sync", *CLUSTER, "--json", "--grace", "0", *settings, env={"CONSUL_HTTP_ADDR": proxy.url})
     assert proxy.count("^PUT /v1/txn") == refused_once and box.consul.catalog(host.name) == before
     assert result.code == 1 and "its host has returned meanwhile" in result.stdout
 
