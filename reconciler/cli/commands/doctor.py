@@ -37,11 +37,11 @@ def command(as_json: bool, deadline: float | None, **flags: Any) -> None:
         listed = [asdict(check) for check in checks]
         say_json({"version": JSON_VERSION, "scope": settings.scope, "healthy": healthy, "checks": listed})
     else:
-        _show(checks)
+        show_checks(checks)
     sys.exit(0 if healthy else 1)
 
 
-def _show(checks: list["CheckResult"]) -> None:
+def show_checks(checks: list["CheckResult"]) -> None:
     from reconciler.cli.output import columns, say
 
     rows = [row for c in checks for row in [[c.status, c.name, c.detail], *[["", "", f"fix: {c.fix}"]] * bool(c.fix)]]

@@ -125,7 +125,7 @@ def _confirm(yes: bool) -> None:
 
 def _doctor() -> int:
     """Runs it as the units' user, with none of this shell's variables. Returns the exit code."""
-    from reconciler.cli.commands.doctor import _show as show_checks
+    from reconciler.cli.commands.doctor import show_checks
     from reconciler.doctor.check import CheckResult, Severity
 
     click.echo(f"\ndoctor, as the user {units.USER}:")
