@@ -149,8 +149,8 @@ def run():
         return Row(f"Fleet: {what}", unit, ours, baseline, baseline_is, f"ratio under {under}", ours < under * baseline)
 
     for number, (plan, reads) in enumerate(zip(full.plans, full.reads, strict=True), 1):
-        yield (ratio(f"`plan`, run {number}", "s", plan.seconds, reads, "bare reads", 3))
-    yield (ratio("`sync`", "s", full.sync.seconds, script, "serial script, extrapolated", 0.1))
+        yield ratio(f"`plan`, run {number}", "s", plan.seconds, reads, "bare reads", 3)
+    yield ratio("`sync`", "s", full.sync.seconds, script, "serial script, extrapolated", 0.1)
     for name in ("plan", "sync"):
         ours, tenth = getattr(full, name), getattr(small, name)
         yield from [

@@ -23,7 +23,8 @@ def scaled(count):
 
 def fleet_layout(**options):
     """Tokens are cached as in production, and one address may hold the connections of many hosts."""
-    shared = {"acl": {"token_ttl": "30s", "policy_ttl": "30s"}, "limits": {"http_max_conns_per_client": 10_000}}
+    limits = dict.fromkeys(("http_max_conns_per_client", "rpc_max_conns_per_client"), 10_000)
+    shared = {"acl": {"token_ttl": "30s", "policy_ttl": "30s"}, "limits": limits}
     configs = dict.fromkeys(("consul_config", "client_config", "server_config"), shared)
     return Layout(heartbeat="1h", separate_consul_server=True, **configs, **options)
 

@@ -1,8 +1,9 @@
 """Removals after the two faults that leave a watch silent: a Nomad leader cut off from its peers, and a Consul restore.
 
-Three servers of each kind run in a network namespace, so this needs root and nftables. Four daemons run side by side at
-default settings, this checkout and the release in each scope, and each covers one service. Node scope speaks to the
-host's Nomad client, and cluster scope has every server's address. All their watches lead to the leader.
+Three servers of each kind run in a network namespace, so this needs root and nftables. A daemon of each scope runs at
+default settings, and covers one service. Node scope speaks to the host's Nomad client, and cluster scope has every
+server's address. All their watches lead to the leader. The release gets a cluster of its own, since one daemon's
+removal would wake the other.
 
 Packets between that leader and its peers are dropped, while clients still reach it. Once another server leads, the
 allocations end. The time runs from that server's showing one `complete` until its entry has left the catalog. Then
@@ -82,10 +83,10 @@ def _when(probe):
 
 
 class _Scenario:
-    def __init__(self, box, links, stack):
+    def __init__(self, box, links, stack, source):
         self._box, self._links, self._stack = box, links, stack
         self._hosts, self._end_file = SimulatedHosts(box), box.folder / "end"
-        self._simulated = self._hosts.run(self._hosts.add(1), each=2)
+        self._simulated = self._hosts.run(self._hosts.add(1))
         # The client may not remove these entries, or it would do so before the daemon.
         token = box.consul.create_token(NOMAD_POLICY + 'service_prefix "left-" { policy = "deny" }')
         box.host.nomad.use_consul_token(token)
@@ -97,9 +98,7 @@ class _Scenario:
         self._peers = [server for server in box.nomad.servers if server is not self._leader]
         links.refuse_clients(self._peers)
         box.host.nomad.wait_ready()
-        sources = versions(box)
-        self._cases = [self._node_case(source, real["ID"]) for source in sources]
-        self._cases += map(self._cluster_case, sources, self._simulated)
+        self._cases = [self._node_case(source, real["ID"]), self._cluster_case(source, *self._simulated)]
         self._settle()
         self._snapshot = box.consul.snapshot()
 
@@ -153,20 +152,22 @@ class _Scenario:
             return list(pool.map(lambda case: _when(lambda: not self._listed(case)) - restored, self._cases))
 
 
-def run():
-    if os.geteuid() or not all(map(shutil.which, ("nft", "ip", "setpriv"))):
-        raise SystemExit("the benchmark `recovery` needs root, nft, ip and setpriv; name the others to run without it")
+def _measure(version):
+    """The seconds after each fault, in node scope and in cluster scope."""
     with namespaces.entered("net"), ExitStack() as stack:
         subprocess.run(["ip", "link", "set", "lo", "up"], check=True)
         box = stack.enter_context(closing(Sandbox(Layout(servers=3, heartbeat="1h"))))
         links = _Links(box.nomad.servers)
-        scenario = _Scenario(box.start(), links, stack)
-        faults = [
-            ("Nomad's leader cut off", "`complete` to gone", scenario.cut_off_leader(), 2),
-            ("Consul restored", "restore to gone", scenario.restore_consul(), 3),
-        ]
+        scenario = _Scenario(box.start(), links, stack, versions(box)[version])
+        return [*scenario.cut_off_leader(), *scenario.restore_consul()]
+
+
+def run():
+    if os.geteuid() or not all(map(shutil.which, ("nft", "ip", "setpriv"))):
+        raise SystemExit("the benchmark `recovery` needs root, nft, ip and setpriv; name the others to run without it")
+    faults = ("Nomad's leader cut off", "`complete` to gone", 2), ("Consul restored", "restore to gone", 3)
+    cases = [(f"{fault}, {scope} scope: {span}", most) for fault, span, most in faults for scope in ("node", "cluster")]
     return [
-        Row(f"{fault}, {scope} scope: {span}", "s", ours, release, RELEASE, f"under {most}", ours < most)
-        for fault, span, seconds, most in faults
-        for scope, (ours, release) in (("node", seconds[:2]), ("cluster", seconds[2:]))
+        Row(what, "s", ours, release, RELEASE, f"under {most}", ours < most)
+        for (what, most), ours, release in zip(cases, _measure(0), _measure(1), strict=True)
     ]
