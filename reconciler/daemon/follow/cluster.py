@@ -61,6 +61,7 @@ class ClusterFollower:
             if due <= 0:
                 break
             await woken(self._wake, due)
+        self._pass_at = math.inf
         # Before a dead host's entries go, the breaker must know of every other dead host.
         if self._audit and self._fleet.dead_host_due(time.monotonic()) and not await self._audit.compare_dead():
             self._whole_at = -math.inf
@@ -80,7 +81,7 @@ class ClusterFollower:
     def note(self, focus: Focus | None, report: Report) -> None:
         now, fleet, nomad = time.monotonic(), self._fleet, report.observation and report.observation.nomad
         fleet.note(report, now)
-        self._pass_at = now + self._interval
+        self._pass_at = min(self._pass_at, now + self._interval)  # It may have been asked for during this pass.
         self._rested_at = now + self._gap
         # Between whole passes, wait as long as one took, so that a fleet's servers are not kept under load.
         rest = max(_LIST_GAP, min(report.duration, self._interval))
