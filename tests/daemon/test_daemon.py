@@ -4,19 +4,11 @@ import json
 import socket
 
 from reconciler.sandbox.jobs import SECOND
+from tests.support.cluster_scope import more_passes, passes
 from tests.support.observer import Observer
 from tests.support.proxy import Proxy
 from tests.support.sandbox.jobs import web_job
 from tests.support.wait import eventually
-
-
-def passes(daemon):
-    return daemon.metric("pass_duration_seconds_count")
-
-
-def more_passes(daemon, count=2):
-    before = passes(daemon)
-    eventually(lambda: passes(daemon) >= before + count, "more passes")
 
 
 def test_a_change_in_consul_wakes_it_and_its_metrics_hold_no_ids(bare_host, sweep):
