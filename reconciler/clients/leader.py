@@ -16,11 +16,14 @@ def probe_period(hosts: int) -> float:
 
 
 async def follow_leader(api: Api, period: Callable[[], float], changed: Callable[[], None]) -> None:
-    """Calls `changed` when the agent's server names another leader, knows none, or knows one again."""
-    leader = await _leader(api)
+    """Calls `changed` when the agent's server names another leader, knows none, or knows one again.
+
+    A new token counts too: Nomad leaves a stream open, and silent, when its token is revoked.
+    """
+    seen = await _leader(api), api.transport.credentials.token()
     while True:
         await asyncio.sleep(period() * random.uniform(0.9, 1))
-        if leader != (leader := await _leader(api)):
+        if seen != (seen := (await _leader(api), api.transport.credentials.token())):
             changed()
 
 

@@ -14,7 +14,7 @@ from reconciler.model.payload import FastPayload, decoder
 log = logging.getLogger(__name__)
 
 FROM_NOW = 2**62
-_FIRST_LINE = 10.0  # Nomad sends a heartbeat at once,
+_FIRST_LINE = 3.0  # Nomad sends a heartbeat at once,
 _SILENCE = 35.0  # and then every 30 s.
 _RENEW_AFTER = 120.0  # A subscription does not include namespaces that were made after it.
 _MAX_LINE = 64 * 2**20
@@ -95,7 +95,7 @@ class EventStream:
                 await asyncio.sleep(back_off * random.uniform(0.5, 1))
 
     async def _subscribe(self) -> None:
-        """Returns when the stream ends. From Nomad 1.11.2, a refusal is a 200 that ends with no line."""
+        """Returns when the stream ends or falls silent. From Nomad 1.11.2, a refusal is a 200 that sends nothing."""
         unread = bytearray()
 
         def receive(chunk: bytes) -> None:
