@@ -55,6 +55,10 @@ class Audit:
             self._fleet.compare_dead(dead.value)
         return isinstance(dead, Found)
 
+    def forget_catalog(self) -> None:
+        """A restore can undo a change, and bring back the index that was last seen."""
+        self._catalog.at(0)
+
     async def nodes_to_judge(self) -> list[str] | None:
         """Compares every list, and returns the nodes that must be judged although no list shows a change."""
         self.began_at = time.monotonic()

@@ -15,7 +15,7 @@ from reconciler.daemon.follow.audit import NODES_PER_SECOND, Audit
 from reconciler.daemon.follow.back_off import BackOff
 from reconciler.daemon.follow.fleet import Fleet
 from reconciler.host.waiting import woken
-from reconciler.model.finding import Verdict
+from reconciler.model.finding import Outcome, Verdict
 from reconciler.model.focus import Focus
 from reconciler.model.observation import PAUSE_KEY
 from reconciler.model.read import Found
@@ -90,6 +90,8 @@ class ClusterFollower:
             self._rested_at = now + max(self._gap, rest)
         elif focus is None:
             self._audit = Audit(self._consul, self._nomad, fleet, nomad.index.value)
+        if self._audit and any(finding.outcome is Outcome.REMOVED for finding in report.findings):
+            self._audit.forget_catalog()
         if focus is None:
             self._tokens_in_doubt = any(token.verdict is not Verdict.KEEP for token in report.tokens or ())
             self._whole_at = min(self._whole_at, now + report.grace_ends.get(None, math.inf))

@@ -26,6 +26,7 @@ class Fleet:
         self._count = FleetCount()
         self._allocations: dict[str, Read[Allocation]] = {}
         self._node_of: dict[str, str] = {}  # By allocation.
+        self._listed: Mapping[str, int] = {}  # The indexes that were compared since the last pass began.
         self._outdated: set[str] = set()
         self._due: dict[str, float] = {}  # Nodes with a hold, a grace period or a failed removal.
         self._retries: dict[str, BackOff] = {}
@@ -46,6 +47,7 @@ class Fleet:
         for key in self._outdated:
             self._allocations.pop(key, None)
         self._outdated.clear()
+        self._listed = {}
         # These will most likely need fresh reads, and the witnesses need not be asked twice.
         outdated = frozenset(key for name in names & self._due.keys() for key in self.nodes[name].allocations)
         return Focus(self._allocations, outdated, names, self._count.without(names), self.clients)
@@ -56,13 +58,16 @@ class Fleet:
         if observation.others is None:
             self.clients = observation.nomad.known_nodes
         self._count = report.fleet
+        for name in self.nodes.keys() - report.unjudged:  # With those that have left the catalog.
+            self._forget(name)
         for node in observation.nodes:
-            self._forget(node.name)
             self.nodes[node.name] = node
             for key in node.allocations:
                 self._node_of[key], self._allocations[key] = node.name, observation.nomad.allocation(key)
             if node.dead_since is not None or agent_may_have_moved(node):
                 self.unsettled.add(node.name)
+        # A comparison during the pass knew nothing of the allocations that the pass found.
+        self._outdate([key for node in observation.nodes for key in node.allocations if self._listed_newer(key)])
         left = [f for f in report.findings if f.verdict is not Verdict.KEEP and f.outcome is not Outcome.REMOVED]
         self.unsettled.update(finding.node for finding in left)
 
@@ -73,6 +78,10 @@ class Fleet:
         waits |= {name: self._retries.setdefault(name, BackOff(self._interval)).next() for name in failed}
         waits |= {name: min(end, waits.get(name, self._interval)) for name, end in report.grace_ends.items() if name}
         self._due |= {name: now + wait for name, wait in waits.items()}
+
+    def _listed_newer(self, allocation: str) -> bool:
+        read = self._allocations[allocation]
+        return isinstance(read, Found) and self._listed.get(allocation, 0) > read.value.modify_index
 
     def _forget(self, name: str) -> None:
         self.unsettled.discard(name)
@@ -97,6 +106,7 @@ class Fleet:
 
     def compare_allocations(self, indexes: Mapping[str, int]) -> None:
         """`indexes` has the ModifyIndex of every allocation that Nomad lists."""
+        self._listed = indexes
         self._outdate(
             [
                 key
@@ -133,13 +143,7 @@ class Fleet:
         self.touched.update(name for name, _ in before.items() ^ dead_since.items())
 
     def compare_names(self, names: Set[str]) -> None:
-        """Takes the catalog's list of nodes. One that has left is judged once more, as empty, and then forgotten."""
-        self.touched |= names - self.nodes.keys()
-        gone = self.nodes.keys() - names
-        self.touched.update(name for name in gone if self.nodes[name].entries)
-        for name in (empty := gone - self.touched):
-            self._forget(name)
-        self._count = self._count.without(empty)
+        self.touched |= names ^ self.nodes.keys()
 
 
 def _index(clients: Mapping[str, NomadNode], key: str) -> int | None:

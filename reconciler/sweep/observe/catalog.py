@@ -37,9 +37,12 @@ class Catalog:
         if reads_nodes == Found([False]):
             problems.note(consul.denied(NODE_READ, "cannot see every node"))
         report_hidden_services(consul, self._policy, problems, reads_all, filtered=filtered)
+        # Left out, as from the catalog's list. A node that ACLs hide reads the same, and must keep its link.
+        left = {name for name in names or () if reads[name] == Found(ConsulNode(name)) and reads_nodes == Found([True])}
         nodes = [
             node.value if isinstance(node := problems.note(reads[name]), Found) else ConsulNode(name, whole=False)
             for name in listed
+            if name not in left
         ]
         if isinstance(checks, Unknown):
             problems.note(checks)
