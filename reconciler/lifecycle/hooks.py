@@ -7,12 +7,15 @@ import time
 from contextlib import suppress
 from dataclasses import replace
 
+from yarl import URL
+
 from reconciler.clients.consul import Consul
+from reconciler.host.ports import own_addresses
 from reconciler.host.stopping import host_stopping
 from reconciler.model.duration import format_duration
 from reconciler.model.finding import Outcome
 from reconciler.model.mode import Mode
-from reconciler.model.read import Fault, Found, Unknown
+from reconciler.model.read import Fault, Found, FoundOrUnknown, Unknown
 from reconciler.model.report import Report
 from reconciler.sweep.sweep import Sweep
 
@@ -34,8 +37,8 @@ async def start_up(sweep: Sweep, consul: Consul | None, deadline: float) -> Repo
     return await run_with_retries(sweep, Mode(), deadline)
 
 
-async def shut_down(sweep: Sweep, deadline: float, *, force: bool, delay: float) -> Report:
-    stopping = Found(True) if force else await host_stopping()
+async def shut_down(sweep: Sweep, consul: Consul | None, deadline: float, *, force: bool, delay: float) -> Report:
+    stopping = Found(True) if force else await _agents_host_stopping(consul)
     if isinstance(stopping, Unknown):
         return _warned(await sweep.run(), f"this was an ordinary pass: {stopping}")
     if not stopping.value:
@@ -77,6 +80,20 @@ def combined(earlier: Report, later: Report) -> Report:
     )
     warnings = tuple(dict.fromkeys((*earlier.warnings, *later.warnings)))
     return replace(later, findings=(*done, *later.findings), warnings=warnings)
+
+
+async def _agents_host_stopping(consul: Consul | None) -> FoundOrUnknown[bool]:
+    """A replica of cluster scope may be configured with another host's agent, whose tasks go on running."""
+    stopping = await host_stopping()
+    if stopping != Found(True) or consul is None or consul.transport.local:
+        return stopping
+    if isinstance(agent := await consul.agent(), Unknown):
+        return agent
+    [endpoint] = consul.transport.endpoints
+    own = own_addresses([agent.value.member.addr, URL(endpoint.origin).host or ""])
+    if isinstance(own, Found) and not own.value:
+        return Unknown(Fault.LOCAL, f"the Consul agent at {endpoint.url} is not on this host", "if it is, use --force")
+    return stopping if isinstance(own, Found) else own
 
 
 async def _in_catalog(consul: Consul) -> bool:

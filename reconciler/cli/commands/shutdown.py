@@ -28,6 +28,7 @@ def command(as_json: bool, force: bool, delay: float, deadline: float, **flags: 
     async def work(context: "CommandContext") -> "Report":
         from reconciler.lifecycle.hooks import shut_down
 
-        return await shut_down(context.sweep(with_jobs=False), context.deadline, force=force, delay=delay)
+        sweep = context.sweep(with_jobs=False)
+        return await shut_down(sweep, context.agents.consul, context.deadline, force=force, delay=delay)
 
     run_hook(work, flags, deadline, as_json)
