@@ -73,6 +73,7 @@ class Credentials:
                 content = read_text(path, _LIMIT).strip()
             except (OSError, ValueError) as error:
                 cause = error.strerror if isinstance(error, OSError) else error
+                fix = "run this as root, or as a user who may read it" if isinstance(error, PermissionError) else fix
                 return Unknown(Fault.TOKEN, f"{where} cannot be read: {cause}", fix, self._source)
             # As in Consul's CLI an empty file falls back on the variable, but not in the middle of a rotation.
             token = content or ("" if isinstance(self._token, Found) else token)

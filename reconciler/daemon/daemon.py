@@ -40,6 +40,8 @@ class Daemon:
     async def run(self) -> None:
         for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
             asyncio.get_running_loop().add_signal_handler(number, self._signals.put_nowait, number)
+        if (blank := self._settings.blank_file) and blank.is_file():
+            log.warning("the configuration file is empty, so the defaults apply", extra={"file": str(blank)})
         settings: Settings | None = self._settings
         while settings:
             try:

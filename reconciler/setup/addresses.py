@@ -26,7 +26,7 @@ async def require_local_agent(consul: Consul) -> None:
         raise ReconcilerError(
             f"node scope needs this host's Consul agent, and {endpoint.url} (node {agent.config.node_name} at "
             f"{agent.member.addr}) may be another's; set CONSUL_HTTP_ADDR to the local agent's IP address, or use "
-            f"--scope cluster. If it is this host's agent, set consul.address in {CONFIG}"
+            f"--scope cluster. If it is this host's agent, set consul.address and scope in {CONFIG}"
         )
 
 
@@ -34,8 +34,8 @@ async def client_and_servers(consul: Consul | None, nomad: Nomad) -> Sequence[En
     """This host's Nomad client, then the shell's address if that is another, or else the region's servers."""
     node_id = await this_node(consul, nomad)
     if isinstance(node_id, Unknown) and node_id.fault is Fault.LOCAL:
-        fix = f"start it, or use --scope cluster, or set nomad.addresses in {CONFIG}"
-        raise ReconcilerError(f"{node_id.cause}; {fix}")
+        fix = "start it, or check that CONSUL_HTTP_ADDR is the agent that it uses, or use --scope cluster"
+        raise ReconcilerError(f"{node_id.cause}; {fix}, or set nomad.addresses in {CONFIG}")
     read = await nomad.node(require(node_id))
     if not isinstance(read, Found):
         raise ReconcilerError(str(read) if isinstance(read, Unknown) else "this host's Nomad node has just gone")

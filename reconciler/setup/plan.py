@@ -67,6 +67,9 @@ class _Planner:
         # The units have none of the shell's variables, so the file alone says how they run.
         self._file = load_settings(None, {"scope": request.scope}, {})
         variables = {name: value for name, value in os.environ.items() if not name.startswith(PREFIX)}
+        self._old_scope = load_settings(None, {}, {}).scope
+        if self._old_scope is not self._file.scope and units.is_enabled(units.DAEMON):
+            self.plan.notes.append(f"the units run one daemon, so this host's {self._old_scope} scope ends")
         self._shell = load_settings(Path(os.devnull), {}, variables)
         self._sources = [source for source in ("consul", "nomad") if not getattr(self._file, f"no_{source}")]
         self._region = ""
@@ -76,9 +79,10 @@ class _Planner:
     async def find_addresses(self) -> None:
         local = self._file.scope is Scope.NODE
         async with connect(self._settings(or_host_token=True)) as agents:
-            if (consul := agents.consul) and not self._has("consul", "address"):
-                if local:
-                    await require_local_agent(consul)
+            consul, has_address = agents.consul, self._has("consul", "address")
+            if consul and local and not (has_address and self._old_scope is Scope.NODE):
+                await require_local_agent(consul)
+            if consul and not has_address:
                 [endpoint] = consul.transport.endpoints
                 self.changes["consul"]["address"] = endpoint.url
                 if endpoint.tls_server_name:

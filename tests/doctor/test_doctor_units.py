@@ -62,7 +62,9 @@ def test_units_that_are_missing_unarmed_or_out_of_order_are_found(new_sandbox, t
         found.expect("fault", "units", "the shutdown hook will not run", f"may not read {ETC}/consul.token")
         found.expect("fault", "units", "After=discovery.service", "Before=nomad-client.service")
 
-        found = diagnose(machine, NOMAD_TOKEN=box.nomad.reconciler_token)
+        machine.run("install", "-m", "600", f"{ETC}/consul.token", own := f"{ETC}/operator.token")
+        found = diagnose(machine, NOMAD_TOKEN=box.nomad.reconciler_token, CONSUL_HTTP_TOKEN_FILE=own)
+        assert own not in found.said("fault", "units")
         found.expect("fault", "nomad rights", "cannot drain this node")
 
         machine.add_unit(f"{HOOKS}.d/order.conf", "[Unit]\nAfter=discovery.service\nBefore=nomad-client.service\n")

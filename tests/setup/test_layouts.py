@@ -40,6 +40,7 @@ def test_another_hosts_consul_agent_serves_only_cluster_scope(shell, box, machin
         assert not machine.path(ETC).exists()
 
         shell.setup("--yes", "--scope", "cluster", **variables)
+        assert "node scope needs this host's" in shell.setup("--yes", "--scope", "node", check=False).stderr
     assert shell.config()["nomad"]["addresses"] == [{"url": box.nomad.server.url}]
     assert (shell.policies("consul"), shell.policies("nomad")) == (
         {"consul-reconciler-cluster"},

@@ -139,6 +139,7 @@ def test_the_operators_configuration_stays_and_the_running_daemon_gets_the_rest(
     assert list(map(len, made_by_setup(box))) == [0, 1]
     assert machine.show(DAEMON, "MainPID") not in (daemon, "0")
     assert machine.show("consul-reconciler-credentials.service", "ActiveState") == "active"
+    assert "this host's node scope ends" in shell.setup("--dry-run", "--scope", "cluster").stderr
 
 
 @pytest.mark.full
@@ -213,6 +214,7 @@ def test_a_shell_that_lacks_something_is_told_what_before_anything_changes(shell
         (weak[0], 'acl = "write"'),
         (weak[1], "management token"),
         (NO_TOKENS | {"SUDO_USER": "ops"}, "sudo seems to have dropped"),
+        (NO_TOKENS, 'acl = "write" and a Nomad management token'),
         ({"NOMAD_CLIENT_KEY": "/etc/none"}, "/etc/none"),
     ):
         refused = shell.setup("--yes", check=False, **variables)

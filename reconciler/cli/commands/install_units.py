@@ -70,7 +70,7 @@ def _remove(dry_run: bool) -> None:
     for folder in kept:
         click.echo(f"keep {folder}/, which holds your files")
     if {units.CONFIG.parent, units.STATE}.intersection(kept):
-        click.echo(f"keep the user {units.USER} until those are gone; then run this again")
+        click.echo(f"keep the user {units.USER} until those are gone; then run this again, or userdel")
 
 
 def _apply(steps: list[InstallStep], dry_run: bool) -> None:

@@ -22,6 +22,7 @@ _LOCK = Path("/run/consul-reconciler-setup.lock")
 _UNFINISHED = Path("/run/consul-reconciler-setup.unfinished")  # systemd may still run on the old files.
 _DOCTOR_ENVIRONMENT = {"PATH": "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin", "LANG": "C.UTF-8"}
 _SUDO = "sudo seems to have dropped the CONSUL_* and NOMAD_* variables; use `sudo -E`, or set them in a root shell"
+_TOKENS = 'to create tokens, setup needs a Consul token with acl = "write" and a Nomad management token'
 _FILE = click.Path(path_type=Path, readable=False)
 
 
@@ -87,9 +88,9 @@ def _plan(request: "Request") -> "SetupPlan":
     except OSError as error:
         raise ReconcilerError(f"cannot read {error.filename}: {error.strerror}") from None
     except ReconcilerError as error:
-        if _sudo_explains(error):
-            raise ReconcilerError(f"{error}\n{_SUDO}") from None
-        raise
+        # A read that fails names only the rule that it needs.
+        lines = [str(error), *[_TOKENS] * ("needs a token" in str(error)), *[_SUDO] * _sudo_explains(error)]
+        raise type(error)("\n".join(lines)) from None
     if request.with_units and (plan.steps or _UNFINISHED.exists()):
         # That also starts the unit that follows the originals. The hooks read their files when they run.
         restart = units.systemctl("restart", units.DAEMON) if units.is_active(units.DAEMON) else []
@@ -120,7 +121,7 @@ def _confirm(yes: bool) -> None:
     except click.Abort:
         agreed = False
     if not agreed:
-        raise ReconcilerError("nothing was changed; answer y, or pass --yes")
+        raise ReconcilerError("nothing was changed; to go ahead, answer y or pass --yes")
 
 
 def _doctor() -> int:

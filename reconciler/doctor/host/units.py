@@ -6,6 +6,7 @@ import subprocess
 from collections.abc import Iterator
 from pathlib import Path
 
+from reconciler.config.loading import VARIABLES
 from reconciler.config.settings import Settings
 from reconciler.doctor.check import CheckResult, fault, ok, skipped, warning
 from reconciler.doctor.host.systemd import Units, edit_unit
@@ -67,7 +68,7 @@ def _order(units: Units) -> Iterator[CheckResult]:
 
 
 def _files(units: Units, settings: Settings) -> Iterator[CheckResult]:
-    """Root can read any token, so a run by root would miss that the units cannot."""
+    """Root can read any token, so a run by root would miss that the units cannot. They lack its variables."""
     try:
         user = pwd.getpwnam(units.by_name[HOOKS].user)
     except KeyError:
@@ -76,8 +77,9 @@ def _files(units: Units, settings: Settings) -> Iterator[CheckResult]:
         return
     agents = [settings.consul] * (not settings.no_consul) + [settings.nomad] * (not settings.no_nomad)
     named = (path for agent in agents for path in (agent.token_file, agent.ca_file, agent.cert_file, agent.key_file))
+    of_this_shell = {Path(os.environ[name].strip()) for name in VARIABLES.keys() & os.environ.keys()}
     for path in dict.fromkeys(named):
-        if path and path.exists() and not _may_read(user, path):
+        if path and path not in of_this_shell and path.exists() and not _may_read(user, path):
             fix = f"chgrp {user.pw_name} {path} && chmod g+r {path}, and let that user enter its folder"
             yield fault(_NAME, f"the units' user {user.pw_name} may not read {path}", fix)
 
