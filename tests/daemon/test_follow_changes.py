@@ -2,8 +2,10 @@
 
 import re
 import socket
-from contextlib import ExitStack, suppress
-from itertools import count, takewhile
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager, suppress
+from itertools import cycle, takewhile
 from pathlib import Path
 from uuid import uuid4
 
@@ -122,20 +124,34 @@ def test_a_node_is_searched_for_once_and_not_again_by_a_restart_or_sync(follow):
     assert follower.nomad.count(SEARCH) == 1
 
 
+@contextmanager
+def changing_another_node(box):
+    done = threading.Event()
+
+    def change():
+        for port in takewhile(lambda _: not done.wait(0.002), cycle((80, 81))):
+            put_in_catalog(box, "busy", "web", Port=port)
+
+    with ThreadPoolExecutor() as pool:
+        changes = pool.submit(change)
+        try:
+            yield
+        finally:
+            done.set()
+    changes.result()
+    box.consul.api.put("/v1/catalog/deregister", {"Node": "busy"})
+
+
 def test_changes_on_other_consul_nodes_cause_no_pass_in_node_scope(follow, hosts, request):
-    follower, box, numbers = follow("node"), hosts.box, count()
-    daemon = follower.start()
-    request.addfinalizer(lambda: box.consul.api.put("/v1/catalog/deregister", {"Node": "busy"}))
-
-    def a_second_of_changes_causes_none():
-        before = passes(daemon)
-        consistently(lambda: put_in_catalog(box, "busy", f"web-{next(numbers)}"), seconds=1, interval=0.05)
-        return passes(daemon) == before
-
-    # On a busy machine, a pass of the daemon's start may fall into the first second.
-    eventually(a_second_of_changes_causes_none, timeout=20)
-    follower.run()
-    eventually(lambda: daemon.metric("entries", reason="allocation_live") == 1, "this node's change to cause one")
+    """Once this node's change has ended the blocking query, the others' keep its index moving."""
+    daemon, agent = follow("node").start(), hosts.box.host.consul
+    before = daemon.metric("entries", reason="not_ours")
+    with changing_another_node(hosts.box):
+        agent.register("own", "own")
+        request.addfinalizer(lambda: agent.api.put("/v1/agent/service/deregister/own"))
+        eventually(lambda: daemon.metric("entries", reason="not_ours") > before, "this node's change to cause one")
+        most = passes(daemon) + 2  # On a busy machine, those of the start and of that change may be late.
+        consistently(lambda: passes(daemon) <= most, "no more passes", seconds=1.5)
 
 
 @full
@@ -153,7 +169,8 @@ def test_after_a_cut_it_catches_up_and_subscribes_again(follow, scope):
     missed, later = follower.run(), follower.run()
     follower.start()
     follower.subscribed()
-    follower.streams.stall(new=False)
+    # For good, since Nomad begins a new stream with its latest event.
+    follower.streams.drop(lambda event: event["Key"] == missed.id)
     missed.end()
     consistently(lambda: follower.hosts.listed(missed), "the entry to stay without an event", seconds=0.5)
     follower.streams.cut()
