@@ -21,7 +21,6 @@ from tests.templates.declaring import HostTask, becomes, template
 
 full = pytest.mark.full
 each_scope = pytest.mark.parametrize("scope", SCOPES)
-node_scope_first = pytest.mark.parametrize("scope", ["node", pytest.param("cluster", marks=full)])
 cluster_scope_first = pytest.mark.parametrize("scope", [pytest.param("node", marks=full), "cluster"])
 
 GARBAGE = [
@@ -163,7 +162,7 @@ def test_a_token_that_cannot_read_one_namespace_falls_back_on_blocking_queries(f
     follow(scope, nomad_rules=f'namespace "{name}" {{ policy = "deny" }}').does_without_the_stream()
 
 
-@node_scope_first
+@cluster_scope_first
 def test_after_a_cut_it_catches_up_and_subscribes_again(follow, scope):
     follower = follow(scope)
     missed, later = follower.run(), follower.run()
@@ -239,18 +238,19 @@ def test_the_stream_goes_on_with_a_rotated_token_and_the_debug_log_has_neither(f
     (file := follower.cli.folder / "nomad.token").write_text(old.secret)
     daemon = follower.start(env={"NOMAD_TOKEN": None, "NOMAD_TOKEN_FILE": file})
     follower.subscribed()
+    follower.streams.cut()  # A request is logged when it ends.
+    eventually(lambda: "/v1/event/stream" in daemon.log, "the stream's line in the log")
+    follower.subscribed()
     file.write_text(new.secret)
-    nomad.revoke(old)
 
     def streams_token():
         return [r for r in follower.nomad.requests if re.search(STREAM, str(r))][-1].headers["X-Nomad-Token"]
 
     eventually(lambda: streams_token() == new.secret, "a subscription with the new token")
+    nomad.revoke(old)  # Nomad would leave this token's stream open and silent.
     follower.settle()
     follower.removes_on_an_event(running)
     follower.is_well()
-    follower.streams.cut()  # A request is logged when it ends.
-    eventually(lambda: "/v1/event/stream" in daemon.log, "the stream's line in the log")
     assert not any(token.secret in daemon.log for token in (old, new, follower.consul_token))
 
 
@@ -302,7 +302,8 @@ def test_the_stream_passes_and_templates_share_eight_connections_to_each_agent(f
     assert all(4 <= max(of_agent) <= 8 for of_agent in counts), list(map(max, counts))
 
 
-@cluster_scope_first
+@full
+@each_scope
 def test_an_entry_that_a_consul_restore_brings_back_goes_again(follow, hosts, scope):
     follower = follow(scope)
     running = follower.run()
