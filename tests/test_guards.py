@@ -13,6 +13,7 @@ import pytest
 from tests.support.cli import ROOT
 
 REMOVAL, READS, STAY = (f"tests/sweep/test_{name}.py" for name in ("removal", "failed_reads", "must_stay"))
+EVENTS = "tests/daemon/follow/test_any_events.py"
 
 # The guard's name: its file, its text, what replaces it, and the tests that must then fail.
 GUARDS = {
@@ -39,6 +40,26 @@ GUARDS = {
         f"{REMOVAL} -k changed_since",
     ),
     "real sockets": ("host/sockets.py", "socket.state == _LISTEN,", "True,", "tests/host/test_ports.py"),
+    "fresh reads": ("sweep/sweep.py", "while mode.focus and (", "while False and (", f"{EVENTS} -k afresh"),
+    "the node's other allocations": (
+        "plan/cached_reads.py",
+        "cached = focus.cached(doubted)",
+        "cached = {}",
+        f"{EVENTS} -k afresh",
+    ),
+    "the audit of allocations": (
+        "daemon/follow/audit.py",
+        "self._fleet.compare_allocations(",
+        "dict(",
+        f"{EVENTS} -k event_was_lost",
+    ),
+    "a node's audit": ("daemon/follow/node.py", "if audit or ", "if ", f"{EVENTS} -k event_was_lost"),
+    "the whole fleet's count": (
+        "plan/brakes.py",
+        "others.stale.union(",
+        "frozenset(",
+        f"{EVENTS} -k other_passes",
+    ),
 }
 each_guard = pytest.mark.parametrize(("file", "guard", "without", "tests"), GUARDS.values(), ids=GUARDS)
 
