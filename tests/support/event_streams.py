@@ -46,7 +46,7 @@ class EventStreams:
                 stream.last_bytes = last_bytes
 
     def refuse(self, status=500, body=""):
-        """Answers new streams so. From 1.11.2, Nomad's own refusal is a 200 with no body."""
+        """Answers new streams so. From 1.11.2, Nomad's own refusal is a silent 200, as `stall` gives."""
         self.refusal = status, body.encode()
 
     def delay(self, seconds):

@@ -60,6 +60,8 @@ class NodeFollower:
         self._index = nomad.index.value if isinstance(nomad.index, Found) and report.complete else 0
         if focus is None:
             self._audited_index, self._audit_at = self._index, now + _spread(self._interval * _AUDIT_INTERVALS)
+        elif self._index != self._audited_index:
+            self._audited_index = 0  # A restore may bring that index back.
         # Those that have ended and have no entry are left out, or a pass would cost more the more have ended.
         with_entries = observation.nodes[0].allocations if observation else set()
         self._allocations = Focus(nomad.allocations).cached(nomad.allocations)

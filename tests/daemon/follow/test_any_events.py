@@ -71,7 +71,6 @@ def test_an_entry_goes_again_after_a_restore_to_the_index_that_was_last_audited(
     assert len(run.world.consul.catalog["host0"]) == 2
 
 
-@pytest.mark.xfail(reason="a node skips its audit while the index equals the audited one", strict=True)
 def test_a_node_is_audited_after_a_restore_to_the_index_that_was_last_audited():
     run = play("node, complete 0 0, complete 0 6, restore_nomad 0 0")
     assert Reason.NOT_REGISTERED in {finding.reason for finding in run.status.report.findings}
