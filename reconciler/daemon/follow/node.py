@@ -93,7 +93,9 @@ class NodeFollower:
         if (told := event.payload.allocation) is None:
             yield from (key for key, allocation in known.items() if allocation.job_id == event.deregistered_job)
         elif told.id in known and self._is_news(told):
-            if told.alloc_modify_index == known[told.id].alloc_modify_index:
+            if not told.meant_to_run:
+                del self._allocations[told.id]  # The pass reads it only if it still has an entry.
+            elif told.alloc_modify_index == known[told.id].alloc_modify_index:
                 self._allocations[told.id] = Found(replace(told, job=known[told.id].job))
             else:
                 yield told.id
