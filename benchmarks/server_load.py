@@ -69,13 +69,13 @@ def _end_of_pass(daemon):
     eventually(lambda: passes(daemon) > before, "the end of a pass", interval=0.02)
 
 
-def _per_pass(box, source, background, copies=5):
+def _per_pass(box, source, background, copies, duration):
     """Processor seconds and requests, by server."""
     with _daemon(box, source, copies, "--interval", "20ms") as (daemon, relay):
         _end_of_pass(daemon)
         relay.reset()
         before = passes(daemon)
-        cores, seconds = servers_cores(box, lambda: (time.sleep(4), _end_of_pass(daemon)))
+        cores, seconds = servers_cores(box, lambda: (time.sleep(duration), _end_of_pass(daemon)))
         requests, count = {name: relay.requests(name) for name in SERVERS}, passes(daemon) - before
     return {n: ((cores[n] - background[n]) * seconds / copies / count, requests[n] / count) for n in SERVERS}
 
@@ -101,7 +101,9 @@ def _between_passes(box, source, background, copies):
 def _measure(box, source):
     """The processor time and the requests, by server."""
     background = background_cores(box)
-    a_pass = _per_pass(box, source, background)
+    # Enough passes that one run of the server's garbage collector, which grows with its heap, does not decide.
+    roughly = _per_pass(box, source, background, 5, duration=2)["nomad"][0]
+    a_pass = _per_pass(box, source, background, max(2, round(0.05 / max(roughly, 0.001))), duration=10)
     # The copies of the first pass arrive together, and must not keep the server busy for long enough to time out.
     copies = max(1, round(1 / max(a_pass["nomad"][0], 1 / 200)))
     between = _between_passes(box, source, background, copies)
