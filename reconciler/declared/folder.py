@@ -15,7 +15,7 @@ from reconciler.declared.private_files import private_folder, require_trusted
 from reconciler.model.allocation import NomadNode
 from reconciler.model.errors import ConfigError
 from reconciler.model.jobs.declared_job import DeclaredJob, Snapshot
-from reconciler.model.jobs.declared_task import Origin
+from reconciler.model.jobs.declared_task import NomadConfig, Origin
 
 log = logging.getLogger(__name__)
 
@@ -77,6 +77,8 @@ class UniqueNames:
         for task in job.tasks:
             for template in task.templates:
                 its_own = f" of {task.key}" if "${" in template.destination else ""
+                if template.in_task_folder and isinstance(config := task.config, NomadConfig):
+                    its_own = f" of {'/'.join(filter(None, [config.namespace, config.job, config.group, config.task]))}"
                 yield f"destination {template.destination}{its_own}", template.origin, "render each file once"
 
 

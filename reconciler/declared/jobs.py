@@ -77,6 +77,7 @@ class Jobs:
         snapshot = await self.refresh(host_node(agent), remember=acts)
         if snapshot.whole and not snapshot.jobs:
             problems.warnings.append(f"{self._folder.path} has no job files, so this host declares no services")
+        problems.warnings.extend(snapshot.warnings)
         entries, present = snapshot.entries, {entry.id for entry in node.entries}
         changes = await self.registrar.changes(entries, node, problems, acts)
         groups = [entry.tasks for entry in entries if present & entry.names.keys()]

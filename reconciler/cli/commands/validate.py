@@ -43,6 +43,8 @@ def command(paths: tuple[Path, ...], as_json: bool, **flags: Any) -> None:
             say(printable(line))
         if not errors:
             say("The job files are valid." if snapshot.jobs else "There are no job files (*.hcl, *.nomad, *.json).")
+    for warning in snapshot.warnings:
+        say(f"warning: {printable(warning)}", err=True)
     for error in errors:
         say(f"error: {printable(error)}", err=True)
     sys.exit(2 if errors else 0)
@@ -59,6 +61,7 @@ def _described(job: "DeclaredJob") -> dict[str, Any]:
         "file": job.origin.file,
         "services": services,
         "templates": [template.destination for task in job.tasks for template in task.templates],
+        "warnings": job.warnings,
         "no_effect": [{"line": origin.line, "name": name} for origin, name in job.no_effect],
     }
 

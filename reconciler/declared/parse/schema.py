@@ -102,7 +102,8 @@ _SERVICE = BlockSchema(
 )
 _TEMPLATE = BlockSchema(
     {
-        **dict.fromkeys(["source", "data", "destination", "left_delimiter", "right_delimiter"], text),
+        **dict.fromkeys(["source", "data", "source_key", "destination", "left_delimiter", "right_delimiter"], text),
+        "source_variable": BlockSchema({"path": text, "item": text}),
         "perms": file_mode,
         "uid": number(-1, 2**32 - 2),
         "gid": number(-1, 2**32 - 2),
@@ -127,7 +128,7 @@ _TASK = BlockSchema(
         "driver": one_of("systemd", "command", "nomad", why="; no task is started here, so say how to reach it"),
         "config": BlockSchema(
             {
-                **dict.fromkeys(["unit", "job", "task", "namespace"], text),
+                **dict.fromkeys(["unit", "job", "group", "task", "namespace"], text),
                 **dict.fromkeys(["running", "exec", "signal", "restart"], texts),
             }
         ),

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -15,20 +15,24 @@ from reconciler.model.jobs.declared_task import (
     DriverConfig,
     NomadConfig,
     Origin,
+    SourceVariable,
     SystemdConfig,
     Template,
     Wait,
 )
-from reconciler.model.jobs.environment import interpolate
+from reconciler.model.jobs.environment import interpolate, references
 from reconciler.model.jobs.job import RestartPolicy
 
 _CONFIG = {
     "systemd": {"unit": '"haproxy.service"'},
     "command": {"running": '["pgrep", "-x", "haproxy"]', "exec": "", "signal": "", "restart": ""},
-    "nomad": {"job": '"edge"', "task": '"haproxy"', "namespace": ""},
+    "nomad": {"job": '"edge"', "task": '"haproxy"', "namespace": "", "group": ""},
 }
 _UNIT = re.compile(r"[A-Za-z0-9:_.@\\-]{1,255}")  # systemctl would take `*` for a pattern.
 _NEEDED_FOR = {"signal": "signal", "restart": "restart", "script": "exec"}
+_SOURCES = ("source", "data", "source_key", "source_variable")
+_TASK_FOLDERS = {"NOMAD_TASK_DIR": "local", "NOMAD_SECRETS_DIR": "secrets", "NOMAD_ALLOC_DIR": "../alloc"}
+VARIABLE_PATH = re.compile(r"[A-Za-z0-9_~/-]{1,128}")
 
 
 def driver_config(task: Block, known: Mapping[str, str]) -> DriverConfig:
@@ -71,15 +75,18 @@ def template_of(block: Block, config: DriverConfig, known: Mapping[str, str] | N
         raise block.error("env", f"env = true is not supported, since no task is started here; {fix}")
     if block.values.get("once"):
         raise block.error("once", "once = true is not supported; remove it, or use the `render` command")
-    if ("source" in block.values) == ("data" in block.values):
-        raise block.error("data", 'a template needs either "source" or "data"; give exactly one')
+    if sum(name in block.values or name in block.blocks for name in _SOURCES) != 1:
+        raise block.error(
+            "data", f"a template takes its text from {', '.join(map(quoted, _SOURCES))}; give exactly one"
+        )
     block.require("destination", '"/etc/haproxy/haproxy.cfg"')
     values = {name: value for name, value in block.values.items() if name not in {"env", "once"}}
     values |= _resolved(block, known, "source", "destination", "validate")
-    if not values["destination"].startswith("/") or values["destination"].endswith("/"):
-        why = "there is no task folder here; write the file's absolute path"
-        raise block.error("destination", f"{quoted(values['destination'])} cannot be a destination: {why}")
-    values["destination"] = os.path.normpath(values["destination"])
+    values["destination"] = _destination(block, values["destination"], config)
+    if "source_key" in values:
+        values["source_key"] = _source_key(block, known)
+    if variable := block.one("source_variable"):
+        values["source_variable"] = _source_variable(variable, known)
     if values["destination"] == os.path.normpath(file.absolute()):
         raise block.error("destination", "the template would overwrite this job file; name another file")
     if "source" in values:
@@ -105,6 +112,66 @@ def template_of(block: Block, config: DriverConfig, known: Mapping[str, str] | N
     if name := _NEEDED_FOR.get(template.change_mode, ""):
         require_command(config, name, block.line, f"change_mode = {quoted(template.change_mode)}")
     return template
+
+
+def in_task_folder(destination: str) -> str:
+    """Rewrites a destination that begins with one of Nomad's variables for the task's folders as a relative one."""
+    first, slash, rest = destination.partition("/")
+    return interpolate(first, _TASK_FOLDERS) + slash + rest
+
+
+def _destination(block: Block, written: str, config: DriverConfig) -> str:
+    path = os.path.normpath(in_task_folder(written))
+    in_allocation = os.path.normpath(f"task/{path}").split("/")
+    if written.rpartition("/")[2] in {"", ".", ".."}:
+        why = "it is a folder; add the file's name"
+    elif path.startswith("/"):
+        return path
+    elif not isinstance(config, NomadConfig):
+        why = "only a task that Nomad runs has a task folder; write the file's absolute path"
+    elif in_allocation[0] == ".." or len(in_allocation) < 2:
+        why = 'it leaves the allocation\'s folders; begin it with "local/", "secrets/" or "../alloc/"'
+    elif path.startswith("${"):
+        why = 'its first folder must be written out; begin it with "local/", "secrets/", "../alloc/" or "/"'
+    else:
+        return path
+    raise block.error("destination", f"{quoted(written)} cannot be a destination: {why}")
+
+
+def destination_warnings(templates: Iterable[Template]) -> Iterator[str]:
+    """In a Nomad job these paths are the task's, so one that was copied from there is probably a mistake."""
+    for template in templates:
+        first, _, rest = template.destination.removeprefix("/").partition("/")
+        if not template.in_task_folder and first in {"local", "secrets", "alloc"}:
+            meant = quoted(f"{'../alloc' if first == 'alloc' else first}/{rest}")
+            what = f"{quoted(template.destination)} is a path on the host"
+            yield f"{template.origin}: {what}; for the folder of a task that Nomad runs, write {meant}"
+
+
+def _source_key(block: Block, known: Mapping[str, str] | None) -> str:
+    block.require("source_key", '"config/haproxy.cfg"')
+    key = _fixed(block, known, "source_key").removeprefix("/")
+    if {"", ".", ".."}.intersection(key.split("/")) or not key.isprintable():
+        raise block.error("source_key", f'{quoted(key)} is not the name of a key; write it as "config/haproxy.cfg"')
+    return key
+
+
+def _source_variable(block: Block, known: Mapping[str, str] | None) -> SourceVariable:
+    block.require("path", '"config/edge"')
+    block.require("item", '"haproxy_cfg"')
+    path = _fixed(block, known, "path").strip("/")
+    if not VARIABLE_PATH.fullmatch(path) or "//" in path:
+        fix = "use at most 128 letters, digits and the characters - _ ~ /"
+        raise block.error("path", f"{quoted(path)} is not the path of a variable; {fix}")
+    return SourceVariable(path, _fixed(block, known, "item"))
+
+
+def _fixed(block: Block, known: Mapping[str, str] | None, name: str) -> str:
+    """Whoever may submit the Nomad job sets an allocation's variables, and must not choose the template's text."""
+    if known is None and references(block.values[name]):
+        raise block.error(name, f"{quoted(name)} cannot use an allocation's variables; write it out")
+    value: str = (block.values | _resolved(block, known, name))[name]
+    return value
 
 
 def _wait(block: Block) -> Wait:

@@ -11,7 +11,13 @@ from reconciler.declared.parse.blocks import Block, job_block
 from reconciler.declared.parse.json_text import parse_json
 from reconciler.declared.parse.services import check_interpolated, name_parts, service_of
 from reconciler.declared.parse.syntax import Body, JobFileError, quoted, suggest
-from reconciler.declared.parse.tasks import driver_config, require_command, restart_policy, template_of
+from reconciler.declared.parse.tasks import (
+    destination_warnings,
+    driver_config,
+    require_command,
+    restart_policy,
+    template_of,
+)
 from reconciler.model.allocation import AllocatedResources, Allocation, NomadNode, Port, SharedResources
 from reconciler.model.entry import DECLARED_PREFIX, addressable
 from reconciler.model.errors import ConfigError
@@ -52,7 +58,8 @@ def _job(block: Block, file: Path, node: NomadNode) -> DeclaredJob:
     ignored = sorted((Origin(str(file), item.line), item.name) for each in block.walk() for item in each.no_effect)
     tasks = tuple(task for group in groups for task in group.tasks.values())
     entries = tuple(entry for group in groups for entry in group.entries())
-    return DeclaredJob(job_id, Origin(str(file), block.line), tasks, entries, tuple(ignored))
+    warnings = tuple(destination_warnings(template for task in tasks for template in task.templates))
+    return DeclaredJob(job_id, Origin(str(file), block.line), tasks, entries, tuple(ignored), warnings)
 
 
 class _GroupTranslator:

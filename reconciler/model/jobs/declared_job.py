@@ -38,6 +38,7 @@ class DeclaredJob:
     tasks: tuple[DeclaredTask, ...]
     entries: tuple[DeclaredEntry, ...]
     no_effect: tuple[tuple[Origin, str], ...]
+    warnings: tuple[str, ...] = ()  # Each with file, line and fix.
 
 
 @dataclass(frozen=True, slots=True)
@@ -51,6 +52,10 @@ class Snapshot:
     @property
     def tasks(self) -> tuple[DeclaredTask, ...]:
         return tuple(task for job in self.jobs for task in job.tasks)
+
+    @property
+    def warnings(self) -> tuple[str, ...]:
+        return tuple(warning for job in self.jobs for warning in job.warnings)
 
     @property
     def entries(self) -> tuple[DeclaredEntry, ...]:

@@ -35,6 +35,7 @@ class NomadConfig:
     job: str
     task: str
     namespace: str = "default"
+    group: str = ""  # Empty for every group that has the task.
 
 
 DriverConfig: TypeAlias = SystemdConfig | CommandConfig | NomadConfig
@@ -57,12 +58,25 @@ class ChangeScript:
 
 
 @dataclass(frozen=True, slots=True)
+class SourceVariable:
+    """An item of a Nomad variable."""
+
+    path: str
+    item: str
+
+
+@dataclass(frozen=True, slots=True)
 class Template:
-    """Paths are absolute. Under the `nomad` driver, `${...}` in paths and commands is left for each allocation."""
+    """Under the `nomad` driver, `${...}` in file paths and commands is left for each allocation.
+
+    Paths are absolute, except that under that driver `destination` may be relative to the task's folder.
+    """
 
     destination: str
-    source: str | None = None  # Exactly one of `source` and `data` is set.
+    source: str | None = None  # Exactly one of these four is set.
     data: str | None = None
+    source_key: str | None = None
+    source_variable: SourceVariable | None = None
     # The first line of `data`, else the line of the block. A template that only moves in its file is the same one.
     origin: Origin = field(default=Origin("", 0), compare=False)
     perms: int = 0o644
@@ -77,6 +91,10 @@ class Template:
     change_signal: str = ""  # As in `SIGHUP`.
     change_script: ChangeScript | None = None
     validate: tuple[str, ...] = ()
+
+    @property
+    def in_task_folder(self) -> bool:
+        return not self.destination.startswith("/")
 
 
 @dataclass(frozen=True, slots=True)
