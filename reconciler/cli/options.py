@@ -46,7 +46,13 @@ _OPTIONS = {
     "jobs": click.option("--jobs", type=_PATH, metavar="DIR", help="Folder of declared jobs."),
     "no_consul": _switch("--no-consul", "This host has no Consul."),
     "no_nomad": _switch("--no-nomad", "This host has no Nomad."),
-    "revoke_tokens": _switch("--revoke-tokens", "In cluster scope, revoke identity tokens of ended allocations."),
+    "revoke_tokens": _switch("--revoke-tokens", "In cluster scope, revoke the tokens that ended allocations left."),
+    "sweep_nomad_registry": _switch(
+        "--sweep-nomad-registry", "In cluster scope, remove stale records from Nomad's own registry."
+    ),
+    "prune_nodes": click.option(
+        "--prune-nodes", metavar="DURATION", help="In cluster scope, remove nodes that have been dead this long."
+    ),
     "listen": click.option("--listen", metavar="HOST:PORT", help="Where to serve HTTP. [127.0.0.1:9746]"),
     "interval": click.option("--interval", metavar="DURATION", help="The longest time between passes. [30s]"),
     "restore_eligibility": _switch("--restore-eligibility", "Make the node eligible again after a shutdown drain."),
@@ -55,6 +61,7 @@ _OPTIONS = {
     ),
     "log_format": click.option("--log-format", type=click.Choice(["text", "json"]), help="How to log. [text]"),
 }
+CLUSTER_OPTIONS = ("revoke_tokens", "sweep_nomad_registry", "prune_nodes")
 PASS_OPTIONS = ("grace", "state_dir", "jobs", "no_consul", "no_nomad")
 
 

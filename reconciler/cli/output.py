@@ -10,13 +10,18 @@ import click
 import msgspec
 
 from reconciler.config.redaction import redact
-from reconciler.model.finding import Finding, Outcome, Reason, Verdict
+from reconciler.model.finding import NOT_AS_DECLARED, Finding, Kind, Outcome, Reason, Verdict
 from reconciler.model.observation import PAUSE_KEY
 from reconciler.model.policy import Scope
 from reconciler.model.report import Report
 
 _MAX_ROWS = 200  # Rows; `--json` has them all.
 _FINDINGS_PER_WRITE = 1000
+_LEFTOVERS = {
+    Kind.CHECK: ("Checks that only the catalog has", "CHECK ID"),
+    Kind.NOMAD_SERVICE: ("Nomad's registry", "ID IN NOMAD'S REGISTRY"),
+    Kind.NODE: ("Dead nodes", "DEAD NODE"),
+}
 _COLOURS = {"remove": "red", "failed": "red", "returned": "red", "removed": "green", "registered": "green"}
 
 
@@ -51,13 +56,19 @@ def show(report: Report, as_json: bool) -> None:
         say(f"warning: the breaker is open: {printable(report.breaker)}", err=True)
     if as_json:
         _say_report(report)
-    elif report.findings or report.complete:
+    elif report.findings or report.leftovers or report.complete:
         tokens = sorted((t for t in report.tokens or () if t.verdict is not Verdict.KEEP), key=lambda t: not t.stale)
         _table(report, report.notable, nodes=report.scope is Scope.CLUSTER)
         _table(report, tokens, nodes=False, id_header="TOKEN ACCESSOR")
+        leftovers = {kind: [f for f in report.notable_leftovers if f.kind is kind] for kind in _LEFTOVERS}
+        for kind, (_, id_header) in _LEFTOVERS.items():
+            _table(report, leftovers[kind], nodes=report.scope is Scope.CLUSTER, id_header=id_header)
         say(_summary(report))
         if tokens:
             say(f"Identity tokens: {_counts(report.tokens or ())}.")
+        for kind, (title, _) in _LEFTOVERS.items():
+            if counts := _counts(f for f in report.leftovers if f.kind is kind):
+                say(f"{title}: {counts}.")
 
 
 def _say_report(report: Report) -> None:
@@ -120,10 +131,13 @@ def _summary(report: Report) -> str:
     summary, words = _counts(report.findings) or "No entries", set(map(_word, report.findings))
     if not report.complete:
         return f"{summary}. Incomplete: not everything could be seen."
-    if Verdict.REMOVE in words:
+    if Verdict.REMOVE in words.union(map(_word, report.leftovers)):
         stopping = any(finding.reason is Reason.HOST_STOPPING for finding in report.findings)
         ending = "." if stopping else "; `sync` removes them, unless dry_run is set."
         return f"{summary}. Nothing was changed{ending}"
-    clean = words <= {Verdict.KEEP} and not any(token.stale for token in report.tokens or ())
+    others = (*(report.tokens or ()), *report.leftovers)
+    clean = words <= {Verdict.KEEP} and not any(f.stale or f.reason is Reason.NOT_ENABLED for f in others)
+    if differing := sum(f.verdict is Verdict.KEEP and f.reason in NOT_AS_DECLARED for f in report.notable):
+        return f"{summary}, {differing} of them not as the job says."
     where = " in the default namespace; others were not checked" if report.namespace_limit else ""
     return f"{summary}." + f" Nothing is stale{where}." * clean

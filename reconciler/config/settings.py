@@ -204,6 +204,8 @@ class Settings(Section):
     restore_eligibility: bool = False
     own_all_nodes: bool = False
     revoke_tokens: bool = False
+    sweep_nomad_registry: bool = False
+    prune_nodes: Annotated[Duration, Field(gt=0)] | None = None
     rate_limit: Annotated[float, Field(ge=0)] = 0.0
     log_level: Literal["debug", "info", "warning", "error"] = "info"
     log_format: Literal["text", "json"] = "text"
@@ -243,4 +245,7 @@ class Settings(Section):
             own_all_nodes=self.own_all_nodes,
             breaker_nodes=self.cluster.breaker_nodes,
             breaker_percent=self.cluster.breaker_percent,
+            revoke_tokens=self.revoke_tokens,
+            sweep_nomad_registry=self.sweep_nomad_registry,
+            prune_nodes=self.prune_nodes,
         )

@@ -1,10 +1,19 @@
-"""What was decided about one entry or missing registration, and why."""
+"""What was decided about one entry, missing registration or other leftover, and why."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from enum import StrEnum
 from typing import Any
 
 from reconciler.model.entry import Entry
+
+
+class Kind(StrEnum):
+    SERVICE = "service"  # In Consul.
+    TOKEN = "token"
+    CHECK = "check"
+    NOMAD_SERVICE = "nomad_service"  # In Nomad's own registry.
+    NODE = "node"
 
 
 class Verdict(StrEnum):
@@ -51,6 +60,19 @@ class Reason(StrEnum):
     PAUSED = "paused"
     BREAKER = "breaker"
     OPERATOR = "operator"
+    NOT_ENABLED = "not_enabled"
+    NOT_IN_CATALOG = "not_in_catalog"
+    IN_MAINTENANCE = "in_maintenance"
+    SERVICE_DIFFERS = "service_differs"
+    HOST_LOST = "host_lost"
+    CHECK_GHOST = "check_ghost"
+    NODE_DEAD = "node_dead"
+
+
+# The entry is kept, but it is not what its job says, or cannot be reached.
+NOT_AS_DECLARED = frozenset(
+    {Reason.IN_MAINTENANCE, Reason.SERVICE_UNDECLARED, Reason.SERVICE_DIFFERS, Reason.HOST_LOST}
+)
 
 
 @dataclass(slots=True)  # Never changed, but not frozen: that makes a fleet's findings three times as slow to build.
@@ -62,8 +84,10 @@ class Finding:
     verdict: Verdict
     reason: Reason
     detail: str
-    entry: Entry | None = None  # None for what is not in Consul.
+    entry: Entry | None = None  # None for all but a service that is in Consul.
     outcome: Outcome | None = None
+    kind: Kind = Kind.SERVICE
+    record: Mapping[str, Any] | None = None  # What was read of another kind of object.
 
     @classmethod
     def on(cls, entry: Entry, verdict: Verdict, reason: Reason, detail: str) -> "Finding":
@@ -72,12 +96,21 @@ class Finding:
     def held(self, reason: Reason, why: str) -> "Finding":
         return replace(self, verdict=Verdict.HOLD, reason=reason, detail=f"{why} (else {self.reason}: {self.detail})")
 
+    def only_reported(self, flag: str) -> "Finding":
+        """A removal whose switch is off. It changes no exit code."""
+        detail = f"{self.detail}; {flag} removes it"
+        return replace(self, verdict=Verdict.HOLD, reason=Reason.NOT_ENABLED, detail=detail)
+
     def ended(self, outcome: Outcome, note: str = "") -> "Finding":
         return replace(self, outcome=outcome, detail=f"{self.detail}; {note}" if note else self.detail)
 
     @property
+    def key(self) -> str:
+        return f"{self.node}/{self.id}"
+
+    @property
     def stale(self) -> bool:
-        """Whether the entry is proven stale and is still in Consul."""
+        """Whether the entry is proven stale and is still there."""
         if self.verdict is Verdict.REMOVE:
             return self.outcome is not Outcome.REMOVED
         return self.reason in {Reason.PAUSED, Reason.BREAKER}

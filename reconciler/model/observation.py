@@ -11,6 +11,7 @@ from reconciler.model.entry import Entry, Owner
 from reconciler.model.focus import FleetCount
 from reconciler.model.memory import Memory
 from reconciler.model.read import Absent, Fault, Found, FoundOrUnknown, Read, Unknown
+from reconciler.model.registry import Registry
 
 PAUSE_KEY = "consul-reconciler/paused"
 NOT_ASKED = Unknown(Fault.UNREACHABLE, "Nomad was not asked")
@@ -172,3 +173,4 @@ class Observation:
     tokens: IdentityTokens | None = None  # None if they were not listed.
     others: FleetCount | None = None  # The rest of the fleet, if the pass was given only some nodes.
     hosts: int = 0  # How many Consul's gossip has. Node scope spreads its reads by it.
+    registry: Registry | None = None  # None if Nomad's own registry was not read.

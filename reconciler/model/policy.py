@@ -26,6 +26,9 @@ class Policy:
     own_all_nodes: bool = False
     breaker_nodes: int = 3
     breaker_percent: float = 20.0
+    revoke_tokens: bool = False
+    sweep_nomad_registry: bool = False
+    prune_nodes: float | None = None  # How long a node must have been dead.
 
     @property
     def how_to_force(self) -> str:

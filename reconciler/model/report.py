@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
-from reconciler.model.finding import Finding, Outcome, Reason, Verdict
+from reconciler.model.finding import NOT_AS_DECLARED, Finding, Kind, Outcome, Reason, Verdict
 from reconciler.model.focus import FleetCount
 from reconciler.model.observation import PAUSE_KEY, ConsulNode, Observation
 from reconciler.model.plural import plural
@@ -31,6 +31,7 @@ class Report:
     tokens: tuple[Finding, ...] | None = None  # Nomad's service identity tokens; None if they were not listed.
     namespace_limit: str = ""  # The one of `warnings` which says that other Consul namespaces went unchecked.
     fleet: FleetCount = FleetCount()
+    leftovers: tuple[Finding, ...] = ()  # Checks, nodes, and the records of Nomad's own registry.
 
     @property
     def complete(self) -> bool:
@@ -53,16 +54,25 @@ class Report:
     def failures(self) -> tuple[Finding, ...]:
         """The findings that the pass failed to act on, or could not judge."""
         failed, unjudged = {Outcome.FAILED, Outcome.RETURNED}, {Reason.NODE_UNLINKED, Reason.TASK_UNKNOWN}
-        return tuple(f for f in self._with_tokens if f.outcome in failed or f.reason in unjudged)
+        return tuple(f for f in self._of_all_kinds if f.outcome in failed or f.reason in unjudged)
 
     @cached_property
     def notable(self) -> tuple[Finding, ...]:
         """The findings that an operator should see, worst first."""
-        notable = (f for f in self.findings if f.verdict is not Verdict.KEEP or self._only_in_catalog(f))
+        notable = (
+            f
+            for f in self.findings
+            if f.verdict is not Verdict.KEEP or f.reason in NOT_AS_DECLARED or self._only_in_catalog(f)
+        )
         order = list(Verdict)
         return tuple(
             sorted(notable, key=lambda f: (not f.stale, order.index(f.verdict), not self.passing(f), f.node, f.id))
         )
+
+    @cached_property
+    def notable_leftovers(self) -> tuple[Finding, ...]:
+        notable = (f for f in self.leftovers if f.verdict is not Verdict.KEEP or f.kind is Kind.CHECK)
+        return tuple(sorted(notable, key=lambda f: (not f.stale, f.kind, f.node, f.id)))
 
     @cached_property
     def held(self) -> tuple[Finding, ...]:
@@ -78,7 +88,7 @@ class Report:
     def degraded(self) -> tuple[str, ...]:
         """The problems that need an operator even though passes complete."""
         causes = [f"removals are paused by the key {PAUSE_KEY}"] if self.paused else []
-        if held := next((f.detail for f in self._with_tokens if f.reason is Reason.BREAKER), self.breaker):
+        if held := next((f.detail for f in self._of_all_kinds if f.reason is Reason.BREAKER), self.breaker):
             causes.append(f"the breaker is open: {self.breaker or held}")
         if self.failures:
             first, count = self.failures[0], plural(len(self.failures), "entry", "entries")
@@ -105,7 +115,7 @@ class Report:
         excused = ("nomad", Fault.UNREACHABLE) if hook else None
         if self.failures or any((problem.source, problem.fault) != excused for problem in self.problems):
             return 1
-        return 3 if any(finding.stale for finding in self._with_tokens) else 0
+        return 3 if any(finding.stale for finding in self._of_all_kinds) else 0
 
     def as_json(self) -> dict[str, Any]:
         return {
@@ -116,12 +126,13 @@ class Report:
             "warnings": list(self.warnings),
             "breaker": self.breaker or None,
             "tokens": None if self.tokens is None else [_token_as_json(token) for token in self.tokens],
+            "leftovers": [_leftover_as_json(finding) for finding in self.leftovers],
             "findings": [finding.as_json() for finding in self.findings],  # Last: the output streams it.
         }
 
     @property
-    def _with_tokens(self) -> tuple[Finding, ...]:
-        return self.findings + (self.tokens or ())
+    def _of_all_kinds(self) -> tuple[Finding, ...]:
+        return self.findings + (self.tokens or ()) + self.leftovers
 
     @cached_property
     def _nodes(self) -> dict[str, ConsulNode]:
@@ -130,6 +141,10 @@ class Report:
     def _only_in_catalog(self, finding: Finding) -> bool:
         node = self._nodes.get(finding.node)
         return node is not None and node.agent_lacks(finding.id) and finding.id != "consul"
+
+
+def _leftover_as_json(leftover: Finding) -> dict[str, Any]:
+    return {"kind": leftover.kind} | {name: value for name, value in leftover.as_json().items() if name != "layers"}
 
 
 def _token_as_json(token: Finding) -> dict[str, Any]:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from reconciler.model.allocation import AllocationState
-from reconciler.model.finding import Finding, Outcome, Reason, Verdict
+from reconciler.model.finding import Finding, Kind, Outcome, Reason, Verdict
 from reconciler.model.focus import FleetCount
 from reconciler.model.observation import PAUSE_KEY, Observation
 from reconciler.model.policy import Policy, Scope
@@ -15,7 +15,13 @@ WINDOW = 600.0  # How long a removal counts towards `returned` and the breaker.
 TRIES = 3
 _TEARDOWN_TIME = 60.0  # A client that has just started registers entries again while it ends their allocations.
 # These reasons apply only because Nomad reports the allocation as lost, or does not know it.
-HELD_BY_BREAKER = {Reason.CATALOG_GHOST, Reason.ALLOCATION_FORGOTTEN, Reason.ALLOCATION_QUIET, Reason.HOST_DEAD}
+HELD_BY_BREAKER = {
+    Reason.CATALOG_GHOST,
+    Reason.ALLOCATION_FORGOTTEN,
+    Reason.ALLOCATION_QUIET,
+    Reason.HOST_DEAD,
+    Reason.NODE_DEAD,
+}
 
 
 def brake(finding: Finding, observation: Observation, policy: Policy, breaker: str, link: Link | None) -> Finding:
@@ -30,14 +36,14 @@ def brake(finding: Finding, observation: Observation, policy: Policy, breaker: s
         return finding.held(Reason.PAUSED, f"the key {PAUSE_KEY} could not be read")
     if breaker and finding.reason in HELD_BY_BREAKER:
         return finding.held(Reason.BREAKER, breaker)
-    if finding.entry is None:  # A token.
+    if finding.kind not in {Kind.SERVICE, Kind.CHECK}:  # Only an agent puts things back.
         return finding
     uptimes = [observation.clock - client.status_updated_at - _TEARDOWN_TIME for client in (link.ready if link else ())]
-    removed = observation.memory.removals.get(finding.entry.key, ())
+    removed = observation.memory.removals.get(finding.key, ())
     tries = sum(observation.now - at < min([WINDOW, *uptimes]) for at in removed)
     if tries >= TRIES and finding.reason is not Reason.HOST_STOPPING:
         return finding.ended(Outcome.RETURNED, f"it came back {tries} times; {_likely_cause(finding, policy)}")
-    if policy.scope is Scope.CLUSTER and finding.reason is not Reason.HOST_DEAD:
+    if finding.entry and policy.scope is Scope.CLUSTER and finding.reason is not Reason.HOST_DEAD:
         # Cluster scope cannot tell an entry that is only in the catalog from one that its agent will put back.
         caveat = f"its removal may not last: if the Consul agent on {finding.node} holds it, run node scope there"
         return Finding.on(finding.entry, finding.verdict, finding.reason, f"{finding.detail}; {caveat}")

@@ -4,7 +4,7 @@ from collections.abc import Sequence, Set
 from dataclasses import replace
 
 from reconciler.model.allocation import AllocationState
-from reconciler.model.finding import Finding, Outcome
+from reconciler.model.finding import Finding, Kind, Outcome
 from reconciler.model.memory import Memory, Timers, node_of_timer
 from reconciler.model.mode import Mode
 from reconciler.model.observation import Observation
@@ -64,14 +64,14 @@ def _remember_host(memory: Memory, evidence: Evidence) -> Memory:
 def remember_removals(memory: Memory, findings: Sequence[Finding], mode: Mode, now: float) -> Memory:
     removals, cleaned = dict(memory.removals), dict(memory.cleaned)
     for finding in findings:
-        if finding.outcome is Outcome.REMOVED and finding.entry:
+        if finding.outcome is Outcome.REMOVED and finding.kind in {Kind.SERVICE, Kind.CHECK}:
             if finding.allocation or finding.id.startswith("_nomad-"):  # A declared task stops and starts at will.
-                removals[finding.entry.key] = (*removals.get(finding.entry.key, ()), now)
+                removals[finding.key] = (*removals.get(finding.key, ()), now)
             if finding.reason in HELD_BY_BREAKER and not mode.force:
                 cleaned[finding.node] = now
     # An entry that is back after its removal was registered in this boot.
-    failed = {finding.allocation for finding in findings if finding.outcome is Outcome.FAILED}
-    gone = {finding.allocation for finding in findings if finding.outcome is Outcome.REMOVED} - failed
+    failed = {f.allocation for f in findings if f.outcome is Outcome.FAILED}
+    gone = {f.allocation for f in findings if f.outcome is Outcome.REMOVED and f.entry} - failed
     return replace(memory, removals=removals, cleaned=cleaned, recorded=memory.recorded - gone)
 
 

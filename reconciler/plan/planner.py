@@ -10,9 +10,11 @@ from reconciler.model.observation import Observation
 from reconciler.model.policy import Policy, Scope
 from reconciler.plan import allocations, declared_jobs, nomad_agents
 from reconciler.plan.brakes import brake, breaker_cause, count_fleet
+from reconciler.plan.checks import judge_checks
 from reconciler.plan.evidence import Evidence
 from reconciler.plan.links import find_links
 from reconciler.plan.memory import remember
+from reconciler.plan.registry import judge_registry
 from reconciler.plan.result import Plan
 from reconciler.plan.tokens import judge_tokens
 
@@ -32,7 +34,12 @@ def plan(observation: Observation, policy: Policy, mode: Mode = Mode()) -> Plan:
     fleet = count_fleet(observation, nodes)
     breaker = "" if mode.force else breaker_cause(observation, policy, fleet)
     findings = tuple(brake(f, observation, policy, breaker, node.link) for node in nodes for f in _findings(node))
-    planned = Plan(findings, remember(observation, mode, nodes, timers), breaker, timers.next_ends, fleet)
+    leftovers = (
+        *(brake(f, observation, policy, breaker, node.link) for node in nodes for f in judge_checks(node)),
+        *(brake(f, observation, policy, breaker, None) for f in judge_registry(observation, policy, timers)),
+    )
+    memory = remember(observation, mode, nodes, timers)
+    planned = Plan(findings, memory, breaker, timers.next_ends, fleet, leftovers=leftovers)
     return judge_tokens(observation, policy, planned)
 
 

@@ -4,14 +4,14 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 from reconciler.model.entry import Entry
-from reconciler.model.finding import Finding, Verdict
+from reconciler.model.finding import Finding, Kind, Verdict
 from reconciler.model.focus import FleetCount
 from reconciler.model.memory import Memory
 
 
 @dataclass(frozen=True, slots=True)
 class Removal:
-    """Code that deletes an entry or a leaked token requires one. Only a Plan and the `remove` command make them."""
+    """Code that deletes anything requires one. Only a Plan and the `remove` command make them."""
 
     finding: Finding
 
@@ -29,6 +29,7 @@ class Plan:
     grace_ends: Mapping[str | None, float]  # Seconds until the next one, by Consul node; None stands for the tokens.
     fleet: FleetCount
     tokens: tuple[Finding, ...] | None = None  # Nomad's service identity tokens; None if they were not listed.
+    leftovers: tuple[Finding, ...] = ()  # Checks, nodes, and the records of Nomad's own registry.
 
     @property
     def removals(self) -> list[Removal]:
@@ -37,6 +38,9 @@ class Plan:
     @property
     def token_removals(self) -> list[Removal]:
         return _removals(self.tokens or ())
+
+    def removals_of(self, kind: Kind) -> list[Removal]:
+        return _removals(finding for finding in self.leftovers if finding.kind is kind)
 
 
 def _removals(findings: Iterable[Finding]) -> list[Removal]:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 from reconciler.model.allocation import AllocationState
 from reconciler.model.duration import format_duration
-from reconciler.model.finding import Finding, Outcome, Reason, Verdict
+from reconciler.model.finding import Finding, Kind, Outcome, Reason, Verdict
 from reconciler.model.memory import Timers
 from reconciler.model.observation import IdentityToken, NomadView, Observation
 from reconciler.model.payload import Payload, Slice
@@ -62,7 +62,7 @@ def judge_tokens(observation: Observation, policy: Policy, planned: Plan) -> Pla
     timers = Timers(observation.memory.timers, observation.now, policy.grace)
     evidence = _TokenEvidence(observation, policy, tokens.own_cluster, tokens.all_entries_seen, timers)
     findings = (
-        Finding("", t.accessor, t.service, t.allocation, *evidence.decide(t, t.allocation in in_use))
+        Finding("", t.accessor, t.service, t.allocation, *evidence.decide(t, t.allocation in in_use), kind=Kind.TOKEN)
         for t in tokens.listed
     )
     braked = tuple(brake(finding, observation, policy, planned.breaker, None) for finding in findings)

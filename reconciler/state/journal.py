@@ -80,4 +80,5 @@ def _row(finding: Finding) -> dict[str, Any]:
 
 
 def _registration(finding: Finding) -> str:
-    return redact(json.dumps(finding.entry.registration.whole, ensure_ascii=False)) if finding.entry else "{}"
+    other = {"kind": finding.kind, "record": finding.record} if finding.record else {}
+    return redact(json.dumps(finding.entry.registration.whole if finding.entry else other, ensure_ascii=False))

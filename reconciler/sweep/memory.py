@@ -32,7 +32,7 @@ class MemoryStore:
     def save(self, planned: Plan, now: float, mode: Mode) -> None:
         if self._document is None or not mode.remembers:
             return
-        memory = remember_removals(planned.memory, planned.findings, mode, now)
+        memory = remember_removals(planned.memory, planned.findings + planned.leftovers, mode, now)
         latest = (self._document.load() or Memory()).in_boot(memory.boot)
         if mode.standby:
             memory = replace(memory, timers=latest.timers)

@@ -9,7 +9,7 @@ from reconciler.clients.agents import Agents
 from reconciler.clients.consul import Consul, ConsulAgent
 from reconciler.config.settings import Settings
 from reconciler.model.address import parse_address
-from reconciler.model.finding import Finding, Verdict
+from reconciler.model.finding import Finding, Kind, Verdict
 from reconciler.model.memory import Memory
 from reconciler.model.mode import Mode
 from reconciler.model.observation import Observation
@@ -22,6 +22,7 @@ from reconciler.plan.result import Plan
 from reconciler.plan.tokens import judge_tokens
 from reconciler.state.database import Database
 from reconciler.state.journal import Journal
+from reconciler.sweep.apply.remove_checks import remove_checks
 from reconciler.sweep.apply.remove_entries import remove
 from reconciler.sweep.apply.revoke_tokens import revoke
 from reconciler.sweep.memory import MemoryStore
@@ -92,7 +93,10 @@ class Sweep:
         if self._settings.revoke_tokens and (leaked := planned.token_removals):
             revoked = await revoke(consul, journal, leaked, mode.held_lock, progress)
             planned = replace(planned, tokens=_with_outcomes(planned.tokens or (), revoked))
-        return planned
+        done = []
+        if checks := planned.removals_of(Kind.CHECK):
+            done += await remove_checks(consul, journal, checks, mode.held_lock)
+        return replace(planned, leftovers=_with_outcomes(planned.leftovers, done))
 
     def _report(self, observation: Observation, planned: Plan, problems: ReadProblems, duration: float) -> Report:
         if planned.token_removals and not self._settings.revoke_tokens:
@@ -110,9 +114,10 @@ class Sweep:
             duration,
             planned.tokens,
             fleet=planned.fleet,
+            leftovers=planned.leftovers,
         )
 
 
 def _with_outcomes(findings: Iterable[Finding], done: Iterable[Finding]) -> tuple[Finding, ...]:
-    by_entry = {(finding.node, finding.id): finding for finding in done}
-    return tuple(by_entry.get((finding.node, finding.id), finding) for finding in findings)
+    by_entry = {(finding.kind, finding.node, finding.id): finding for finding in done}
+    return tuple(by_entry.get((finding.kind, finding.node, finding.id), finding) for finding in findings)

@@ -3,11 +3,11 @@ from typing import Any
 import click
 
 from reconciler.cli.one_pass import run_pass
-from reconciler.cli.options import PASS_OPTIONS, options
+from reconciler.cli.options import CLUSTER_OPTIONS, PASS_OPTIONS, options
 
 
 @click.command()
-@options("scope", "json", "deadline", *PASS_OPTIONS)
+@options("scope", "json", "deadline", *CLUSTER_OPTIONS, *PASS_OPTIONS)
 def command(as_json: bool, deadline: float | None, **flags: Any) -> None:
     """Show what is stale, held or missing. Changes nothing.
 

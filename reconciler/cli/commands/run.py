@@ -3,11 +3,11 @@ from typing import Any
 
 import click
 
-from reconciler.cli.options import PASS_OPTIONS, options
+from reconciler.cli.options import CLUSTER_OPTIONS, PASS_OPTIONS, options
 
 
 @click.command()
-@options("scope", "listen", "interval", "dry_run", "restore_eligibility", "revoke_tokens", *PASS_OPTIONS)
+@options("scope", "listen", "interval", "dry_run", "restore_eligibility", *CLUSTER_OPTIONS, *PASS_OPTIONS)
 def command(**flags: Any) -> None:
     """Keep Consul clean until stopped, and serve /health and /metrics.
 

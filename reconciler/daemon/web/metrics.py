@@ -1,5 +1,6 @@
 """Prometheus metrics. No label holds an ID or a name."""
 
+import collections
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import product
 from typing import TypeVar
@@ -11,7 +12,7 @@ from prometheus_client.registry import Collector
 from reconciler import __version__
 from reconciler.config.settings import Settings
 from reconciler.daemon.status import DaemonStatus
-from reconciler.model.finding import Outcome, Reason, Verdict
+from reconciler.model.finding import Kind, Outcome, Reason, Verdict
 from reconciler.model.read import Fault
 from reconciler.model.report import Report
 
@@ -56,6 +57,12 @@ class Metrics(Collector):
         self._revocations = self._counter(
             "revocations", "Revocations of leaked tokens that were tried.", outcome=(Outcome.REMOVED, Outcome.FAILED)
         )
+        self._leftover_removals = self._counter(
+            "leftover_removals",
+            "Removals of checks, nodes and records of Nomad's registry that were tried.",
+            kind=(Kind.CHECK, Kind.NOMAD_SERVICE, Kind.NODE),
+            outcome=(Outcome.REMOVED, Outcome.FAILED),
+        )
         self._duration = Histogram(
             _PREFIX + "pass_duration_seconds", "How long a pass took.", buckets=_BUCKETS, registry=self.registry
         )
@@ -75,6 +82,9 @@ class Metrics(Collector):
         for token in report.tokens or ():
             if token.outcome:
                 self._revocations.labels(token.outcome).inc()
+        for leftover in report.leftovers:
+            if leftover.outcome in {Outcome.REMOVED, Outcome.FAILED}:
+                self._leftover_removals.labels(leftover.kind, leftover.outcome).inc()
         returned = set()
         for finding in report.findings:
             if not finding.outcome:
@@ -91,6 +101,9 @@ class Metrics(Collector):
         status, report = self._status, self._status.report
         yield _gauge("info", "The version and mode of this daemon.", list(self._info), {tuple(self._info.values()): 1})
         yield _gauge("entries", "Findings of the last pass.", ["verdict", "reason"], report.counts if report else {})
+        left = (f for f in (report.leftovers if report else ()) if f.outcome is not Outcome.REMOVED)
+        leftovers = collections.Counter((f.kind, f.verdict, f.reason) for f in left)
+        yield _gauge("leftovers", "Checks, nodes and Nomad's own records.", ["kind", "verdict", "reason"], leftovers)
 
         stale = [report.passing(f) for f in report.notable if f.stale] if report else []
         held = [report.passing(f) for f in report.held] if report else []
@@ -108,7 +121,7 @@ class Metrics(Collector):
         templates = {("ok",): failing.count(False), ("failing",): failing.count(True)}
         yield _gauge("templates", "Templates of declared jobs.", ["state"], templates)
 
-        leaked = sum(token.stale for token in report.tokens or ()) if report else 0
+        leaked = sum(t.stale or t.reason is Reason.NOT_ENABLED for t in report.tokens or ()) if report else 0
         for name, meaning, value in (
             ("leaked_tokens", "Identity tokens of allocations that have ended.", leaked),
             ("oldest_hold_seconds", "The age of the oldest hold on an entry that takes traffic.", status.oldest_hold),
