@@ -10,6 +10,7 @@ from reconciler.model.duration import NANOSECONDS, parse_duration
 
 T = TypeVar("T")
 Converter: TypeAlias = Callable[[SyntaxNode, str], T]
+SIGNALS = frozenset(signal.Signals.__members__)
 
 
 def expected(node: SyntaxNode, name: str, what: str) -> JobFileError:
@@ -107,6 +108,6 @@ def file_mode(node: SyntaxNode, name: str) -> int:
 
 
 def signal_name(node: SyntaxNode, name: str) -> str:
-    if (value := text(node, name).upper()) not in signal.Signals.__members__:
+    if (value := text(node, name).upper()) not in SIGNALS:
         raise expected(node, name, 'the name of a signal, as in "SIGHUP"')
     return value

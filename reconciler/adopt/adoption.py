@@ -1,0 +1,193 @@
+"""Decides what becomes of each template of a Nomad job, and makes the declared job."""
+
+import os
+import re
+from collections import Counter
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from reconciler.adopt.job_text import block
+from reconciler.adopt.nomad_job import NomadGroup, NomadJob, NomadTask, NomadTemplate
+from reconciler.declared.host_node import host_node
+from reconciler.declared.parse.tasks import in_task_folder
+from reconciler.declared.parse.translate import translate
+from reconciler.model.duration import NANOSECONDS, format_duration
+from reconciler.model.errors import ConfigError
+from reconciler.templates.language.data_functions import DataFunctions
+from reconciler.templates.language.interpreter import Interpreter
+from reconciler.templates.language.source import TemplateError, TemplateSource
+
+_ITEM = "text"
+_NOT_DATA = {"env", "envOrDefault", "mustEnv"}
+_NOT_CODE = r'"(?:[^"\\]|\\.)*+"|`[^`]*+`|/\*.*?\*/'  # A string or a comment in an action.
+
+
+@dataclass(frozen=True, slots=True)
+class AdoptedTemplate:
+    task: str
+    destination: str
+    file: Path  # Holds the text for the operator to edit.
+    text: str
+    put: tuple[str, ...]  # The command that publishes `file`. Empty if the daemon reads the file itself.
+
+
+@dataclass(slots=True)
+class Adoption:
+    file: Path
+    text: str = ""
+    templates: list[AdoptedTemplate] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+
+    @property
+    def files(self) -> dict[Path, str]:
+        """The job file is last, because a running daemon reads it at once."""
+        return {template.file: template.text for template in self.templates} | {self.file: self.text}
+
+
+class Adopter:
+    """`source` is key, variable or file. With `signal`, each task gets it in place of Nomad's change_mode."""
+
+    def __init__(self, job: NomadJob, folder: Path, source: str, signal: str) -> None:
+        self._job, self._folder, self._source, self._signal = job, folder, source, signal
+        self._name = _plain(job.id if job.namespace == "default" else f"{job.id}_{job.namespace}")
+        self._task_names = Counter(task.name for group in job.task_groups for task in group.tasks)
+        self._taken: set[str] = set()
+        self._interpreter = Interpreter()
+        self._result = Adoption(folder / f"{self._name}.hcl")
+
+    def adopt(self) -> Adoption:
+        groups = []
+        for group in self._job.task_groups:
+            if tasks := [text for task in group.tasks if (text := self._task(group, task))]:
+                groups.append(block("group", group.name, None, *tasks))
+        header = "# For consul-reconciler's jobs folder, not for Nomad.\n"
+        self._result.text = f"{header}{block('job', self._name, None, *groups)}\n"
+        return self._result
+
+    def _task(self, group: NomadGroup, task: NomadTask) -> str:
+        config = {"job": self._job.id, "task": task.name}
+        if self._job.namespace != "default":
+            config["namespace"] = self._job.namespace
+        if self._task_names[task.name] > 1:
+            config["group"] = group.name
+        label = f"{group.name}/{task.name}" if "group" in config else task.name
+
+        def task_block(*templates: str) -> str:
+            return block("task", task.name, {"driver": "nomad"}, block("config", "", config), *templates)
+
+        blocks = []
+        for template in task.templates:
+            # To Nomad, an absolute destination is in the task's folder too.
+            destination = os.path.normpath(in_task_folder(template.dest_path).lstrip("/"))
+            path = self._path(label, destination)
+            source, put = self._source_of(path)
+            text = block("template", "", source | {"destination": destination} | self._settings(template))
+            if why := self._obstacle(template) or _refusal(block("job", self._name, None, task_block(text))):
+                self._result.warnings.append(f"{label}: {destination} is left to Nomad: {why}")
+                continue
+            blocks.append(text)
+            adopted = AdoptedTemplate(label, destination, self._file(path), template.embedded_tmpl, put)
+            self._result.templates.append(adopted)
+            self._result.warnings += (
+                f"{label}: {destination}: {w}" for w in self._cautions(task, template, destination)
+            )
+        return task_block(*blocks) if blocks else ""
+
+    def _path(self, task: str, destination: str) -> str:
+        """Returns JOB/TASK/NAME, which names the template's file, and its key or variable."""
+        name = _plain(destination.rpartition("/")[2], also=".").lstrip(".") or "template"
+        path = first = f"{self._name}/{_plain(task)}/{name}"
+        number = 1
+        while _plain(path, also="/") in self._taken:
+            number += 1
+            path = f"{first}-{number}"
+        self._taken.add(_plain(path, also="/"))
+        return path
+
+    def _file(self, path: str) -> Path:
+        return self._folder / f"{path}.tmpl"
+
+    def _source_of(self, path: str) -> tuple[dict[str, Any], tuple[str, ...]]:
+        key, file = f"templates/{path}", self._file(path)
+        if self._source == "key":
+            return {"source_key": key}, ("consul", "kv", "put", key, f"@{file}")
+        if self._source == "variable":
+            variable = _plain(key, also="/")
+            put = ("nomad", "var", "put", "-force", "-namespace", self._job.namespace, variable, f"{_ITEM}=@{file}")
+            return {"source_variable": {"path": variable, "item": _ITEM}}, put
+        return {"source": str(file.relative_to(self._folder))}, ()
+
+    def _change_mode(self, template: NomadTemplate) -> str:
+        return "signal" if self._signal else template.change_mode
+
+    def _settings(self, template: NomadTemplate) -> dict[str, Any]:
+        """Leaves out what has its default."""
+        mode, wait = self._change_mode(template), template.wait.model_dump(exclude_none=True) if template.wait else {}
+        settings = {
+            "change_mode": (mode, None),
+            "change_signal": ((self._signal or template.change_signal) if mode == "signal" else "", ""),
+            "splay": (format_duration(template.splay / NANOSECONDS), "5s"),
+            "perms": (template.perms or "0644", "0644"),
+            "uid": (template.uid, None),
+            "gid": (template.gid, None),
+            "left_delimiter": (template.delimiters[0], "{{"),
+            "right_delimiter": (template.delimiters[1], "}}"),
+            "error_on_missing_key": (template.err_missing_key, False),
+            "wait": ({name: format_duration(value / NANOSECONDS) for name, value in wait.items()}, {}),
+        }
+        return {name: value for name, (value, default) in settings.items() if value != default}
+
+    def _obstacle(self, template: NomadTemplate) -> str:
+        if template.envvars:
+            return "it sets the task's environment, which only Nomad can do"
+        if not template.embedded_tmpl:
+            return f"its text is not in the job, but in the file {template.source_path}; declare it by hand"
+        if self._change_mode(template) == "script":
+            return "only Nomad can run its change_script; if the task reloads on a signal, add --signal SIGHUP"
+        if self._source != "file" and "file" in _functions(template):
+            return f"a template from a {self._source} cannot use the function file; add --source file"
+        try:
+            self._interpreter.compile(TemplateSource(template.embedded_tmpl, "template", 1, template.delimiters))
+        except TemplateError as error:
+            return str(error)
+        return ""
+
+    def _cautions(self, task: NomadTask, template: NomadTemplate, destination: str) -> list[str]:
+        cautions, mode = [], self._change_mode(template)
+        data = sorted(_functions(template) & DataFunctions().functions().keys() - _NOT_DATA)
+        if data and not template.once:
+            cautions.append(
+                f"Nomad's own block reads data ({', '.join(data)}), and writes its version again whenever that data "
+                "changes. To stop that, add once = true to the block in the Nomad job, and run the job. "
+                "That replaces its allocations one time"
+            )
+        if mode != "restart" and destination in {os.path.normpath(in_task_folder(path)) for path in task.mounted()}:
+            cautions.append(
+                "the container mounts this one file, so it sees a new version only after a restart. "
+                'Set change_mode = "restart" in the declared job, or mount the file\'s folder in the Nomad job'
+            )
+        elif mode != "signal":
+            what = "each edit restarts the task" if mode == "restart" else "the task is not told of an edit"
+            cautions.append(f"{what}, as in the Nomad job. If it reloads on a signal, adopt with --signal SIGHUP")
+        return cautions
+
+
+def _plain(name: str, also: str = "") -> str:
+    return re.sub(f"[^A-Za-z0-9_{also}-]", "_", name)
+
+
+def _functions(template: NomadTemplate) -> set[str]:
+    """The bare words in its actions."""
+    left, right = map(re.escape, template.delimiters)
+    actions = re.findall(f"{left}((?:{_NOT_CODE}|(?!{right}).)*+)", template.embedded_tmpl, re.S)
+    return {word for action in actions for word in re.findall(rf"{_NOT_CODE}|[$.]\w*|(\w+)", action, re.S)}
+
+
+def _refusal(job_text: str) -> str:
+    """Why the daemon would refuse this job file."""
+    try:
+        translate(job_text, Path("job"), host_node())
+    except ConfigError as error:
+        return str(error).splitlines()[0].partition(": ")[2]
+    return ""
