@@ -28,6 +28,7 @@ _COMMANDS = (
     "copy-credentials",
     "install-units",
     "validate",
+    "adopt",
     "render",
     "identities",
     "demo",

@@ -9,6 +9,7 @@ from pydantic import Field
 from reconciler.clients.api import Api, acls_are_off, quoted, segment
 from reconciler.clients.http.transport import Response
 from reconciler.model.entry import ConsulService, addressable
+from reconciler.model.observation import Members
 from reconciler.model.payload import FastPayload, Payload
 from reconciler.model.read import Absent, Fault, Found, FoundOrUnknown, Read, Unknown
 from reconciler.plan.result import Removal
@@ -16,6 +17,8 @@ from reconciler.plan.result import Removal
 AGENT_READ = 'agent_prefix "" { policy = "read" }'
 NODE_READ = 'node_prefix "" { policy = "read" }'
 SERVICE_READ = 'service_prefix "" { policy = "read" }'
+NODE_WRITE = 'node_prefix "" { policy = "write" }'
+OPERATOR_WRITE = 'operator = "write"'
 ACL_WRITE = 'acl = "write"'
 NO_NODE = 'Node == ""'  # A filter for when only the index is wanted.
 SERF_HEALTH = 'CheckID == "serfHealth"'
@@ -41,6 +44,10 @@ class AgentConfig(Payload):
     node_id: str = ""
     version: str = ""
     partition: str = ""
+
+    @property
+    def enterprise(self) -> bool:
+        return "ent" in self.version.partition("+")[2]
 
 
 class Member(Payload):
@@ -131,18 +138,22 @@ class Consul(Api):
         return nodes.index if isinstance(nodes, Found) else 0, services.index if isinstance(services, Found) else 0
 
     async def living_members(self) -> FoundOrUnknown[frozenset[str]]:
-        """Returns the names of the living members. A filtered list is Unknown: it cannot show that one is dead."""
+        return Found(read.value.living) if isinstance(read := await self.members(), Found) else read
+
+    async def members(self) -> FoundOrUnknown[Members]:
+        """A filtered list is Unknown: it cannot show that a member is dead."""
         read = await self.get("/v1/agent/members", list[_GossipMember], needs=NODE_READ)
         allowed = await self.allowed([("node", "?", "read")])
         if isinstance(read, Unknown) or isinstance(allowed, Unknown):
             return read if isinstance(read, Unknown) else cast(Unknown, allowed)
         if read.filtered or allowed.value != [True]:
             return self.denied(NODE_READ, "cannot see every member")
-        alive = [member for member in read.value if member.status == _ALIVE]
-        if not any((member.tags or {}).get("role") == "consul" for member in alive):
+        living = frozenset(member.name for member in read.value if member.status == _ALIVE)
+        servers = frozenset(member.name for member in read.value if (member.tags or {}).get("role") == "consul")
+        if living.isdisjoint(servers):
             cause = "the Consul agent sees no server"
             return Unknown(Fault.UNREACHABLE, cause, "check that it has joined", self.source)
-        return Found(frozenset(member.name for member in alive))
+        return Found(Members(living, servers))
 
     async def catalog_node(self, node: str) -> Read[NodeServices]:
         """Absent also when the token may not read the node: Consul gives the same answer."""

@@ -82,6 +82,28 @@ RULES: dict[Reason, tuple[str, str]] = {
         "after a restore of Nomad, or when many hosts fail at once, entries of lost or unknown allocations are held",
         "it is removed by `sync --force --grace 0` in this scope, once you know that those tasks have stopped",
     ),
+    Reason.NOT_ENABLED: ("it is proven stale, but this kind is removed only on request", "the flag in the verdict"),
+    Reason.NOT_IN_CATALOG: (
+        "a service that only its agent has cannot be found",
+        "it is kept once the agent has a token that may write the service",
+    ),
+    Reason.IN_MAINTENANCE: (
+        "a live service is kept, though maintenance mode hides it",
+        "it takes traffic again after `consul maint -disable` on its host",
+    ),
+    Reason.SERVICE_DIFFERS: (
+        "a live service is kept, though its entry is not what its job says",
+        "Nomad writes the entry again when the allocation or its client restarts",
+    ),
+    Reason.HOST_LOST: (
+        "an allocation that Nomad has not given up keeps its entries, even on a host that nothing can reach",
+        "it is removed after the grace period once you have purged the Nomad node",
+    ),
+    Reason.CHECK_GHOST: ("a check of Nomad's is stale if its agent lacks it", _NEXT_PASS),
+    Reason.NODE_DEAD: (
+        "a linked node with no service is pruned once Consul and Nomad have both had it as dead for `prune_nodes`",
+        "it stays if the host returns before the next pass",
+    ),
     Reason.OPERATOR: ("an operator's `remove` overrides the other rules", "nothing"),
 }
 

@@ -21,6 +21,7 @@ class Memory:
     nomad_nodes: frozenset[str] = frozenset()  # Node scope: the IDs of the Nomad nodes that have run on this host.
     links: dict[str, frozenset[str]] = field(default_factory=dict)  # Nomad clients' HTTP addresses, by Consul node.
     servers: dict[str, frozenset[str]] = field(default_factory=dict)  # Nomad servers' addresses, by Consul node.
+    token_nodes: dict[str, str] = field(default_factory=dict)  # The Consul node of each Nomad node that a token names.
 
     # For the brakes.
     removals: dict[str, tuple[float, ...]] = field(default_factory=dict)  # Times of removal, by entry key.
@@ -35,14 +36,13 @@ class Memory:
     def in_region(self, region: str) -> "Memory":
         """Drops the links and the index if the region has changed: they say nothing about another region."""
         if region and self.region and region != self.region:
-            return replace(
-                self, region=region, nomad_nodes=frozenset(), links={}, servers={}, server_urls=(), highest_index=0
-            )
+            unlinked = replace(self, nomad_nodes=frozenset(), links={}, servers={}, token_nodes={})
+            return replace(unlinked, region=region, server_urls=(), highest_index=0)
         return replace(self, region=region or self.region)
 
 
 def node_of_timer(key: str) -> str | None:
-    """A key is KIND/NODE/SUBJECT, or token/ACCESSOR."""
+    """A key is KIND/NODE/SUBJECT, or begins with token/."""
     return None if key.startswith("token/") else key.partition("/")[2].rpartition("/")[0]
 
 

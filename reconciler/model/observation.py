@@ -150,10 +150,28 @@ class IdentityToken:
 
 
 @dataclass(frozen=True, slots=True)
+class LoginToken:
+    """A workload's token from an auth method. It names a Nomad node, and no allocation."""
+
+    accessor: str
+    service: str  # Or the task.
+    node_id: str
+
+
+@dataclass(frozen=True, slots=True)
 class IdentityTokens:
     listed: tuple[IdentityToken, ...]
     own_cluster: str  # This Nomad's cluster ID, or "" if it is not known.
     all_entries_seen: bool
+    logins: tuple[LoginToken, ...] = ()
+
+
+@dataclass(frozen=True, slots=True)
+class Members:
+    """Consul's gossip, by node name."""
+
+    living: frozenset[str]
+    servers: frozenset[str]  # Living or not.
 
 
 @dataclass(frozen=True)
@@ -173,4 +191,6 @@ class Observation:
     tokens: IdentityTokens | None = None  # None if they were not listed.
     others: FleetCount | None = None  # The rest of the fleet, if the pass was given only some nodes.
     hosts: int = 0  # How many Consul's gossip has. Node scope spreads its reads by it.
+    # Read only when a node may be pruned. Unknown also if a node could hold services that the pass cannot see.
+    for_pruning: FoundOrUnknown[Members] = Unknown(Fault.LOCAL, "Consul's members were not read")
     registry: Registry | None = None  # None if Nomad's own registry was not read.

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from reconciler.model.finding import Reason, Verdict
+from reconciler.model.finding import Kind, Reason, Verdict
 from reconciler.model.focus import Focus
 from reconciler.model.observation import Observation
 from reconciler.model.policy import Scope
@@ -27,7 +27,8 @@ def needs_fresh_reads(focus: Focus, observation: Observation, planned: Plan, sco
     doubted.update(key for node in observation.nodes if node.name in nodes for key in node.allocations)
     cached = focus.cached(doubted)
     # Only a list of all Nomad's nodes shows that a host has no other client. That is worth it only for a removal.
-    clients = None if any(finding.verdict is Verdict.REMOVE for finding in findings) else focus.clients
+    dead = [finding for finding in planned.leftovers if finding.kind is Kind.NODE]
+    clients = None if any(finding.verdict is Verdict.REMOVE for finding in (*findings, *dead)) else focus.clients
     if not cached and clients is focus.clients:
         return None
     return replace(focus, outdated=focus.outdated.union(cached), clients=clients)

@@ -11,6 +11,7 @@ from reconciler.model.policy import Policy, Scope
 from reconciler.plan import allocations, declared_jobs, nomad_agents
 from reconciler.plan.brakes import brake, breaker_cause, count_fleet
 from reconciler.plan.checks import judge_checks
+from reconciler.plan.dead_nodes import judge_nodes
 from reconciler.plan.evidence import Evidence
 from reconciler.plan.links import find_links
 from reconciler.plan.memory import remember
@@ -40,7 +41,7 @@ def plan(observation: Observation, policy: Policy, mode: Mode = Mode()) -> Plan:
     )
     memory = remember(observation, mode, nodes, timers)
     planned = Plan(findings, memory, breaker, timers.next_ends, fleet, leftovers=leftovers)
-    return judge_tokens(observation, policy, planned)
+    return judge_tokens(observation, policy, judge_nodes(observation, policy, nodes, planned))
 
 
 def _findings(evidence: Evidence) -> Iterator[Finding]:

@@ -1,4 +1,4 @@
-"""Service identity tokens, which Nomad's servers made for Connect tasks before 1.10 and sometimes fail to revoke."""
+"""The tokens that Nomad leaves. Its servers made service identity tokens before 1.10, and may fail to revoke them."""
 
 import re
 from collections.abc import Iterable, Sequence
@@ -8,14 +8,18 @@ from reconciler.model.allocation import AllocationState
 from reconciler.model.duration import format_duration
 from reconciler.model.finding import Finding, Kind, Outcome, Reason, Verdict
 from reconciler.model.memory import Timers
-from reconciler.model.observation import IdentityToken, NomadView, Observation
+from reconciler.model.observation import IdentityToken, LoginToken, NomadView, Observation
 from reconciler.model.payload import Payload, Slice
 from reconciler.model.policy import Policy
 from reconciler.model.read import Fault, Found, Unknown
 from reconciler.plan.brakes import brake
+from reconciler.plan.login_tokens import LoginTokenJudge
 from reconciler.plan.result import Plan
 
 _DESCRIPTION = re.compile(r"_nomad_si \[([^\]]+)\] \[([0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12})\] \[.*\]")
+_LOGIN = re.compile(
+    r'token created via login: \{"node_id":"([0-9a-f-]{36})","requested_by":"nomad_(?:service|task)_(.*)"\}'
+)
 
 
 class _ServiceIdentity(Payload):
@@ -43,6 +47,12 @@ def identity_tokens(tokens: Iterable[ListedToken]) -> list[IdentityToken]:
     ]
 
 
+def login_tokens(tokens: Iterable[ListedToken]) -> list[LoginToken]:
+    """Returns those that name their node, as they do from Nomad 2.0.5. Nothing shows whose an older one is."""
+    matches = ((token, _LOGIN.fullmatch(token.description)) for token in tokens if token.auth_method)
+    return [LoginToken(token.accessor_id, match[2], match[1]) for token, match in matches if match]
+
+
 def own_cluster(tokens: Sequence[IdentityToken], nomad: NomadView, remembered: str) -> str:
     """Nomad's API does not give its cluster ID, but the tokens of allocations that it knows do. Empty if unknown."""
 
@@ -54,20 +64,25 @@ def own_cluster(tokens: Sequence[IdentityToken], nomad: NomadView, remembered: s
 
 
 def judge_tokens(observation: Observation, policy: Policy, planned: Plan) -> Plan:
-    """Adds a finding for each token, with its accessor for an ID and no node, and their grace periods."""
+    """Adds a finding for each token, with its accessor for an ID, and their grace periods."""
     if (tokens := observation.tokens) is None:
         return planned
     gone = {Outcome.REMOVED, None}
-    in_use = {f.allocation for f in planned.findings if f.verdict is not Verdict.REMOVE or f.outcome not in gone}
+    staying = [f for f in planned.findings if f.verdict is not Verdict.REMOVE or f.outcome not in gone]
+    in_use = {finding.allocation for finding in staying}
     timers = Timers(observation.memory.timers, observation.now, policy.grace)
     evidence = _TokenEvidence(observation, policy, tokens.own_cluster, tokens.all_entries_seen, timers)
     findings = (
         Finding("", t.accessor, t.service, t.allocation, *evidence.decide(t, t.allocation in in_use), kind=Kind.TOKEN)
         for t in tokens.listed
     )
-    braked = tuple(brake(finding, observation, policy, planned.breaker, None) for finding in findings)
+    logins = LoginTokenJudge(observation, policy, tokens, staying, timers)
+    braked = tuple(
+        brake(finding, observation, policy, planned.breaker, None)
+        for finding in (*findings, *map(logins.judge, tokens.logins))
+    )
     of_entries = {key: since for key, since in planned.memory.timers.items() if not key.startswith("token/")}
-    memory = replace(planned.memory, timers=of_entries | timers.running)
+    memory = replace(planned.memory, timers=of_entries | timers.running, token_nodes=logins.hosts)
     return replace(planned, tokens=braked, memory=memory, grace_ends={**planned.grace_ends, **timers.next_ends})
 
 

@@ -22,6 +22,7 @@ from reconciler.plan.result import Plan
 from reconciler.plan.tokens import judge_tokens
 from reconciler.state.database import Database
 from reconciler.state.journal import Journal
+from reconciler.sweep.apply.prune_nodes import prune_nodes
 from reconciler.sweep.apply.remove_checks import remove_checks
 from reconciler.sweep.apply.remove_entries import remove
 from reconciler.sweep.apply.revoke_tokens import revoke
@@ -96,6 +97,8 @@ class Sweep:
         done = []
         if checks := planned.removals_of(Kind.CHECK):
             done += await remove_checks(consul, journal, checks, mode.held_lock)
+        if nodes := planned.removals_of(Kind.NODE):
+            done += await prune_nodes(consul, journal, nodes, mode.held_lock, progress)
         return replace(planned, leftovers=_with_outcomes(planned.leftovers, done))
 
     def _report(self, observation: Observation, planned: Plan, problems: ReadProblems, duration: float) -> Report:

@@ -3,7 +3,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from reconciler.cli.options import PASS_OPTIONS, options
+from reconciler.cli.options import CLUSTER_OPTIONS, PASS_OPTIONS, options
 
 if TYPE_CHECKING:
     from reconciler.doctor.check import CheckResult
@@ -12,7 +12,7 @@ _COLOURS = {"ok": "green", "warning": "yellow", "fault": "red"}
 
 
 @click.command()
-@options("scope", "json", "deadline", "dry_run", "restore_eligibility", "revoke_tokens", *PASS_OPTIONS)
+@options("scope", "json", "deadline", "dry_run", "restore_eligibility", *CLUSTER_OPTIONS, *PASS_OPTIONS)
 def command(as_json: bool, deadline: float | None, **flags: Any) -> None:
     """Check connections, tokens and set-up, and name the fix for each fault.
 

@@ -21,7 +21,7 @@ from reconciler.model.observation import PAUSE_KEY
 from reconciler.model.read import Found
 from reconciler.model.report import Report
 from reconciler.sweep.observe.shared_reads import ReadProblems
-from reconciler.sweep.observe.tokens import TokenReader
+from reconciler.sweep.observe.tokens import TokenReader, WorkloadTokens
 
 log = logging.getLogger(__name__)
 
@@ -109,8 +109,9 @@ class ClusterFollower:
     def _follow(self, report: Report) -> None:
         consul, nomad, watches = self._consul, self._nomad, self._context.watches
         acts = report.observation is not None and not self._context.status.standby  # A standby only keeps its links.
-        pause, agent = Topic(consul, f"/v1/kv/{PAUSE_KEY}"), Topic(consul, "/v1/catalog/nodes", (("filter", NO_NODE),))
-        watches.follow(self._pass_now, [pause] * report.paused + [agent] * (report.observation is None))
+        pause = Topic(consul, f"/v1/kv/{PAUSE_KEY}", by_body=True, gap=_LIST_GAP)
+        agent = Topic(consul, "/v1/catalog/nodes", (("filter", NO_NODE),))
+        watches.follow(self._pass_now, [agent if report.observation is None else pause])
         # Each update of an allocation moves the nodes' index too, so both queries are only for want of the stream.
         clients = Topic(nomad, "/v1/nodes", (("per_page", "1"),), gap=_LIST_GAP if acts else self._list_gap)
         watches.follow(self._clients_changed.set, [clients] * (not acts or self.stream.failed))
@@ -194,6 +195,7 @@ class ClusterFollower:
     async def _tokens_need_whole_pass(self) -> bool:
         """Only the whole catalog, read afresh, can show that a token's allocation has no entry."""
         problems = ReadProblems()
-        tokens = await self._tokens.read(problems) or ()
-        unread = bool(problems.failures or problems.warnings)
-        return unread or self._tokens_in_doubt or not all(self._fleet.runs(token.allocation) for token in tokens)
+        identities, logins = await self._tokens.read(problems) or WorkloadTokens([], [])
+        up = {key for key, client in self._fleet.clients.items() if client.status != "down"}
+        in_use = all(self._fleet.runs(t.allocation) for t in identities) and all(t.node_id in up for t in logins)
+        return bool(problems.failures or problems.warnings) or self._tokens_in_doubt or not in_use

@@ -5,7 +5,16 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import compress
 
-from reconciler.clients.consul import ACL_WRITE, AGENT_READ, NODE_READ, SERVICE_READ, Consul, rule
+from reconciler.clients.consul import (
+    ACL_WRITE,
+    AGENT_READ,
+    NODE_READ,
+    NODE_WRITE,
+    OPERATOR_WRITE,
+    SERVICE_READ,
+    Consul,
+    rule,
+)
 from reconciler.config.settings import Settings
 from reconciler.doctor.check import CheckResult, Severity, add_rules, ok, skipped, warning
 from reconciler.model.entry import Owner, owner_of
@@ -49,6 +58,9 @@ def _needs(settings: Settings, node: str) -> Iterator[_Need]:
         yield _Need("take the lock that `run` needs", (("key", key, "write"),), lock, Severity.WARNING)
         if settings.revoke_tokens:
             yield _Need("revoke tokens", (_MANAGE,), ACL_WRITE)
+        if settings.prune_nodes:
+            rights = (("node", _ANY, "write"), ("operator", "", "write"))
+            yield _Need("prune nodes", rights, f"{NODE_WRITE} {OPERATOR_WRITE}")
 
 
 def _covered_names(settings: Settings) -> list[str]:

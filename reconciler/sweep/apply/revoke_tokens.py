@@ -1,4 +1,4 @@
-"""Revokes leaked service identity tokens, and verifies that they are gone."""
+"""Revokes leaked tokens, and verifies that they are gone."""
 
 import logging
 from collections.abc import Sequence
@@ -26,7 +26,7 @@ async def revoke(
     journal.begin([removal.finding for removal in removals])
     answers = await progress.for_each("Revoking tokens", leaked, lambda key: _delete(consul, leaked[key], held_lock))
     after = await list_identity_tokens(consul)
-    left = {token.accessor for token in after.value} if isinstance(after, Found) else leaked.keys()
+    left = {token.accessor for kind in after.value for token in kind} if isinstance(after, Found) else leaked.keys()
     still_there = after if isinstance(after, Unknown) else Unknown(Fault.BAD_ANSWER, "Consul still lists it")
     results = []
     for accessor, removal in leaked.items():

@@ -25,10 +25,14 @@ class _Rollback(Payload):
     errors: list[_TransactionError]
 
 
+def lock_guard(held_lock: HeldLock | None) -> list[dict[str, Any]]:
+    """The operation that fails a transaction once the lock is lost, if there is a lock."""
+    return [{"KV": {"Verb": "check-session", "Key": held_lock.key, "Session": held_lock.session}}] if held_lock else []
+
+
 async def delete(consul: Consul, removals: Sequence[Removal], held_lock: HeldLock | None) -> dict[str, Unknown]:
     """Deletes each entry, unless it changed after it was read. Returns the failures by entry key."""
-    check = held_lock and {"Verb": "check-session", "Key": held_lock.key, "Session": held_lock.session}
-    guards = [{"KV": check}] if check else []
+    guards = lock_guard(held_lock)
     failures: dict[str, Unknown] = {}
     while True:
         failures |= await _on_returned_hosts(consul, [r for r in removals if r.entry.key not in failures])

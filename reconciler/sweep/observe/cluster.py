@@ -24,7 +24,13 @@ from reconciler.sweep.observe.catalog import Catalog
 from reconciler.sweep.observe.nomad_tables import RegionNodes, list_allocations
 from reconciler.sweep.observe.shared_reads import ReadProblems, read_pause
 from reconciler.sweep.observe.tokens import TokenReader
-from reconciler.sweep.observe.witnesses import ask_clients, with_departed_hosts, with_renamed_nodes
+from reconciler.sweep.observe.witnesses import (
+    ask_clients,
+    with_departed_hosts,
+    with_hosts_of_tokens,
+    with_members_for_pruning,
+    with_renamed_nodes,
+)
 from reconciler.sweep.progress import Progress
 
 
@@ -52,7 +58,8 @@ class ClusterObserver:
         focus = mode.focus
         tokens = None if focus else await self._tokens.read(problems)
         nodes = await self._catalog.read(focus.nodes if focus else None, problems, progress)
-        view = await self._nomad_view(nodes, focus, problems, progress, {token.allocation for token in tokens or ()})
+        of_tokens = {token.allocation for token in tokens.identities} if tokens else set()
+        view = await self._nomad_view(nodes, memory, focus, problems, progress, of_tokens)
         observation = Observation(
             time.monotonic(),
             agent.config.datacenter,
@@ -62,22 +69,23 @@ class ClusterObserver:
             clock=time.time(),
             others=focus.others if focus else None,
         )
-        observation = await self._with_witnesses(observation, problems, progress)
+        observation = await self._with_witnesses(agent, observation, problems, progress)
         observation = replace(observation, pause=await read_pause(self._consul, problems))
         if tokens is None:
             return observation
         remembers = mode.remembers and isinstance(self._region, Found)
-        cluster = self._tokens.own_cluster(self._document_key(agent), tokens, observation, remembers)
-        await self._tokens.check_rights(tokens, view, problems)
-        listed = IdentityTokens(tuple(tokens), cluster, problems.all_entries_seen)
-        return replace(observation, tokens=listed)
+        cluster = self._tokens.own_cluster(self._document_key(agent), tokens.identities, observation, remembers)
+        await self._tokens.check_rights(tokens.identities, view, problems)
+        listed = IdentityTokens(tuple(tokens.identities), cluster, problems.all_entries_seen, tuple(tokens.logins))
+        return await with_hosts_of_tokens(self._consul, replace(observation, tokens=listed), tokens.logins)
 
     async def _with_witnesses(
-        self, observation: Observation, problems: ReadProblems, progress: Progress
+        self, agent: ConsulAgent, observation: Observation, problems: ReadProblems, progress: Progress
     ) -> Observation:
         observation, policy = await with_renamed_nodes(self._consul, observation), self._policy
         evidence = gather_evidence(observation, policy)
         observation = await with_departed_hosts(self._consul, observation, evidence, problems)
+        observation = await with_members_for_pruning(self._consul, agent, observation, evidence, problems)
         progress.begin("Asking Nomad's clients")
         if clients := await ask_clients(self._nomad, evidence):
             evidence = gather_evidence(observation := replace(observation, clients=clients), policy)
@@ -87,6 +95,7 @@ class ClusterObserver:
     async def _nomad_view(
         self,
         nodes: tuple[ConsulNode, ...],
+        memory: Memory,
         focus: Focus | None,
         problems: ReadProblems,
         progress: Progress,
@@ -109,14 +118,17 @@ class ClusterObserver:
         allocations |= {key: problems.note(read) for key, read in rest.items()}
         if focus and isinstance(clients, Found):
             placed_on = {read.value.node_id for read in allocations.values() if isinstance(read, Found)}
-            clients = Found(_concerning(nodes, placed_on, clients.value))
+            clients = Found(_concerning(nodes, memory, placed_on, clients.value))
         servers = problems.note(await self._nomad.servers()) if any(map(server_addresses, nodes)) else NOT_ASKED
         return NomadView(index, clients, allocations, servers)
 
 
-def _concerning(nodes: tuple[ConsulNode, ...], ids: Set[str], clients: Mapping[str, NomadNode]) -> dict[str, NomadNode]:
+def _concerning(
+    nodes: tuple[ConsulNode, ...], memory: Memory, ids: Set[str], clients: Mapping[str, NomadNode]
+) -> dict[str, NomadNode]:
     """Leaves out the clients that no verdict on these nodes can depend on, so that the planner need not walk them."""
-    names, addresses = {node.name for node in nodes}, {a for node in nodes for a in client_addresses(node)}
+    names = {node.name for node in nodes}
+    addresses = {a for node in nodes for a in client_addresses(node) or memory.links.get(node.name, ())}
     return {
         key: client
         for key, client in clients.items()

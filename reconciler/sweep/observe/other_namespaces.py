@@ -26,7 +26,7 @@ async def note_other_namespaces(consul: Consul, agent: ConsulAgent, report: Repo
 
 async def _read(consul: Consul, agent: ConsulAgent, scope: Scope) -> OtherNamespaces:
     # Only Consul Enterprise has namespaces. The others answer 400 to `ns`.
-    if "ent" not in agent.config.version.partition("+")[2]:
+    if not agent.config.enterprise:
         return OtherNamespaces()
     if scope is Scope.CLUSTER:  # No request lists the services of every namespace on every node.
         return OtherNamespaces(unseen="this is Consul Enterprise, and cluster scope does not look for others")

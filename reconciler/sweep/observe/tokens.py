@@ -1,13 +1,15 @@
-"""Lists Nomad's service identity tokens, and learns which of them are this cluster's."""
+"""Lists the tokens of Nomad's workloads, and learns which of them are this cluster's."""
+
+from typing import NamedTuple
 
 from reconciler.clients.api import acls_are_off
 from reconciler.clients.consul import ACL_WRITE, FROM_THE_LEADER, Consul
 from reconciler.clients.http.transport import Response
 from reconciler.config.settings import Settings
 from reconciler.model.entry import SIDECAR_SUFFIX
-from reconciler.model.observation import IdentityToken, NomadView, Observation
+from reconciler.model.observation import IdentityToken, LoginToken, NomadView, Observation
 from reconciler.model.read import Found, FoundOrUnknown
-from reconciler.plan.tokens import ListedToken, identity_tokens, own_cluster
+from reconciler.plan.tokens import ListedToken, identity_tokens, login_tokens, own_cluster
 from reconciler.state.database import Database
 from reconciler.state.documents import Document
 from reconciler.sweep.observe.index_cache import IndexCache
@@ -16,14 +18,19 @@ from reconciler.sweep.observe.shared_reads import ReadProblems
 _NO_POLICY = "ffffffff-ffff-ffff-ffff-ffffffffffff"
 
 
+class WorkloadTokens(NamedTuple):
+    identities: list[IdentityToken]
+    logins: list[LoginToken]
+
+
 class TokenReader:
     def __init__(self, consul: Consul, database: Database, settings: Settings) -> None:
         self._consul, self._database = consul, database
         self._revoke, self._configured = settings.revoke_tokens, settings.cluster.nomad_cluster_id
         self._remembered: dict[str, Document[str]] = {}
-        self._unchanged: IndexCache[list[IdentityToken]] = IndexCache(consul)
+        self._unchanged: IndexCache[WorkloadTokens] = IndexCache(consul)
 
-    async def read(self, problems: ReadProblems) -> list[IdentityToken] | None:
+    async def read(self, problems: ReadProblems) -> WorkloadTokens | None:
         """Returns None if the tokens were not listed. That is a failure only with --revoke-tokens."""
         # Asked first, because each refusal is an error in the agent's log.
         if not self._revoke and await self._consul.allowed([("acl", "", "read")]) != Found([True]):
@@ -63,12 +70,14 @@ class TokenReader:
         return cluster
 
 
-async def list_identity_tokens(consul: Consul, **query: str) -> FoundOrUnknown[list[IdentityToken]]:
+async def list_identity_tokens(consul: Consul, **query: str) -> FoundOrUnknown[WorkloadTokens]:
     path = "/v1/acl/tokens"
     answer = await consul.send("GET", path, FROM_THE_LEADER | query, timeout=30)
     if acls_are_off(answer):
-        return Found([])
+        return Found(WorkloadTokens([], []))
     if isinstance(answer, Response) and answer.status == 200 and answer.body.strip() == b"null":
-        return Found([], consul.index(answer))
+        return Found(WorkloadTokens([], []), consul.index(answer))
     read = consul.decode(answer, path, list[ListedToken], ACL_WRITE)
-    return Found(identity_tokens(read.value), read.index) if isinstance(read, Found) else read
+    if not isinstance(read, Found):
+        return read
+    return Found(WorkloadTokens(identity_tokens(read.value), login_tokens(read.value)), read.index)

@@ -4,14 +4,15 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from reconciler.clients.consul import Consul
+from reconciler.clients.consul import SERVICE_READ, Consul, ConsulAgent
 from reconciler.clients.http.rate_limits import for_each
 from reconciler.clients.nomad import Nomad
 from reconciler.clients.nomad_client import ask_client
 from reconciler.model.allocation import AllocationState
-from reconciler.model.observation import Observation
-from reconciler.model.read import Found, FoundOrUnknown, Unknown
+from reconciler.model.observation import LoginToken, Observation
+from reconciler.model.read import Fault, Found, FoundOrUnknown, Unknown
 from reconciler.plan import nomad_agents
+from reconciler.plan.dead_nodes import down_in_nomad
 from reconciler.plan.evidence import Evidence
 from reconciler.plan.links import may_be_renamed
 from reconciler.sweep.observe.shared_reads import ReadProblems
@@ -45,7 +46,7 @@ async def with_departed_hosts(
     consul: Consul, observation: Observation, nodes: Sequence[Evidence], problems: ReadProblems
 ) -> Observation:
     """A host can stay in the catalog with no `serfHealth`. It is dead if it is no living member either."""
-    suspects = [e.node.name for e in nodes if e.node.dead_since is None and e.node.whole and _has_given_up_entries(e)]
+    suspects = [e.node.name for e in nodes if e.node.dead_since is None and e.node.whole and _may_have_left(e)]
     if not suspects:
         return observation
     members = observation.members if isinstance(observation.members, Found) else await consul.living_members()
@@ -58,7 +59,35 @@ async def with_departed_hosts(
     return replace(observation, nodes=marked)
 
 
-def _has_given_up_entries(evidence: Evidence) -> bool:
+async def with_members_for_pruning(
+    consul: Consul, agent: ConsulAgent, observation: Observation, nodes: Sequence[Evidence], problems: ReadProblems
+) -> Observation:
+    dead = {node.name for node in observation.nodes if node.dead_since is not None}
+    if not dead or not any(_may_be_pruned(evidence) for evidence in nodes if evidence.node.name in dead):
+        return observation
+    if agent.config.enterprise:
+        unseen = Unknown(Fault.LOCAL, "it may have services in other namespaces", "run `consul force-leave -prune`")
+        return replace(observation, for_pruning=unseen)
+    # The pass itself asks only about the services that `include` names.
+    if problems.entries_may_be_hidden or await consul.allowed([("service", "?", "read")]) != Found([True]):
+        return replace(observation, for_pruning=consul.denied(SERVICE_READ, "cannot see every service"))
+    return replace(observation, for_pruning=problems.note(await consul.members()))
+
+
+async def with_hosts_of_tokens(consul: Consul, observation: Observation, tokens: Sequence[LoginToken]) -> Observation:
+    clients = observation.nomad.known_nodes
+    if all(token.node_id in clients and clients[token.node_id].status != "down" for token in tokens):
+        return observation
+    return replace(observation, members=await consul.living_members())
+
+
+def _may_be_pruned(evidence: Evidence) -> bool:
+    return evidence.policy.prune_nodes is not None and not evidence.node.entries and down_in_nomad(evidence)
+
+
+def _may_have_left(evidence: Evidence) -> bool:
+    if _may_be_pruned(evidence):
+        return True
     nomad, node = evidence.observation.nomad, evidence.node
     doubtful = nomad.uncertain and nomad.uncertain.intersection(entry.allocation for entry in node.entries)
     return any(map(evidence.given_up, doubtful)) or any(nomad_agents.given_up(e, evidence) for e in node.agent_entries)
