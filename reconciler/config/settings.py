@@ -229,8 +229,10 @@ class Settings(Section):
 
     @model_validator(mode="after")
     def _check_combination(self) -> Self:
-        if self.scope is Scope.CLUSTER and (self.no_consul or self.no_nomad):
-            raise ValueError("cluster scope needs both Consul and Nomad; drop --no-consul and --no-nomad")
+        if self.scope is Scope.CLUSTER and self.no_nomad:
+            raise ValueError("cluster scope needs Nomad; drop --no-nomad")
+        if self.scope is Scope.CLUSTER and self.no_consul and (self.revoke_tokens or self.prune_nodes):
+            raise ValueError("revoke_tokens and prune_nodes need Consul; drop them, or drop --no-consul")
         if self.scope is Scope.CLUSTER and (self.jobs or self.restore_eligibility):
             raise ValueError("jobs and restore_eligibility concern one host; drop them, or use --scope node")
         return self

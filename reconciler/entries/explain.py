@@ -2,7 +2,7 @@
 
 from reconciler.model.allocation import AllocationState
 from reconciler.model.entry import Layer, Owner, owner_of
-from reconciler.model.finding import Finding, Reason
+from reconciler.model.finding import Finding, Kind, Reason, Verdict
 from reconciler.model.observation import NOT_SCANNED, PAUSE_KEY
 from reconciler.model.read import Absent, Found, Unknown
 from reconciler.plan.evidence import Evidence
@@ -106,6 +106,24 @@ RULES: dict[Reason, tuple[str, str]] = {
     ),
     Reason.OPERATOR: ("an operator's `remove` overrides the other rules", "nothing"),
 }
+_OTHER_RULES = {
+    Kind.TOKEN: "a token is stale once its allocation has ended, or all that ran on the Nomad node that it names",
+    Kind.CHECK: f"{RULES[Reason.CHECK_GHOST][0]}; `remove` takes anyone else's",
+    Kind.NOMAD_SERVICE: "a record in Nomad's registry is stale once its allocation has ended, or its host is given up",
+    Kind.NODE: RULES[Reason.NODE_DEAD][0],
+}
+
+
+def explain_other(finding: Finding) -> dict[str, str]:
+    """For a token, a check, a node or a record of Nomad's registry. Its verdict has the evidence."""
+    rule = _OTHER_RULES[finding.kind]
+    braked = finding.reason in {Reason.PAUSED, Reason.BREAKER, Reason.EXCLUDED, Reason.NOT_ENABLED}
+    change = RULES[finding.reason][1] if braked else "it is removed once the rule holds"
+    return {
+        "kind": finding.kind,
+        "rule": rule,
+        "would_change": _NEXT_PASS if finding.verdict is Verdict.REMOVE else change,
+    }
 
 
 def explain(finding: Finding, evidence: Evidence) -> dict[str, str]:

@@ -1,7 +1,8 @@
 """Finds an entry by its ID, or by a part of it, in a pass that changes nothing."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import product
 
 from reconciler.clients.agents import Agents
 from reconciler.config.settings import Settings
@@ -27,11 +28,10 @@ class DryPass:
     policy: Policy
 
     def find(self, text: str, node: str | None) -> Finding | None:
-        findings = [finding for finding in self.report.findings if node in {None, finding.node}]
-        matches = [f for f in findings if f.id == text] or [f for f in findings if text in f.id]
-        if len(matches) > 1:
-            raise ambiguous(text, {(finding.id, finding.node) for finding in matches})
-        return matches[0] if matches else None
+        return _find(text, node, self.report.findings)
+
+    def find_any_kind(self, text: str, node: str | None) -> Finding | None:
+        return _find(text, node, self.report.findings, self.report.leftovers, self.report.tokens or ())
 
     def evidence(self, finding: Finding) -> Evidence:
         return next(e for e in gather_evidence(self.observation, self.policy) if e.node.name == finding.node)
@@ -46,6 +46,17 @@ class DryPass:
             fix = "for other nodes, add --scope cluster"
             return ReconcilerError(f"no entry on {names[0]} has {text!r} in its ID; {fix}")
         return ReconcilerError(f"no entry on {node or 'any node'} has {text!r} in its ID; `plan --json` lists them")
+
+
+def _find(text: str, node: str | None, *groups: Sequence[Finding]) -> Finding | None:
+    """A whole ID comes before a part of one, and an earlier group before a later one."""
+    for matches, group in product((str.__eq__, str.__contains__), groups):
+        found = [finding for finding in group if node in {None, finding.node} and matches(finding.id, text)]
+        if len(found) > 1:
+            raise ambiguous(text, {(finding.id, finding.node) for finding in found})
+        if found:
+            return found[0]
+    return None
 
 
 def ambiguous(text: str, matches: set[tuple[str, str]]) -> ConfigError:

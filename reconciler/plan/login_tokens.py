@@ -53,6 +53,7 @@ class LoginTokenJudge:
         self.hosts = {key: name for key, name in (observation.memory.token_nodes | own).items() if key in named}
         self._ready = {name for key, name in own.items() if nomad.known_nodes[key].status == "ready"}
         self._not_down = {name for key, name in own.items() if nomad.known_nodes[key].status != "down"}
+        self._dead_since = {node.name: node.dead_since for node in observation.nodes if node.dead_since}
         # An allocation that Nomad does not know may have run on any Nomad node of its host.
         self._serving = defaultdict[str, set[str]](set)
         for finding in staying if named else ():
@@ -89,7 +90,9 @@ class LoginTokenJudge:
         said = f"its Nomad node {token.node_id} is {client.status if client else 'gone'}"
         for reason, needed, what in PROOFS:
             if needed <= facts:
-                if left := self._timers.left(f"token/{token.node_id}/{reason}"):
+                # With these in the key, a host that was back between two passes starts again.
+                changes = f"{client.status_updated_at if client else 0}/{self._dead_since.get(host)}"
+                if left := self._timers.left(f"token/{token.node_id}/{reason}/{changes}"):
                     return Verdict.HOLD, Reason.UNCONFIRMED, f"{said}; {format_duration(ceil(left))} of grace left"
                 return Verdict.REMOVE, reason, f"{said}, and its host {host} {what}"
         if client and client.status != "down":

@@ -104,6 +104,8 @@ class Sweep:
     def _report(self, observation: Observation, planned: Plan, problems: ReadProblems, duration: float) -> Report:
         if planned.token_removals and not self._settings.revoke_tokens:
             problems.warnings.append("identity tokens have outlived their allocations; --revoke-tokens revokes them")
+        if self._policy.scope is Scope.NODE and (self._policy.prune_nodes or self._policy.sweep_nomad_registry):
+            problems.warnings.append("prune_nodes and sweep_nomad_registry do nothing without --scope cluster")
         warnings = (*problems.warnings, *sorted(self._database.warnings))
         self._database.warnings.clear()
         return Report(
