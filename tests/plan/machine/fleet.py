@@ -18,6 +18,7 @@ class Host:
     name: str
     ip: str
     foreign: bool = False  # Another Nomad cluster's, in the same Consul.
+    consul_server: bool = False
     on: bool = True
     boot: int = 1
     client_since: float | None = 0  # None while its Nomad client is down.
@@ -57,6 +58,7 @@ class Task:
     shape: str
     port: int
     lingers: bool  # A long `shutdown_delay`.
+    node: str = ""  # Its login token names this.
     service: str = "web"  # As its client has it.
     process: str | None = None
     executor: bool = False
@@ -145,6 +147,7 @@ class Fleet:
         taken = {task.port for task in self.on(host) if self.live(task) or host.foreign}
         free = [task.port for task in self.on(host) if task.port not in taken and "old-port" in quirks]
         task = Task(len(self.tasks), host, driver, shape, [20000 + len(self.tasks), *free][-1], "lingers" in quirks)
+        task.node = host.node
         self.tasks.append(task)
         if not host.foreign:
             self.records[task] = Record(host.node)
@@ -256,6 +259,9 @@ class Fleet:
     def reboot(self, host):
         self.power_cut(host)
         self.power_on(host)
+
+    def promote(self, host):
+        host.consul_server = True
 
     def hide(self, host):
         host.hidden = True

@@ -38,7 +38,7 @@ RULES = {
     "harm_client": ("crash_client", "crash_client, wait 30", "wipe_client", "wipe_client, wait 1", "hang_reports"),
     "cut_power": ("reboot", "power_cut", "shut_down", "reboot, start_client"),
     "recover": ("heal", "start_client", "power_on", "heal, power_on, start_client"),
-    "change_host": ("hide", "reveal", *(f"leak {where}" for where in LEAKS)),
+    "change_host": ("hide", "reveal", "promote", *(f"leak {where}" for where in LEAKS)),
     "fail_read": tuple(f"fail {read}{end}" for read in FAULTS for end in ("", ", mend", ", wait 121, mend")),
     "harm_daemon": ("lose_state", "sleep"),
     "mend_daemon": ("mend", "wake", "mend, wake"),

@@ -1,10 +1,21 @@
 """What a pass would read of the fleet. Every witness is asked everything, so the planner must pick what counts."""
 
+from dataclasses import replace
 from functools import cache
 
 from reconciler.model.address import Address
 from reconciler.model.entry import Layer
-from reconciler.model.observation import ConsulNode, Dial, HostView, NomadView, Observation, ProcessTable
+from reconciler.model.observation import (
+    ConsulNode,
+    Dial,
+    HostView,
+    IdentityTokens,
+    LoginToken,
+    Members,
+    NomadView,
+    Observation,
+    ProcessTable,
+)
 from reconciler.model.read import Absent, Found
 from tests.plan.world import DENIED, DOWN, HIDDEN, SCAN_FAILED, allocation, allocation_id, client, entry, entry_id
 
@@ -20,6 +31,7 @@ FAULTS = (
     "scan",
     "ports",
     "dials",
+    "members",
 )
 _DRIVERS = {
     "raw_exec+cgroup": {"Driver": "raw_exec"},
@@ -40,7 +52,20 @@ def observe(fleet, home, faults, memory):
     said = {node: _ask(fleet, host, home, faults) for node, (host, _) in fleet.nodes.items() if host in hosts}
     view = _own_host(fleet, home, faults) if home else HostView(dialled=_dial_remotely(fleet, faults))
     nomad = _nomad(fleet, hosts, tasks, faults)
-    return Observation(fleet.now, "dc1", nodes, memory, Absent(), nomad, view, clients=said, clock=fleet.now)
+    seen = Observation(fleet.now, "dc1", nodes, memory, Absent(), nomad, view, clients=said, clock=fleet.now)
+    return seen if home else _with_members_and_tokens(seen, fleet, faults)
+
+
+def _with_members_and_tokens(seen, fleet, faults):
+    living = frozenset(host.name for host in fleet.hosts if host.gossip_lost_at is None)
+    members = Members(living, frozenset(host.name for host in fleet.hosts if host.consul_server))
+    logins = tuple(LoginToken(str(task.number), "web", task.node) for task in fleet.tasks)
+    return replace(
+        seen,
+        members=DOWN if "members" in faults else Found(living),
+        for_pruning=DOWN if faults & {"members", "consul-token"} else Found(members),
+        tokens=IdentityTokens((), "", not faults - {"client", "scan", "ports", "dials"}, logins),
+    )
 
 
 def _own_node(host, faults):

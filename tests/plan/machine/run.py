@@ -17,6 +17,7 @@ from tests.plan.machine.observe import id_of, observe
 from tests.plan.machine.visibility import Visibility
 
 GRACE = Policy().grace
+PRUNE_AFTER = 300
 TALLY = Counter()
 _BLANK = Memory()
 _FIELDS = [field.name for field in fields(Memory)]
@@ -64,11 +65,12 @@ class Run:
         """`place` is `node`, `cluster`, or `foreign`: node scope on another cluster's host."""
         self.fleet, self.faults, self.story = Fleet(), set(), [place]
         self.home = {"node": self.fleet.hosts[0], "cluster": None, "foreign": self.fleet.hosts[-1]}[place]
-        self.policy = Policy(Scope.NODE if self.home else Scope.CLUSTER)
+        self.policy = Policy() if self.home else Policy(Scope.CLUSTER, revoke_tokens=True, prune_nodes=PRUNE_AFTER)
         self.mode = Mode(force=True)
         self.visibility = Visibility(self.fleet, self.home, self.faults, GRACE)
         self.memory, self.awake = _BLANK, True
         self.reasons, self.limits_met, self._excused = set(), set(), excused
+        self.pruned, self.revoked = set(), set()
 
     def step(self, text):
         """Such as `kill` or `start docker nat`. `@N` picks a host or task; else it is the daemon's, or the newest."""
@@ -143,8 +145,11 @@ class Run:
         removed, entries = _removals(planned), self._entries()
         for key, finding in removed.items():
             self._judge(finding, *entries[key])
+        others = _nodes_and_tokens(planned)
+        for kind, name in others:
+            self._judge_node(name) if kind == "node" else self._judge_token(self.fleet.tasks[int(name)], removed)
         if erasing:
-            self._forget_each_field(seen, boot, removed, entries)
+            self._forget_each_field(seen, boot, removed, entries, others)
 
         [node, *_] = seen.nodes
         listed = {entries[e.node, e.id][1] for e in node.entries if e.allocation}
@@ -166,16 +171,35 @@ class Run:
             self.limits_met.add(limit)
             TALLY[f"limit: {limit}"] += 1
 
-    def _forget_each_field(self, seen, boot, removed, entries):
+    def _judge_node(self, name):
+        fleet, [host] = self.fleet, [host for host in self.fleet.hosts if host.name == name]
+        dead = limits.host_looks_dead(self.visibility, host) and fleet.now - host.gossip_lost_at >= PRUNE_AFTER
+        if not dead or host.catalog or host.consul_server:
+            self._fail(LiveEntryRemoved, f"node {name} was pruned")
+        TALLY["pruned"] += name not in self.pruned
+        self.pruned.add(name)
+
+    def _judge_token(self, task, removed):
+        """A running task's token may go only where its entry has, or where its host looks dead."""
+        host = task.host
+        listed = any(key[0] is task and (host.name, id_of(key)) not in removed for key in host.catalog)
+        given_up = not task.client_has or limits.host_looks_dead(self.visibility, host)
+        if task.runs and (listed or host.foreign or not given_up):
+            self._fail(LiveEntryRemoved, f"task {task.number} runs, and its token was revoked")
+        TALLY["revoked"] += task.number not in self.revoked
+        self.revoked.add(task.number)
+
+    def _forget_each_field(self, seen, boot, removed, entries, others):
         memory = seen.memory
         erased = {name: replace(memory, **{name: getattr(_BLANK, name)}) for name in _FIELDS}
         for name, less in {"everything": _BLANK, **erased}.items():
             if less == memory:
                 continue
             TALLY["erasures"] += 1
-            for key, finding in _removals(
-                plan(replace(seen, memory=less.in_boot(boot)), self.policy, self.mode)
-            ).items():
+            planned = plan(replace(seen, memory=less.in_boot(boot)), self.policy, self.mode)
+            if more := _nodes_and_tokens(planned) - others:
+                self._fail(ForgettingRemoved, f"without {name}, {more} go")
+            for key, finding in _removals(planned).items():
                 if key not in removed and not self._may_go_once_forgotten(entries[key][1], finding):
                     self._fail(ForgettingRemoved, f"without {name}, {finding.id} goes as {finding.reason}")
 
@@ -209,6 +233,10 @@ class Run:
 
 def _removals(planned):
     return {(finding.node, finding.id): finding for finding in planned.findings if finding.verdict == "remove"}
+
+
+def _nodes_and_tokens(planned):
+    return {(f.kind, f.id) for f in (*planned.leftovers, *(planned.tokens or ())) if f.verdict == "remove"}
 
 
 def _first(predicates, *truth):

@@ -1,0 +1,132 @@
+"""The proofs for dead nodes and login tokens, in the state machine. Every fact of each is needed."""
+
+from dataclasses import replace
+
+import pytest
+
+from reconciler.model.memory import Memory
+from reconciler.model.observation import ConsulNode, Members, NomadView, Observation
+from reconciler.model.policy import Patterns, Policy, Scope
+from reconciler.model.read import Found
+from reconciler.plan import dead_nodes, login_tokens
+from reconciler.plan.dead_nodes import NodeFact
+from reconciler.plan.login_tokens import TokenFact
+from reconciler.plan.planner import plan
+from tests.plan.machine.run import LiveEntryRemoved, play
+from tests.plan.world import CLIENT, DOWN, client
+
+DEAD = "cluster, start docker none, power_cut, wait 30"
+CUT_OFF = "cluster, start docker nat, partition, wait 30"
+
+
+@pytest.mark.parametrize("after", ["", ", collect_nodes", ", lose_serf_health"])
+def test_a_dead_hosts_node_and_tokens_go(after):
+    run = play(f"{DEAD}{after}, wait 121, wait 301")
+    assert (run.pruned, run.revoked) == ({"a"}, {0})
+
+
+def test_a_replaced_clients_tokens_go_and_its_node_and_the_new_tokens_stay():
+    run = play("cluster, leak nowhere, start docker none, kill, wipe_client, wait 1, start docker none, wait 121")
+    assert (run.pruned, run.revoked) == (set(), {0})
+
+
+@pytest.mark.parametrize(
+    "story",
+    [
+        f"{CUT_OFF}, wait 660, wait 660",
+        "cluster, start docker none, lose_gossip, wait 660, wait 660",
+        "cluster, start docker none @2, power_cut @2, wait 660, wait 660",
+        "cluster, start docker nat, wipe_client, wait 1, wait 660, wait 660",
+    ],
+    ids=["only Nomad has lost it", "only Consul has", "it is another cluster's", "a task outlives its client"],
+)
+def test_nothing_goes_on_one_witness(story):
+    run = play(story)
+    assert (run.pruned, run.revoked) == (set(), set())
+
+
+NODE_STORIES = {
+    NodeFact.LONG_ENOUGH: f"{DEAD}, wait 121, wait 1",
+    NodeFact.NO_SERVICES: f"{DEAD}, sleep, wait 660, wake",
+    NodeFact.NO_SERVER: f"{DEAD}, promote, wait 121, wait 660",
+}
+
+
+@pytest.mark.parametrize("fact", NODE_STORIES)
+def test_a_node_goes_wrongly_without(fact, monkeypatch):
+    play(NODE_STORIES[fact])
+    monkeypatch.setattr(dead_nodes, "PROOF", dead_nodes.PROOF - {fact})
+    with pytest.raises(LiveEntryRemoved, match="node a was pruned"):
+        play(NODE_STORIES[fact])
+
+
+TOKEN_STORIES = {
+    TokenFact.HOST_DEAD: "cluster, leak nowhere, start docker nat lingers, stop, partition, wait 30, wait 121",
+    TokenFact.HOST_REPLACED: "cluster, leak nowhere, start docker nat lingers, stop, partition, wait 30, wait 121",
+    TokenFact.NODE_GONE: "cluster, leak nowhere, start docker nat lingers, stop, wait 121",
+    TokenFact.NO_ENTRIES: "cluster, start docker nat, wipe_client, wait 1, wait 121",
+}
+
+
+@pytest.mark.parametrize("fact", TokenFact)
+def test_a_token_goes_wrongly_without(fact, monkeypatch):
+    play(TOKEN_STORIES[fact])
+    monkeypatch.setattr(login_tokens, "PROOFS", [(r, facts - {fact}, d) for r, facts, d in login_tokens.PROOFS])
+    with pytest.raises(LiveEntryRemoved, match="its token was revoked"):
+        play(TOKEN_STORIES[fact])
+
+
+DAY = 86_400
+POLICY = Policy(Scope.CLUSTER, prune_nodes=DAY)
+
+
+def seen(*clients, now=DAY, dead_since=7, living=(), **fields):
+    """An empty node whose `serfHealth` has been critical for a day."""
+    nomad = NomadView(Found(1), Found({c.id: c for c in clients or [client("down")]}))
+    memory = Memory(timers={"prune/host/7": 0}, links={"host": frozenset({str(CLIENT)})})
+    members = Found(Members(frozenset(living), frozenset()))
+    node = ConsulNode("host", dead_since=dead_since)
+    return replace(Observation(now, "dc1", (node,), memory, nomad=nomad, clock=now, for_pruning=members), **fields)
+
+
+def pruned(observation, policy=POLICY):
+    return [finding.verdict for finding in plan(observation, policy).leftovers] == ["remove"]
+
+
+STAYS = {
+    "a second early": seen(now=DAY - 1),
+    "it was back in Consul": seen(dead_since=9),
+    "it was back in Nomad": seen(client("down", status_updated_at=5)),
+    "Nomad waits for it to reconnect": seen(client("disconnected")),
+    "a ready client has lost its Consul attributes": seen(client("ready", consul="")),
+    "the member list has it alive": seen(living=["host"]),
+    "the member list was not read": seen(for_pruning=DOWN),
+    "Nomad was not read": seen(nomad=NomadView(DOWN, DOWN)),
+    "it is paused": seen(pause=Found(None)),
+    "Nomad was restored": seen(memory=replace(seen().memory, highest_index=2)),
+}
+
+
+@pytest.mark.parametrize("observation", STAYS.values(), ids=STAYS)
+def test_a_node_stays_if(observation):
+    assert pruned(seen()) and not pruned(observation)
+
+
+def test_a_node_stays_unless_asked_for_and_covered():
+    assert not pruned(seen(), replace(POLICY, prune_nodes=None))
+    assert not pruned(seen(), replace(POLICY, exclude=Patterns(nodes=("ho*",))))
+    assert not pruned(seen(), replace(POLICY, include=Patterns(services=("web",))))
+
+
+def test_a_new_host_at_the_same_address_does_not_keep_it():
+    assert pruned(seen(client("ready", consul="another")))
+
+
+@pytest.mark.parametrize(
+    "failed",
+    [{"nomad": NomadView(DOWN, DOWN)}, {"nodes": ()}, {"nodes": (ConsulNode("host", whole=False),)}],
+    ids=["Nomad", "the catalog", "the node"],
+)
+def test_a_failed_read_does_not_start_the_wait_again(failed):
+    memory = plan(seen(now=DAY / 2, **failed), POLICY).memory
+    assert pruned(seen(memory=memory))

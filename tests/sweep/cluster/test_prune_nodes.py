@@ -1,0 +1,159 @@
+"""Dead nodes, and the login tokens that name them."""
+
+import json
+from types import SimpleNamespace
+from uuid import uuid4
+
+import pytest
+
+from tests.support.cluster_scope import CLUSTER, HEARTBEAT, QUICK, config, fleet_env, put_in_catalog, wait_dead
+from tests.support.proxy import Proxy, rewrite
+from tests.support.sandbox.jobs import web_job
+from tests.support.wait import eventually
+
+PRUNE = (*CLUSTER, "--grace", "0", "--prune-nodes", "1s")
+
+
+@pytest.fixture(scope="module")
+def world(new_module_sandbox):
+    """host1 lives. host2 and host3 have died, and so has a host that never ran Nomad."""
+    box = new_module_sandbox(hosts=3, heartbeat=HEARTBEAT)
+    bare = box.add_host("bare", nomad=False)
+    jobs = [web_job(host=host.name) for host in box.hosts[:2]]
+    for job in jobs:
+        box.run_job(job)
+    ids = {host.name: host.nomad.node_id for host in box.hosts[:3]}
+    dead = [*box.hosts[1:3], bare]
+    for host in dead:
+        host.power_cut()
+    wait_dead(box, *dead)
+    eventually(lambda: sum(n["Status"] == "down" for n in box.nomad.api.get("/v1/nodes")) == 2, "two nodes to be down")
+    box.nomad.wait_for(jobs[1], "lost")
+    return SimpleNamespace(box=box, ids=ids)
+
+
+def in_catalog(box):
+    return {node["Node"] for node in box.consul.api.get("/v1/catalog/nodes")}
+
+
+def members(box):
+    return {member["Name"] for member in box.consul.api.get("/v1/agent/members")}
+
+
+def nodes(result):
+    return {finding["id"]: finding for finding in result.json["leftovers"] if finding["kind"] == "node"}
+
+
+def until_tried(cli, name, *flags, **how):
+    def tried():
+        result = cli("sync", *PRUNE, "--json", *flags, **how)
+        return nodes(result)[name]["verdict"] == "remove" and result
+
+    return eventually(tried, f"{name} to be due")
+
+
+def test_login_tokens_that_name_a_dead_node_are_reported_and_revoked_only_when_asked(world, new_cli):
+    """Consul 1.7 has no JWT auth method, so the proxy marks real tokens as a login's."""
+    box, cli = world.box, new_cli(world.box, env=fleet_env(world.box, "consul-revoke-tokens"))
+
+    def login(**meta):
+        text = json.dumps(meta | {"requested_by": "nomad_service_web"}, separators=(",", ":"))
+        return box.consul.api.put("/v1/acl/token", {"Description": f"token created via login: {text}"})["AccessorID"]
+
+    def listed():
+        return {token["AccessorID"] for token in box.consul.api.get("/v1/acl/tokens")}
+
+    def verdicts(result):
+        return {token["id"]: (token["outcome"] or token["verdict"], token["reason"]) for token in result.json["tokens"]}
+
+    live, dead, unknown = (login(node_id=key) for key in (world.ids["host1"], world.ids["host2"], str(uuid4())))
+    by_hand, _nameless = login(node_id=world.ids["host2"]), login()
+    before, others = listed(), {live: ("keep", "allocation_live"), unknown: ("hold", "unconfirmed")}
+    with Proxy(box.consul.server) as proxy:
+        mark = rewrite(lambda tokens: [t | {"AuthMethod": "jwt" * (t["AccessorID"] != by_hand)} for t in tokens or ()])
+        proxy.on("^GET /v1/acl/tokens", mark)
+        cli.env["CONSUL_HTTP_ADDR"] = proxy.url
+        in_grace = cli("sync", *CLUSTER, "--json", "--revoke-tokens")
+        assert verdicts(in_grace)[dead] == ("hold", "unconfirmed") and "still has entries" in in_grace.stdout
+
+        reported = cli("sync", *CLUSTER, "--json", "--grace", "0")
+        assert (reported.code, verdicts(reported)) == (0, others | {dead: ("hold", "not_enabled")})
+        shown = cli("plan", *CLUSTER, "--grace", "0").stdout
+        assert dead in shown and "--revoke-tokens" in shown and "Nothing is stale" not in shown
+        assert "host2 is dead" in cli("explain", dead, *CLUSTER, "--grace", "0").stdout
+        assert listed() == before
+
+        # Nomad forgets a node a day after it went down.
+        box.nomad.api.put(f"/v1/node/{world.ids['host2']}/purge")
+        revoked = cli("sync", *CLUSTER, "--json", "--grace", "0", "--revoke-tokens")
+    assert (revoked.code, verdicts(revoked)) == (0, others | {dead: ("removed", "host_dead")})
+    assert listed() == before - {dead} and dead in cli("history").stdout
+
+
+def test_a_token_without_the_policy_prunes_nothing_and_is_told_the_rules(world, new_cli):
+    box, cli = world.box, new_cli(world.box, env=fleet_env(world.box))
+    off = cli("sync", *CLUSTER, "--json", "--grace", "0")
+    assert (off.code, nodes(off)) == (0, {})
+    refused = nodes(result := until_tried(cli, "host3"))["host3"]
+    assert (result.code, refused["outcome"]) == (1, "failed") and 'operator = "write"' in refused["detail"]
+    assert "host3" in in_catalog(box) & members(box)
+    assert "cannot prune nodes" in cli("doctor", *PRUNE).stdout
+
+
+def test_a_token_that_cannot_see_every_service_prunes_nothing(world, new_cli):
+    box = world.box
+    rules = 'agent_prefix "" { policy = "read" } node_prefix "" { policy = "write" } operator = "write"'
+    cli = new_cli(box, env=fleet_env(box) | {"CONSUL_HTTP_TOKEN": box.consul.create_token(rules).secret})
+    detail = nodes(cli("sync", *PRUNE, "--json"))["host3"]["detail"]
+    assert "cannot see every service" in detail and "host3" in in_catalog(box)
+
+
+@pytest.mark.parametrize("change", ["was back", "has a service"])
+def test_a_node_that_changes_during_the_pass_stays(world, new_cli, change):
+    box, cli = world.box, new_cli(world.box, env=fleet_env(world.box, "consul-prune-nodes"))
+    only = config(cli, '[include]\nnodes = ["host3"]')
+    until_tried(cli, "host3", "--dry-run", *only)
+
+    def change_first(request, forward):
+        if b"operator" in request.body:
+            node = {"Node": "host3", "Address": "127.0.0.1", "SkipNodeUpdate": True}
+            check = {"CheckID": "serfHealth", "Name": "Serf Health Status", "Status": "critical", "Notes": "was back"}
+            new = {"Check": check} if change == "was back" else {"Service": {"Service": "new"}}
+            box.consul.api.put("/v1/catalog/register", node | new)
+        return forward(request)
+
+    with Proxy(box.consul.server) as proxy:
+        proxy.on("^POST /v1/internal/acl/authorize", change_first)
+        result = cli("sync", *PRUNE, "--json", *only, env={"CONSUL_HTTP_ADDR": proxy.url})
+    assert "host3" in in_catalog(box) & members(box)
+    assert "changed meanwhile" in nodes(result)["host3"]["detail"]
+    box.consul.api.put("/v1/catalog/deregister", {"Node": "host3", "ServiceID": "new"})
+
+
+def test_the_daemon_prunes_a_linked_dead_node_once_it_holds_nobody_elses_service(world, new_cli):
+    box, cli = world.box, new_cli(world.box, env=fleet_env(world.box, "consul-prune-nodes"))
+    everyone = in_catalog(box)
+    put_in_catalog(box, "host3", "database", "database")
+    box.consul.api.put("/v1/kv/consul-reconciler/paused", b"")
+    daemon = cli.daemon(*PRUNE, "--interval", "1s", *config(cli, QUICK))
+    eventually(lambda: daemon.metric("leftovers", kind="node", reason="unconfirmed"), "the node to be reported")
+    assert "it still has database" in cli("explain", "host3", *PRUNE).stdout
+
+    box.consul.api.put("/v1/catalog/deregister", {"Node": "host3", "ServiceID": "database"})
+    eventually(lambda: daemon.metric("leftovers", kind="node", reason="paused"), "the pause to hold it")
+    assert in_catalog(box) == everyone
+    box.consul.api.delete("/v1/kv/consul-reconciler/paused")
+    eventually(lambda: "host3" not in in_catalog(box) | members(box), "the node to be pruned")
+    eventually(lambda: daemon.metric("leftover_removals_total", kind="node", outcome="removed"), "it to be counted")
+    assert in_catalog(box) & members(box) >= everyone - {"host2", "host3"} >= {"host1", "bare"}
+    assert "node_dead" in cli("history").stdout
+
+
+def test_a_node_that_only_the_catalog_has_is_pruned(world, new_cli):
+    """As after a restore of Consul: it has no `serfHealth`, and is no member."""
+    box, cli = world.box, new_cli(world.box, env=fleet_env(world.box, "consul-prune-nodes"))
+    box.consul.api.put("/v1/agent/force-leave/host3", prune="1")
+    eventually(lambda: "host3" not in in_catalog(box) | members(box), "the node to be gone")
+    box.consul.api.put("/v1/catalog/register", {"Node": "host3", "Address": "127.0.0.1"})
+    assert nodes(until_tried(cli, "host3"))["host3"]["outcome"] == "removed"
+    assert "host3" not in in_catalog(box)
