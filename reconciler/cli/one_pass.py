@@ -19,7 +19,7 @@ def run_pass(flags: dict[str, Any], deadline: float | None, as_json: bool, **mod
         from reconciler.cli.progress import run_showing_progress
         from reconciler.model.mode import Mode
 
-        return await run_showing_progress(context.sweep(), Mode(**mode))
+        return await run_showing_progress(context.sweep(), Mode(only_pass=True, **mode))
 
     _run(work, flags, deadline, as_json, hook=False)
 

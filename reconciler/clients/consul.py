@@ -8,7 +8,7 @@ from pydantic import Field
 
 from reconciler.clients.api import Api, acls_are_off, quoted, segment
 from reconciler.clients.http.transport import Response
-from reconciler.model.entry import ConsulService, addressable
+from reconciler.model.entry import NODE_MAINTENANCE, SERVICE_MAINTENANCE, ConsulService, HealthCheck, addressable
 from reconciler.model.observation import Members
 from reconciler.model.payload import FastPayload, Payload
 from reconciler.model.read import Absent, Fault, Found, FoundOrUnknown, Read, Unknown
@@ -22,6 +22,7 @@ OPERATOR_WRITE = 'operator = "write"'
 ACL_WRITE = 'acl = "write"'
 NO_NODE = 'Node == ""'  # A filter for when only the index is wanted.
 SERF_HEALTH = 'CheckID == "serfHealth"'
+DEAD_OR_IN_MAINTENANCE = f'{SERF_HEALTH} or CheckID matches "^({NODE_MAINTENANCE}|{SERVICE_MAINTENANCE})"'
 _ALIVE = 1
 _RIGHTS_PER_REQUEST = 64  # Consul's limit.
 TRANSACTION_SIZE = 64  # Consul's limit before 1.14.
@@ -86,14 +87,6 @@ class _NodeServices(FastPayload):
 
 
 _NODE_SERVICES_OR_NULL = cast(type[_NodeServices | None], _NodeServices | None)
-
-
-class HealthCheck(Payload):
-    node: str
-    check_id: str
-    status: str
-    service_id: str = ""
-    modify_index: int = 0
 
 
 class _GossipMember(FastPayload):
@@ -194,6 +187,20 @@ class Consul(Api):
         path = f"/v1/health/node/{segment(node)}" if node else "/v1/health/state/critical"
         query = {**FROM_THE_LEADER, "filter": 'Status == "critical"'}
         return await self.get(path, list[HealthCheck], needs=NODE_READ, query=query)
+
+    async def node_checks(self, node: str) -> FoundOrUnknown[list[HealthCheck]]:
+        path = f"/v1/health/node/{segment(node)}"
+        return await self.get(path, list[HealthCheck], needs=NODE_READ, query=FROM_THE_LEADER)
+
+    async def agent_checks(self) -> FoundOrUnknown[frozenset[str]]:
+        """Returns the IDs of the agent's checks. ACLs filter them, before Consul 1.11 silently."""
+        read = await self.get("/v1/agent/checks", dict[str, Raw], needs=SERVICE_READ)
+        return Found(frozenset(read.value), filtered=read.filtered) if isinstance(read, Found) else read
+
+    async def dead_or_in_maintenance(self) -> FoundOrUnknown[list[HealthCheck]]:
+        """Returns each critical `serfHealth`, and the checks of maintenance mode."""
+        query = {**FROM_THE_LEADER, "filter": DEAD_OR_IN_MAINTENANCE}
+        return await self.get("/v1/health/state/critical", list[HealthCheck], needs=NODE_READ, query=query)
 
     async def dead_nodes(self) -> FoundOrUnknown[dict[str, int]]:
         """Returns the index at which each node's `serfHealth` turned critical."""

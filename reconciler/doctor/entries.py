@@ -11,7 +11,7 @@ from reconciler.doctor.check import CheckResult, Severity, fault, ok, skipped, w
 from reconciler.doctor.links import OWN_TOKEN, check_links, cut_off_from_consul
 from reconciler.model.allocation import Allocation
 from reconciler.model.entry import Layer
-from reconciler.model.finding import Finding, Outcome, Reason, Verdict
+from reconciler.model.finding import NOT_AS_DECLARED, Finding, Kind, Outcome, Reason, Verdict
 from reconciler.model.jobs.desired import registration_of
 from reconciler.model.mode import Mode
 from reconciler.model.observation import PAUSE_KEY
@@ -47,9 +47,13 @@ def check_entries(
         yield skipped("ghosts", "only node scope can compare an agent with the catalog and with Nomad")
     else:
         [here] = nodes
-        for check in (_ghosts(confirmed, here, consul_release, acls), *_registrations(confirmed, here, report)):
+        for check in (
+            *_ghosts(confirmed, here, report, consul_release, acls),
+            *_registrations(confirmed, here, report),
+        ):
             partial = check.status is Severity.OK and not report.complete  # Then finding nothing proves nothing.
             yield skipped(check.name, "not everything could be seen") if partial else _qualified(check, report)
+    yield from _not_as_declared(report)
     yield from (_qualified(check, report) for check in _removals(report))
     if report.namespace_limit:
         fix = "look for stale entries there yourself, as with `consul catalog services -namespace NAME`"
@@ -76,17 +80,39 @@ def _disagreements(report: Report) -> dict[str, Finding]:
     }
 
 
-def _ghosts(confirmed: Sequence[Finding], evidence: Evidence, consul_release: str, acls: bool) -> CheckResult:
-    ghosts = [f for f in confirmed if f.entry and Layer.AGENT not in f.entry.layers]
-    if not ghosts:
-        return ok("ghosts", "the catalog has nothing that the agent lacks")
+def _ghosts(
+    confirmed: Sequence[Finding], evidence: Evidence, report: Report, consul_release: str, acls: bool
+) -> Iterator[CheckResult]:
+    entries = [f for f in confirmed if f.entry and Layer.AGENT not in f.entry.layers]
+    checks = [f for f in report.leftovers if f.kind is Kind.CHECK]
     why, fix = _why_not_deleted(evidence.node.name, consul_release, acls)
-    manual = [f.id for f in ghosts if not f.stale and f.reason is not Reason.ALLOCATION_LIVE]
+    for what, ghosts in (("entries", entries), ("checks", checks)):
+        if ghosts:
+            names = few_of(f.service or "the node" for f in ghosts)
+            detail = f"the catalog has {what} of {names} that the agent lacks: {why}"
+            yield fault("ghosts", detail, "; ".join([*_how_to_clear(ghosts), fix]))
+    if entries or checks:
+        return
+    lists = evidence.node.checks
+    if lists and isinstance(lists.on_agent, Found) and not lists.on_agent.filtered:
+        yield ok("ghosts", "the catalog has nothing that the agent lacks")
+    else:
+        yield ok("ghosts", "the catalog has no service that the agent lacks; its checks could not all be compared")
+
+
+def _how_to_clear(ghosts: Sequence[Finding]) -> list[str]:
+    manual = [f.id for f in ghosts if not f.stale and f.reason not in {Reason.ALLOCATION_LIVE, *NOT_AS_DECLARED}]
     steps = ["`sync` removes those that are stale"] if any(f.stale for f in ghosts) else []
     if manual:
         steps.append(f"clear each that no longer runs, as in `consul-reconciler remove {shlex.quote(manual[0])}`")
-    detail = f"the catalog has entries of {few_of(f.service for f in ghosts)} that the agent lacks: {why}"
-    return fault("ghosts", detail, "; ".join([*steps, fix]))
+    return steps
+
+
+def _not_as_declared(report: Report) -> Iterator[CheckResult]:
+    for reason in sorted(NOT_AS_DECLARED):
+        if kept := [f for f in report.notable if f.verdict is Verdict.KEEP and f.reason is reason]:
+            cause, _, cure = kept[0].detail.rpartition("; ")
+            yield warning("services", f"{reason} for {few_of(f.service for f in kept)}: {cause}", cure)
 
 
 def _why_not_deleted(node: str, consul_release: str, acls: bool) -> tuple[str, str]:
@@ -104,7 +130,10 @@ def _why_not_deleted(node: str, consul_release: str, acls: bool) -> tuple[str, s
 
 def _registrations(confirmed: Sequence[Finding], evidence: Evidence, report: Report) -> Iterator[CheckResult]:
     name = "registrations"
-    missing = sorted((f for f in confirmed if f.verdict is Verdict.MISSING), key=lambda f: f.service)
+    missing = sorted(
+        (f for f in confirmed if f.reason is Reason.NOT_REGISTERED and f.verdict is Verdict.MISSING),
+        key=lambda f: f.service,
+    )
     unsynced = [f for f in confirmed if f.entry and Layer.CATALOG not in f.entry.layers]
     if missing:
         fix = _fix_for_missing(missing, evidence, report)

@@ -37,6 +37,10 @@ class DeploymentStatus(FastPayload):
     canary: bool = False
 
 
+class NetworkStatus(FastPayload):
+    address: str = ""
+
+
 class Allocation(FastPayload, kw_only=True):
     """A whole allocation, or a list's stub, which has no job and no resources."""
 
@@ -55,6 +59,7 @@ class Allocation(FastPayload, kw_only=True):
     alloc_modify_index: int = 0  # Moves only when the scheduler writes, as for a new version of the job.
     deployment_status: DeploymentStatus | None = None
     allocated_resources: AllocatedResources | None = None
+    network_status: NetworkStatus | None = None
     job: Job | None = None
 
     @property

@@ -7,13 +7,15 @@ from typing import Any
 import msgspec
 
 from reconciler.model.address import Address
-from reconciler.model.payload import FastPayload, decoder, go_name
+from reconciler.model.payload import FastPayload, Payload, decoder, go_name
 
 ALLOCATION_PREFIX = "_nomad-task-"
 CLIENT_PREFIX = "_nomad-client-"
 SERVER_PREFIX = "_nomad-server-"
 DECLARED_PREFIX = "_reconciler-"  # Nomad removes any `_nomad-task-*` that it does not know.
 SIDECAR_SUFFIX = "-sidecar-proxy"
+NODE_MAINTENANCE = "_node_maintenance"  # The IDs of the checks by which Consul keeps maintenance mode.
+SERVICE_MAINTENANCE = "_service_maintenance:"
 
 # Nothing after the allocation ID is escaped, so nothing else can be parsed out.
 _ALLOCATION = re.compile(ALLOCATION_PREFIX + r"([0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12})-")
@@ -60,6 +62,24 @@ class ConsulService(FastPayload):
         """The full registration, under Consul's field names. It has the fields above even if Consul omits them."""
         named = {go_name(name): getattr(self, name) for name in self.__struct_fields__ if name != "json"}
         return named | {"Proxy": None} | msgspec.json.decode(self.json, type=dict[str, Any])
+
+
+class HealthCheck(Payload):
+    """A check as the catalog has it. A node's own check has no service."""
+
+    node: str
+    check_id: str
+    status: str
+    name: str = ""
+    notes: str = ""
+    service_id: str = ""
+    service_name: str = ""
+    create_index: int = 0
+    modify_index: int = 0
+
+    @property
+    def is_maintenance(self) -> bool:
+        return self.check_id == (SERVICE_MAINTENANCE + self.service_id if self.service_id else NODE_MAINTENANCE)
 
 
 class Entry(msgspec.Struct, frozen=True, gc=False):

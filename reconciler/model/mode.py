@@ -22,10 +22,16 @@ class Mode:
     host_stopping: bool = False
     held_lock: HeldLock | None = None
     focus: Focus | None = None  # None: read everything afresh.
+    only_pass: bool = False  # `sync`: no later pass could confirm a difference.
 
     @property
     def acts(self) -> bool:
         return not (self.read_only or self.dry_run or self.standby)
+
+    @property
+    def looks_twice(self) -> bool:
+        """Whether the pass waits and reads again, to see if a difference lasts."""
+        return self.read_only or self.only_pass
 
     @property
     def remembers(self) -> bool:

@@ -4,10 +4,12 @@ from collections.abc import Mapping, Set
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from functools import cached_property
+from typing import NamedTuple
 
 from reconciler.model.address import Address
 from reconciler.model.allocation import Allocation, AllocationState, NomadNode, state_of
-from reconciler.model.entry import Entry, Owner
+from reconciler.model.entry import Entry, HealthCheck, Owner
+from reconciler.model.finding import Reason
 from reconciler.model.focus import FleetCount
 from reconciler.model.memory import Memory
 from reconciler.model.read import Absent, Fault, Found, FoundOrUnknown, Read, Unknown
@@ -16,6 +18,26 @@ from reconciler.model.registry import Registry
 PAUSE_KEY = "consul-reconciler/paused"
 NOT_ASKED = Unknown(Fault.UNREACHABLE, "Nomad was not asked")
 NOT_SCANNED = Unknown(Fault.LOCAL, "this host's processes were not read")
+SETTLE_TIME = 3.0  # Far longer than a change takes from Nomad's servers, through the agent, to the catalog.
+
+
+@dataclass(frozen=True, slots=True)
+class CheckLists:
+    """A node's checks. The three are read in this order."""
+
+    in_catalog: tuple[HealthCheck, ...]
+    on_agent: FoundOrUnknown[frozenset[str]]
+    services: Mapping[str, Read[None]]  # The agent's answers, by ID, for the services whose checks its list lacks.
+
+
+class Difference(NamedTuple):
+    """Nomad, the agent and the catalog disagree about an entry or a check. Every change looks like this at first."""
+
+    id: str
+    allocation: str | None
+    reason: Reason
+    detail: str = ""
+    index: int = 0  # Tells one change from the next.
 
 
 @dataclass(frozen=True)
@@ -26,8 +48,10 @@ class ConsulNode:
     # The agent's answers for IDs that its list lacks. ACLs filter lists, so only these answers prove absence.
     on_agent: Mapping[str, Read[None]] = field(default_factory=dict)
     dead_since: int | None = None  # The index at which `serfHealth` turned critical; 0 without check or member.
-    failing: frozenset[str] | None = frozenset()  # Entries with a critical check; None if unread. Never evidence.
+    failing: frozenset[str] | None = frozenset()  # Entries that a critical check hides; None if unread. Never evidence.
     address: str = ""
+    maintenance: Mapping[str, str] = field(default_factory=dict)  # The operator's reason by entry ID; "" is the node.
+    checks: CheckLists | None = None  # None if this pass did not compare them.
 
     @cached_property
     def agent_entries(self) -> list[Entry]:
@@ -194,3 +218,9 @@ class Observation:
     # Read only when a node may be pruned. Unknown also if a node could hold services that the pass cannot see.
     for_pruning: FoundOrUnknown[Members] = Unknown(Fault.LOCAL, "Consul's members were not read")
     registry: Registry | None = None  # None if Nomad's own registry was not read.
+    differences: Mapping[Difference, float] = field(default_factory=dict)  # Since when each has been seen.
+
+    @property
+    def unsettled(self) -> dict[Difference, float]:
+        """The differences that may yet be a change on its way, and the seconds until each counts."""
+        return {key: left for key, since in self.differences.items() if (left := since + SETTLE_TIME - self.now) > 0}

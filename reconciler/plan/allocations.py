@@ -5,11 +5,11 @@ from math import ceil
 
 from reconciler.model.allocation import Allocation, AllocationState
 from reconciler.model.duration import format_duration
-from reconciler.model.entry import Entry, Layer
+from reconciler.model.entry import ALLOCATION_PREFIX, Entry
 from reconciler.model.finding import Finding, Reason, Verdict
 from reconciler.model.read import Found
 from reconciler.plan.evidence import Evidence
-from reconciler.plan.holds import nomad_says, why_it_stays
+from reconciler.plan.holds import nomad_says, why_it_stays, why_unreachable
 from reconciler.plan.proofs import TIMED, Fact, Facts, nearest_proof
 
 
@@ -17,6 +17,9 @@ def judge(entry: Entry, allocation: str, evidence: Evidence) -> Finding:
     read = (nomad := evidence.observation.nomad).allocation(allocation)
     if not evidence.local and isinstance(read, Found) and nomad.state_of(allocation) is AllocationState.LIVE:
         # A shortcut for nearly all of a fleet's entries: in cluster scope, no proof applies to a live allocation.
+        node = evidence.node
+        if (node.maintenance or node.dead_since is not None) and (unreachable := why_unreachable(entry, evidence)):
+            return Finding.on(entry, *unreachable)
         return Finding.on(entry, Verdict.KEEP, Reason.ALLOCATION_LIVE, f"allocation {read.value.client_status}")
     facts = facts_of(entry, allocation, evidence)
     proof, left = nearest_proof(facts) or (None, 0)
@@ -32,7 +35,6 @@ def facts_of(entry: Entry, allocation: str, evidence: Evidence) -> Facts:
     node, state = evidence.node, evidence.observation.nomad.state_of(allocation)
     if not evidence.local and state is AllocationState.FINISHED:
         return Facts(frozenset({Fact.FINISHED}), {})
-    job = evidence.desired.get(allocation)
     observed = {
         Fact.HOST_STOPPING: evidence.host_stopping,
         Fact.CLUSTER_SCOPE: not evidence.local,
@@ -40,7 +42,7 @@ def facts_of(entry: Entry, allocation: str, evidence: Evidence) -> Facts:
         Fact.LIVE: state is AllocationState.LIVE,
         Fact.STOPPING: evidence.stopping(allocation),
         Fact.GIVEN_UP: evidence.given_up(allocation),
-        Fact.UNDECLARED: job and not job.unresolved and all(entry.id not in r.names for r in job.registrations),
+        Fact.UNDECLARED: evidence.undeclared(entry.id, allocation),
         Fact.AGENT_LACKS: node.agent_lacks(entry.id),
         Fact.CLIENT_LACKS: evidence.client_has(allocation) == Found(False),
     }
@@ -54,25 +56,25 @@ def facts_of(entry: Entry, allocation: str, evidence: Evidence) -> Facts:
 
 def expected(evidence: Evidence) -> Iterator[tuple[str, str, Allocation]]:
     """Yields ID, name and allocation of each service that should be registered by now, but is not on the agent."""
-    present = {entry.id for entry in evidence.node.entries if Layer.AGENT in entry.layers}
+    present = evidence.on_agent
     for allocation_id, desired in evidence.desired.items():
-        read = evidence.observation.nomad.allocation(allocation_id)
-        if not isinstance(read, Found) or read.value.node_id not in evidence.ready_clients:
+        if (allocation := evidence.running(allocation_id)) is None:
             continue
-        allocation = read.value
-        # Nomad deregisters first and then waits out `shutdown_delay`.
-        if (allocation.desired_status, allocation.client_status) != ("run", "running"):
-            continue
+        prefix = ALLOCATION_PREFIX + allocation_id
         running = {name for name, task in allocation.task_states.items() if task.state == "running"}
         for registration in desired.registrations:
-            if registration.task is None or registration.task in running:
+            if registration.task is not None and registration.task not in running:
+                continue
+            # It keeps the name that it got when its task started.
+            others = present - registration.names.keys() if registration.pattern != registration.id else ()
+            if not any(key.startswith(prefix) and registration in desired.declaring(key) for key in others):
                 yield from ((key, name, allocation) for key, name in registration.names.items() if key not in present)
 
 
 def missing(evidence: Evidence) -> Iterator[Finding]:
     node = evidence.node
-    in_catalog = {entry.id for entry in node.entries}
+    skipped = {entry.id for entry in node.entries} | {difference.id for difference in evidence.observation.unsettled}
     for entry_id, name, allocation in expected(evidence):
-        if node.whole and node.agent_lacks(entry_id) and entry_id not in in_catalog:
+        if node.whole and node.agent_lacks(entry_id) and entry_id not in skipped:
             detail = f"job {allocation.job_id} declares it and runs, but Nomad has not registered it; run `doctor`"
             yield Finding(node.name, entry_id, name, allocation.id, Verdict.MISSING, Reason.NOT_REGISTERED, detail)

@@ -6,6 +6,7 @@ from reconciler.model.entry import SIDECAR_SUFFIX, Entry
 from reconciler.model.finding import Finding, Reason, Verdict
 from reconciler.model.read import Unknown
 from reconciler.plan.evidence import Evidence
+from reconciler.plan.holds import why_unreachable
 
 
 def judge(entry: Entry, evidence: Evidence) -> Finding:
@@ -26,6 +27,8 @@ def judge(entry: Entry, evidence: Evidence) -> Finding:
             return Finding.on(entry, Verdict.REGISTER, Reason.NOT_REGISTERED, "its task runs, and the agent lacks it")
         if service.change:
             return Finding.on(entry, Verdict.REGISTER, Reason.SERVICE_CHANGED, service.change)
+        if unreachable := why_unreachable(entry, evidence):
+            return Finding.on(entry, *unreachable)
         return Finding.on(entry, Verdict.KEEP, Reason.TASK_RUNNING, "its task runs")
     # A sidecar stays for as long as its parent does.
     together = {entry.id, entry.id.removesuffix(SIDECAR_SUFFIX)} if entry.parent_service is not None else {entry.id}

@@ -3,10 +3,11 @@
 from dataclasses import dataclass
 from functools import cached_property
 
-from reconciler.model.allocation import AllocationState, NomadNode
+from reconciler.model.allocation import Allocation, AllocationState, NomadNode
+from reconciler.model.entry import Layer
 from reconciler.model.jobs.desired import Desired, desired_services
 from reconciler.model.memory import Timers
-from reconciler.model.observation import NOT_ASKED, ConsulNode, Observation
+from reconciler.model.observation import NOT_ASKED, ConsulNode, Difference, Observation
 from reconciler.model.policy import Policy, Scope
 from reconciler.model.read import Found, FoundOrUnknown, Unknown
 from reconciler.plan.host import HostEvidence
@@ -88,6 +89,29 @@ class Evidence:
             return None
         # With the index in the key, a host that flapped between two passes starts again.
         return self.timers.left(f"dead/{node.name}/{node.dead_since}")
+
+    def running(self, allocation: str) -> Allocation | None:
+        """The allocation, if its services should be registered. Nomad deregisters before `shutdown_delay`."""
+        read = self.observation.nomad.allocation(allocation)
+        if not isinstance(read, Found) or read.value.node_id not in self.ready_clients:
+            return None
+        return read.value if (read.value.desired_status, read.value.client_status) == ("run", "running") else None
+
+    def undeclared(self, entry_id: str, allocation: str) -> bool:
+        if (job := self.desired.get(allocation)) is None or job.unresolved:
+            return False
+        # A name from before the node's meta changed is the service's own only until the new one is registered.
+        return not any(entry_id in r.names or r.id not in self.on_agent for r in job.declaring(entry_id))
+
+    @cached_property
+    def on_agent(self) -> frozenset[str]:
+        return frozenset(entry.id for entry in self.node.entries if Layer.AGENT in entry.layers)
+
+    @cached_property
+    def lasting(self) -> dict[str, Difference]:
+        """The differences that are no change on its way, by the entry's or the check's ID."""
+        unsettled = self.observation.unsettled
+        return {key.id: key for key in self.observation.differences if key not in unsettled}
 
     @cached_property
     def desired(self) -> dict[str, Desired]:

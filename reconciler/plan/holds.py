@@ -1,5 +1,6 @@
 """Why an allocation's entry stays, when no proof holds. Nothing here can remove one."""
 
+import shlex
 from typing import Literal
 
 from reconciler.model.allocation import Allocation, AllocationState
@@ -9,7 +10,8 @@ from reconciler.model.read import Fault, Found, Unknown
 from reconciler.plan.evidence import Evidence
 from reconciler.plan.proofs import Fact, Facts
 
-StayDecision = tuple[Literal[Verdict.HOLD, Verdict.KEEP], Reason, str]
+StayDecision = tuple[Literal[Verdict.MISSING, Verdict.HOLD, Verdict.KEEP], Reason, str]
+_MAX_NOTE = 200  # Characters of an operator's reason. Each entry of the node repeats it.
 
 
 def why_it_stays(entry: Entry, allocation: str, facts: Facts, waiting: str, evidence: Evidence) -> StayDecision:
@@ -17,6 +19,8 @@ def why_it_stays(entry: Entry, allocation: str, facts: Facts, waiting: str, evid
     nomad, node = evidence.observation.nomad, evidence.node
     read = nomad.allocation(allocation)
     if Fact.LIVE in facts.now:
+        if unreachable := why_unreachable(entry, evidence):
+            return unreachable
         note = "; the agent has not put it in the catalog" * (node.whole and Layer.CATALOG not in entry.layers)
         note = "; its job does not declare this service" if Fact.UNDECLARED in facts.now else note
         return Verdict.KEEP, Reason.ALLOCATION_LIVE, nomad_says(allocation, evidence) + note
@@ -44,6 +48,29 @@ def why_it_stays(entry: Entry, allocation: str, facts: Facts, waiting: str, evid
     hint = "" if evidence.local else "; node scope there can tell more"
     unseen = f"nothing shows that its tasks have stopped{hint}"
     return Verdict.HOLD, Reason.UNCONFIRMED, f"{said}, but {doubt or unseen}"
+
+
+def why_unreachable(entry: Entry, evidence: Evidence) -> StayDecision | None:
+    """Why a live service cannot be found or reached as its job says, with the cure. None if it can."""
+    node, nomad = evidence.node, evidence.observation.nomad
+    if difference := evidence.lasting.get(entry.id):
+        missing = difference.reason is Reason.NOT_IN_CATALOG
+        return Verdict.MISSING if missing else Verdict.KEEP, difference.reason, difference.detail
+    if node.dead_since is not None and isinstance(read := nomad.allocation(entry.allocation or ""), Found):
+        client = nomad.known_nodes.get(read.value.node_id)
+        if client and client.status in {"down", "disconnected"}:
+            cause = (
+                f"its host is not alive in Consul and {client.status} in Nomad, "
+                f"but Nomad has not given the allocation up: it is {read.value.client_status}"
+            )
+            cure = f"if the host is gone for good, run `nomad operator api -X PUT /v1/node/{client.id}/purge`"
+            return Verdict.KEEP, Reason.HOST_LOST, f"{cause}; {cure}"
+    for key, what, flag in (("", "its node", ""), (entry.id, "it", f" -service={shlex.quote(entry.id)}")):
+        if (note := node.maintenance.get(key)) is not None:
+            cause = f'{what} is in maintenance mode ("{note[:_MAX_NOTE]}"), so Consul sends it no traffic'
+            cure = f"to end that, run `consul maint -disable{flag}` on {node.name}"
+            return Verdict.KEEP, Reason.IN_MAINTENANCE, f"{cause}; {cure}"
+    return None
 
 
 def nomad_says(allocation: str, evidence: Evidence) -> str:

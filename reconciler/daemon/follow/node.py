@@ -34,6 +34,7 @@ class NodeFollower:
         self._allocations: dict[str, Read[Allocation]] = {}
         self._events: list[Event] = []
         self._events_missed = False
+        self._to_confirm: set[str] = set()  # Allocations whose entries differ. The cached read may be what is wrong.
         self._index = 0  # Of Nomad's allocations at the last pass, or 0 if it could not read them.
         self._audited_index = 0
         self._audit_at = self._pass_at = -math.inf
@@ -50,7 +51,7 @@ class NodeFollower:
         audit = time.monotonic() >= self._audit_at and self._index != self._audited_index
         if audit or not self._index or self.stream is None or self.stream.failed:
             return None
-        outdated = {key for event in events for key in self._apply(event)}
+        outdated = {key for event in events for key in self._apply(event)} | self._to_confirm
         return Focus(self._allocations, frozenset(self._allocations if missed else outdated))
 
     def note(self, focus: Focus | None, report: Report) -> None:
@@ -69,7 +70,9 @@ class NodeFollower:
 
         failed = not report.complete or any(finding.outcome is Outcome.FAILED for finding in report.failures)
         pause = self._retry.next() if failed else self._retry.reset()
-        self._pass_at = now + min([_spread(pause), *report.grace_ends.values()])
+        unsettled = observation.unsettled if observation else {}
+        self._to_confirm = {difference.allocation for difference in unsettled if difference.allocation}
+        self._pass_at = now + min([_spread(pause), *report.grace_ends.values(), *unsettled.values()])
         if self.stream and isinstance(nomad.index, Found):
             self.stream.follow(self._event_topics(), nomad.index.value)
         self._context.watches.follow(self._context.wake.set, self._topics(report))

@@ -90,6 +90,7 @@ class Service(Payload):
     task_name: str = ""
     port_label: str = ""
     address: str = ""
+    address_mode: str = ""
     tags: Slice[str] = ()
     canary_tags: Slice[str] = ()
     meta: Map[str] = Field(default_factory=dict)

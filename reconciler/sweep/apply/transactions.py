@@ -1,4 +1,4 @@
-"""Deletes entries from the catalog. /v1/catalog/deregister is never called: with an empty ID it deletes the node."""
+"""Deletes from the catalog. /v1/catalog/deregister is never called: with an empty ID it deletes the node."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -6,7 +6,7 @@ from typing import Any
 from reconciler.clients.consul import FROM_THE_LEADER, Consul, rule
 from reconciler.clients.http.rate_limits import for_each
 from reconciler.clients.http.transport import Response
-from reconciler.model.entry import Entry
+from reconciler.model.entry import Entry, HealthCheck
 from reconciler.model.finding import Reason
 from reconciler.model.mode import HeldLock
 from reconciler.model.payload import Payload
@@ -44,12 +44,30 @@ async def delete(consul: Consul, removals: Sequence[Removal], held_lock: HeldLoc
         # One refused operation rolls all back, so the others are sent again without it.
         refused = _refusals(consul, answer)
         if held_lock and 0 in refused:
-            cause = f"the lock {held_lock.key} is no longer held ({refused[0]})"
-            whole = Unknown(Fault.DENIED, cause, "its new holder takes over", consul.source)
-            return failures | {entry.key: whole for entry in left}
-        named = {e.key: _refusal(consul, e, refused[n]) for n, e in enumerate(left, len(guards)) if n in refused}
+            return failures | {entry.key: _lock_lost(consul, held_lock, refused[0]) for entry in left}
+        named = {
+            entry.key: _refusal(consul, rule("service", entry.service, "write"), refused[number])
+            for number, entry in enumerate(left, len(guards))
+            if number in refused
+        }
         needs = 'service_prefix "" { policy = "write" }'
         failures |= named or {entry.key: consul.failure(answer, "/v1/txn", needs) for entry in left}
+
+
+async def delete_check(consul: Consul, removal: Removal, held_lock: HeldLock | None) -> Unknown | None:
+    """Deletes the check, unless it changed after it was read. Returns the failure."""
+    check, guards = HealthCheck.model_validate(removal.finding.record), lock_guard(held_lock)
+    # Consul takes the service's name for the ACL test from the request.
+    named = check.model_dump(by_alias=True, include={"node", "check_id", "service_id", "service_name", "modify_index"})
+    answer = await consul.send("PUT", "/v1/txn", body=[*guards, _unless_changed("Check", Check=named)])
+    if isinstance(answer, Response) and answer.status == 200:
+        return None
+    needs = rule("service", check.service_name, "write") if check.service_id else rule("node", check.node, "write")
+    refused = _refusals(consul, answer)
+    if held_lock and 0 in refused:
+        return _lock_lost(consul, held_lock, refused[0])
+    what = refused.get(len(guards))
+    return _refusal(consul, needs, what) if what else consul.failure(answer, "/v1/txn", needs)
 
 
 async def may_exist(consul: Consul, entries: Sequence[Entry]) -> list[Entry]:
@@ -72,9 +90,18 @@ async def _on_returned_hosts(consul: Consul, removals: Sequence[Removal]) -> dic
     }
 
 
+def _lock_lost(consul: Consul, held_lock: HeldLock, what: str) -> Unknown:
+    cause = f"the lock {held_lock.key} is no longer held ({what})"
+    return Unknown(Fault.DENIED, cause, "its new holder takes over", consul.source)
+
+
 def _delete_cas(entry: Entry) -> dict[str, Any]:
     service = {"ID": entry.id, "Service": entry.service, "ModifyIndex": entry.catalog_index}
-    return {"Service": {"Verb": "delete-cas", "Node": entry.node, "Service": service}}
+    return _unless_changed("Service", Node=entry.node, Service=service)
+
+
+def _unless_changed(kind: str, **fields: object) -> dict[str, Any]:
+    return {kind: {"Verb": "delete-cas", **fields}}
 
 
 def _refusals(consul: Consul, answer: Response | Unknown) -> dict[int, str]:
@@ -84,8 +111,8 @@ def _refusals(consul: Consul, answer: Response | Unknown) -> dict[int, str]:
     return {error.op_index: error.what for error in read.value.errors} if isinstance(read, Found) else {}
 
 
-def _refusal(consul: Consul, entry: Entry, what: str) -> Unknown:
+def _refusal(consul: Consul, needs: str, what: str) -> Unknown:
     if "Permission denied" in what:
-        return consul.denied(rule("service", entry.service, "write"))
+        return consul.denied(needs)
     cause = "it changed after it was read" if "index is stale" in what else f"Consul refused: {what}"
     return Unknown(Fault.BAD_ANSWER, cause, "the next pass checks it again", consul.source)

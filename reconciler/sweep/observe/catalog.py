@@ -5,13 +5,18 @@ from collections import defaultdict
 from collections.abc import Iterable, Set
 from dataclasses import replace
 
-from reconciler.clients.consul import NODE_READ, Consul, HealthCheck
+from reconciler.clients.consul import NODE_READ, Consul
 from reconciler.clients.http.rate_limits import for_each
-from reconciler.model.entry import Entry, Layer
+from reconciler.model.entry import Entry, HealthCheck, Layer
 from reconciler.model.observation import ConsulNode
 from reconciler.model.policy import Policy
 from reconciler.model.read import Absent, Found, FoundOrUnknown, Unknown
-from reconciler.sweep.observe.shared_reads import ReadProblems, health, report_hidden_services, token_reads_all_services
+from reconciler.sweep.observe.shared_reads import (
+    ReadProblems,
+    report_hidden_services,
+    token_reads_all_services,
+    with_health,
+)
 from reconciler.sweep.progress import Progress
 
 _LAYERS = (Layer.CATALOG,)
@@ -50,7 +55,7 @@ class Catalog:
         critical: defaultdict[str, list[HealthCheck]] = defaultdict(list)
         for check in checks.value:
             critical[check.node].append(check)
-        return tuple(ConsulNode(n.name, n.entries, n.whole, {}, *health(critical[n.name]), n.address) for n in nodes)
+        return tuple(with_health(node, critical[node.name]) if node.name in critical else node for node in nodes)
 
     async def _names(self, problems: ReadProblems) -> list[str]:
         read = problems.note(await self._consul.nodes())

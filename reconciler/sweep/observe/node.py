@@ -1,6 +1,7 @@
 """Observes one node. Consul is read before Nomad, so that an allocation started in between cannot look absent."""
 
 import asyncio
+import math
 import time
 from collections.abc import Iterable
 from dataclasses import replace
@@ -9,28 +10,41 @@ from typing import Protocol
 from reconciler.clients.consul import Consul, ConsulAgent, rule
 from reconciler.clients.http.rate_limits import for_each
 from reconciler.clients.nomad import Nomad
-from reconciler.model.entry import SERVER_PREFIX, ConsulService, Entry, Layer, addressable
-from reconciler.model.finding import Finding
+from reconciler.model.entry import SERVER_PREFIX, ConsulService, Entry, HealthCheck, Layer, addressable
+from reconciler.model.finding import Finding, Reason
 from reconciler.model.focus import Focus
 from reconciler.model.memory import Memory
 from reconciler.model.mode import Mode
-from reconciler.model.observation import NOT_ASKED, ConsulNode, Declared, NomadView, Observation
+from reconciler.model.observation import (
+    NOT_ASKED,
+    SETTLE_TIME,
+    CheckLists,
+    ConsulNode,
+    Declared,
+    Difference,
+    NomadView,
+    Observation,
+)
 from reconciler.model.policy import Policy
 from reconciler.model.read import Absent, Fault, Found, Read, Unknown
 from reconciler.plan.allocations import expected
+from reconciler.plan.checks import only_in_catalog
+from reconciler.plan.differences import find_differences
 from reconciler.plan.planner import gather_evidence
 from reconciler.sweep.observe.host import HostObserver
 from reconciler.sweep.observe.own_nodes import OwnNodes
 from reconciler.sweep.observe.own_region import ServerAddresses, pin_region
 from reconciler.sweep.observe.shared_reads import (
     ReadProblems,
-    health,
     read_pause,
     report_hidden_services,
     token_reads_all_services,
+    with_health,
 )
 from reconciler.sweep.observe.witnesses import ask_clients, with_renamed_nodes
 from reconciler.sweep.progress import Progress
+
+_CHECKS_GAP = 10.0  # While all is well, a daemon compares the checks no more often, however much changes.
 
 
 class DeclaredJobs(Protocol):
@@ -48,6 +62,8 @@ class NodeObserver:
         self._nomad_nodes = OwnNodes(nomad) if nomad else None
         self._servers = ServerAddresses(consul, nomad) if nomad else None
         self._host = HostObserver()
+        self._differences: dict[Difference, float] = {}
+        self._checks_at = -math.inf
 
     async def memory_name(self, agent: ConsulAgent) -> str:
         return f"memory/node/{agent.config.datacenter}/{agent.config.node_name}"
@@ -55,10 +71,24 @@ class NodeObserver:
     async def observe(
         self, agent: ConsulAgent, memory: Memory, mode: Mode, problems: ReadProblems, progress: Progress
     ) -> Observation:
-        policy = self._policy
+        observation = await self._look(agent, memory, mode, noted := ReadProblems())
+        if mode.looks_twice and (wait := max(observation.unsettled.values(), default=0)):
+            if self._consul.transport.deadline - time.monotonic() < 2 * SETTLE_TIME:
+                noted.warnings.append("there was no time to see if some differences last; raise --deadline")
+            else:
+                await asyncio.sleep(wait)
+                observation = await self._look(agent, memory, mode, noted := ReadProblems())
+        problems.add(noted)
+        return observation
+
+    async def _look(self, agent: ConsulAgent, memory: Memory, mode: Mode, problems: ReadProblems) -> Observation:
+        policy, seen, self._differences = self._policy, self._differences, {}
+        all_checks = not mode.host_stopping and (mode.focus is None or time.monotonic() >= self._checks_at)
         node, pause = await asyncio.gather(
-            self._consul_node(agent, policy, problems), read_pause(self._consul, problems)
+            self._consul_node(agent, policy, problems, all_checks), read_pause(self._consul, problems)
         )
+        if all_checks:
+            self._checks_at = time.monotonic() + (0 if only_in_catalog(node) else _CHECKS_GAP)
         observation = Observation(time.monotonic(), agent.config.datacenter, (node,), memory, pause, clock=time.time())
         observation = replace(observation, hosts=agent.stats.serf_lan.members)
         if mode.host_stopping or any(problem.fault is Fault.CLASH for problem in problems.failures):
@@ -76,14 +106,22 @@ class NodeObserver:
             wanted |= observation.declared.services.keys() - {e.id for e in node.entries if Layer.AGENT in e.layers}
         later = await self._ask_agent(wanted - node.on_agent.keys(), problems)
         node = replace(node, on_agent={**node.on_agent, **{key: _without_value(read) for key, read in later.items()}})
-        return await self._with_witnesses(agent, replace(observation, nodes=(node,)), problems)
+        self._differences = {
+            difference: seen.get(difference, observation.now)
+            for difference in find_differences(evidence)
+            if difference.reason is not Reason.NOT_REGISTERED or node.agent_lacks(difference.id)
+        }
+        observation = replace(observation, nodes=(node,), differences=self._differences)
+        return await self._with_witnesses(agent, observation, problems)
 
-    async def _consul_node(self, agent: ConsulAgent, policy: Policy, problems: ReadProblems) -> ConsulNode:
+    async def _consul_node(
+        self, agent: ConsulAgent, policy: Policy, problems: ReadProblems, all_checks: bool
+    ) -> ConsulNode:
         consul, name = self._consul, agent.config.node_name
         catalog, held, checks, reads_all = await asyncio.gather(
             consul.node_services(name, agent.config.node_id),
             consul.agent_services(),
-            consul.critical_checks(name),
+            consul.node_checks(name) if all_checks else consul.critical_checks(name),
             token_reads_all_services(consul, policy),
         )
         if isinstance(catalog, Unknown) and catalog.fault is Fault.CLASH:
@@ -104,10 +142,22 @@ class NodeObserver:
             layers = (Layer.AGENT,) * (key in on_agent) + (Layer.CATALOG,) * (key in in_catalog)
             entries.append(Entry.of(name, agent.member.addr, service, layers))
         whole = isinstance(catalog, Found) and isinstance(held, Found)
-        failing = health(checks.value)[1] if isinstance(checks := problems.note(checks), Found) else None
-        return ConsulNode(
-            name, tuple(entries), whole, {key: _without_value(r) for key, r in by_id.items()}, failing=failing
-        )
+        node = ConsulNode(name, tuple(entries), whole, {key: _without_value(r) for key, r in by_id.items()})
+        if isinstance(checks := problems.note(checks), Unknown):
+            return replace(node, failing=None)
+        lists = await self._check_lists(checks.value, problems) if all_checks and whole else None
+        # The agent answers, so its host is alive whatever `serfHealth` says.
+        return replace(with_health(node, checks.value), dead_since=None, checks=lists)
+
+    async def _check_lists(self, checks: list[HealthCheck], problems: ReadProblems) -> CheckLists:
+        in_catalog = tuple(check for check in checks if check.check_id != "serfHealth")  # The servers keep that one.
+        on_agent = await self._consul.agent_checks() if in_catalog else Found(frozenset[str]())
+        if isinstance(on_agent, Unknown):
+            problems.warnings.append(f"could not compare the agent's checks with the catalog's: {on_agent}")
+            return CheckLists(in_catalog, on_agent, {})
+        services = {check.service_id for check in in_catalog if check.check_id not in on_agent.value}
+        answers = await self._ask_agent(services, problems)
+        return CheckLists(in_catalog, on_agent, {key: _without_value(read) for key, read in answers.items()})
 
     async def _why_no_node(self, name: str) -> Unknown:
         if await self._consul.allowed([("node", name, "read")]) == Found([False]):

@@ -2,14 +2,15 @@
 
 import re
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TypeVar
 
-from reconciler.clients.consul import SERVICE_READ, Consul, HealthCheck
+from reconciler.clients.consul import SERVICE_READ, Consul
 from reconciler.clients.http.rate_limits import for_each
 from reconciler.clients.nomad import Nomad
 from reconciler.model.allocation import NomadNode
-from reconciler.model.observation import PAUSE_KEY
+from reconciler.model.entry import HealthCheck
+from reconciler.model.observation import PAUSE_KEY, ConsulNode
 from reconciler.model.policy import Policy
 from reconciler.model.read import Fault, Found, FoundOrUnknown, Read, Unknown
 
@@ -67,11 +68,14 @@ def report_hidden_services(
         problems.note(consul.denied(SERVICE_READ, "cannot see every service"))
 
 
-def health(checks: Iterable[HealthCheck]) -> tuple[int | None, frozenset[str]]:
-    """Returns the index at which a node's `serfHealth` turned critical, and the IDs of its failing entries."""
+def with_health(node: ConsulNode, checks: Iterable[HealthCheck]) -> ConsulNode:
     critical = [check for check in checks if check.status == "critical"]
     dead_since = next((check.modify_index for check in critical if check.check_id == "serfHealth"), None)
-    return dead_since, frozenset(check.service_id for check in critical)
+    failing = {check.service_id for check in critical if check.check_id != "serfHealth"}
+    if "" in failing:  # A check of the node hides all of its services.
+        failing = {entry.id for entry in node.entries}
+    maintenance = {check.service_id: check.notes for check in critical if check.is_maintenance}
+    return replace(node, dead_since=dead_since, failing=frozenset(failing), maintenance=maintenance)
 
 
 class NomadNodeReader:

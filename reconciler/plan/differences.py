@@ -1,0 +1,91 @@
+"""Compares a node's entries with their jobs, and its agent with the catalog. What a job leaves open never differs."""
+
+import shlex
+from collections.abc import Iterator, Sequence
+
+from reconciler.model.allocation import Allocation
+from reconciler.model.entry import Entry, Layer
+from reconciler.model.finding import Reason
+from reconciler.model.jobs.desired import Registration, may_be
+from reconciler.model.observation import Difference
+from reconciler.plan.allocations import expected
+from reconciler.plan.checks import as_difference, only_in_catalog
+from reconciler.plan.evidence import Evidence
+
+_WITHOUT_OWN_ADDRESS = {"raw_exec", "exec", "java"}  # Any other driver may advertise its container's.
+_MAX_PORT_DIGITS = 5
+
+
+def find_differences(evidence: Evidence) -> Iterator[Difference]:
+    node, policy = evidence.node, evidence.policy
+    if not node.whole:
+        return
+    yield from map(as_difference, only_in_catalog(node))
+    present = {entry.id for entry in node.entries}
+    for entry_id, name, owner in expected(evidence):
+        if entry_id not in present and policy.covers(node.name, name):
+            yield Difference(entry_id, owner.id, Reason.NOT_REGISTERED)
+    for entry in node.entries:
+        covered = policy.covers(node.name, entry.service, entry.parent_service or entry.service)
+        allocation = evidence.running(entry.allocation) if entry.allocation and covered else None
+        if allocation and Layer.AGENT in entry.layers and (difference := _difference(entry, allocation, evidence)):
+            yield difference
+
+
+def _difference(entry: Entry, allocation: Allocation, evidence: Evidence) -> Difference | None:
+    job, index = allocation.job_id, allocation.alloc_modify_index
+    stop = f"run `nomad alloc stop -namespace {shlex.quote(allocation.namespace)} {allocation.id}` to replace it"
+    if evidence.undeclared(entry.id, allocation.id):
+        cause = f"job {job} no longer declares it, but Nomad has not taken it off the agent"
+        cure = "check Nomad's Consul token and its log, or clear the entry with `remove --force ID`"
+        return Difference(entry.id, allocation.id, Reason.SERVICE_UNDECLARED, f"{cause}; {cure}", index)
+    if Layer.CATALOG not in entry.layers:
+        cause = "the agent has it, but the catalog does not, so nobody finds it"
+        cure = f"if it stays so for minutes, the token that registered it is gone: repair Nomad's, and {stop}"
+        return Difference(entry.id, allocation.id, Reason.NOT_IN_CATALOG, f"{cause}; {cure}")
+    declaring = evidence.desired[allocation.id].declaring(entry.id)
+    if len(declaring) != 1 or entry.parent_service is not None:
+        return None
+    if unlike := list(_unlike(entry, declaring[0], allocation)):
+        cause = f"it is not as job {job} says: {', and '.join(unlike)}"
+        cure = f"check Nomad's Consul token and what else registers this ID, or {stop}"
+        return Difference(entry.id, allocation.id, Reason.SERVICE_DIFFERS, f"{cause}; {cure}", index)
+    return None
+
+
+def _unlike(entry: Entry, registration: Registration, allocation: Allocation) -> Iterator[str]:
+    host, port = _address(entry, registration, allocation)
+    if host and not may_be(host, entry.registration.address):
+        yield f"its address is {entry.host} instead of {host}"
+    if port and entry.address.port != port:
+        yield f"its port is {entry.address.port} instead of {port}"
+    # A variable in a tag may have had any value when the task started.
+    tags, wanted = entry.registration.whole.get("Tags") or [], registration.written.tags
+    if not registration.written.enable_tag_override and not _same_tags(wanted, tags):
+        yield f"its tags are [{', '.join(tags)}] instead of [{', '.join(wanted)}]"
+
+
+def _same_tags(wanted: Sequence[str], tags: Sequence[str]) -> bool:
+    none_lacking = all(any(may_be(written, tag) for tag in tags) for written in set(wanted).difference(tags))
+    return none_lacking and all(any(may_be(written, tag) for written in wanted) for tag in set(tags).difference(wanted))
+
+
+def _address(entry: Entry, registration: Registration, allocation: Allocation) -> tuple[str, int]:
+    """The address and port that Nomad registers, or "" and 0 where its API does not tell."""
+    service = registration.written
+    label, mode = service.port_label, service.address_mode or "auto"
+    port = next((port for port in allocation.ports if port.label == label), None)
+    number = int(label) if label.isascii() and label.isdigit() and len(label) <= _MAX_PORT_DIGITS else 0
+    if mode == "alloc":
+        address = allocation.network_status.address if allocation.network_status else ""
+        return address, (port.to if port.to > 0 else port.value) if port else number
+    if mode == "auto" and service.address:
+        # A variable that was empty leaves the choice to Nomad.
+        return ("", 0) if "${" in service.address else (service.address, port.value if port else number)
+    if port is None or mode not in {"auto", "host"}:
+        return "", 0
+    tasks = allocation.group.tasks if allocation.group else ()
+    by_driver = any(task.name == registration.task and task.driver not in _WITHOUT_OWN_ADDRESS for task in tasks)
+    if mode == "auto" and by_driver and entry.registration.address != port.host_ip:
+        return "", 0
+    return port.host_ip, port.value
