@@ -34,7 +34,7 @@ def not_blank(_: click.Context, __: click.Parameter, text: str) -> str:
 def command(text: str, node: str | None, as_json: bool, deadline: float | None, **flags: Any) -> None:
     """Show the evidence for one entry, and the rule that decides it.
 
-    ID is any ID that `plan` shows, or a unique part of it; one that is gone is looked up in the journal. Changes nothing.
+    ID is any that `plan` shows, or a unique part of it; one that is gone is looked up in the journal. Changes nothing.
 
     \b
     Example:
