@@ -22,7 +22,10 @@ RULES: dict[Reason, tuple[str, str]] = {
         "an allocation that the token may not read may be live",
         'it is judged once the Nomad token is valid and has namespace "*" { capabilities = ["read-job"] }',
     ),
-    Reason.SERVICE_UNDECLARED: ("a service that its job no longer declares is stale", "declaring it again keeps it"),
+    Reason.SERVICE_UNDECLARED: (
+        "a service that its job no longer declares is removed once the agent has dropped it",
+        "declaring it again keeps it; while the agent has it, `remove --force` clears it",
+    ),
     Reason.ALLOCATION_LIVE: (
         "a live allocation's entry is kept, whatever its health",
         "it is removed once the allocation is complete or failed, with every task dead",
@@ -183,6 +186,8 @@ def _catalog(finding: Finding, evidence: Evidence) -> str:
         return f"has it at {finding.entry.address}; the node{gossip}"
     if node.failing is None:
         return f"has it at {finding.entry.address}; its checks could not be read"
+    if node.maintenance.keys() & {"", finding.id}:
+        return f"has it at {finding.entry.address}; maintenance mode hides it"
     health = "one of its checks is critical" if finding.id in node.failing else "no check is critical: it takes traffic"
     return f"has it at {finding.entry.address}; {health}"
 

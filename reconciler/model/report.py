@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
+from reconciler.model.entry import Layer
 from reconciler.model.finding import NOT_AS_DECLARED, Finding, Kind, Outcome, Reason, Verdict
 from reconciler.model.focus import FleetCount
 from reconciler.model.observation import PAUSE_KEY, ConsulNode, Observation
@@ -98,7 +99,8 @@ class Report:
     def passing(self, finding: Finding) -> bool:
         """Whether Consul may still route traffic to it. A node with no `serfHealth` at all is routed to."""
         node = self._nodes.get(finding.node)
-        return bool(finding.entry and node and not node.dead_since and finding.id not in (node.failing or ()))
+        listed = finding.entry and Layer.CATALOG in finding.entry.layers
+        return bool(listed and node and not node.dead_since and finding.id not in (node.failing or ()))
 
     def traffic_note(self, finding: Finding) -> str:
         """Returns a phrase that says the entry still takes traffic, or "" if it takes none."""

@@ -61,8 +61,8 @@ def test_a_node_goes_wrongly_without(fact, monkeypatch):
 
 
 TOKEN_STORIES = {
-    TokenFact.HOST_DEAD: "cluster, leak nowhere, start docker nat lingers, stop, partition, wait 30, wait 121",
-    TokenFact.HOST_REPLACED: "cluster, leak nowhere, start docker nat lingers, stop, partition, wait 30, wait 121",
+    TokenFact.HOST_DEAD: "cluster, leak nowhere, start docker nat lingers, stop, wait 1, crash_client, wait 30, wait 121",
+    TokenFact.HOST_REPLACED: "cluster, leak nowhere, start docker nat lingers, stop, wait 1, crash_client, wait 30, wait 121",
     TokenFact.NODE_GONE: "cluster, leak nowhere, start docker nat lingers, stop, wait 121",
     TokenFact.NO_ENTRIES: "cluster, start docker nat, wipe_client, wait 1, wait 121",
 }
