@@ -24,11 +24,20 @@ def to_text(data: bytes) -> str:
     return data.decode(errors="surrogateescape")
 
 
-class GoStruct:
-    """Fields are in Go's order. `methods` are neither printed nor encoded."""
+class JsonNumber(str):
+    """Go's json.Number, as in Vault's secrets: a string to functions, and a number to encoders."""
 
-    def __init__(self, kind: str, fields: dict[str, Any], methods: Mapping[str, object] | None = None) -> None:
-        self.kind, self.fields, self.methods = kind, fields, methods or {}
+    def number(self) -> int | float:
+        return int(self) if re.fullmatch("-?[0-9]{1,19}", self) and abs(int(self)) < 2**63 else float(self)
+
+
+class GoStruct:
+    """Fields are in Go's order. `methods` are neither printed nor encoded. `encoded` replaces the fields in JSON."""
+
+    def __init__(
+        self, kind: str, fields: dict[str, Any], methods: Mapping[str, object] | None = None, encoded: object = None
+    ) -> None:
+        self.kind, self.fields, self.methods, self.encoded = kind, fields, methods or {}, encoded
 
     def field(self, name: str) -> object:
         if name in self.fields:
@@ -71,6 +80,11 @@ def printed(value: object) -> str:
     return str(value)
 
 
+def not_encodable(notation: str) -> FunctionError:
+    fix = "pass a record through toJSON and parseJSON first, and take a variable's .ItemsMap"
+    return FunctionError(f"only maps, lists and plain values can be written as {notation}; {fix}")
+
+
 def json_encoder(*, pretty: bool, html: bool) -> Callable[[object], str]:
     special = re.compile("[\u2028\u2029\ud800-\udfff" + ("<>&]" if html else "]"))
 
@@ -97,6 +111,10 @@ def _json(value: object, margin: str) -> str:
     match value:
         case GoStruct(kind="NomadVarItem"):
             return _json(str(value), "")
+        case GoStruct() if value.encoded is not None:
+            return _json(value.encoded, margin)
+        case JsonNumber():
+            return str(value)
         case GoStruct():
             return members(value.fields)
         case TypedMap(nil=True):
