@@ -7,7 +7,7 @@ from itertools import product
 from reconciler.clients.agents import Agents
 from reconciler.config.settings import Settings
 from reconciler.model.errors import ConfigError, ReconcilerError
-from reconciler.model.finding import Finding
+from reconciler.model.finding import Finding, Kind
 from reconciler.model.mode import Mode
 from reconciler.model.observation import Observation
 from reconciler.model.policy import Policy, Scope
@@ -28,7 +28,8 @@ class DryPass:
     policy: Policy
 
     def find(self, text: str, node: str | None) -> Finding | None:
-        return _find(text, node, self.report.findings)
+        """Finds a service, or a check that only the catalog has."""
+        return _find(text, node, self.report.findings, [f for f in self.report.leftovers if f.kind is Kind.CHECK])
 
     def find_any_kind(self, text: str, node: str | None) -> Finding | None:
         return _find(text, node, self.report.findings, self.report.leftovers, self.report.tokens or ())

@@ -53,7 +53,8 @@ def command(
 ) -> None:
     """Show what was removed and why, newest first.
 
-    It reads the journal in the state file, and needs no agent. With --json, each record has the whole registration.
+    It reads the journal in the state file, and needs no agent. With --json, each record has the whole registration
+    and the checks.
 
     \b
     Example:
@@ -84,8 +85,8 @@ def command(
         path = database.path
         say(f"No matching records in {path}." if path.exists() else f"{path} does not exist.")
         return
-    rows = [[format_time(r), r.outcome or "interrupted", r.service, r.node, r.reason, r.id] for r in records]
-    header, *lines = columns([["TIME", "OUTCOME", "SERVICE", "NODE", "REASON", "ID"], *rows])
+    rows = [[format_time(r), r.outcome or "interrupted", r.kind, r.service, r.node, r.reason, r.id] for r in records]
+    header, *lines = columns([["TIME", "OUTCOME", "KIND", "SERVICE", "NODE", "REASON", "ID"], *rows])
     say(click.style(header, bold=True))
     for record, line in zip(records, lines, strict=True):
         say(f"{line}\n{' ' * header.index('OUTCOME')}{click.style(printable(record.detail), dim=True)}")

@@ -14,11 +14,15 @@ from reconciler.model.mode import HeldLock
 from reconciler.model.observation import Dial
 from reconciler.model.read import Fault, Found, FoundOrUnknown, Unknown
 from reconciler.plan.result import Removal
-from reconciler.state.journal import Journal
+from reconciler.state.journal import Checks, Journal
+from reconciler.sweep.apply.read_checks import read_checks
 from reconciler.sweep.apply.transactions import delete, may_exist
 from reconciler.sweep.progress import Progress
 
 log = logging.getLogger(__name__)
+
+# The longest that removals wait for their checks to be read. Without them they go on all the same.
+_CHECKS_WAIT, _CHECKS_WAIT_EACH = 0.5, 0.0002
 
 _STILL_THERE = Unknown(Fault.BAD_ANSWER, "the catalog still has it", "the next pass checks it again")
 _CLIENT_STARTED = Unknown(Fault.LOCAL, "the Nomad client has started meanwhile", "the next pass checks it again")
@@ -31,6 +35,7 @@ async def remove(
     held_lock: HeldLock | None = None,
     progress: Progress | None = None,
     client: Address | None = None,
+    checks: Checks | None = None,
 ) -> list[Finding]:
     """Returns the findings with their outcomes. An entry counts as removed once the catalog no longer has it."""
     findings, one_at_a_time = [removal.finding for removal in removals], asyncio.Lock()
@@ -43,8 +48,12 @@ async def remove(
             down = (await dial([client]))[client] is Dial.REFUSED
             return await consul.deregister(removal) if down else _CLIENT_STARTED
 
-    journal.begin(findings)
-    failures = await _apply(consul, {r.entry.key: r for r in removals}, deregister, held_lock, progress or Progress())
+    if checks is None:
+        seconds = _CHECKS_WAIT + _CHECKS_WAIT_EACH * len(removals)
+        checks = await read_checks(consul, [removal.entry for removal in removals], seconds)
+    journal.begin(findings, checks)
+    by_key, refused = {removal.entry.key: removal for removal in removals}, dict[str, Unknown]()
+    failures = await _apply(consul, by_key, deregister, held_lock, progress or Progress(), refused)
     results = []
     for finding in findings:
         assert finding.entry is not None
@@ -55,7 +64,8 @@ async def remove(
         if log.isEnabledFor(logging.INFO):
             fields = {"node": finding.node, "id": finding.id, "reason": finding.reason, "detail": finding.detail}
             log.info("service deregistered", extra={**fields, "registration": finding.entry.registration.whole})
-    journal.finish(results)
+    # An entry whose delete was refused may have been gone already when its checks were read.
+    journal.finish(results, checks_in_doubt={key for key in refused if not checks.get(key)})
     return results
 
 
@@ -65,8 +75,12 @@ async def _apply(
     deregister: Callable[[Removal], Awaitable[FoundOrUnknown[None]]],
     held_lock: HeldLock | None,
     progress: Progress,
+    refused: dict[str, Unknown],
 ) -> dict[str, Unknown]:
-    """Removes the entries from the agent and then the catalog. Returns the failures, by entry key."""
+    """Removes the entries from the agent and then the catalog. Returns the failures, by entry key.
+
+    Adds the deletes that the catalog refused to `refused`. One whose entry is gone anyway is no failure.
+    """
     failures: dict[str, Unknown] = {}
     entries = [removal.entry for removal in removals.values()]
     held = [entry for entry in entries if Layer.AGENT in entry.layers]
@@ -79,7 +93,6 @@ async def _apply(
     if held:  # The agent has told the catalog itself, unless its token for the service is gone.
         present = await _in_catalog(consul, left, progress)
         left = [entry for entry in left if entry.key in present]
-    refused: dict[str, Unknown] = {}
     for wave in _sidecars_first([entry for entry in left if Layer.CATALOG in entry.layers]):
         refused |= await _delete(consul, [removals[entry.key] for entry in wave], held_lock, progress)
     for key, cause in (await _in_catalog(consul, left, progress)).items():
