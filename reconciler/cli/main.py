@@ -20,6 +20,7 @@ _COMMANDS = (
     "explain",
     "history",
     "remove",
+    "restore",
     "startup",
     "shutdown",
     "drain",
