@@ -130,7 +130,7 @@ def test_it_asks_first_and_reads_again_and_never_overwrites(box, agent, cli, obs
         assert "never overwrites" in process.communicate("y\n", timeout=120)[1] and process.returncode == 1
     assert observer.agent()[entry]["Port"] == 2
 
-    observer.client.agent.service.deregister(entry.replace("#", "%23").replace("?", "%3F"))
+    observer.client.agent.service.deregister(entry)
     result = cli("restore", entry, "--yes", "--json")
     assert (result.code, result.json["warnings"], result.findings[entry]["outcome"]) == (0, [], "registered")
     assert observer.agent()[entry]["Port"] == 1 and routed(box, name)
