@@ -24,7 +24,7 @@ _REDACTED = "[redacted]"
 _SAME_REMOVAL = 60.0  # Seconds. A sidecar that went longer before its parent was not removed with it.
 _SYNC_TRIES, _SYNC_POLL = 25, 0.2
 _AGENT_LACKED_IT = {Reason.CATALOG_GHOST, Reason.SERVICE_UNDECLARED}
-_CANNOT_RETURN = {
+_CANNOT_RETURN: dict[str, str] = {
     Kind.TOKEN: "it was a Consul token, and the journal never holds a secret; replace its allocation to get a new one",
     Kind.CHECK: "it was a check that no agent ran; register it again on its agent if you need it",
     Kind.NOMAD_SERVICE: "it was in Nomad's own registry, which only a client can write; restart its task",

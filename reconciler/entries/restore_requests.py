@@ -48,7 +48,7 @@ def catalog_request(record: Record) -> Request:
 
 
 def agent_request(record: Record) -> Request:
-    request = _service(record) | {"Name": record.service}
+    request: Request = _service(record) | {"Name": record.service}
     if upstreams := request.get("Proxy", {}).get("Upstreams"):
         request["Proxy"] = request["Proxy"] | {"Upstreams": [u for u in upstreams if not added_by_consul(u)]}
     return request | {"Checks": [agent_check(record, check) for check in checks_of(record)]}

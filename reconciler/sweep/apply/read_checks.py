@@ -34,7 +34,8 @@ class _Check(FastPayload):
 async def read_checks(consul: Consul, entries: Sequence[Entry], seconds: float | None = None) -> Checks:
     """Returns the checks by entry key. An entry whose checks were not read within `seconds` is left out."""
     checks: Checks = {}
-    held, by_node = [], defaultdict(list)
+    held: list[Entry] = []
+    by_node: defaultdict[str, list[Entry]] = defaultdict(list)
     for entry in entries:
         (held if Layer.AGENT in entry.layers else by_node[entry.node]).append(entry)
 
