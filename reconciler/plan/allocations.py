@@ -9,17 +9,14 @@ from reconciler.model.entry import ALLOCATION_PREFIX, Entry
 from reconciler.model.finding import Finding, Reason, Verdict
 from reconciler.model.read import Found
 from reconciler.plan.evidence import Evidence
-from reconciler.plan.holds import nomad_says, why_it_stays, why_unreachable
+from reconciler.plan.holds import nomad_says, why_it_stays
 from reconciler.plan.proofs import TIMED, Fact, Facts, nearest_proof
 
 
 def judge(entry: Entry, allocation: str, evidence: Evidence) -> Finding:
     read = (nomad := evidence.observation.nomad).allocation(allocation)
-    if not evidence.local and isinstance(read, Found) and nomad.state_of(allocation) is AllocationState.LIVE:
-        # A shortcut for nearly all of a fleet's entries: in cluster scope, no proof applies to a live allocation.
-        node = evidence.node
-        if (node.maintenance or node.dead_since is not None) and (unreachable := why_unreachable(entry, evidence)):
-            return Finding.on(entry, *unreachable)
+    if evidence.healthy_from_afar and isinstance(read, Found) and nomad.state_of(allocation) is AllocationState.LIVE:
+        # A shortcut for nearly all of a fleet's entries: no proof applies, and nothing hides them.
         return Finding.on(entry, Verdict.KEEP, Reason.ALLOCATION_LIVE, f"allocation {read.value.client_status}")
     facts = facts_of(entry, allocation, evidence)
     proof, left = nearest_proof(facts) or (None, 0)
@@ -39,7 +36,7 @@ def facts_of(entry: Entry, allocation: str, evidence: Evidence) -> Facts:
         Fact.HOST_STOPPING: evidence.host_stopping,
         Fact.CLUSTER_SCOPE: not evidence.local,
         Fact.FINISHED: state is AllocationState.FINISHED,
-        Fact.LIVE: state is AllocationState.LIVE,
+        Fact.LIVE: state is AllocationState.LIVE and allocation not in evidence.on_purged_nodes,
         Fact.STOPPING: evidence.stopping(allocation),
         Fact.GIVEN_UP: evidence.given_up(allocation),
         Fact.UNDECLARED: evidence.undeclared(entry.id, allocation),

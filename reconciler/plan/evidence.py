@@ -27,6 +27,11 @@ class Evidence:
     def local(self) -> bool:
         return self.policy.scope is Scope.NODE
 
+    @cached_property
+    def healthy_from_afar(self) -> bool:
+        """Cluster scope, and the node is neither dead nor has anything in maintenance mode."""
+        return not self.local and self.node.dead_since is None and not self.node.maintenance
+
     @property
     def linked(self) -> bool:
         return self.link is not None or self.policy.own_all_nodes
@@ -48,7 +53,18 @@ class Evidence:
     def given_up(self, allocation: str) -> bool:
         state = self.observation.nomad.state_of(allocation)
         lost_or_unknown = state is AllocationState.LOST or (state is AllocationState.NOT_FOUND and self.linked)
-        return lost_or_unknown and self._all_read
+        return (lost_or_unknown and self._all_read) or allocation in self.on_purged_nodes
+
+    @cached_property
+    def on_purged_nodes(self) -> frozenset[str]:
+        """A dead host's allocations whose Nomad node is gone. Nomad leaves one that is `unknown` as it was."""
+        nomad = self.observation.nomad
+        if self.local or self.node.dead_since is None or not self._all_read:
+            return frozenset()
+        reads = (
+            nomad.allocation(k) for k in self.node.allocations if nomad.state_of(k) is not AllocationState.FINISHED
+        )
+        return frozenset(r.value.id for r in reads if isinstance(r, Found) and r.value.node_id not in nomad.known_nodes)
 
     def stopping(self, allocation: str) -> bool:
         nomad = self.observation.nomad
@@ -85,7 +101,9 @@ class Evidence:
     def dead_in(self) -> float | None:
         """The grace that is left before the host counts as dead, or None if it is alive."""
         node = self.node
-        if self.local or node.dead_since is None or not (self.linked or own_servers(self.observation, node)):
+        if self.local or node.dead_since is None:
+            return None
+        if not (self.linked or own_servers(self.observation, node) or self.on_purged_nodes):
             return None
         # With the index in the key, a host that flapped between two passes starts again.
         return self.timers.left(f"dead/{node.name}/{node.dead_since}")

@@ -78,6 +78,8 @@ def nomad_says(allocation: str, evidence: Evidence) -> str:
     read, state = nomad.allocation(allocation), nomad.state_of(allocation)
     if not isinstance(read, Found):
         return "Nomad does not know the allocation" if state is AllocationState.NOT_FOUND else ""
+    if allocation in evidence.on_purged_nodes:
+        return f"allocation {read.value.client_status}, on a node that Nomad no longer has"
     if state is AllocationState.LOST:
         return "allocation complete, though not told to stop" if read.value.dropped_by_its_client else "allocation lost"
     return f"allocation {read.value.client_status}{_since(read.value) if state is AllocationState.FINISHED else ''}"
