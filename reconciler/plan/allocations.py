@@ -48,6 +48,8 @@ def facts_of(entry: Entry, allocation: str, evidence: Evidence) -> Facts:
     left = {fact: evidence.timers.left(f"{fact.name}/{node.name}/{allocation}") for fact in facts & TIMED}
     if evidence.dead_in is None or evidence.ready_clients:  # With a ready client, only the Consul agent has died.
         return Facts(facts, left)
+    if not (evidence.ours or allocation in evidence.on_purged_nodes):  # A purge takes the link with it.
+        return Facts(facts, left)
     return Facts(facts | {Fact.HOST_GONE}, left | {Fact.HOST_GONE: evidence.dead_in})
 
 

@@ -9,7 +9,7 @@ from reconciler.model.jobs.desired import Desired, desired_services
 from reconciler.model.memory import Timers
 from reconciler.model.observation import NOT_ASKED, ConsulNode, Difference, Observation
 from reconciler.model.policy import Policy, Scope
-from reconciler.model.read import Found, FoundOrUnknown, Unknown
+from reconciler.model.read import Found, FoundOrUnknown, Read, Unknown
 from reconciler.plan.host import HostEvidence
 from reconciler.plan.links import Link, own_servers
 
@@ -59,12 +59,23 @@ class Evidence:
     def on_purged_nodes(self) -> frozenset[str]:
         """A dead host's allocations whose Nomad node is gone. Nomad leaves one that is `unknown` as it was."""
         nomad = self.observation.nomad
-        if self.local or self.node.dead_since is None or not self._all_read:
-            return frozenset()
-        reads = (
-            nomad.allocation(k) for k in self.node.allocations if nomad.state_of(k) is not AllocationState.FINISHED
+        return frozenset(
+            read.value.id
+            for read in self._of_dead_host
+            if isinstance(read, Found)
+            and read.value.node_id not in nomad.known_nodes
+            and (read.value.client_status == "unknown" or not read.value.meant_to_run)
+            and nomad.state_of(read.value.id) is not AllocationState.FINISHED
         )
-        return frozenset(r.value.id for r in reads if isinstance(r, Found) and r.value.node_id not in nomad.known_nodes)
+
+    @cached_property
+    def _of_dead_host(self) -> list[Read[Allocation]]:
+        dead = not self.local and self.node.dead_since is not None and self._all_read
+        return list(map(self.observation.nomad.allocation, self.node.allocations)) if dead else []
+
+    @cached_property
+    def ours(self) -> bool:
+        return self.linked or bool(own_servers(self.observation, self.node))
 
     def stopping(self, allocation: str) -> bool:
         nomad = self.observation.nomad
@@ -103,7 +114,8 @@ class Evidence:
         node = self.node
         if self.local or node.dead_since is None:
             return None
-        if not (self.linked or own_servers(self.observation, node) or self.on_purged_nodes):
+        # An unread allocation may be on a purged node. It counts, so that a failed read cannot close the breaker.
+        if not (self.ours or self.on_purged_nodes or any(isinstance(read, Unknown) for read in self._of_dead_host)):
             return None
         # With the index in the key, a host that flapped between two passes starts again.
         return self.timers.left(f"dead/{node.name}/{node.dead_since}")

@@ -90,7 +90,7 @@ def test_a_check_goes_exactly_when_the_agent_was_seen_without_it_for_the_settle_
     assert verdicts(history) == ["remove check_ghost"] * (lasted >= SETTLE_TIME)
 
 
-@seeded
+@settings(seeded, max_examples=60)
 @given(st.lists(looks, min_size=1, max_size=4), st.sampled_from(OTHERS))
 def test_someone_elses_check_never_goes(history, check):
     assert set(verdicts(history, check=check)) <= {"keep not_ours"}

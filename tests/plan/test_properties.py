@@ -84,6 +84,12 @@ def test_no_observation_removes_a_live_allocations_declared_service(rng):
                 assert Layer.AGENT not in finding.entry.layers
                 watched = finding.allocation in {*seen.memory.had_sockets, *seen.memory.processes}
                 assert watched or read.value.group.tasks[0].driver == "docker"
+            elif finding.reason == "host_dead":  # Nomad leaves it as it was when its node is purged.
+                assert read.value.node_id not in seen.nomad.nodes.value
+                assert (
+                    read.value.client_status in ("unknown", "complete", "failed") or read.value.desired_status != "run"
+                )
+                assert next(node for node in seen.nodes if node.name == finding.node).dead_since is not None
             else:
                 assert read.value.group.tasks[0].services[0].name == "api"
                 assert Layer.AGENT not in finding.entry.layers

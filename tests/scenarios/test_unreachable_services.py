@@ -65,7 +65,7 @@ def broken(new_module_sandbox):
         agent.register(ids[name], name, **{key: held[key] for key in ("Address", "Port", "Tags")} | change)
     box.nomad.submit(shop(2))
     eventually(lambda: box.nomad.allocations(shop(2))[0]["JobVersion"] == 1, "the update in place")
-    client.api.put("/v1/client/metadata", {"Meta": {"colour": "green"}})
+    client.api.request("POST", "/v1/client/metadata", b'{"Meta": {"colour": "green"}}')
     eventually(lambda: client.node()["Meta"]["colour"] == "green", "the servers to have the new meta")
 
     token = box.consul.create_token('service "billing" { policy = "write" }')
@@ -169,7 +169,7 @@ def test_the_daemon_removes_nomads_check_unless_paused_and_only_reports_the_rest
 def test_maintenance_mode_is_named_with_its_reason_in_both_scopes(cluster, cli, new_cli, run_job):
     api, [one, other] = cluster.host.consul.api, sorted(cluster.entries(*run_job(web_job())))
     fleet = new_cli(cluster, env=fleet_env(cluster))
-    daemon = fleet.daemon(*CLUSTER, "--interval", "1h")
+    daemon = fleet.daemon(*CLUSTER, "--dry-run", "--interval", "1h")
     api.put(f"/v1/agent/service/maintenance/{one}", enable=True, reason="a slow disk")
     result = cli("plan", "--json")
     assert (result.code, result.verdicts([other])) == (0, {("keep", "allocation_live")})
@@ -180,11 +180,12 @@ def test_maintenance_mode_is_named_with_its_reason_in_both_scopes(cluster, cli, 
 
     api.put("/v1/agent/maintenance", enable=True, reason="new kernel")
     try:
-        result, explained = fleet("plan", *CLUSTER, "--json"), cli("explain", one).stdout
+        result, explained = fleet("plan", *CLUSTER, "--json"), cli("explain", one, "--json")
     finally:
         api.put("/v1/agent/maintenance", enable=False)
     assert (result.code, result.verdicts([one, other])) == (0, {("keep", "in_maintenance")})
-    assert 'its node is in maintenance mode ("new kernel")' in explained and "takes traffic" not in explained
+    assert 'its node is in maintenance mode ("new kernel")' in explained.findings[one]["detail"]
+    assert explained.json["explanation"]["catalog"].endswith("; maintenance mode hides it")
 
 
 @pytest.mark.full
