@@ -57,7 +57,7 @@ class Evidence:
 
     @cached_property
     def on_purged_nodes(self) -> frozenset[str]:
-        """A dead host's allocations whose Nomad node is gone. Nomad leaves one that is `unknown` as it was."""
+        """A dead host's allocations whose Nomad node is gone. Nomad may leave one as `unknown`."""
         nomad = self.observation.nomad
         return frozenset(
             read.value.id

@@ -198,29 +198,29 @@ def test_a_change_that_is_still_on_its_way_is_not_reported(cluster, cli, run_job
     assert {result.findings[entry]["detail"] for entry in entries} == {"allocation running"}
 
 
-def release(version, *, in_place=0):
+def release(job_id, version, *, in_place=0):
     def described(name):
         tags = {"Tags": [f"v{version}.{in_place}", "${NOMAD_ALLOC_INDEX}"], "CanaryTags": ["canary"]}
-        return service(name, check="tcp", **tags) | {"Checks": [check | {"Name": f"check-{in_place}"}]}
+        return service(name, Checks=[check | {"Name": f"check-{in_place}"}], **tags)
 
     check = {"Type": "tcp", "Interval": SECOND, "Timeout": SECOND}
     server = task(services=[described("rolling"), described(f"renamed-{in_place}")], Env={"VERSION": str(version)})
     update = {"Canary": 1, "AutoPromote": True, "HealthCheck": "task_states", "MinHealthyTime": SECOND // 10}
     app = group(tasks=[server], services=[described("rolling-group")], count=2, Update=update | {"MaxParallel": 1})
-    return job("rolling", app)
+    return job(job_id, app)
 
 
 @pytest.mark.parametrize("versions", [1, pytest.param(4, marks=pytest.mark.full)])
 def test_rolling_canary_deployments_and_updates_in_place_show_nothing(cluster, cli, run_job, versions):
     def deployed():
-        latest = cluster.nomad.api.get("/v1/job/rolling/deployment")
-        current = cluster.nomad.api.get("/v1/job/rolling")["Version"]
+        latest = cluster.nomad.api.get(f"/v1/job/{name}/deployment")
+        current = cluster.nomad.api.get(f"/v1/job/{name}")["Version"]
         return latest and (latest["JobVersion"], latest["Status"]) == (current, "successful")
 
     def deploy():
         for version in range(1, versions + 1):
             for in_place in (0, 1):
-                cluster.nomad.submit(release(version, in_place=in_place))
+                cluster.nomad.submit(release(name, version, in_place=in_place))
                 eventually(deployed, "the deployment to end", timeout=120)
 
     def watch():
@@ -230,7 +230,8 @@ def test_rolling_canary_deployments_and_updates_in_place_show_nothing(cluster, c
             more_passes(daemon, 1)
         return seen
 
-    run_job(release(0))
+    name = f"rolling-{versions}"
+    run_job(release(name, 0))
     daemon, plans = cli.daemon("--interval", "1s"), []
     with ThreadPoolExecutor() as pool:
         deployment = pool.submit(deploy)
@@ -243,8 +244,8 @@ def test_rolling_canary_deployments_and_updates_in_place_show_nothing(cluster, c
 
 
 @pytest.mark.full
-def test_services_that_a_restarted_agent_cannot_put_in_the_catalog_are_missing(new_sandbox, new_cli, nomad_version):
-    box = new_sandbox(separate_consul_server=True, nomad_version=nomad_version)
+def test_services_that_a_restarted_agent_cannot_put_in_the_catalog_are_missing(new_sandbox, new_cli):
+    box = new_sandbox(separate_consul_server=True)
     agent, [allocation] = box.host.consul, box.run_job(web_job())
     entries, cli = box.entries(allocation), new_cli(box)
     box.consul.revoke(box.host.nomad.consul_token)
@@ -266,13 +267,20 @@ def test_services_that_a_restarted_agent_cannot_put_in_the_catalog_are_missing(n
 @pytest.mark.full
 def test_entries_on_a_lost_host_are_reported_and_go_once_its_node_is_purged(new_sandbox, new_cli, nomad_version):
     box = new_sandbox(hosts=2, heartbeat=HEARTBEAT, nomad_version=nomad_version)
-    host, edge, day = box.hosts[1], web_job(host="host2"), 86_400 * SECOND
+    host, jobs, day = (
+        box.hosts[1],
+        [web_job(host="host2", Type=kind) for kind in ("service", "system")],
+        86_400 * SECOND,
+    )
     waits = {"Disconnect": {"LostAfter": day}} if box.nomad.version >= (1, 8) else {"MaxClientDisconnect": day}
-    edge["TaskGroups"][0] |= waits
-    entries, node_id = box.entries(*box.run_job(edge)), host.nomad.node_id
+    entries, node_id = set(), host.nomad.node_id
+    for edge in jobs:
+        edge["TaskGroups"][0] |= waits
+        entries |= box.entries(*box.run_job(edge))
     host.power_cut()
     wait_dead(box, host)
-    box.nomad.wait_for(edge, "unknown")
+    for edge in jobs:
+        box.nomad.wait_for(edge, "unknown")
 
     result = new_cli(box, env=fleet_env(box))("sync", *CLUSTER, "--json", "--grace", "0")
     assert (result.code, result.verdicts(entries)) == (0, {("keep", "host_lost")})
@@ -281,7 +289,6 @@ def test_entries_on_a_lost_host_are_reported_and_go_once_its_node_is_purged(new_
     box.nomad.purge_node(node_id)
     without_state = new_cli(box, env=fleet_env(box))
     in_grace = without_state("plan", *CLUSTER, "--json")
-    print([(a["ClientStatus"], a["DesiredStatus"]) for a in box.nomad.allocations(edge)])
     assert in_grace.verdicts(entries) == {("hold", "unconfirmed")}
     result = without_state("sync", *CLUSTER, "--json", "--grace", "0")
     assert result.verdicts(entries) == {("remove", "host_dead")} and not entries & box.consul.catalog(host.name).keys()
