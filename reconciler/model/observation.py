@@ -37,7 +37,7 @@ class Difference(NamedTuple):
     allocation: str | None
     reason: Reason
     detail: str = ""
-    index: int = 0  # Tells one change from the next.
+    version: int = 0  # An index that tells one change from the next.
 
 
 @dataclass(frozen=True)

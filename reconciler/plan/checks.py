@@ -27,7 +27,7 @@ def only_in_catalog(node: ConsulNode) -> list[HealthCheck]:
 
 
 def as_difference(check: HealthCheck) -> Difference:
-    return Difference(check.check_id, None, Reason.CHECK_GHOST, index=check.create_index)
+    return Difference(check.check_id, None, Reason.CHECK_GHOST, version=check.create_index)
 
 
 def judge_checks(evidence: Evidence) -> Iterator[Finding]:
