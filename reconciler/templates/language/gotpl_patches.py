@@ -1,20 +1,23 @@
 """Patches gotpl where it differs from Go. The patches use its internals, so its version is pinned exactly."""
 
-from collections.abc import Callable, Sized
-from dataclasses import dataclass
+import re
+from collections.abc import Callable, Iterator, Sized
+from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import Any
 
 import gotpl
 from gotpl.compile import compiler
 from gotpl.compile.instructions import OpCode
+from gotpl.parse import parser
 from gotpl.parse.lexer import lex
 from gotpl.parse.nodes import IfNode, ListNode, RangeNode, TemplateNode, WithNode
-from gotpl.parse.tokens import TokenKind
+from gotpl.parse.tokens import Token, TokenKind
+from gotpl.runtime import sync_vm
 from gotpl.runtime.gofmt import sprintf
 from gotpl.runtime.values import INVALID, UNTYPED_NIL, ValueAdapter
 
-from reconciler.templates.language.go_values import GoStruct, TypedMap, to_bytes
+from reconciler.templates.language.go_values import GoStruct, TypedMap, to_bytes, to_text
 from reconciler.templates.language.query import FunctionError
 from reconciler.templates.language.source import TemplateSource
 
@@ -56,20 +59,54 @@ class _ScopedCompiler(compiler._Compiler):
         super().emit_loop_jump(source_start, is_break=is_break)
 
 
+_ESCAPE = re.compile(r"((?:\\x[89a-fA-F][0-9a-fA-F]|\\[23][0-7]{2})+)|\\.")
+_HEX_INTEGER = re.compile("[-+]?0[xX](?:_?[0-9a-fA-F]){1,16}")
+
+
+def _tokens(source: str, **options: Any) -> Iterator[Token]:
+    """Rewrites the literals that gotpl misreads: it takes an escaped byte for a letter, and `0xFE` for a float."""
+
+    def decoded(escape: re.Match[str]) -> str:
+        return to_text(escape[1].encode().decode("unicode_escape").encode("latin-1")) if escape[1] else escape[0]
+
+    for token in lex(source, **options):
+        if token.kind is TokenKind.STRING:
+            yield replace(token, value=_ESCAPE.sub(decoded, token.value))
+        elif token.kind is TokenKind.NUMBER and _HEX_INTEGER.fullmatch(token.value):
+            yield replace(token, value=str(int(token.value, 16)))
+        else:
+            yield token
+
+
 _sandboxed_lookup = ValueAdapter.lookup
+_plain_chain = sync_vm._lookup_chain
 
 
 def _lookup(adapter: ValueAdapter, value: object, field: str) -> object:
     """A missing struct field is an error with a position. A missing map key is not an error."""
     if not isinstance(value, GoStruct):
-        return _sandboxed_lookup(adapter, value, field)
+        return _sandboxed_lookup(adapter, INVALID if value is None else value, field)
     try:
         return value.field(field)
     except FunctionError as error:
         raise gotpl.TemplateExecutionError(str(error)) from None
 
 
+def _lookup_chain(value: object, fields: tuple[str, ...], context: Any) -> object:
+    """As in Go, any field of nothing is nothing, but `.a.b` is an error if a map lacks `a`."""
+    if value is None:
+        return _plain_chain(value, fields, context)
+    for number, field in enumerate(fields):
+        value = sync_vm._invoke_argument_method(value, context) if number else value
+        if value is None:
+            raise gotpl.TemplateExecutionError(f"there is no {fields[number - 1]}, so it has no field {field}")
+        value = context.adapter.lookup(value, field)
+    return value
+
+
 def apply() -> None:
+    parser.lex = _tokens  # type: ignore[attr-defined]
+    sync_vm._lookup_chain = _lookup_chain
     ValueAdapter.lookup = _lookup  # type: ignore[method-assign, assignment]
     compiler._Compiler = _ScopedCompiler  # type: ignore[misc]
 
@@ -104,6 +141,12 @@ def _index(value: Any, *keys: Any) -> object:
     return value
 
 
+def _slice(value: object, *bounds: object) -> object:
+    if not isinstance(value, str):
+        return sync_vm._slice(value, *bounds)
+    return to_text(sync_vm._slice(to_bytes(value), *bounds))  # type: ignore[arg-type]
+
+
 def _length(value: object) -> int:
     if not isinstance(value, Sized):
         raise FunctionError("the value has no length")
@@ -115,7 +158,8 @@ def _equal(first: object, second: object, *others: object) -> bool:
         nil = [value is None or value is UNTYPED_NIL or value is INVALID for value in (left, right)]
         if any(nil):
             return all(nil)
-        if type(left) is not type(right) or isinstance(left, list | dict):
+        texts = isinstance(left, str) and isinstance(right, str)
+        if not texts and (type(left) is not type(right) or isinstance(left, list | dict)):
             raise FunctionError(
                 "these types cannot be compared; JSON numbers are floats, and a variable's item has .Value"
             )
@@ -142,9 +186,16 @@ def _printf(layout: str, *values: object) -> str:
     return sprintf(layout, *adapted)
 
 
+def _printer(function: Callable[..., str]) -> Callable[..., str]:
+    return lambda *values: function(*(UNTYPED_NIL if v is None else v for v in values), format_mode="go")
+
+
 # gotpl's versions differ from Go's on missing keys, nil, bytes that are not UTF-8, and lists.
 BUILT_INS: dict[str, Callable[..., object]] = {
     "index": _index,
+    "slice": _slice,
+    "print": _printer(sync_vm._print),
+    "println": _printer(sync_vm._println),
     "len": _length,
     "eq": _equal,
     "ne": lambda left, right: not _equal(left, right),

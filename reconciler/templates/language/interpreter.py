@@ -9,12 +9,14 @@ from typing import Any
 import gotpl
 from gotpl.funcs.sprig import hermetic_text_func_map
 from gotpl.runtime.callables import TemplateCallArityError, TemplateCallTypeError
-from gotpl.runtime.values import INVALID
 
 from reconciler.templates.language import collection_functions, gotpl_patches, scalar_functions
 from reconciler.templates.language.data_functions import DataFunctions, TemplateInputs
 from reconciler.templates.language.go_values import missing_is_error, to_bytes
 from reconciler.templates.language.gotpl_patches import BUILT_INS, offset_before, parenthesised
+from reconciler.templates.language.helpers.sockaddr import sockaddr
+from reconciler.templates.language.helpers.toml_text import to_toml
+from reconciler.templates.language.helpers.yaml_text import parse_yaml, to_yaml
 from reconciler.templates.language.limits import OUTPUT_BYTES, SOURCE_BYTES, mebibytes
 from reconciler.templates.language.query import FunctionError
 from reconciler.templates.language.source import TemplateSource
@@ -22,9 +24,8 @@ from reconciler.templates.language.source import TemplateSource
 _UNSUPPORTED = {
     "Vault is not read; leave this template to Nomad": ("secret", "secrets", "pkiCert"),
     "a template cannot run programs or write other files": ("plugin", "writeToFile", "call"),
-    "use JSON": ("parseYAML", "toYAML", "toTOML"),
     "leave this template to Nomad": (
-        *("caLeaf", "caRoots", "sockaddr", "partitions", "peerings", "exportedServices", "importedServices"),
+        *("caLeaf", "caRoots", "partitions", "peerings", "exportedServices", "importedServices"),
         *("spew_dump", "spew_printf", "spew_sdump", "spew_sprintf"),
     ),
 }
@@ -47,12 +48,16 @@ class Interpreter:
         gotpl_patches.apply()
         self._data = DataFunctions()
         self._running: gotpl.Template | None = None
-        self._functions = {
+        self._functions: dict[str, Callable[..., object]] = {
             **_from_sprig(),
             **BUILT_INS,
             **scalar_functions.FUNCTIONS,
             **collection_functions.FUNCTIONS,
             **self._data.functions(),
+            "sockaddr": sockaddr,
+            "parseYAML": parse_yaml,
+            "toYAML": to_yaml,
+            "toTOML": to_toml,
             "scratch": lambda: collection_functions.Scratch(self._data.inputs.scratch).record(),
             "executeTemplate": self._execute_template,
         }
@@ -70,7 +75,7 @@ class Interpreter:
         self._data.inputs, self._running = inputs, compiled.template
         missing_is_error.set(source.error_on_missing_key)
         try:
-            output = to_bytes(compiled.template.render(INVALID))
+            output = to_bytes(compiled.template.render(None))
         except gotpl.TemplateExecutionError as error:
             raise source.error(_explained(error), offset_before(compiled.insertions, error.position or 0)) from None
         if len(output) > OUTPUT_BYTES:

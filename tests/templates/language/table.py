@@ -1,5 +1,51 @@
 """Templates whose output must equal that of Nomad's own consul-template, and the data that they read."""
 
+import json
+
+YAML_SCALARS = """[y, N, yes, Off, ON, tRue, ~, Null, "", 0, -0, +12, 017, 0o17, 08, 0x1F, -0b11, 1_000, _1,
+1.50, .5, 1., 1e3, 1.2e+7, 1e999, .inf, -.INF, .NaN, 12:30, 2024-02-29, 1.2.3, 9223372036854775808,
+18446744073709551616, '1', "true", !!str 1, !!int "2", !!float 3, !!binary aGk=, !own 4, "caf\\u00e9"]"""
+YAML_STRUCTURE = """\ufeff# A comment
+base: &base {size: 1, name: a}\r
+other: &other {size: 2, zone: b}
+merged:
+  zone: replaced
+  <<: [*base, *other]
+  name: own
+twice: 1
+twice: 2
+empty:
+kept: |+
+  one
+
+folded: >
+  two
+  words
+list:
+- [1, {a: b}]
+- *base
+---
+second: document
+"""
+_LONG = "some words " * 20
+TEXTS = [
+    *("", " ", "a b", " a", "a: b", "a #b", "- a", "-a", "*a", "it's", '"q"', "a\tb", "\x00\x7f", "---", "<<", "="),
+    *("y", "No", "null", "~", "1", "08", "1_0", "0x1F", "1e3", ".5", "1.2.3", "12:30", "12:70", "10.0.0.1:80"),
+    *("2024-02-29", "2023-02-29", "2024-1-2T3:04:05Z", "2024-01-02 03:04:05", "2024-01-02T03:04:05"),
+    *("gr\u00fc\u00dfe", "\U0001f680", "a\u2028b", "\u00a0", "a\nb", "a\n", " a\nb", "a \nb", "a\r\nb", "\n"),
+    *(_LONG.strip(), _LONG, f"{_LONG}\t{_LONG}", "x" * 200, "a\n\n"),
+]
+MAP_KEYS = ["b", "B", "a10", "a9", "a09", "a100", "a19", "a", "a_", "a-1", "10", "9", "", "on", "k" * 129, "a\nb"]
+TOML = {
+    "title": 'a "b"\n\t\x01\x7f\u00e9\\',
+    "a key": [1, 2.5, 12000000, 1e21, 1e-7, "x", [True], {"b": {"c": 1}, "z": 2}],
+    "none": None,
+    "empty": [],
+    "": {},
+    "db": {"port": 1, "a.b": {"c": {"d": False}}, "replicas": [{"n": 1}], "z": "last"},
+    "servers": [{"name": "a", "tls": {"on": True}}, {}, {"name": "b"}],
+}
+
 KEYS = {
     "app/name": b"shop",
     "app/port": b"8080",
@@ -19,6 +65,11 @@ KEYS = {
     "pointer": b"app/db/host",
     "json": b'{"name":"a<b>&c","port":8080,"big":12000000,"tiny":1e-7,"huge":1e21,"on":true,"none":null,'
     b'"list":[1,2.5,"x"],"nested":{"z":1,"a":{},"e":[]}}',
+    "yaml/scalars": YAML_SCALARS.encode(),
+    "yaml/structure": YAML_STRUCTURE.encode(),
+    "yaml/texts": json.dumps(TEXTS).encode(),
+    "yaml/keys": json.dumps(dict.fromkeys(MAP_KEYS, 1)).encode(),
+    "toml": json.dumps(TOML).encode(),
     "routes/api": b'{"path":"/api","weight":3}',
     "routes/web": b'{"path":"/","weight":1}',
 }
@@ -78,6 +129,14 @@ TABLE = {
     "print": '{{ print 1 2 "a" "b" 3 }}{{ println "x" 1 }}',
     "escapers": '{{ html "<a href=\'x\'>&" }} {{ js "a\'b<" }} {{ urlquery "a b&c/d" }}',
     "no-dot": "{{ . }} {{ .Missing }}",
+    "byte-escapes": '{{ "caf\\xc3\\xa9" }} {{ "\\303\\251\\101" | toUpper }} '
+    '{{ len "\\xff\\u00ff" }} {{ "\\xff\\\\xff" }} '
+    "{{ '\\xe9' }} {{ `\\xe9` }} {{ slice \"\\xffgr\u00fc\" 0 4 }}",
+    "hex-numbers": "{{ 0xFFFFFE }} {{ add 1 -0xe }} {{ 0x1p4 }}",
+    "field-of-nothing": '{{ .Labels.team }} {{ $j := parseJSON "{}" }}{{ $v := $j.no }}{{ $v.a.b }} {{ ($j.no).a }} '
+    "{{ if .A.B }}y{{ else }}n{{ end }}{{ range .A.B }}x{{ end }} {{ $.A.B | toJSON }} {{ . | toJSON }}",
+    "print-nothing": '{{ print .No }} {{ println .No 1 }}{{ printf "%v %s" .No .No }} '
+    '{{ html .No }} {{ or .No.No "d" }}',
     # env and file
     "env-identity": '{{ env "NOMAD_JOB_NAME" }} {{ env "NOMAD_GROUP_NAME" }} {{ env "NOMAD_TASK_NAME" }} '
     '{{ env "NOMAD_ALLOC_ID" }} {{ env "NOMAD_ALLOC_NAME" }} {{ env "NOMAD_ALLOC_INDEX" }} {{ env "NOMAD_DC" }} '
@@ -184,6 +243,22 @@ TABLE = {
     "toJSON": '{{ key "json" | parseJSON | toJSON }} {{ key "odd/lines" | toJSON }}',
     "toJSONPretty": '{{ key "json" | parseJSON | toJSONPretty }}',
     "toUnescapedJSON": '{{ $j := key "json" | parseJSON }}{{ toUnescapedJSON $j }} {{ toUnescapedJSONPretty $j }}',
+    "toYAML": '{{ "{\\"size\\": 3}" | parseJSON | toYAML }}',
+    "toYAML-values": '{{ key "json" | parseJSON | toYAML }}|{{ tree "app/" | explode | toYAML | indent 2 }}',
+    "toYAML-texts": '{{ $all := key "yaml/texts" | parseJSON }}{{ toYAML $all }}'
+    "{{ range $all }}|{{ toYAML . }}{{ end }}",
+    "toYAML-keys": '{{ key "yaml/keys" | parseJSON | toYAML }} {{ parseYAML "{b: 1, 10: 1, 9: 1, 2.5: 1}" | toYAML }}',
+    "toYAML-maps": '{{ with nomadVar "shop/db" }}{{ toYAML .ItemsMap }}{{ end }}'
+    '{{ range service "web" }}|{{ toYAML .ServiceMeta }}|'
+    "{{ toYAML .Tags }}{{ end }} {{ toYAML .No }}",
+    "parseYAML-scalars": '{{ $all := key "yaml/scalars" | parseYAML }}{{ $all }} {{ toYAML $all }}',
+    "parseYAML-structure": '{{ with key "yaml/structure" | parseYAML }}{{ . }} {{ add 1 .merged.size }} {{ .no }} '
+    '{{ toYAML . }}{{ end }} {{ parseYAML "" }} {{ parseYAML "# only this" }}',
+    "toTOML": '{{ key "toml" | parseJSON | toTOML }}',
+    "toTOML-values": '{{ tree "app/" | explode | toTOML }}|{{ sprig_dict "n" 1 | toTOML }}|{{ toTOML "a" }}|'
+    '{{ split "," "a,b" | toTOML }}',
+    "sockaddr": '{{ sockaddr `GetAllInterfaces | include "name" "lo" | include "type" "IPv4" | attr "address"` }} '
+    '[{{ sockaddr "GetPrivateIP" }}] [{{ sockaddr "GetPublicIP" }}]',
     "mergeMap": '{{ $b := `{"a":2,"n":{"y":2},"z":2,"b":2}` }}{{ $a := `{"a":1,"n":{"x":1},"z":""}` }}'
     "{{ mergeMap (parseJSON $a) (parseJSON $b) }} {{ mergeMapWithOverride (parseJSON $a) (parseJSON $b) }}",
     "explodeMap": '{{ parseJSON `{"a/b":1,"a/c/d":2,"e":3}` | explodeMap | toJSON }}',

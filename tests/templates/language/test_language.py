@@ -46,6 +46,18 @@ def fault(text, **options):
         ("{{ key }}", "wrong number of args for key"),
         ('{{ file "relative" }}', "must be absolute"),
         ('{{ mustEnv "UNSET" }}', "UNSET is empty"),
+        ('{{ (parseJSON "{}").a.b }}', "there is no a, so it has no field b"),
+        ('{{ parseYAML "a: 1\\nb: [" }}', "parseYAML: the text is not YAML at its line"),
+        ('{{ parseYAML "&a [*a]" }}', "parseYAML failed on its arguments"),
+        ("{{ nodes | toYAML }}", "toYAML: only maps, lists and plain values"),
+        ('{{ toYAML "\\xff" }}', "toYAML: a text is not UTF-8"),
+        ("{{ index nodes 0 | toTOML }}", "toTOML: only maps, lists and plain values"),
+        ('{{ parseJSON `{"a":[null]}` | toTOML }}', "TOML has no null"),
+        ('{{ sockaddr "GetPrivateIp" }}', "sockaddr: the query is not valid; its functions are GetAllInterfaces"),
+        ('{{ sockaddr `GetAllInterfaces | math "address" "+1"` }}', "sockaddr: the query is not valid"),
+        ('{{ sockaddr `GetAllInterfaces | include "name" "("` }}', "sockaddr: the query is not valid"),
+        ('{{ sockaddr `GetAllInterfaces | include "rfc" "919"` }}', "sockaddr: rfc takes only 1918"),
+        ('{{ sockaddr "GetAllInterfaces" }}', "sockaddr: end the query with attr or join"),
         ("{{ divide 0 1 }}", "division by zero"),
         ("", "the template is empty"),
         ("\n", "the template is empty"),
@@ -65,7 +77,9 @@ def test_an_inline_templates_lines_are_those_of_its_job_file():
     assert fault("a\n{{ end }}", first_line=12).startswith("/t.tmpl:13:")
 
 
-@pytest.mark.parametrize("text", ['{{ (parseJSON "{}").no }}', "{{ range nodes }}{{ .Meta.no }}{{ end }}"])
+@pytest.mark.parametrize(
+    "text", ['{{ (parseJSON "{}").no }}', "{{ range nodes }}{{ .Meta.no }}{{ end }}", "{{ .no.a }}"]
+)
 def test_error_on_missing_key_makes_a_missing_map_key_an_error(text):
     assert INTERPRETER.render(TemplateSource(text, "t"), TemplateInputs(ANSWERS)) in {b"", b"<no value>"}
     assert "missing key 'no'" in fault(text, error_on_missing_key=True)
@@ -82,6 +96,8 @@ def test_error_on_missing_key_makes_a_missing_map_key_an_error(text):
         "{{ scratch.record }}",
         "{{ scratch.Get.__self__ }}",
         "{{ (loop 3).start }}",
+        '{{ sockaddr "(index . 0).address" }}',
+        '{{ parseYAML "!!python/name:os.getpid" | call }}',
         "{{ call scratch.Get 1 }}",
         '{{ sprig_env "HOME" }}',
         '{{ sprig_getHostByName "localhost" }}',
