@@ -1,4 +1,4 @@
-"""Checks the declared jobs: their files, what their templates read, and the tokens of their Connect services."""
+"""Checks the declared jobs: their files, what their templates read and signal, and their Connect services' tokens."""
 
 import re
 from collections.abc import Iterable
@@ -16,12 +16,13 @@ from reconciler.config.settings import ConsulSettings, Settings
 from reconciler.declared.identities import declared_identities, stored_secret, token_file
 from reconciler.declared.jobs import read_jobs
 from reconciler.doctor.check import CheckResult, fault, ok, skipped, warning
+from reconciler.doctor.signals import check_signals
 from reconciler.model.errors import ReconcilerError
 from reconciler.model.jobs.declared_task import DeclaredTask
 from reconciler.model.plural import plural
 from reconciler.model.read import Fault, Found, Unknown
 from reconciler.state.database import Database
-from reconciler.templates.once import render_once
+from reconciler.templates.once import RenderResult, render_once
 
 _RUN_IDENTITIES = 'run `consul-reconciler identities` with a token that has acl = "write"'
 _DENIED = re.compile(r"(.*); (add to its policy: .*|set .* to one with: .*)")  # The two fixes of Api.denied.
@@ -35,18 +36,23 @@ async def check_jobs(settings: Settings, agents: Agents, database: Database, *, 
         return [skipped("job files", str(error))]
     checks = [fault("job files", error, "`consul-reconciler validate` checks them") for error in snapshot.errors]
     checks = checks or [ok("job files", f"{plural(len(snapshot.jobs), 'job')} in {settings.jobs}")]
-    checks += await _templates(snapshot.tasks, agents, database)
+    results = await _render(snapshot.tasks, agents, database)
+    checks += _templates(results)
+    checks += await check_signals(snapshot.tasks, [result.output for result in results], agents.nomad)
     if agents.consul and acls:
         for key, service in declared_identities(snapshot).items():
             checks.append(await _identity(agents.consul, settings.consul, service, token_file(database, key)))
     return checks
 
 
-async def _templates(tasks: Iterable[DeclaredTask], agents: Agents, database: Database) -> list[CheckResult]:
+async def _render(tasks: Iterable[DeclaredTask], agents: Agents, database: Database) -> list[RenderResult]:
     """What a template reads depends on its data, so each is rendered: in memory, and without its `validate` command."""
-    name, checks = "templates", []
     tasks = [replace(task, templates=tuple(replace(t, validate=()) for t in task.templates)) for task in tasks]
-    results = await render_once(tasks, agents, database, dry_run=True)
+    return await render_once(tasks, agents, database, dry_run=True)
+
+
+def _templates(results: list[RenderResult]) -> list[CheckResult]:
+    name, checks = "templates", []
     for result in results:
         problem = f"{result.output.template.destination}: {result.problem}"
         if denied := _DENIED.fullmatch(problem):
