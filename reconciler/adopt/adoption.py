@@ -124,7 +124,7 @@ class Adopter:
     def _settings(self, template: NomadTemplate) -> dict[str, Any]:
         """Leaves out what has its default."""
         mode, wait = self._change_mode(template), template.wait.model_dump(exclude_none=True) if template.wait else {}
-        settings = {
+        settings: dict[str, tuple[object, object]] = {
             "change_mode": (mode, None),
             "change_signal": ((self._signal or template.change_signal) if mode == "signal" else "", ""),
             "splay": (format_duration(template.splay / NANOSECONDS), "5s"),

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from reconciler.clients.consul import Consul, ConsulAgent
 from reconciler.config.settings import Settings
-from reconciler.declared.folder import JobFolder
+from reconciler.declared.folder import JobFolder, Stamps
 from reconciler.declared.host_node import host_node
 from reconciler.declared.registrar import Registrar
 from reconciler.declared.task_states import TaskStates, any_runs
@@ -53,7 +53,7 @@ class Jobs:
                 return self.snapshot
             stamps = await self._settled() if self.snapshot else self._folder.stamps()
             snapshot = await asyncio.to_thread(self._folder.read, node, remember=remember)
-            if stamps == self._folder.stamps():
+            if stamps and (stamps := self._folder.as_read(stamps)) == self._folder.stamps():
                 self._read_as = (node, stamps)
             else:  # The folder changed during the read, so a missing file may be about to return.
                 self._read_as, snapshot = None, replace(snapshot, whole=False)
@@ -63,7 +63,7 @@ class Jobs:
             self.snapshot = snapshot
             return snapshot
 
-    async def _settled(self) -> object:
+    async def _settled(self) -> Stamps | None:
         """Returns the folder's stamps once they stop changing, or None if they keep changing."""
         for _ in range(_SETTLE_TRIES):
             stamps = self._folder.stamps()

@@ -163,3 +163,69 @@ def test_a_file_that_is_moved_away_just_as_the_folder_is_read_is_not_undeclared(
 
     monkeypatch.setattr(JobFolder, "read", read_in_mid_deployment)
     assert asyncio.run(following(jobs)()) == ([], 0, False)
+
+
+WITH_INPUTS = 'variable "name" { default = "usual" }\n' + job("a", service('${var.name}-${file("more/end")}'), TASK)
+
+
+def declare_with_inputs(jobs):
+    (jobs / "more").mkdir(mode=0o755)
+    return write(jobs / "a.hcl", WITH_INPUTS), write(jobs / "a.vars", 'name = "own"'), write(jobs / "more/end", "1")
+
+
+def test_an_edit_of_a_var_file_or_of_a_file_that_was_read_is_noticed(jobs):
+    _, var_file, end = declare_with_inputs(jobs)
+
+    async def story():
+        refresh = following(jobs)
+        assert await refresh() == (["own-1"], 0, True)
+        write(end, "2")
+        assert await refresh() == (["own-2"], 0, True)
+        var_file.unlink()
+        assert await refresh() == (["usual-2"], 0, True)
+        var_file.write_bytes(b'\xef\xbb\xbfname = "new"\r\n')
+        var_file.chmod(0o644)
+        end.parent.chmod(0o777)
+        assert await refresh() == (["usual-2"], 1, True)
+        end.parent.chmod(0o755)
+        assert await refresh() == (["new-2"], 0, True)
+
+    asyncio.run(story())
+
+
+@pytest.mark.parametrize(
+    ("damage", "words"),
+    [
+        (lambda var_file, _: write(var_file, 'name = "own'), "a.vars:1: syntax error"),
+        (lambda var_file, _: write(var_file, '\nnaem = "own"'), 'a.vars:2: unknown variable "naem"; did you mean'),
+        (lambda var_file, _: write(var_file, "name = []"), "a.vars:1: this does not fit the type"),
+        (lambda var_file, _: var_file.chmod(0o666), "chmod go-w"),
+        (lambda var_file, _: (var_file.unlink(), var_file.symlink_to("gone")), "cannot be read"),
+        (lambda _, end: end.unlink(), "there is no file"),
+        (lambda _, end: end.chmod(0o666), "chmod go-w"),
+        (lambda _, end: (end.unlink(), os.mkfifo(end)), "not a regular file"),
+        (lambda _, end: end.write_bytes(b"\xe9"), "not UTF-8"),
+        (lambda _, end: end.write_text("a" * (MAX_SIZE + 1)), "larger than 256 KiB"),
+    ],
+)
+def test_the_last_good_version_has_the_values_that_it_was_read_with(jobs, damage, words):
+    file, *inputs = declare_with_inputs(jobs)
+    read(jobs)
+    damage(*inputs)
+    snapshot = read(jobs)
+    assert summary(snapshot) == (["own-1"], 1, True) and words in snapshot.errors[0]
+    write(file, "job {")
+    assert summary(read(jobs)) == (["own-1"], 1, True)
+
+
+def test_a_var_file_that_is_moved_away_just_as_it_is_read_proves_nothing_undeclared(jobs, monkeypatch):
+    (_, var_file, _), real = declare_with_inputs(jobs), JobFolder.read
+
+    def read_in_mid_deployment(*args, **options):
+        var_file.unlink()
+        snapshot = real(*args, **options)
+        write(var_file, 'name = "own"')
+        return snapshot
+
+    monkeypatch.setattr(JobFolder, "read", read_in_mid_deployment)
+    assert asyncio.run(following(jobs)()) == (["usual-1"], 0, False)

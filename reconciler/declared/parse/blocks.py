@@ -3,11 +3,16 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from enum import Enum, auto
+from functools import partial
 from typing import Any
 
+from reconciler.declared.parse.errors import Errors, JobFileError, MissingError, every, quoted, suggest
 from reconciler.declared.parse.schema import API_NAMES, API_SERVER_FIELDS, API_ZEROS, FILE, BlockSchema
-from reconciler.declared.parse.syntax import Body, Item, JobFileError, SyntaxNode, Text, quoted, suggest
+from reconciler.declared.parse.syntax import Body, Item, SyntaxNode, Text
 from reconciler.declared.parse.values import expected, text
+
+# An error in one of these may lose the declaration of a variable, a port or a task.
+_DECLARING = {"file", "job", "group", "task", "network", "port", "connect", "sidecar_service", "proxy", "upstreams"}
 
 
 class Dialect(Enum):
@@ -25,6 +30,7 @@ class Block:
     nodes: dict[str, SyntaxNode] = field(default_factory=dict)
     blocks: dict[str, list["Block"]] = field(default_factory=dict)
     no_effect: list[Item] = field(default_factory=list)
+    broken: set[str] = field(default_factory=set)  # Its attributes and single blocks that have an error.
 
     def all(self, kind: str) -> list["Block"]:
         return self.blocks.get(kind, [])
@@ -34,11 +40,15 @@ class Block:
 
     def require(self, name: str, example: str) -> Any:
         if not self.values.get(name):
-            raise self.error(name, f"this {self.kind} has no {quoted(name)}; add {name} = {example}")
+            error = self.missing if self.broken else self.error
+            raise error(name, f"this {self.kind} has no {quoted(name)}; add {name} = {example}")
         return self.values[name]
 
     def error(self, name: str, message: str) -> JobFileError:
-        return JobFileError(self.nodes[name].line if name in self.nodes else self.line, message)
+        return JobFileError(self.nodes.get(name, self).line, message)
+
+    def missing(self, name: str, message: str) -> MissingError:
+        return MissingError(self.nodes.get(name, self).line, message)
 
     def walk(self) -> Iterator["Block"]:
         yield self
@@ -48,14 +58,16 @@ class Block:
 
     def check_variables(self, known: set[str], *names: str) -> None:
         """Refuses an unknown `${name}`. Nomad would leave it as text and register that."""
-        for name in self.nodes.keys() & names:
-            for variable, line in _variables(self.nodes[name]):
-                if variable not in known:
-                    close = suggest(variable, list(known))
-                    fix = close if close.endswith("?") else "define it in `env` or `meta`"
-                    raise JobFileError(
-                        line, f"unknown variable ${{{variable}}}; {fix} (as text, write $${{{variable}}})"
-                    )
+
+        def check(use: tuple[str, int]) -> None:
+            variable, line = use
+            if variable not in known:
+                close = suggest(variable, list(known))
+                fix = close if close.endswith("?") else "define it in `env` or `meta`"
+                shown = quoted(variable)[1:-1]  # A token without its quotes is read as a variable.
+                raise MissingError(line, f"unknown variable ${{{shown}}}; {fix} (as text, write $${{{shown}}})")
+
+        every(check, (use for name, node in self.nodes.items() if name in names for use in _variables(node)))
 
 
 def _variables(node: SyntaxNode) -> Iterator[tuple[str, int]]:
@@ -66,69 +78,95 @@ def _variables(node: SyntaxNode) -> Iterator[tuple[str, int]]:
             yield from _variables(child)
 
 
-def job_block(body: Body, *, json: bool) -> Block:
+def job_block(body: Body, errors: Errors, *, json: bool) -> Block:
+    """Leaves out each check, service and template that has an error, so that the rest can be checked further."""
     names = {item.name for item in body.items}
     dialect = Dialect.HCL if not json else Dialect.HCL_JSON if "job" in names else Dialect.API
     if dialect is Dialect.API and names and "Job" not in names:  # A bare job, as /v1/job/:id returns it.
         body = Body((Item("Job", 1, SyntaxNode(body, 1)),))
-    job = _bind(Block("file", "", 1), body, FILE, dialect).one("job")
+    job = _Binder(dialect, errors).bind(Block("file", "", 1), body, FILE).one("job")
     if job is None:
-        raise JobFileError(1, 'there is no job in this file; write job "name" { ... }, or delete the file')
+        raise MissingError(1, 'there is no job in this file; write job "name" { ... }, or delete the file')
     return job
 
 
-def _bind(block: Block, body: Body, schema: BlockSchema, dialect: Dialect) -> Block:
-    no_effect = schema.no_effect.split()
-    known = [*schema.fields, *no_effect, *schema.refused]
-    seen: dict[str, Item] = {}
-    parts: dict[str, list[SyntaxNode]] = {}
-    # Check `driver` first: an unsupported driver is a clearer error than an unknown key in its `config`.
-    for item in sorted(body.items, key=lambda item: item.name.lower() != "driver"):
-        name = _api_name(item.name, known) if dialect is Dialect.API else item.name
-        kind = schema.fields.get(name)
-        repeatable = item.block or (dialect is Dialect.HCL_JSON and isinstance(kind, BlockSchema))
-        if (first := seen.setdefault(item.name, item)) is not item and not (repeatable and first.block == item.block):
+class _Binder:
+    def __init__(self, dialect: Dialect, errors: Errors) -> None:
+        self._dialect, self._errors = dialect, errors
+
+    def bind(self, block: Block, body: Body, schema: BlockSchema) -> Block:
+        known = [*schema.fields, *schema.no_effect.split(), *schema.refused]
+        seen: dict[str, Item] = {}
+        parts: dict[str, list[SyntaxNode]] = {}
+        # Check `driver` first: the `config` of an unsupported driver is not worth checking.
+        for item in sorted(body.items, key=lambda item: item.name.lower() != "driver"):
+            name = _api_name(item.name, known) if self._dialect is Dialect.API else item.name
+            if name == "config" and "driver" in block.broken:
+                continue
+            with self._errors.collect(partial(self._failed, block, name)):
+                self._refuse_repeat(item, seen.setdefault(item.name, item), schema.fields.get(name))
+                unset = self._dialect is Dialect.API and _is_unset(item, name, schema)
+                if not unset and not (item.node.value is None and name in known):
+                    self._bind_item(block, item, name, schema)
+                    parts.setdefault(name, []).append(item.node)
+        for name, nodes in parts.items():
+            # Nomad merges a map's blocks.
+            if len(nodes) > 1 and name in block.values and not isinstance(kind := schema.fields[name], BlockSchema):
+                with self._errors.collect(partial(self._failed, block, name)):
+                    block.nodes[name] = SyntaxNode(tuple(nodes), nodes[0].line)
+                    block.values[name] = kind(block.nodes[name], name)
+        return block
+
+    def _failed(self, block: Block, name: str) -> None:
+        block.broken.add(name)
+        self._errors.declarations_lost |= block.kind in _DECLARING
+
+    def _refuse_repeat(self, item: Item, first: Item, kind: object) -> None:
+        repeatable = item.block or (self._dialect is Dialect.HCL_JSON and isinstance(kind, BlockSchema))
+        if first is not item and not (repeatable and first.block == item.block):
             raise JobFileError(item.line, f"{quoted(item.name)} is repeated (first on line {first.line}); keep one")
-        if item.node.value is None and name in known:
-            continue
-        if dialect is Dialect.API and _is_unset(item, name, schema):
-            continue
+
+    def _bind_item(self, block: Block, item: Item, name: str, schema: BlockSchema) -> None:
+        kind, no_effect = schema.fields.get(name), schema.no_effect.split()
         if name in schema.refused:
             raise JobFileError(item.line, f"{quoted(item.name)} is not supported: {schema.refused[name]}")
+        if name == "dynamic":
+            raise JobFileError(item.line, '"dynamic" is not supported; write each block out')
         if name in no_effect:
             block.no_effect.append(item)
         elif kind is None:
             what = f"unknown {'block' if item.block else 'attribute'} {quoted(item.name)} in {block.kind}"
-            raise JobFileError(item.line, f"{what}; {suggest(name, [*schema.fields, *no_effect])}")
+            fix = suggest(name, [*schema.fields, *no_effect])
+            if block.kind == "file" and self._dialect is Dialect.HCL and not item.block:
+                fix = "if this is the var file of edge.hcl, name it edge.vars"
+            raise JobFileError(item.line, f"{what}; {fix}")
         elif isinstance(kind, BlockSchema):
-            for label, node in _bodies(item, kind, dialect):
-                _add(block, Block(name, label, node.line), node, kind, dialect)
+            for label, node in _bodies(item, kind, self._dialect):
+                self._add(block, Block(name, label, node.line), node, kind)
+        elif item.labels:
+            raise JobFileError(item.line, f"{quoted(name)} takes no label; remove it")
         else:
-            if item.labels:
-                raise JobFileError(item.line, f"{quoted(name)} takes no label; remove it")
             block.nodes[name], block.values[name] = item.node, kind(item.node, item.name)
-            parts.setdefault(name, []).append(item.node)
-    for name, nodes in parts.items():
-        if len(nodes) > 1 and not isinstance(kind := schema.fields[name], BlockSchema):  # Nomad merges a map's blocks.
-            block.nodes[name] = SyntaxNode(tuple(nodes), nodes[0].line)
-            block.values[name] = kind(block.nodes[name], name)
-    return block
 
-
-def _add(parent: Block, block: Block, node: SyntaxNode, schema: BlockSchema, dialect: Dialect) -> None:
-    if not isinstance(node.value, Body):
-        raise expected(node, block.kind, f"a block, as in {block.kind} {{ ... }}")
-    if schema.labelled and (not block.label or not block.label.isprintable() or "${" in block.label):
-        raise JobFileError(block.line, f'this {block.kind} needs a plain name, as in {block.kind} "web"')
-    siblings = parent.blocks.setdefault(block.kind, [])
-    for other in siblings if schema.labelled or not schema.many else ():
-        if not schema.many:
-            fix = "give each job a file of its own" if block.kind == "job" else "merge the two"
-            raise JobFileError(block.line, f"{quoted(block.kind)} is repeated (first on line {other.line}); {fix}")
-        if other.label == block.label:
-            what = f"{block.kind} {quoted(block.label)} is repeated (first on line {other.line})"
-            raise JobFileError(block.line, f"{what}; rename one")
-    siblings.append(_bind(block, node.value, schema, dialect))
+    def _add(self, parent: Block, block: Block, node: SyntaxNode, schema: BlockSchema) -> None:
+        if not isinstance(node.value, Body):
+            raise expected(node, block.kind, f"a block, as in {block.kind} {{ ... }}")
+        if schema.labelled and (not block.label or not block.label.isprintable() or "${" in block.label):
+            raise JobFileError(block.line, f'this {block.kind} needs a plain name, as in {block.kind} "web"')
+        for other in parent.all(block.kind) if schema.labelled or not schema.many else ():
+            if not schema.many:
+                fix = "give each job a file of its own" if block.kind == "job" else "merge the two"
+                raise JobFileError(block.line, f"{quoted(block.kind)} is repeated (first on line {other.line}); {fix}")
+            if other.label == block.label:
+                what = f"{block.kind} {quoted(block.label)} is repeated (first on line {other.line})"
+                raise JobFileError(block.line, f"{what}; rename one")
+        self.bind(block, node.value, schema)
+        if block.broken and not schema.many:
+            parent.broken.add(block.kind)
+        if block.broken and schema.many and not schema.labelled:
+            self._errors.declarations_lost |= bool(block.one("connect"))
+        else:
+            parent.blocks.setdefault(block.kind, []).append(block)
 
 
 def _bodies(item: Item, schema: BlockSchema, dialect: Dialect) -> Iterator[tuple[str, SyntaxNode]]:

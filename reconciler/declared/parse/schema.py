@@ -16,6 +16,7 @@ from reconciler.declared.parse.values import (
     signal_name,
     text,
     texts,
+    verbatim,
 )
 
 
@@ -32,7 +33,6 @@ _PORT_NUMBER = number(1, 65535)
 _TEXT_MAP = mapping(text)
 _ADDRESS_MODE = one_of("auto", "host", why="; for a container's own address, set the service's `address`")
 _IN_CONSUL = "set it in a Consul configuration entry instead"
-_NO_VARIABLES = "HCL variables and loops are not evaluated; write the values out, or use `meta` and ${NOMAD_META_name}"
 
 _CHECK_RESTART = BlockSchema({"limit": number(), "grace": duration, "ignore_warnings": flag})
 _CHECK = BlockSchema(
@@ -40,7 +40,8 @@ _CHECK = BlockSchema(
         "type": one_of("http", "tcp", "grpc", "script"),
         "protocol": one_of("http", "https"),
         "initial_status": one_of("passing", "warning", "critical"),
-        **dict.fromkeys(["name", "command", "path", "port", "method", "body", "task", "notes"], text),
+        **dict.fromkeys(["name", "command", "path", "port", "method", "task", "notes"], text),
+        "body": verbatim,
         **dict.fromkeys(["grpc_service", "tls_server_name"], text),
         **dict.fromkeys(["grpc_use_tls", "tls_skip_verify"], flag),
         **dict.fromkeys(["success_before_passing", "failures_before_warning", "failures_before_critical"], number()),
@@ -102,7 +103,8 @@ _SERVICE = BlockSchema(
 )
 _TEMPLATE = BlockSchema(
     {
-        **dict.fromkeys(["source", "data", "source_key", "destination", "left_delimiter", "right_delimiter"], text),
+        **dict.fromkeys(["source", "source_key", "destination", "left_delimiter", "right_delimiter"], text),
+        "data": verbatim,
         "source_variable": BlockSchema({"path": text, "item": text}),
         "perms": file_mode,
         "uid": number(-1, 2**32 - 2),
@@ -166,7 +168,6 @@ _GROUP = BlockSchema(
     no_effect="affinity constraint consul count disconnect ephemeral_disk max_client_disconnect max_run_duration "
     "migrate prevent_reschedule_on_lost reschedule scaling shutdown_delay spread stop_after_client_disconnect update "
     "vault volume",
-    refused={"dynamic": _NO_VARIABLES},
 )
 _JOB = BlockSchema(
     {
@@ -178,9 +179,10 @@ _JOB = BlockSchema(
     labelled=True,
     no_effect="affinity all_at_once constraint datacenters migrate multiregion node_pool parameterized periodic "
     "priority reschedule spread type ui update vault",
-    refused={"dynamic": _NO_VARIABLES},
 )
-FILE = BlockSchema({"job": _JOB}, refused=dict.fromkeys(["variable", "variables", "locals"], _NO_VARIABLES))
+FILE = BlockSchema(
+    {"job": _JOB}, refused=dict.fromkeys(["variable", "variables", "locals"], "write it as a block, in HCL")
+)
 
 # In the JSON of Nomad's API a name is its HCL name in CamelCase, perhaps in the plural, or else one of these.
 API_NAMES = {

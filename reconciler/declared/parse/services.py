@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from reconciler.declared.parse.blocks import Block
-from reconciler.declared.parse.syntax import JobFileError, quoted
+from reconciler.declared.parse.errors import JobFileError, every, quoted
 from reconciler.model.duration import NANOSECONDS
 from reconciler.model.jobs.environment import interpolate
 from reconciler.model.jobs.job import Check, CheckRestart, Connect, Service, Weights
@@ -14,6 +14,8 @@ _NAME = re.compile(r"[A-Za-z0-9]([A-Za-z0-9-]{0,61}[A-Za-z0-9])?")
 _META_KEY = re.compile(r"(?!consul-)[A-Za-z0-9_-]{1,128}")
 _MIN_DURATION = NANOSECONDS // 10
 _RENAMED = {"port": "port_label", "task": "task_name"}
+_REQUIRED = {"type": '"http"', "interval": '"10s"', "timeout": '"2s"'}
+_REQUIRED_FOR = {"http": {"path": '"/health"'}, "script": {"command": '"/usr/local/bin/probe"'}}
 _THRESHOLDS = ("success_before_passing", "failures_before_warning", "failures_before_critical")
 
 
@@ -29,7 +31,7 @@ def service_of(block: Block, parts: Mapping[str, str]) -> Service:
     return Service(
         **_fields(block) | {"name": name},
         weights=weights and Weights(**weights.values),
-        checks=tuple(_check(check, block, name) for check in block.all("check")),
+        checks=tuple(every(lambda check: _check(check, block, name), block.all("check"))),
         connect=_connect(block),
     )
 
@@ -39,14 +41,12 @@ def _fields(block: Block) -> dict[str, Any]:
 
 
 def _check(block: Block, service: Block, service_name: str) -> Check:
-    kind = block.require("type", '"http"')
-    for name, example in (("interval", '"10s"'), ("timeout", '"2s"')):
-        if block.require(name, example) < _MIN_DURATION:
+    kind = block.values.get("type", "")
+    every(lambda pair: block.require(*pair), (_REQUIRED | _REQUIRED_FOR.get(kind, {})).items())
+    for name in ("interval", "timeout"):
+        if block.values[name] < _MIN_DURATION:
             raise block.error(name, f"{quoted(name)} is too short; write at least 100ms")
-    if kind == "http":
-        block.require("path", '"/health"')
     if kind == "script":
-        block.require("command", '"/usr/local/bin/probe"')
         for name in block.values.keys() & _THRESHOLDS:
             raise block.error(name, f"Consul does not apply {quoted(name)} to a script check; remove it")
     restart: dict[str, Any] = {}

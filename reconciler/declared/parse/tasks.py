@@ -7,7 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from reconciler.declared.parse.blocks import Block
-from reconciler.declared.parse.syntax import JobFileError, quoted
+from reconciler.declared.parse.errors import JobFileError, quoted
+from reconciler.declared.parse.syntax import Text
 from reconciler.model.duration import NANOSECONDS
 from reconciler.model.jobs.declared_task import (
     ChangeScript,
@@ -103,8 +104,7 @@ def template_of(block: Block, config: DriverConfig, known: Mapping[str, str] | N
         values["splay"] /= NANOSECONDS
     if wait := block.one("wait"):
         values["wait"] = _wait(wait)
-    line = block.nodes["data"].line if "data" in values else block.line
-    template = Template(**values, change_script=_change_script(block, known), origin=Origin(str(file), line))
+    template = Template(**values, change_script=_change_script(block, known), origin=_origin(block, file))
     if template.change_mode == "signal":
         block.require("change_signal", '"SIGHUP"')
     if template.change_mode == "script" and isinstance(config, NomadConfig):
@@ -112,6 +112,13 @@ def template_of(block: Block, config: DriverConfig, known: Mapping[str, str] | N
     if name := _NEEDED_FOR.get(template.change_mode, ""):
         require_command(config, name, block.line, f"change_mode = {quoted(template.change_mode)}")
     return template
+
+
+def _origin(template: Block, file: Path) -> Origin:
+    data = template.nodes.get("data")
+    if data and isinstance(data.value, Text) and data.value.file:
+        return Origin(str(data.value.file), 1)
+    return Origin(str(file), (data or template).line)
 
 
 def in_task_folder(destination: str) -> str:

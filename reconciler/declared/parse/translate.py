@@ -2,15 +2,17 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from urllib.parse import quote
 
 from reconciler.declared.consul_requests import service_request
 from reconciler.declared.host_node import ADDRESS, stable_id
 from reconciler.declared.parse.blocks import Block, job_block
+from reconciler.declared.parse.errors import Errors, JobFileError, MissingError, every, quoted, suggest
 from reconciler.declared.parse.json_text import parse_json
 from reconciler.declared.parse.services import check_interpolated, name_parts, service_of
-from reconciler.declared.parse.syntax import Body, JobFileError, quoted, suggest
+from reconciler.declared.parse.syntax import ReadFile
 from reconciler.declared.parse.tasks import (
     destination_warnings,
     driver_config,
@@ -20,41 +22,43 @@ from reconciler.declared.parse.tasks import (
 )
 from reconciler.model.allocation import AllocatedResources, Allocation, NomadNode, Port, SharedResources
 from reconciler.model.entry import DECLARED_PREFIX, addressable
-from reconciler.model.errors import ConfigError
 from reconciler.model.jobs.declared_job import DeclaredCheck, DeclaredEntry, DeclaredJob
-from reconciler.model.jobs.declared_task import DeclaredTask, NomadConfig, Origin
+from reconciler.model.jobs.declared_task import DeclaredTask, DriverConfig, NomadConfig, Origin, SystemdConfig
 from reconciler.model.jobs.desired import Registration, desired_services, interpolated
 from reconciler.model.jobs.environment import environment, node_variables, variables
-from reconciler.model.jobs.job import Check, Job, Task, TaskGroup
+from reconciler.model.jobs.job import Check, Job, Service, Task, TaskGroup
 
 _NOMAD_REGISTERS_IT = "Nomad registers the services of its own tasks; move this one to its job"
 
 
-def translate(text: str, file: Path, node: NomadNode) -> DeclaredJob:
-    """Raises ConfigError with file, line and fix."""
-    try:
-        is_json = text.lstrip().startswith(("{", "[")) or file.suffix.lower() == ".json"
-        return _job(job_block(parse_json(text) if is_json else _parse_hcl(text), json=is_json), file, node)
-    except JobFileError as error:
-        raise ConfigError(f"{file}:{error.line}: {error}") from None
+def translate(text: str, file: Path, node: NomadNode, read_file: ReadFile = lambda _: None) -> DeclaredJob:
+    """Raises BrokenFileError, with the file, line and fix of each error. `read_file` reads what the file refers to."""
+    errors = Errors(file)
+    with errors.all_or_nothing():
+        if is_json := text.lstrip().startswith(("{", "[")) or file.suffix.lower() == ".json":
+            body = parse_json(text)
+        else:
+            from reconciler.declared.parse.hcl.reader import parse_hcl  # Loading its grammar takes up to two seconds.
+
+            body = parse_hcl(text, file, read_file, errors)
+        return _job(job_block(body, errors, json=is_json), file, node, errors)
 
 
-def _parse_hcl(text: str) -> Body:
-    from reconciler.declared.parse.hcl import parse_hcl  # Loading its grammar takes up to two seconds.
-
-    return parse_hcl(text)
-
-
-def _job(block: Block, file: Path, node: NomadNode) -> DeclaredJob:
+def _job(block: Block, file: Path, node: NomadNode, errors: Errors) -> DeclaredJob:
     job_id = block.values.get("id") or block.label
     job = Job(**block.values | {"id": job_id, "name": block.values.get("name") or job_id})
     # Nomad gives a task outside any group a group of its own.
     lone = [Block("group", task.label, task.line, blocks={"task": [task]}) for task in block.all("task")]
-    groups = [_GroupTranslator(job, block, group, file, node) for group in (*block.all("group"), *lone)]
-    if not groups:
-        raise JobFileError(block.line, 'this job has no group; add group "name" { ... } with a task')
+    groups = []
+    for group in (*block.all("group"), *lone):
+        with errors.collect():
+            groups.append(_GroupTranslator(job, block, group, file, node, errors))
+    if not block.all("group") and not lone:
+        raise MissingError(block.line, 'this job has no group; add group "name" { ... } with a task')
     if clash := next((g for g in lone if any(g.label == other.label for other in block.all("group"))), None):
-        raise JobFileError(clash.line, f"a group is also named {quoted(clash.label)}; move this task into a group")
+        errors.add(
+            JobFileError(clash.line, f"a group is also named {quoted(clash.label)}; move this task into a group")
+        )
     ignored = sorted((Origin(str(file), item.line), item.name) for each in block.walk() for item in each.no_effect)
     tasks = tuple(task for group in groups for task in group.tasks.values())
     entries = tuple(entry for group in groups for entry in group.entries())
@@ -63,15 +67,18 @@ def _job(block: Block, file: Path, node: NomadNode) -> DeclaredJob:
 
 
 class _GroupTranslator:
-    """Translates one group, as if this host ran a single allocation of it."""
+    """Translates one group, as if this host ran a single allocation of it.
 
-    def __init__(self, job: Job, job_block: Block, block: Block, file: Path, node: NomadNode) -> None:
-        self._job, self._block, self._file, self._node = job, block, file, node
+    After an error it goes on with a stand-in for the broken part, only to find the other errors.
+    """
+
+    def __init__(self, job: Job, job_block: Block, block: Block, file: Path, node: NomadNode, errors: Errors) -> None:
+        self._job, self._block, self._file, self._node, self._errors = job, block, file, node, errors
         if not block.all("task"):
-            raise JobFileError(block.line, 'this group has no task; add task "name" { ... } with a driver')
+            raise MissingError(block.line, 'this group has no task; add task "name" { ... } with a driver')
         self._ports = {port.label: port for port in self._static_ports()}
         self._models = {task.label: self._model(task) for task in block.all("task")}
-        services = tuple(service_of(each, self._name_parts(None)) for each in block.all("service"))
+        services = self._services(block, None)
         meta = block.values.get("meta", {})
         group = TaskGroup(name=block.label, meta=meta, services=services, tasks=tuple(self._models.values()))
         self._allocation = Allocation(
@@ -89,17 +96,19 @@ class _GroupTranslator:
         self._group_known = variables(self._allocation, node)
         before_meta = {name for name in self._group_known if not name.startswith("NOMAD_META_")} | {"NOMAD_TASK_NAME"}
         for each in (job_block, block, *block.all("task")):
-            each.check_variables(before_meta, "meta")
+            with errors.collect():
+                each.check_variables(before_meta, "meta")
         self.tasks = {task.label: self._task(task) for task in block.all("task")}
 
     def _static_ports(self) -> Iterator[Port]:
         taken: dict[int, str] = {}
         for port in (port for network in self._block.all("network") for port in network.all("port")):
-            if "static" not in port.values:
+            number = port.values.get("static", 1)
+            if "static" not in port.values and not port.broken:
                 why = "nothing here picks ports; add static = 8080, with the port that the task listens on"
-                raise JobFileError(port.line, f"the port {quoted(port.label)} has no number, and {why}")
-            if taken.setdefault(number := port.values["static"], port.label) != port.label:
-                raise port.error("static", f"{number} is also the port {quoted(taken[number])}; keep one")
+                self._errors.add(JobFileError(port.line, f"the port {quoted(port.label)} has no number, and {why}"))
+            elif "static" in port.values and taken.setdefault(number, port.label) != port.label:
+                self._errors.add(port.error("static", f"{number} is also the port {quoted(taken[number])}; keep one"))
             yield Port(
                 label=port.label, value=number, to=port.values.get("to", 0), host_ip=self._node.attributes[ADDRESS]
             )
@@ -108,51 +117,81 @@ class _GroupTranslator:
         return name_parts(self._job.name, self._block.label, task)
 
     def _model(self, task: Block) -> Task:
-        services = tuple(service_of(each, self._name_parts(task.label)) for each in task.all("service"))
-        return Task(name=task.label, **task.values, services=services)
+        return Task(name=task.label, **task.values, services=self._services(task, task.label))
+
+    def _services(self, owner: Block, task: str | None) -> tuple[Service, ...]:
+        """Takes each service that has an error out of `owner`."""
+        services, blocks = [], owner.blocks.pop("service", [])
+        for block in blocks:
+            with self._errors.collect(partial(self._lost, block)):
+                services.append(service_of(block, self._name_parts(task)))
+                owner.blocks.setdefault("service", []).append(block)
+        return tuple(services)
+
+    def _lost(self, service: Block) -> None:
+        self._errors.declarations_lost |= bool(service.one("connect"))  # Its upstreams give variables.
 
     def _task(self, block: Block) -> DeclaredTask:
-        model, known = self._models[block.label], self._known[block.label]
-        config = driver_config(block, known)
+        model, known, collect = self._models[block.label], self._known[block.label], self._errors.collect
+        in_nomad = block.values.get("driver") == "nomad"
+        config: DriverConfig = NomadConfig("", "") if in_nomad else SystemdConfig("")
+        if "config" not in block.broken and (not block.broken or block.one("config")):
+            with collect():
+                config = driver_config(block, known)
         task = DeclaredTask(self._job.id, self._block.label, block.label, config, model.env)
-        in_nomad = isinstance(config, NomadConfig)
+        if "driver" not in block.values:
+            return task
         if not in_nomad:
             before_env = variables(self._allocation, self._node, model.model_copy(update={"env": {}}))
-            block.check_variables(set(before_env), "env")
-            task = replace(
-                task,
-                env=environment(self._allocation, self._node, model),
-                node_variables=node_variables(self._node, self._job.region),
-                restart=restart_policy(self._block, block),
+            with collect():
+                block.check_variables(set(before_env), "env")
+            env, of_node = (
+                environment(self._allocation, self._node, model),
+                node_variables(self._node, self._job.region),
             )
+            with collect():
+                task = replace(task, env=env, node_variables=of_node, restart=restart_policy(self._block, block))
         elif service := block.one("service"):
-            raise JobFileError(service.line, _NOMAD_REGISTERS_IT)
-        templates = (template_of(t, config, None if in_nomad else known, self._file) for t in block.all("template"))
+            self._errors.add(JobFileError(service.line, _NOMAD_REGISTERS_IT))
+        templates = []
+        for template in block.all("template"):
+            with collect():
+                templates.append(template_of(template, config, None if in_nomad else known, self._file))
         return replace(task, templates=tuple(templates))
 
-    def entries(self) -> Iterator[DeclaredEntry]:
+    def entries(self) -> list[DeclaredEntry]:
         owners = [(None, self._block), *((task.label, task) for task in self._block.all("task"))]
         blocks = [(task, service) for task, owner in owners for service in owner.all("service")]
+        unknown: list[Block] = []
         for task, block in blocks:
-            self._check_variables(block, task)
+            with self._errors.collect(partial(unknown.append, block)):
+                self._check_variables(block, task)
         desired = desired_services(self._allocation, self._node, DECLARED_PREFIX)
-        if desired.unresolved:
+        if desired.unresolved and not unknown:
             name = quoted(desired.unresolved[0])
             line = next((b.line for _, b in blocks if "${" in b.values.get("name", "") + b.values.get("port", "")), 1)
-            raise JobFileError(line, f"the name or port of the service {name} still holds ${{; write it out")
-        for (_, block), registration in zip(blocks, desired.registrations, strict=True):
-            yield self._entry(block, registration)
+            self._errors.add(
+                JobFileError(line, f"the name or port of the service {name} still holds ${{; write it out")
+            )
+        entries = []
+        for (_, block), registration in () if desired.unresolved else zip(blocks, desired.registrations, strict=True):
+            with self._errors.collect():
+                entries.append(self._entry(block, registration))
+        return entries
 
     def _check_variables(self, service: Block, task: str | None) -> None:
         known = set(self._known[task] if task else self._group_known)
-        service.check_variables(known | self._name_parts(task).keys(), "name")
-        for block in service.walk():
+
+        def check(block: Block) -> None:
             names = block.values.keys() - {"body", "task"} - ({"name"} if block is service else set())
             if block.values.get("type") == "script":
                 in_task = self._known[self._script_task(block, service, task).name]
                 block.check_variables(set(in_task), "command", "args")
                 names -= {"command", "args"}
             block.check_variables(known, *names)
+
+        service.check_variables(known | self._name_parts(task).keys(), "name")
+        every(check, service.walk())
 
     def _script_task(self, check: Block, service: Block, owner: str | None) -> DeclaredTask:
         name = check.values.get("task") or service.values.get("task") or owner
@@ -165,7 +204,7 @@ class _GroupTranslator:
 
     def _named_task(self, block: Block, name: str) -> DeclaredTask:
         if name not in self.tasks:
-            raise block.error("task", f"unknown task {quoted(name)}; {suggest(name, list(self.tasks))}")
+            raise block.missing("task", f"unknown task {quoted(name)}; {suggest(name, list(self.tasks))}")
         if isinstance(self.tasks[name].config, NomadConfig):
             raise block.error("task", f"Nomad runs the task {quoted(name)}; declare this in its job")
         return self.tasks[name]
@@ -177,7 +216,7 @@ class _GroupTranslator:
             return int(label)
         if label and block:
             fix = suggest(label, list(self._ports)) if self._ports else "declare it in the group's network block"
-            raise block.error("port", f"unknown port {quoted(label)}; {fix}")
+            raise block.missing("port", f"unknown port {quoted(label)}; {fix}")
         return 0
 
     def _entry(self, block: Block, registration: Registration) -> DeclaredEntry:

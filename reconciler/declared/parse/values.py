@@ -5,7 +5,8 @@ import signal
 from collections.abc import Callable
 from typing import Any, TypeAlias, TypeVar
 
-from reconciler.declared.parse.syntax import Body, Expression, JobFileError, SyntaxNode, Text, quoted
+from reconciler.declared.parse.errors import JobFileError, every, quoted
+from reconciler.declared.parse.syntax import SPACED_REFERENCE, Body, Item, SyntaxNode, Text, as_text
 from reconciler.model.duration import NANOSECONDS, parse_duration
 
 T = TypeVar("T")
@@ -14,19 +15,24 @@ SIGNALS = frozenset(signal.Signals.__members__)
 
 
 def expected(node: SyntaxNode, name: str, what: str) -> JobFileError:
-    if isinstance(node.value, Expression):
-        fix = "write the value out, and a ${ or %{ that is only text as $${ or %%{"
-        return JobFileError(node.line, f"the HCL expression {quoted(node.value.source)} is not supported; {fix}")
+    if isinstance(node.value, JobFileError):
+        return node.value
     return JobFileError(node.line, f"{quoted(name)} must be {what}")
 
 
 def text(node: SyntaxNode, name: str) -> str:
+    """For text that is interpolated later, where `${ name }` counts as `${name}`."""
+    names = node.value.variables if isinstance(node.value, Text) else ()
+    return SPACED_REFERENCE.sub(lambda m: f"${{{m[1]}}}" if m[1] in names else m[0], verbatim(node, name))
+
+
+def verbatim(node: SyntaxNode, name: str) -> str:
     if isinstance(node.value, Text):
         if "\0" in node.value.text:
             raise expected(node, name, "text without a NUL character")
         return node.value.text
-    if isinstance(node.value, int | float):  # As HCL converts them.
-        return str(node.value).lower()
+    if isinstance(node.value, int | float):
+        return as_text(node.value)
     raise expected(node, name, "a string in double quotes")
 
 
@@ -71,21 +77,24 @@ def one_of(*choices: str, why: str = "") -> Converter[str]:
 def texts(node: SyntaxNode, name: str) -> tuple[str, ...]:
     if not isinstance(node.value, tuple):
         raise expected(node, name, 'a list of strings, as in ["a", "b"]')
-    return tuple(text(item, name) for item in node.value)
+    return tuple(every(lambda item: text(item, name), node.value))
 
 
 def mapping(kind: Converter[T]) -> Converter[dict[str, T]]:
     def convert(node: SyntaxNode, name: str) -> dict[str, T]:
         result: dict[str, T] = {}
+
+        def add(item: Item) -> None:
+            if item.name in result:
+                raise JobFileError(item.line, f"{quoted(item.name)} is repeated in {quoted(name)}; keep one")
+            if item.labels or not item.name or "\0" in item.name:
+                raise expected(item.node, name, 'a block of name = "value" lines')
+            result[item.name] = kind(item.node, item.name)
+
         for part in node.value if isinstance(node.value, tuple) else (node,):
             if not isinstance(part.value, Body):
                 raise expected(part, name, 'a block of name = "value" lines')
-            for item in part.value.items:
-                if item.name in result:
-                    raise JobFileError(item.line, f"{quoted(item.name)} is repeated in {quoted(name)}; keep one")
-                if item.labels or not item.name or "\0" in item.name:
-                    raise expected(item.node, name, 'a block of name = "value" lines')
-                result[item.name] = kind(item.node, item.name)
+            every(add, part.value.items)
         return result
 
     return convert
@@ -98,7 +107,7 @@ def anything(node: SyntaxNode, name: str) -> Any:
         return tuple(anything(item, name) for item in node.value)
     if isinstance(node.value, float) and abs(node.value) == float("inf"):
         raise expected(node, name, "a smaller number")
-    return text(node, name) if isinstance(node.value, Text | Expression) else node.value
+    return text(node, name) if isinstance(node.value, Text | JobFileError) else node.value
 
 
 def file_mode(node: SyntaxNode, name: str) -> int:

@@ -7,6 +7,7 @@ import json
 import os
 import re
 from pathlib import Path
+from unicodedata import normalize
 
 from hypothesis import HealthCheck, given, seed, settings
 from hypothesis import strategies as st
@@ -14,6 +15,7 @@ from hypothesis import strategies as st
 from reconciler.declared.folder import UniqueNames
 from reconciler.declared.host_node import host_node
 from reconciler.declared.parse import schema
+from reconciler.declared.parse.hcl.functions import BINARY, FUNCTIONS
 from reconciler.declared.parse.translate import translate
 from reconciler.model.errors import ConfigError
 from tests.declared.samples import API_JSON, HCL, HCL_JSON
@@ -116,9 +118,48 @@ def test_any_line_anywhere_in_hcl(at, name, value, form):
     outcome("\n".join(lines))
 
 
+TERMS = [
+    "var.list",
+    "var.map",
+    "var.n",
+    "local.x",
+    "attr.a",
+    '"a"',
+    '""',
+    '"%d"',
+    "0",
+    "-1",
+    "1.5",
+    "1e99",
+    "true",
+    "null",
+]
+TERMS += ["[]", "{}", '"\\u0000"', "var", "var.list[*]", '"."']
+FORMS = ["[{}, {}]", "{{ ({}) = {} }}", "{}[{}]", '"${{{}}}${{{}}}"', "(true ? {} : {})", "(-{} + !{})", "{}.0.a == {}"]
+FORMS += [f"({{}} {sign} {{}})" for sign in BINARY]
+expressions = st.recursive(
+    st.sampled_from(TERMS),
+    lambda inner: (
+        st.builds(str.format, st.sampled_from(FORMS), inner, inner)
+        | st.builds("{}({})".format, st.sampled_from([*FUNCTIONS, "file"]), st.lists(inner, max_size=3).map(", ".join))
+    ),
+    max_leaves=6,
+)
+TYPES = ["string", "number", "bool", "list(string)", "set(number)", "map(bool)", "object({a=string})", "tuple([bool])"]
+
+
+@seed(6)
+@fuzz
+@given(expressions, expressions, st.sampled_from(TYPES))
+def test_any_expression(first, second, kind):
+    variables = 'variables {\nlist = ["a", 1]\nmap = { a = null }\nn = 3\n}\n'
+    outcome(f"{variables}locals {{ x = {first} }}\n" + HCL.replace('"café"', second))
+    outcome(f'variable "v" {{\ntype = {kind}\ndefault = {first}\n}}\n' + HCL.replace('"café"', "jsonencode(var.v)"))
+
+
 @seed(5)
 @fuzz
 @given(st.text(st.characters(exclude_categories=["Cs"], exclude_characters="\0$%"), max_size=20))
 def test_any_text_comes_through_a_string_unchanged(text):
     escaped = "".join(c if c.isprintable() and c not in '"\\' else f"\\U{ord(c):08x}" for c in text)
-    assert outcome(HCL.replace("café", escaped)).entries[0].request["Tags"] == ["front", text]
+    assert outcome(HCL.replace("café", escaped)).entries[0].request["Tags"] == ["front", normalize("NFC", text)]

@@ -1,0 +1,156 @@
+"""`adopt`, on jobs that real Nomad stores."""
+
+import base64
+import os
+import shlex
+import subprocess
+from pathlib import Path
+from uuid import uuid4
+
+import pytest
+
+from reconciler.declared.folder import read_paths
+from reconciler.declared.host_node import host_node
+from reconciler.model.jobs.declared_task import NomadConfig, Wait
+from tests.declared.declared_host import write
+from tests.support.sandbox.jobs import group, job, task
+
+TEXT = 'listen [[ env "NOMAD_PORT_http" ]]; # ${host} %{x} "é"\r\n\tend'
+
+
+def block(destination="local/app.conf", text="plain", **fields):
+    return {"DestPath": destination, "EmbeddedTmpl": text, "ChangeMode": "signal", "ChangeSignal": "SIGHUP"} | fields
+
+
+def group_with(*blocks, name="app", **fields):
+    return group(name, tasks=[task(Templates=list(blocks), **fields)], count=0)
+
+
+@pytest.fixture
+def stored(cluster):
+    """`stored(*groups)` returns the ID of a job with no allocation. The ID is unfit for a path or a shell."""
+    jobs = []
+
+    def store(*groups, **fields):
+        jobs.append(job(f"a'$b{uuid4().hex[:8]}.json", *groups, **fields))
+        cluster.nomad.submit(jobs[-1])
+        return jobs[-1]["ID"]
+
+    yield store
+    for each in jobs:
+        cluster.nomad.stop_job(each, purge=True)
+
+
+def declared(folder):
+    snapshot = read_paths([folder], host_node())
+    assert not snapshot.errors
+    return snapshot.tasks
+
+
+def commands(result):
+    return [line.strip() for line in result.stdout.partition("What is left to do")[2].splitlines() if line[:1] == " "]
+
+
+def test_the_declared_job_has_the_settings_of_nomads_blocks(cli, stored, tmp_path):
+    settings = {"Perms": "0640", "Uid": 0, "Gid": 7, "Splay": 10**9, "LeftDelim": "[[", "RightDelim": "]]"}
+    settings |= {"Wait": {"Min": 2 * 10**9, "Max": 3 * 10**9}, "ErrMissingKey": True}
+    first = group_with(block("/local/app.conf", TEXT, **settings), block("${NOMAD_SECRETS_DIR}/app.conf"))
+    name = stored(first, group_with(block("${NOMAD_ALLOC_DIR}/${NOMAD_ALLOC_INDEX}"), name="other"))
+    done = cli("adopt", name, "--write", "--jobs", tmp_path / "jobs", "--json")
+    assert (done.code, done.json["warnings"]) == (0, [])
+
+    app, other = declared(tmp_path / "jobs")
+    assert (app.config, other.config.group) == (NomadConfig(name, "server", group="app"), "other")
+    templates = [*app.templates, *other.templates]
+    assert [t.destination for t in templates] == ["local/app.conf", "secrets/app.conf", "../alloc/${NOMAD_ALLOC_INDEX}"]
+    assert len({t.source_key for t in templates}) == 3
+    t = templates[0]
+    assert (t.perms, t.uid, t.gid, t.splay, t.wait, t.error_on_missing_key) == (0o640, 0, 7, 1, Wait(2, 3), True)
+    assert (t.left_delimiter, t.right_delimiter, t.change_mode, t.change_signal) == ("[[", "]]", "signal", "SIGHUP")
+    source = Path(done.json["templates"][0]["file"])
+    assert (source.read_bytes(), source.stat().st_mode & 0o777) == (TEXT.encode(), 0o600)
+
+
+@pytest.mark.parametrize("flags", [[], ["--no-consul"]], ids=["key", "variable"])
+def test_the_commands_that_it_prints_can_be_pasted(cluster, cli, stored, tmp_path, flags):
+    folder = tmp_path / "the jobs"
+    printed = cli("adopt", stored(group_with(block(text=TEXT))), "--jobs", folder, "--signal", "sigusr2", *flags)
+    assert printed.code == 0 and "listen [[ env" in printed.stdout and not folder.exists()
+    again, _, put = commands(printed)
+    assert commands(cli(*shlex.split(again)[1:]))[-1] == put
+    [template] = declared(folder)[0].templates
+    assert template.change_signal == "SIGUSR2"
+
+    consul, nomad = cluster.consul, cluster.nomad
+    env = cluster.environment() | {"CONSUL_HTTP_TOKEN": consul.api.token, "NOMAD_TOKEN": nomad.api.token}
+    env["PATH"] = os.pathsep.join(str(agents.binary.parent) for agents in (consul, nomad))
+    subprocess.run(["/bin/sh", "-c", put], env=env, check=True, capture_output=True, timeout=60)
+    if flags:
+        api, path = nomad.api, f"/v1/var/{template.source_variable.path}"
+        published = api.get(path)["Items"][template.source_variable.item]
+    else:
+        api, path = consul.api, f"/v1/kv/{template.source_key}"
+        published = base64.b64decode(api.get(path)[0]["Value"]).decode()
+    api.delete(path)
+    assert published == TEXT
+
+
+def test_it_replaces_no_file_and_declares_nothing_twice(cli, stored, tmp_path):
+    adopt = ["adopt", stored(group_with(block())), "--write", "--jobs", tmp_path, "--source", "file", "--json"]
+    source, job_file = map(Path, cli(*adopt).json["written"])
+    assert declared(tmp_path)[0].templates[0].source == str(source)
+    assert cli(*adopt).json["written"] == []
+
+    job_file = job_file.rename(tmp_path / "renamed.hcl")
+    write(source, "edited")
+    refused = cli(*adopt)
+    assert refused.code == 1 and f"{source} exists with another text" in refused.stderr
+    assert source.read_text() == "edited"
+
+    source.unlink()
+    refused = cli(*adopt)
+    assert refused.code == 1 and "duplicate job" in refused.stderr
+    assert [path for path in tmp_path.rglob("*") if path.is_file()] == [job_file]
+
+
+def test_it_says_what_is_left_to_nomad_and_what_would_undo_an_edit(cli, stored):
+    script = {"ChangeMode": "script", "ChangeSignal": "", "ChangeScript": {"Command": "/bin/true"}}
+    env = {"Envvars": True, "ChangeMode": "noop", "ChangeSignal": ""}
+    left = {
+        "sets the task's environment": block("local/1", **env),
+        "its text is not in the job": block("local/2", "", SourcePath="local/2.tmpl"),
+        "only Nomad can run its change_script": block("local/3", **script),
+        "cannot use the function file": block("local/4", '{{ file "/etc/hosts" }}'),
+        "plugin is not supported": block("local/5", '{{ plugin "a" }}'),
+    }
+    mounted = {"Driver": "docker", "Config": {"image": "none", "volumes": ["local/app.conf:/etc/app.conf:ro"]}}
+    groups = {
+        "reads": group_with(block(text='{{ key "a" }}'), name="reads"),
+        "restarts": group_with(block(ChangeMode="restart", ChangeSignal=""), name="restarts"),
+        "mounted": group_with(block(), name="mounted", **mounted),
+        "once": group_with(block(text='{{ key "a" }}', Once=True), name="once"),
+        "static": group_with(block(text='file key {{ env "file" }}'), name="static"),
+    }
+    done = cli("adopt", stored(group_with(*left.values()), *groups.values()), "--json")
+    assert [template["task"] for template in done.json["templates"]] == [f"{name}/server" for name in groups]
+    expected = [
+        *(("app", words) for words in left),
+        ("reads", "add once = true"),
+        ("restarts", "each edit restarts the task"),
+        ("mounted", "mounts this one file"),
+    ]
+    for warning, (name, words) in zip(done.json["warnings"], expected, strict=True):
+        assert warning.startswith(f"{name}/") and words in warning and warning in done.stderr
+
+
+def test_a_job_that_cannot_be_adopted_is_an_error_with_its_fix(cluster, cli, stored):
+    name = stored(group_with())
+    denied = {"NOMAD_TOKEN": cluster.nomad.create_token('node { policy = "read" }').secret}
+    for done, code, words in [
+        (cli("adopt", name), 1, "has no template"),
+        (cli("adopt", name, "--namespace", "other"), 1, 'has no job "' + name + '" in the namespace "other"'),
+        (cli("adopt", name, env=denied), 1, '"read-job"'),
+        (cli("adopt", name, "--write"), 2, "add --jobs"),
+        (cli("adopt", name, "--signal", "HUP"), 2, "write it as SIGHUP"),
+    ]:
+        assert (done.code, done.stdout) == (code, "") and words in done.stderr
