@@ -17,8 +17,9 @@ from reconciler.templates.data.cache import QueryCache
 from reconciler.templates.file_updater import FileUpdater
 from reconciler.templates.local_allocations import LocalAllocations
 from reconciler.templates.render.file_renderer import FileRenderer, RenderContext
-from reconciler.templates.render.outputs import OutputFile, task_and_allocation
+from reconciler.templates.render.outputs import OutputFile, namespace_of, task_and_allocation
 from reconciler.templates.render.pending_changes import PendingChanges
+from reconciler.templates.render.sources import shared_source
 from reconciler.templates.render.worker_pool import WorkerPool
 
 log = logging.getLogger(__name__)
@@ -45,10 +46,11 @@ class TemplateEngine:
         self._watches, self._publish, self._dry_run = watches, publish, dry_run
         self._group = asyncio.TaskGroup()
         self._pending = PendingChanges(database)
-        self._context = RenderContext(QueryCache(agents, (self._group, watches)), WorkerPool(), self._pending)
+        self._context = RenderContext(QueryCache(agents, (self._group, watches)), WorkerPool(), self._pending, dry_run)
         self._allocations = LocalAllocations(agents, self._pending)
         self._tasks: dict[str, DeclaredTask] = {}
         self._whole = False
+        self._conflicts: set[tuple[str, str]] = set()
         self._updaters: dict[tuple[str, str], FileUpdater] = {}
         self._notifiers: dict[str, ChangeNotifier] = {}
         self._tasks_changed, self._allocations_changed = asyncio.Event(), asyncio.Event()
@@ -57,6 +59,9 @@ class TemplateEngine:
     def update(self, snapshot: Snapshot) -> None:
         tasks = {task.key: task for task in snapshot.tasks if task.templates}
         self._tasks, self._whole = tasks, snapshot.whole
+        if snapshot.whole and not self._dry_run:
+            sources = {shared_source(each, namespace_of(task)) for task in tasks.values() for each in task.templates}
+            self._pending.keep_sources(sources)
         self._tasks_changed.set()
         self._allocations_changed.set()
 
@@ -73,7 +78,7 @@ class TemplateEngine:
     async def _follow_nomad(self) -> None:
         allocations, logged = self._allocations, set[str]()
         while True:
-            await woken(self._allocations_changed, _RETRY if allocations.problems else _RECHECK)
+            await woken(self._allocations_changed, _RETRY if allocations.incomplete else _RECHECK)
             await allocations.read(list(self._tasks.values()))
             causes = {allocations.problem(task) or allocations.warning(task) for task in self._tasks.values()} - {""}
             for cause in causes - logged:
@@ -86,6 +91,10 @@ class TemplateEngine:
 
     def _sync_updaters(self) -> None:
         outputs = {output.key: output for task in self._tasks.values() for output in self._allocations.outputs(task)}
+        conflicts = {(output.task, output.conflict) for output in outputs.values() if output.conflict}
+        for name, cause in conflicts - self._conflicts:
+            log.warning("Nomad also writes a template's file", extra={"task": name, "cause": cause})
+        self._conflicts = conflicts
         for key, updater in self._updaters.items():
             updater.update(outputs.get(key))
         for key in outputs.keys() - self._updaters.keys():
@@ -135,4 +144,4 @@ class TemplateEngine:
         for (key, path), updater in sorted(self._updaters.items()):
             if (task := self._tasks.get(key)) and not updater.stopped:
                 problem = updater.problem or undelivered.get(path) or self._allocations.problem(task)
-                yield FileStatus(task, path, problem, updater.rendered_at)
+                yield FileStatus(task, path, problem or updater.conflict, updater.rendered_at)

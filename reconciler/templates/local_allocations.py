@@ -1,24 +1,53 @@
 """Finds this node's allocations of declared Nomad tasks, and removes the files of allocations that have ended."""
 
 import logging
+import os
 import platform
 from collections.abc import Collection
 from pathlib import Path
-from typing import Any
+
+from pydantic import Field
 
 from reconciler.clients.agents import Agents
 from reconciler.clients.api import quoted, segment
-from reconciler.clients.nomad import Nomad
+from reconciler.clients.nomad import NODE_READ, Nomad
 from reconciler.clients.watches import Topic
-from reconciler.model.allocation import Allocation, AllocationState, NomadNode, state_of
+from reconciler.model.allocation import AllocationState, NomadNode, state_of
 from reconciler.model.jobs.declared_task import DeclaredTask, NomadConfig
 from reconciler.model.jobs.job import Job
+from reconciler.model.jobs.placed_allocation import PlacedAllocation
+from reconciler.model.payload import Map, Payload
 from reconciler.model.read import Absent, Fault, Found, FoundOrUnknown, Read, Unknown
 from reconciler.templates.render import destination
 from reconciler.templates.render.outputs import OutputFile, in_nomad, on_host, task_and_allocation, unplaced
 from reconciler.templates.render.pending_changes import PendingChanges
 
 log = logging.getLogger(__name__)
+
+_NO_CLIENT = Unknown(
+    Fault.UNREACHABLE,
+    "this host's Nomad client was not found",
+    "check that it runs, and that NOMAD_ADDR or the first of nomad.addresses is its address",
+    "nomad",
+)
+
+
+class _ClientConfig(Payload):
+    alloc_dir: str = ""
+
+
+class _AgentConfig(Payload):
+    data_dir: str = ""
+    client: _ClientConfig | None = None
+
+
+class _Agent(Payload):
+    config: _AgentConfig = Field(default_factory=_AgentConfig, alias="config")
+    stats: Map[Map[str]] = Field(default_factory=dict, alias="stats")
+
+    @property
+    def node_id(self) -> str:
+        return self.stats.get("client", {}).get("node_id", "")
 
 
 class LocalAllocations:
@@ -27,7 +56,9 @@ class LocalAllocations:
     def __init__(self, agents: Agents, pending: PendingChanges) -> None:
         self._agents, self._pending = agents, pending
         self._node: NomadNode | None = None
-        self._allocations: list[Allocation] = []
+        self._allocations: list[PlacedAllocation] = []
+        self._folder: FoundOrUnknown[str] = _NO_CLIENT  # Where the client keeps its allocations' folders.
+        self._needs_folder = False
         self._no_such_job: set[NomadConfig] = set()
         self.problems: dict[NomadConfig, str] = {}
 
@@ -37,7 +68,7 @@ class LocalAllocations:
             return on_host(task)
         if nomad is None:
             return unplaced(task, "the nomad driver needs Nomad; run without --no-nomad")
-        placed = in_nomad(task, nomad, self._node, self._of(config)) if self._node else []
+        placed = in_nomad(task, nomad, self._node, self._of(config), self._folder) if self._node else []
         return placed or unplaced(task)
 
     def problem(self, task: DeclaredTask) -> str:
@@ -50,6 +81,12 @@ class LocalAllocations:
         fix = "submit it, or correct `job` or `namespace` in the task's config"
         return f"{task.key}: Nomad has no job {config.job} in the namespace {config.namespace}; {fix}"
 
+    @property
+    def incomplete(self) -> bool:
+        """Whether a read should soon be tried again."""
+        unreachable = isinstance(self._folder, Unknown) and self._folder.fault is Fault.UNREACHABLE
+        return bool(self.problems) or (unreachable and self._needs_folder)
+
     def topics(self) -> list[Topic]:
         """The sweep watches the same topics, so these need no extra connection."""
         if not (self._agents.nomad and self._node):
@@ -59,16 +96,20 @@ class LocalAllocations:
 
     async def read(self, tasks: Collection[DeclaredTask]) -> None:
         nomad = self._agents.nomad
+        self._needs_folder = any(template.in_task_folder for task in tasks for template in task.templates)
         configs = {task.config for task in tasks if isinstance(task.config, NomadConfig)}
         if nomad is None or not configs:
             self._node, self._allocations, self.problems = None, [], {}
             return
         node = await self._this_node(nomad)
-        listed = node if isinstance(node, Unknown) else await nomad.node_allocations(node.value.id)
+        listed = node if isinstance(node, Unknown) else await _allocations_on(nomad, node.value)
         if isinstance(listed, Unknown):
             self.problems = dict.fromkeys(configs, str(listed))
             return
         assert isinstance(node, Found)
+        folder = await _allocations_folder(nomad, node.value)
+        if isinstance(folder, Found) or isinstance(self._folder, Unknown):  # Tasks run on while their client is down.
+            self._folder = folder
         self._node = node.value
         self._allocations = [a for a in listed.value if state_of(Found(a), {}) is AllocationState.LIVE]
         jobs = {config: await self._job(nomad, config) for config in configs}
@@ -103,7 +144,7 @@ class LocalAllocations:
                     pending.mark_removed(path)
                     log.info("rendered file removed", extra={"destination": path, "allocation": allocation})
 
-    def _of(self, config: NomadConfig) -> list[Allocation]:
+    def _of(self, config: NomadConfig) -> list[PlacedAllocation]:
         return [
             allocation
             for allocation in self._allocations
@@ -149,23 +190,45 @@ def _problem(config: NomadConfig, job: Read[Job]) -> str:
     """It is an error if the job cannot be read or lacks the task. It is no error if no allocation runs here."""
     if not isinstance(job, Found):
         return str(job) if isinstance(job, Unknown) else ""
-    names = sorted({task.name for group in job.value.task_groups for task in group.tasks})
+    groups = [group for group in job.value.task_groups if config.group in {"", group.name}]
+    if not groups:
+        names = sorted(group.name for group in job.value.task_groups)
+        return f"the Nomad job {config.job} has no group {config.group}; it has {', '.join(names)}"
+    names = sorted({task.name for group in groups for task in group.tasks})
     if config.task in names:
         return ""
     return f"the Nomad job {config.job} has no task {config.task}; it has {', '.join(names)}"
 
 
-async def _by_agent(nomad: Nomad) -> FoundOrUnknown[NomadNode]:
-    agent = await nomad.get("/v1/agent/self", dict[str, Any], needs='agent { policy = "read" }')
+async def _allocations_on(nomad: Nomad, node: NomadNode) -> FoundOrUnknown[list[PlacedAllocation]]:
+    return await nomad.get(f"/v1/node/{segment(node.id)}/allocations", list[PlacedAllocation], needs=NODE_READ)
+
+
+async def _agent(nomad: Nomad) -> FoundOrUnknown[_Agent]:
+    return await nomad.get("/v1/agent/self", _Agent, needs='agent { policy = "read" }')
+
+
+async def _allocations_folder(nomad: Nomad, node: NomadNode) -> FoundOrUnknown[str]:
+    agent = await _agent(nomad)
     if isinstance(agent, Unknown):
         return agent
-    node_id = ((agent.value.get("stats") or {}).get("client") or {}).get("node_id")
-    node = await nomad.node(node_id) if node_id else None
+    if agent.value.node_id != node.id:
+        return _NO_CLIENT
+    config = agent.value.config
+    if folder := (config.client and config.client.alloc_dir) or (config.data_dir and f"{config.data_dir}/alloc"):
+        return Found(os.path.normpath(folder))
+    return Unknown(Fault.LOCAL, "the Nomad client has no data_dir, as under -dev", "start it with -data-dir", "nomad")
+
+
+async def _by_agent(nomad: Nomad) -> FoundOrUnknown[NomadNode]:
+    agent = await _agent(nomad)
+    if isinstance(agent, Unknown):
+        return agent
+    node = await nomad.node(agent.value.node_id) if agent.value.node_id else None
     if isinstance(node, Unknown):
         return node
     # With several addresses, another host's client may have answered.
     alone = len(nomad.transport.urls) == 1
     if isinstance(node, Found) and (alone or node.value.attributes.get("unique.hostname") == platform.node()):
         return node
-    fix = "check that it runs, and that NOMAD_ADDR or the first of nomad.addresses is its address"
-    return Unknown(Fault.UNREACHABLE, "this host's Nomad client was not found", fix, "nomad")
+    return _NO_CLIENT

@@ -4,7 +4,6 @@ import asyncio
 import difflib
 from collections.abc import Collection
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Literal
 
 from reconciler.clients.agents import Agents
@@ -14,8 +13,7 @@ from reconciler.state.database import Database
 from reconciler.templates.data.cache import QueryCache
 from reconciler.templates.language.source import TemplateError
 from reconciler.templates.local_allocations import LocalAllocations
-from reconciler.templates.render import destination
-from reconciler.templates.render.file_renderer import FileRenderer, RenderContext, ValidationFailed, unwritable
+from reconciler.templates.render.file_renderer import FileRenderer, NotYet, RenderContext, ValidationFailed, unwritable
 from reconciler.templates.render.outputs import OutputFile
 from reconciler.templates.render.pending_changes import PendingChanges
 from reconciler.templates.render.worker_pool import WorkerPool
@@ -25,7 +23,7 @@ from reconciler.templates.signal_task import signal_or_restart
 @dataclass
 class RenderResult:
     output: OutputFile
-    outcome: Literal["unchanged", "written", "differs", "unplaced", "failed"] = "unchanged"
+    outcome: Literal["unchanged", "written", "differs", "unplaced", "waiting", "failed"] = "unchanged"
     problem: str = ""
     warning: str = ""
     # These are set only in a dry run, because they may hold secrets.
@@ -46,11 +44,11 @@ async def render_once(
     tasks: Collection[DeclaredTask], agents: Agents, database: Database, *, dry_run: bool
 ) -> list[RenderResult]:
     tasks = [task for task in tasks if task.templates]
-    context = RenderContext(QueryCache(agents), WorkerPool(), PendingChanges(database))
+    context = RenderContext(QueryCache(agents), WorkerPool(), PendingChanges(database), dry_run)
     allocations = LocalAllocations(agents, context.pending)
     await allocations.read(tasks)
     results = [
-        RenderResult(output, problem=allocations.problem(task), warning=allocations.warning(task))
+        RenderResult(output, problem=allocations.problem(task), warning=allocations.warning(task) or _conflict(output))
         for task in tasks
         for output in allocations.outputs(task)
     ]
@@ -64,8 +62,12 @@ async def render_once(
     return results
 
 
+def _conflict(output: OutputFile) -> str:
+    return output.conflict and f"{output.task}: {output.conflict}"
+
+
 async def _render(result: RenderResult, renderer: FileRenderer, dry_run: bool) -> None:
-    output, path = result.output, Path(result.output.template.destination)
+    output = result.output
     try:
         if problem := result.problem or output.problem:
             raise TemplateError(problem)
@@ -74,14 +76,18 @@ async def _render(result: RenderResult, renderer: FileRenderer, dry_run: bool) -
         elif not dry_run:
             result.outcome = "written" if await renderer.write(output, await renderer.text(output)) else "unchanged"
         else:
-            result.old = destination.current(path)
             result.new = await renderer.text(output)
+            old = output.destination.read()
+            result.old = old.content if old else None
             if result.new != result.old:
                 await renderer.validate_copy(output, result.new)
-            if result.new != result.old or not destination.has_owner_and_mode(path, output.template):
+            if not (old and old.matches(result.new, output.template)):
                 result.outcome = "differs"
+    except NotYet as reason:
+        result.outcome, result.warning = "waiting", result.warning or f"{output.task}: {reason}"
     except (TemplateError, OSError) as error:
-        result.outcome, result.problem = "failed", str(unwritable(path, error) if isinstance(error, OSError) else error)
+        cause = unwritable(output, error) if isinstance(error, OSError) else error
+        result.outcome, result.problem = "failed", str(cause)
         result.invalid = error if dry_run and isinstance(error, ValidationFailed) else None
 
 

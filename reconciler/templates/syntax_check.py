@@ -16,6 +16,8 @@ def syntax_errors(tasks: Iterable[DeclaredTask]) -> list[str]:
     for template in (template for task in tasks for template in task.templates):
         if template.source and references(template.source):  # The path depends on an allocation's variables.
             continue
+        if template.source_key or template.source_variable:
+            continue
         try:
             interpreter.compile(TemplateSource.of(template, _text(template)))
         except TemplateError as error:

@@ -113,3 +113,12 @@ def has_rendered(daemon, count=1):
         return [row for row in json.loads(daemon.get("/v1/status")[1])["templates"]["rows"] if row["last_render"]]
 
     eventually(lambda: len(rendered()) == count, "the first render")
+
+
+def nomad_block(destination, text, **fields):
+    """A `template` block of a Nomad job, in the API's JSON."""
+    return {"DestPath": destination, "EmbeddedTmpl": text, "ChangeMode": "noop", "Splay": 0} | fields
+
+
+def put_variable(box, path, **items):
+    box.nomad.api.put(f"/v1/var/{path}", {"Items": items})

@@ -9,6 +9,8 @@ from reconciler.model.jobs.job import Task
 
 _REFERENCE = re.compile(r"\$\{([a-zA-Z0-9_\-.]+)\}")
 _NOT_IN_A_NAME = re.compile(r"[^a-zA-Z0-9_.]")
+# Nomad makes only these names fit for a shell. Any other keeps its dashes.
+_CLEANED = ("NOMAD_ADDR_", "NOMAD_IP_", "NOMAD_PORT_", "NOMAD_HOST_PORT_", "NOMAD_META_")
 _INDEX = re.compile(r"\[([0-9]+)\]\Z")
 
 
@@ -35,8 +37,13 @@ def node_variables(node: NomadNode, region: str) -> dict[str, str]:
     }
 
 
-def environment(allocation: Allocation, node: NomadNode, task: Task | None = None) -> dict[str, str]:
-    """As much of a task's (or the group's) environment as the API shows: no host, template or secret variables."""
+def environment(
+    allocation: Allocation, node: NomadNode, task: Task | None = None, more: Mapping[str, str] | None = None
+) -> dict[str, str]:
+    """As much of a task's (or the group's) environment as the API shows: no host, template or secret variables.
+
+    `more` are further variables of Nomad's own, to which `meta` and `env` may refer.
+    """
     job, group = allocation.job, allocation.group
     if job is None or group is None:
         return {}
@@ -56,6 +63,7 @@ def environment(allocation: Allocation, node: NomadNode, task: Task | None = Non
         "NOMAD_TASK_NAME": task.name if task else "",
         "NOMAD_CPU_LIMIT": str(task.resources.cpu or "") if task and task.resources else "",
         "NOMAD_MEMORY_LIMIT": str(task.resources.memory_mb or "") if task and task.resources else "",
+        **(more or {}),
         **dict(_network(allocation)),
     }
     env = {name: value for name, value in env.items() if value}
@@ -66,13 +74,20 @@ def environment(allocation: Allocation, node: NomadNode, task: Task | None = Non
     if task and task.env:
         known = env | of_node
         env |= {name: interpolate(value, known) for name, value in task.env.items()}
-    return {_NOT_IN_A_NAME.sub("_", name): value for name, value in env.items()}
+    return {_cleaned(name) if name.startswith(_CLEANED) else name: value for name, value in env.items()}
 
 
-def variables(allocation: Allocation, node: NomadNode, task: Task | None = None) -> dict[str, str]:
+def variables(
+    allocation: Allocation, node: NomadNode, task: Task | None = None, more: Mapping[str, str] | None = None
+) -> dict[str, str]:
     """Everything that a service of this task, or of the group, can refer to."""
     region = allocation.job.region if allocation.job else ""
-    return node_variables(node, region) | environment(allocation, node, task)
+    return node_variables(node, region) | environment(allocation, node, task, more)
+
+
+def _cleaned(name: str) -> str:
+    """Nomad replaces each byte, not each character."""
+    return _NOT_IN_A_NAME.sub(lambda match: "_" * len(match[0].encode(errors="replace")), name)
 
 
 def _network(allocation: Allocation) -> Iterator[tuple[str, str]]:
@@ -87,6 +102,7 @@ def _network(allocation: Allocation) -> Iterator[tuple[str, str]]:
     for service in allocation.group.services if allocation.group else ():
         sidecar = service.connect and service.connect.sidecar_service
         for upstream in sidecar.proxy.upstreams if sidecar and sidecar.proxy else ():
-            yield f"NOMAD_UPSTREAM_IP_{upstream.destination_name}", "127.0.0.1"
-            yield f"NOMAD_UPSTREAM_PORT_{upstream.destination_name}", str(upstream.local_bind_port)
-            yield f"NOMAD_UPSTREAM_ADDR_{upstream.destination_name}", f"127.0.0.1:{upstream.local_bind_port}"
+            for name in (upstream.destination_name, re.sub("^[0-9]", "_", _cleaned(upstream.destination_name))):
+                yield f"NOMAD_UPSTREAM_IP_{name}", "127.0.0.1"
+                yield f"NOMAD_UPSTREAM_PORT_{name}", str(upstream.local_bind_port)
+                yield f"NOMAD_UPSTREAM_ADDR_{name}", f"127.0.0.1:{upstream.local_bind_port}"

@@ -1,74 +1,131 @@
-"""Replaces a file in one step, so that a reader sees all of the old content or all of the new."""
+"""Replaces a file in one step, so that a reader sees all of the old content or all of the new.
 
-import glob
+A task can change its folders at any moment. So each step opens them again, one name at a time and following no symlink,
+and then works from the last descriptor. A file that is there is never written to, or given another owner or mode.
+"""
+
+import errno
 import os
+import secrets
 import stat
-import tempfile
 import time
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
 from pathlib import Path
 
+from reconciler.config.files import Stamp, stamp
 from reconciler.model.jobs.declared_task import Template
 from reconciler.templates.language.limits import OUTPUT_BYTES
 
 _LEFTOVER_AGE = 600  # Seconds. An older staged file was left by a process that was killed.
+_FOLDER = os.O_PATH | os.O_DIRECTORY
 
 
-def current(path: Path) -> bytes | None:
-    """Returns the file's content, or None if there is no file. Raises OSError."""
-    try:
-        if not stat.S_ISREG(path.stat().st_mode):
-            raise OSError(0, "it is not a regular file")
-        with path.open("rb") as file:
-            return file.read(OUTPUT_BYTES + 1)
-    except FileNotFoundError:
-        return None
+@dataclass(frozen=True)
+class Existing:
+    content: bytes | None  # None for a link in a task's folder, which is never read.
+    status: os.stat_result
+
+    def matches(self, content: bytes, template: Template) -> bool:
+        owned = template.uid in {None, self.status.st_uid} and template.gid in {None, self.status.st_gid}
+        return self.content == content and owned and stat.S_IMODE(self.status.st_mode) == template.perms
 
 
-def has_owner_and_mode(path: Path, template: Template) -> bool:
-    status = path.stat()
-    owned = template.uid in {None, status.st_uid} and template.gid in {None, status.st_gid}
-    return owned and stat.S_IMODE(status.st_mode) == template.perms
+@dataclass(frozen=True)
+class Destination:
+    """Each method but `stamp` and `discard` raises OSError."""
 
+    path: Path
+    allocation_folder: str = ""  # Set if the file is in it.
 
-def stage(path: Path, content: bytes, template: Template) -> Path:
-    """Writes a copy beside `path` with its final owner and mode. Until it has them, only this user can read it."""
-    _make_folder(path.parent)
-    # The copy is hidden and has another suffix, because HAProxy and nginx load whole folders.
-    prefix = f".{path.name[:100]}.reconciler-"
-    for leftover in path.parent.glob(f"{glob.escape(prefix)}*"):
-        with suppress(OSError):
-            if time.time() - leftover.lstat().st_mtime > _LEFTOVER_AGE:
-                leftover.unlink()
-    descriptor, name = tempfile.mkstemp(prefix=prefix, dir=path.parent)
-    try:
-        with os.fdopen(descriptor, "wb") as file:
-            file.write(content)
-            file.flush()
-            with suppress(FileNotFoundError, PermissionError):  # Without `uid` or `gid`, keep the old owner.
-                old = path.stat()
-                os.fchown(descriptor, old.st_uid, old.st_gid)
-            os.fchown(descriptor, *(-1 if n is None else n for n in (template.uid, template.gid)))
-            os.fchmod(descriptor, template.perms)
-            os.fsync(descriptor)
-    except BaseException:
-        Path(name).unlink(missing_ok=True)
-        raise
-    return Path(name)
-
-
-def sync_folder(folder: Path) -> None:
-    """Makes a rename last through a power cut, where the file system can."""
-    with suppress(OSError):
-        descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
+    def read(self) -> Existing | None:
         try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)
+            with self._file() as file:
+                status = os.fstat(file)
+                # A second name may be that of a file outside the folder.
+                if self.allocation_folder and (stat.S_ISLNK(status.st_mode) or _has_two_names(status)):
+                    return Existing(None, status)
+                if not stat.S_ISREG(status.st_mode):
+                    raise OSError(0, "it is not a regular file")
+                with os.fdopen(os.open(_path_of(file), os.O_RDONLY | os.O_NONBLOCK), "rb") as opened:
+                    return Existing(opened.read(OUTPUT_BYTES + 1), status)
+        except FileNotFoundError:
+            return None
+
+    def stamp(self) -> Stamp:
+        try:
+            with self._file() as file:
+                return stamp(file)
+        except OSError as error:
+            return (error.errno or 0,)
+
+    def stage(self, content: bytes, template: Template, old: Existing | None = None) -> Path:
+        """Writes a copy beside the file with its final owner and mode. Until then, only this user can read it."""
+        # The copy is hidden and has another suffix, because HAProxy and nginx load whole folders.
+        prefix = f".{self.path.name[:100]}.reconciler-"
+        name = prefix + secrets.token_hex(4)
+        with self._folder(create=True) as folder:
+            _remove_leftovers(folder, prefix)
+            descriptor = os.open(name, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600, dir_fd=folder)
+            try:
+                with os.fdopen(descriptor, "wb") as file:
+                    file.write(content)
+                    file.flush()
+                    if old and old.content is not None:  # Without `uid` or `gid`, keep the old owner.
+                        with suppress(PermissionError):
+                            os.fchown(descriptor, old.status.st_uid, old.status.st_gid)
+                    os.fchown(descriptor, *(-1 if n is None else n for n in (template.uid, template.gid)))
+                    os.fchmod(descriptor, template.perms)
+                    os.fsync(descriptor)
+            except BaseException:
+                with suppress(OSError):
+                    os.unlink(name, dir_fd=folder)
+                raise
+        return self.path.with_name(name)
+
+    def replace_with(self, staged: Path) -> None:
+        with self._folder() as folder:
+            os.replace(staged.name, self.path.name, src_dir_fd=folder, dst_dir_fd=folder)
+
+    def discard(self, staged: Path) -> None:
+        with suppress(OSError), self._folder() as folder:
+            os.unlink(staged.name, dir_fd=folder)
+
+    def sync_folder(self) -> None:
+        """Makes a rename last through a power cut, where the file system can."""
+        with suppress(OSError), self._folder() as folder, _opened(".", os.O_RDONLY, folder) as readable:
+            os.fsync(readable)
+
+    @contextmanager
+    def _file(self) -> Iterator[int]:
+        """O_PATH, because merely opening a device that the task has made could act on it."""
+        flags = os.O_PATH | (os.O_NOFOLLOW if self.allocation_folder else 0)
+        with self._folder() as folder, _opened(self.path.name, flags, folder) as file:
+            yield file
+
+    @contextmanager
+    def _folder(self, *, create: bool = False) -> Iterator[int]:
+        confined = bool(self.allocation_folder)
+        top = self.allocation_folder or "/"
+        names = self.path.parent.parts[len(Path(top).parts) :]
+        with ExitStack() as stack:
+            folder = allocation = stack.enter_context(_opened(top, _FOLDER))
+            for depth, name in enumerate(names):
+                # The task's folder itself is Nomad's to make.
+                made = create and not (confined and depth == 0) and _make_folder(name, folder)
+                flags = os.O_PATH | os.O_NOFOLLOW if confined else _FOLDER
+                folder = stack.enter_context(_opened(name, flags, folder))
+                if confined:
+                    is_secrets = depth == 1 and name == "secrets" and names[0] != "alloc"
+                    _check_folder("/".join(names[: depth + 1]), folder, allocation if is_secrets else None)
+                if made:  # Ignore the umask: the task may run as any user, and `perms` guards the file.
+                    _path_of(folder).chmod(0o755)
+            yield folder
 
 
 def remove(path: Path, allocation: str) -> None:
-    """Removes the file, and any empty folders that are named after the allocation. Raises OSError."""
+    """Removes a file of the host, and any empty folders that are named after the allocation. Raises OSError."""
     path.unlink(missing_ok=True)
     with suppress(OSError):
         for folder in path.parents:
@@ -77,9 +134,50 @@ def remove(path: Path, allocation: str) -> None:
             folder.rmdir()
 
 
-def _make_folder(folder: Path) -> None:
-    if not folder.is_dir():
-        _make_folder(folder.parent)
-        with suppress(FileExistsError):
-            folder.mkdir()
-            folder.chmod(0o755)  # Ignore the umask: the task may run as any user, and `perms` guards the file.
+@contextmanager
+def _opened(name: str, flags: int, folder: int | None = None) -> Iterator[int]:
+    descriptor = os.open(name, flags, dir_fd=folder)
+    try:
+        yield descriptor
+    finally:
+        os.close(descriptor)
+
+
+def _path_of(descriptor: int) -> Path:
+    """Leads to what the descriptor holds, whatever has become of its name."""
+    return Path(f"/proc/self/fd/{descriptor}")
+
+
+def _has_two_names(status: os.stat_result) -> bool:
+    return stat.S_ISREG(status.st_mode) and status.st_nlink > 1
+
+
+def _check_folder(name: str, folder: int, secrets_of: int | None) -> None:
+    status = os.fstat(folder)
+    if stat.S_ISLNK(status.st_mode):
+        raise OSError(
+            errno.ELOOP, f"{name} is a symlink, and none is followed in a task's folder; name the real folder"
+        )
+    if not stat.S_ISDIR(status.st_mode):
+        raise OSError(errno.ENOTDIR, f"{name} is not a folder")
+    # A Nomad that runs as root mounts a tmpfs there. Under it, a secret would lie on the disk and reach no task.
+    if secrets_of is not None and (above := os.fstat(secrets_of)).st_uid == 0 and above.st_dev == status.st_dev:
+        fix = "in a container, mount Nomad's folder with rslave"
+        raise OSError(0, f"Nomad's tmpfs is not mounted on {name}; {fix}")
+
+
+def _make_folder(name: str, folder: int) -> bool:
+    try:
+        os.mkdir(name, dir_fd=folder)
+    except FileExistsError:
+        return False
+    return True
+
+
+def _remove_leftovers(folder: int, prefix: str) -> None:
+    with suppress(OSError), os.scandir(_path_of(folder)) as entries:
+        for entry in entries:
+            if entry.name.startswith(prefix):
+                with suppress(OSError):
+                    if time.time() - entry.stat(follow_symlinks=False).st_mtime > _LEFTOVER_AGE:
+                        os.unlink(entry.name, dir_fd=folder)

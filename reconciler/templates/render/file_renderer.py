@@ -1,21 +1,26 @@
 """Renders, validates and writes one file. After any error the old file stays, and no signal is sent."""
 
 import asyncio
+import errno
 import tempfile
 from collections.abc import Callable, Collection, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from reconciler.config.files import Stamp
 from reconciler.host.child_processes import run
 from reconciler.model.read import Unknown
 from reconciler.templates.data.cache import QueryCache
 from reconciler.templates.language.data_functions import TemplateInputs
 from reconciler.templates.language.limits import ROUNDS, VALIDATE_SECONDS
-from reconciler.templates.language.query import Kind, Query
+from reconciler.templates.language.query import Query
 from reconciler.templates.language.source import TemplateError, TemplateSource
-from reconciler.templates.render import destination
+from reconciler.templates.render.destination import Destination
 from reconciler.templates.render.outputs import OutputFile
+from reconciler.templates.render.overwrites import Overwrites
 from reconciler.templates.render.pending_changes import PendingChanges
+from reconciler.templates.render.sources import refusal, shared_source, source_from, source_query
 from reconciler.templates.render.worker_pool import WorkerPool
 
 
@@ -27,6 +32,10 @@ class ValidationFailed(TemplateError):
         self.refusal, self.printed = refusal, printed
 
 
+class NotYet(Exception):
+    """There is nothing to write yet, and that is no fault."""
+
+
 @dataclass(frozen=True)
 class RenderContext:
     """What every FileRenderer shares."""
@@ -34,6 +43,7 @@ class RenderContext:
     cache: QueryCache
     workers: WorkerPool
     pending: PendingChanges
+    dry_run: bool = False
 
 
 class FileRenderer:
@@ -43,22 +53,20 @@ class FileRenderer:
         self._context, self._wake, self._replaced = context, self.stale.set, replaced
         self._used: Collection[Query] = ()
         self._has_existed = False
+        self._last: bytes | None = None  # What this process last left in the file.
+        self._checked: Stamp | None = None
+        self.overwrites = Overwrites()
 
     async def text(self, output: OutputFile) -> bytes:
-        """Raises TemplateError."""
+        """Raises TemplateError and NotYet."""
         if output.problem:
             raise TemplateError(output.problem)
         template, used = output.template, dict[Query, None]()
         try:
-            text = template.data
-            if template.source:
-                query = Query(Kind.FILE, template.source)
-                used[query] = None
-                text = (await self._context.cache.get(self._wake, [query]))[query]
-                if isinstance(text, Unknown):
-                    raise TemplateError(str(text))
-            source = TemplateSource.of(template, text or "")
-            texts = {await self._run(source, env, output.namespace, used) for env in output.environments}
+            if output.task_folder and not output.task_folder.ready:
+                raise NotYet("the task is not running")
+            source = await self._source(output, used)
+            texts = {await self._run(source, env, output, used) for env in output.environments}
         finally:
             self._used = used
             self._context.cache.keep_only(self._wake, used)
@@ -69,33 +77,56 @@ class FileRenderer:
 
     async def write(self, output: OutputFile, text: bytes) -> bool:
         """Returns whether the content changed. Raises TemplateError."""
-        template, path = output.template, Path(output.template.destination)
+        template, file = output.template, output.destination
         try:
-            old = await asyncio.to_thread(destination.current, path)
+            old = await asyncio.to_thread(file.read)
             if output.owner:
-                self._context.pending.remove_with_allocation(str(path), output.owner)
+                self._context.pending.remove_with_allocation(template.destination, output.owner)
             self._has_existed |= old is not None
-            if old == text and destination.has_owner_and_mode(path, template):
-                return False
-            staged = await asyncio.to_thread(destination.stage, path, text, template)
-            try:
-                if old != text:
-                    await _validate(output, staged)
-                self._replace(output, staged, changes=old != text)
-            finally:
-                staged.unlink(missing_ok=True)
-            await asyncio.to_thread(destination.sync_folder, path.parent)
+            changes = old is None or old.content != text
+            if output.task_folder and old and changes and self._last is not None and old.content != self._last:
+                self.overwrites.note(output, old.status)
+            if not (old and old.matches(text, template)):
+                if changes and output.task_folder:  # The task could swap a copy in its folder for any file.
+                    await self.validate_copy(output, text)
+                staged = await asyncio.to_thread(file.stage, text, template, old)
+                try:
+                    if changes and not output.task_folder:
+                        await _validate(output, staged)
+                    self._replace(output, staged, changes=changes)
+                finally:
+                    file.discard(staged)
+                await asyncio.to_thread(file.sync_folder)
         except OSError as error:
-            raise unwritable(path, error) from None
-        return old != text
+            raise unwritable(output, error) from None
+        self._last, self._checked = text, None
+        return changes
+
+    async def disturbed(self, output: OutputFile) -> bool:
+        """Whether the file has changed since the last look, and is no longer as it was written."""
+        if self._last is None or not output.targets:
+            return False
+        before, self._checked = self._checked, await asyncio.to_thread(output.destination.stamp)
+        if before == self._checked:
+            return False
+        with suppress(OSError):
+            found = await asyncio.to_thread(output.destination.read)
+            return not (found and found.matches(self._last, output.template))
+        return True
+
+    async def put_back(self, output: OutputFile) -> None:
+        """While a template fails, Nomad may write its first version over the last good file."""
+        if output.task_folder and self._last is not None:
+            with suppress(TemplateError):
+                await self.write(output, self._last)
 
     async def validate_copy(self, output: OutputFile, text: bytes) -> None:
         """Runs `validate` on a private copy, away from the destination. Raises TemplateError and OSError."""
         if output.template.validate:
             with tempfile.TemporaryDirectory() as folder:
-                path = Path(folder, Path(output.template.destination).name)
+                copy = Destination(Path(folder, Path(output.template.destination).name))
                 private = replace(output.template, uid=None, gid=None)
-                await _validate(output, destination.stage(path, text, private))
+                await _validate(output, await asyncio.to_thread(copy.stage, text, private))
 
     def close(self) -> None:
         self._context.cache.keep_only(self._wake, ())
@@ -107,7 +138,7 @@ class FileRenderer:
         notified = [target.key for target in output.targets if self._has_existed or not target.allocation]
         added = pending.add(path, notified) if changes and output.template.change_mode != "noop" else []
         try:
-            staged.replace(path)
+            output.destination.replace_with(staged)
         except OSError:
             for target in added:
                 pending.mark_delivered(target, [path])
@@ -116,17 +147,36 @@ class FileRenderer:
         if changes:
             self._replaced(output)
 
+    async def _source(self, output: OutputFile, used: dict[Query, None]) -> TemplateSource:
+        template, pending, answer = output.template, self._context.pending, output.template.data
+        if query := source_query(template, output.namespace):
+            used[query] = None
+            answer = (await self._context.cache.get(self._wake, [query]))[query]
+        name = shared_source(template, output.namespace)
+        if isinstance(answer, Unknown):
+            raise TemplateError(f"{name}: {answer}" if name else str(answer))
+        if source := source_from(template, answer):
+            if name and not self._context.dry_run:
+                pending.mark_existing(name)
+            return source
+        if pending.has_existed(name):
+            raise TemplateError(f"{name} has been deleted; write it again, or remove the template")
+        if output.task_folder and output.task_folder.has_nomad_block:
+            raise NotYet(f"{name} does not exist yet, so Nomad's own file stays")
+        raise TemplateError(f"{name} does not exist; create it")
+
     async def _run(
-        self, source: TemplateSource, env: Mapping[str, str], namespace: str, used: dict[Query, None]
+        self, source: TemplateSource, env: Mapping[str, str], output: OutputFile, used: dict[Query, None]
     ) -> bytes:
         """Runs the template until it makes no new query. Starts with the queries of the last run."""
-        asked = {*self._used}
+        asked, refused = {*self._used}, dict[Query, Unknown]()
         try:
             for _ in range(ROUNDS):
-                answers = await self._context.cache.get(self._wake, asked)
+                refused = {q: why for q in asked if (why := refusal(q, output.template, output.allocations_folder))}
+                answers = await self._context.cache.get(self._wake, asked - refused.keys()) | refused
                 failures = {query: answer for query, answer in answers.items() if isinstance(answer, Unknown)}
                 known = {query: answer for query, answer in answers.items() if query not in failures}
-                result = await self._context.workers.run(source, TemplateInputs(known, env, namespace))
+                result = await self._context.workers.run(source, TemplateInputs(known, env, output.namespace))
                 if asked.issuperset(result.used):
                     asked = {*result.used}
                     if failed := next((query for query in result.used if query in failures), None):
@@ -137,22 +187,28 @@ class FileRenderer:
                 asked.update(result.used)
             raise source.error(f"after {ROUNDS} rounds of reading, the template still makes new queries")
         finally:
-            used.update(dict.fromkeys(asked))
+            used.update(dict.fromkeys(asked - refused.keys()))
 
 
-def unwritable(path: Path, error: OSError) -> TemplateError:
-    fix = "; the daemon's user needs the folder, and root is needed for uid and gid"
-    return TemplateError(f"{path} cannot be written: {error.strerror}{fix * isinstance(error, PermissionError)}")
+def unwritable(output: OutputFile, error: OSError) -> TemplateError:
+    fix = ""
+    if isinstance(error, PermissionError):
+        fix = "; the daemon's user needs the folder, and root is needed for uid and gid"
+    if output.task_folder and error.errno in {errno.EACCES, errno.EPERM, errno.EROFS}:
+        fix = "; Nomad's folder is root's, so run as root, as `install-units --jobs` sets up"
+    elif output.task_folder and isinstance(error, FileNotFoundError):
+        fix = "; run on the client's host, and in a container mount Nomad's folder at the same path"
+    return TemplateError(f"{output.template.destination} cannot be written: {error.strerror}{fix}")
 
 
 async def _validate(output: OutputFile, staged: Path) -> None:
     if command := output.template.validate:
         # An allocation's environment is chosen by whoever submits the job, and could hold PATH or LD_PRELOAD.
         target = output.targets[-1]
-        env = {n: v for n, v in target.environment.items() if not target.allocation or n.startswith("NOMAD_")}
+        env = {n: v for n, v in target.variables.values.items() if not target.allocation or n.startswith("NOMAD_")}
         result = await run([*command, str(staged)], VALIDATE_SECONDS, env)
         if isinstance(result, Unknown):
             raise TemplateError(f"{output.template.origin}: validate: {result}")
         if not result.value.ok:
-            refusal = f"{output.template.origin}: validate refused the new text: {command[0]} {result.value.ending}"
-            raise ValidationFailed(refusal, result.value.output)
+            cause = f"{output.template.origin}: validate refused the new text: {command[0]} {result.value.ending}"
+            raise ValidationFailed(cause, result.value.output)

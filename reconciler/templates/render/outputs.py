@@ -2,19 +2,26 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
-from pathlib import PurePosixPath
+from pathlib import Path, PurePosixPath
 
 from reconciler.clients.nomad import Nomad
 from reconciler.drivers.driver import Driver
 from reconciler.drivers.factory import driver_for
 from reconciler.drivers.nomad import NomadDriver
 from reconciler.host.child_processes import child_environment
-from reconciler.model.allocation import Allocation, NomadNode
+from reconciler.model.allocation import NomadNode
 from reconciler.model.jobs.declared_task import DeclaredTask, NomadConfig, Template
-from reconciler.model.jobs.environment import interpolate, references, variables
+from reconciler.model.jobs.environment import interpolate, references
+from reconciler.model.jobs.placed_allocation import PlacedAllocation
+from reconciler.model.jobs.task_variables import TaskVariables, of_nomad_task, without_process_environment
+from reconciler.model.read import Found, FoundOrUnknown, Unknown
 from reconciler.templates.language.source import TemplateError
+from reconciler.templates.render.destination import Destination
+from reconciler.templates.render.sources import Environment, shared_source
+from reconciler.templates.render.task_folder import TaskFolder, locate
 
 _ALLOCATION_ID_VARIABLES = {"NOMAD_ALLOC_ID", "NOMAD_SHORT_ALLOC_ID"}
+_FOLDER_VARIABLES = {"NOMAD_ALLOC_DIR", "NOMAD_TASK_DIR", "NOMAD_SECRETS_DIR"}
 
 
 @dataclass(frozen=True)
@@ -23,7 +30,7 @@ class Target:
 
     task: str
     driver: Driver
-    environment: Mapping[str, str]
+    variables: TaskVariables
     allocation: str = ""
     leaving: bool = False
 
@@ -40,11 +47,23 @@ def task_and_allocation(target_key: str) -> tuple[str, str]:
 @dataclass(frozen=True)
 class OutputFile:
     task: str
-    template: Template  # Already interpolated.
+    template: Template  # Already interpolated, and with the destination's path on the host.
     targets: tuple[Target, ...] = ()
     namespace: str = "default"
     owner: str = ""  # The file is removed when this allocation ends.
     problem: str = ""  # Why it cannot be rendered at all.
+    task_folder: TaskFolder | None = None
+    allocations_folder: str = ""  # The Nomad client's, if known.
+
+    @property
+    def destination(self) -> Destination:
+        return Destination(
+            Path(self.template.destination), self.task_folder.allocation_folder if self.task_folder else ""
+        )
+
+    @property
+    def conflict(self) -> str:
+        return self.task_folder.conflict if self.task_folder else ""
 
     @property
     def key(self) -> tuple[str, str]:
@@ -56,13 +75,21 @@ class OutputFile:
     @property
     def environments(self) -> list[Mapping[str, str]]:
         """Leaves out allocations that are stopping, unless there are no others."""
-        return [t.environment for t in self.targets if not t.leaving] or [t.environment for t in self.targets]
+        return [Environment(t.variables) for t in [t for t in self.targets if not t.leaving] or self.targets]
+
+
+def namespace_of(task: DeclaredTask) -> str:
+    return task.config.namespace if isinstance(task.config, NomadConfig) else task.env.get("NOMAD_NAMESPACE", "default")
 
 
 def on_host(task: DeclaredTask) -> list[OutputFile]:
-    namespace = task.env.get("NOMAD_NAMESPACE", "default")
-    target = Target(task.key, driver_for(task), child_environment({**task.node_variables, **task.env}))
-    return [OutputFile(task.key, template, (target,), namespace) for template in task.templates]
+    namespace, own = namespace_of(task), {**task.node_variables, **task.env}
+    outputs = []
+    for template in task.templates:
+        shared = shared_source(template, namespace)
+        known = without_process_environment(own) if shared else TaskVariables(child_environment(own))
+        outputs.append(OutputFile(task.key, template, (Target(task.key, driver_for(task), known),), namespace))
+    return outputs
 
 
 def unplaced(task: DeclaredTask, problem: str = "") -> list[OutputFile]:
@@ -70,23 +97,37 @@ def unplaced(task: DeclaredTask, problem: str = "") -> list[OutputFile]:
     return [OutputFile(task.key, template, problem=problem) for template in task.templates]
 
 
-def in_nomad(task: DeclaredTask, nomad: Nomad, node: NomadNode, allocations: Iterable[Allocation]) -> list[OutputFile]:
+def in_nomad(
+    task: DeclaredTask,
+    nomad: Nomad,
+    node: NomadNode,
+    allocations: Iterable[PlacedAllocation],
+    allocations_folder: FoundOrUnknown[str],
+) -> list[OutputFile]:
     """`allocations` are those of the task's job on this node."""
     config = task.config
     assert isinstance(config, NomadConfig)
+    top = allocations_folder.value if isinstance(allocations_folder, Found) else ""
     outputs: dict[str, OutputFile] = {}
     for allocation in sorted(allocations, key=lambda allocation: allocation.create_index):
-        running = next((t for t in allocation.group.tasks if t.name == config.task), None) if allocation.group else None
-        if running is None:
+        running = allocation.tasks.get(config.task)
+        if running is None or config.group not in {"", allocation.task_group}:
             continue
-        known = variables(allocation, node, running)
-        known |= {name: interpolate(value, known) for name, value in task.env.items()}
+        folder = top and f"{top}/{allocation.id}"
+        known = of_nomad_task(allocation, node, running, folder, task.env)
         leaving = allocation.desired_status != "run" or allocation.ended
         target = Target(task.key, NomadDriver(nomad, config, allocation.id), known, allocation.id, leaving)
         for template in task.templates:
-            owner = allocation.id if _ALLOCATION_ID_VARIABLES.intersection(references(template.destination)) else ""
             try:
-                output = OutputFile(task.key, _interpolated(template, known), (), config.namespace, owner)
+                filled = _interpolated(template, known.values)
+                output = OutputFile(task.key, filled, (), config.namespace, allocations_folder=top)
+                if template.in_task_folder and isinstance(allocations_folder, Unknown):
+                    raise TemplateError(f"the task's folder was not found: {allocations_folder}")
+                if template.in_task_folder or (top and filled.destination.startswith(f"{top}/")):
+                    path, place = locate(filled, allocation, running, folder, known.values)
+                    output = replace(output, template=replace(filled, destination=path), task_folder=place)
+                elif _ALLOCATION_ID_VARIABLES.intersection(references(template.destination)):
+                    output = replace(output, owner=allocation.id)
             except TemplateError as error:
                 output = OutputFile(task.key, template, problem=str(error))
             earlier = outputs.get(output.template.destination, output)
@@ -98,9 +139,11 @@ def _interpolated(template: Template, known: Mapping[str, str]) -> Template:
     def path(text: str) -> str:
         if unknown := [name for name in references(text) if name not in known]:
             raise TemplateError(f"{template.origin}: the allocation has no variable {unknown[0]}, which {text} names")
+        if folders := _FOLDER_VARIABLES.intersection(references(text)):
+            raise TemplateError(f"{template.origin}: {min(folders)} can only begin a destination, unlike in {text}")
         result = interpolate(text, known)
         # Whoever may submit the Nomad job chooses these values, and must not choose where this process writes.
-        if result != text and (".." in PurePosixPath(result).parts or "\0" in result):
+        if result != text and (_steps_up(result) > _steps_up(text) or "\0" in result):
             raise TemplateError(f"{template.origin}: the allocation's variables lead {text} out of its folder")
         return result
 
@@ -110,3 +153,7 @@ def _interpolated(template: Template, known: Mapping[str, str]) -> Template:
         source=template.source and path(template.source),
         validate=tuple(interpolate(word, known) for word in template.validate),
     )
+
+
+def _steps_up(path: str) -> int:
+    return PurePosixPath(path).parts.count("..")

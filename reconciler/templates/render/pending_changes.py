@@ -1,4 +1,4 @@
-"""Stores the work that must survive a restart: changes to deliver to tasks, and files to remove later."""
+"""Stores what must survive a restart: changes to deliver, files to remove later, and which sources have existed."""
 
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
@@ -13,6 +13,7 @@ class _Pending(BaseModel):
     # It stores destinations, not signals, so correcting a job file also corrects the signal that is pending.
     due: dict[str, list[str]] = {}
     files: dict[str, str] = {}
+    sources: list[str] = []
 
 
 class PendingChanges:
@@ -47,6 +48,19 @@ class PendingChanges:
     def mark_removed(self, destination: str) -> None:
         with self._editing() as entries:
             entries.files.pop(destination, None)
+
+    def has_existed(self, source: str) -> bool:
+        """Tells a key or an item that was deleted from one that has not been written yet."""
+        return source in self._load().sources
+
+    def mark_existing(self, source: str) -> None:
+        if not self.has_existed(source):
+            with self._editing() as entries:
+                entries.sources.append(source)
+
+    def keep_sources(self, declared: Collection[str]) -> None:
+        with self._editing() as entries:
+            entries.sources = [source for source in entries.sources if source in declared]
 
     def _load(self) -> _Pending:
         return self._document.load() or _Pending()
