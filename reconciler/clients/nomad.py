@@ -6,17 +6,22 @@ from typing import TypeVar
 
 from pydantic import Field
 
-from reconciler.clients.api import Api, segment
+from reconciler.clients.api import Api, quoted, segment
 from reconciler.clients.http.transport import Query, Response
 from reconciler.model.address import Address, parse_address
 from reconciler.model.allocation import Allocation, NomadNode
 from reconciler.model.observation import Server
 from reconciler.model.payload import Map, Payload, Slice
 from reconciler.model.read import Absent, Fault, Found, FoundOrUnknown, Read, Unknown
+from reconciler.model.registry import ServiceRecord
 
 T = TypeVar("T")
 NODE_READ = 'node { policy = "read" }'
 READ_JOB = 'namespace "*" { capabilities = ["read-job"] }'
+DELETE_RECORDS = (
+    'namespace "*" { capabilities = ["read-job", "delete-service-registration"] }'
+    " (before Nomad 1.11.2, only nomad-registry-old.hcl allows it)"
+)
 _NO_ALLOCATION = "00000000-0000-0000-0000-000000000000"
 _HIDDEN = """may not read some allocations' namespace (a rule for one namespace replaces the rule for "*")"""
 _PAGE = 1000
@@ -26,6 +31,15 @@ _MAX_PAGES = 1000
 class NodeStub(Payload):
     id: str
     modify_index: int
+
+
+class _ServiceName(Payload):
+    service_name: str
+
+
+class _NamespaceServices(Payload):
+    namespace: str
+    services: Slice[_ServiceName]
 
 
 class _Member(Payload):
@@ -104,6 +118,22 @@ class Nomad(Api):
     async def node(self, node_id: str) -> Read[NomadNode]:
         path = f"/v1/node/{segment(node_id)}"
         return await self.find(path, NomadNode, needs=NODE_READ, absent=lambda answer: answer.text == "node not found")
+
+    async def service_names(self) -> FoundOrUnknown[list[tuple[str, str]]]:
+        """Returns each namespace and name in Nomad's own registry. Hidden namespaces are silently left out."""
+        read = await self.get("/v1/services", list[_NamespaceServices], needs=READ_JOB, query={"namespace": "*"})
+        if isinstance(read, Unknown):
+            return read
+        return Found(sorted({(n.namespace, s.service_name) for n in read.value for s in n.services}), read.index)
+
+    async def service_records(self, namespace: str, name: str, only: str = "") -> FoundOrUnknown[list[ServiceRecord]]:
+        """`only` is an ID. With the namespace "*" Nomad would find nothing."""
+        query = {"namespace": namespace} | ({"filter": f"ID == {quoted(only)}"} if only else {})
+        return await self.pages(f"/v1/service/{segment(name)}", list[ServiceRecord], needs=READ_JOB, query=query)
+
+    async def delete_service_record(self, record: ServiceRecord) -> FoundOrUnknown[None]:
+        path = f"/v1/service/{segment(record.service_name)}/{segment(record.id)}"
+        return await self.write("DELETE", path, needs=DELETE_RECORDS, query={"namespace": record.namespace})
 
     async def regions(self) -> FoundOrUnknown[list[str]]:
         return await self.get("/v1/regions", list[str], needs="")

@@ -2,7 +2,7 @@
 
 import logging
 
-from reconciler.model.finding import Outcome, Verdict
+from reconciler.model.finding import Kind, Outcome, Verdict
 from reconciler.model.report import Report
 
 log = logging.getLogger(__name__)
@@ -29,16 +29,20 @@ def log_changes(before: Report | None, report: Report) -> None:
             log.warning("needs attention", extra={"cause": warning})
 
     logged = {str(problem) for problem in report.problems}
-    known = {(f.node, f.id, f.reason, f.outcome) for f in before.notable}
+    known = {(f.node, f.id, f.reason, f.outcome) for f in (*before.notable, *before.notable_leftovers)}
     new = [
         f
-        for f in report.notable
+        for f in (*report.notable, *report.notable_leftovers)
         if (f.node, f.id, f.reason, f.outcome) not in known
         and f.outcome not in {Outcome.REMOVED, Outcome.REGISTERED}  # Logged where it is done.
         and f.detail not in logged
     ]
     for finding in new[:_MAX_LOGGED]:
         level = logging.WARNING if finding.stale or finding.outcome else logging.INFO
-        log.log(level, _MESSAGES[finding.verdict], extra={k: v for k, v in finding.as_json().items() if v})
+        fields = {name: value for name, value in finding.as_json().items() if value}
+        if finding.kind is Kind.SERVICE:
+            log.log(level, _MESSAGES[finding.verdict], extra=fields)
+        else:
+            log.log(level, "leftover stays", extra={"kind": finding.kind, **fields})
     if len(new) > _MAX_LOGGED:
         log.info("more findings changed", extra={"count": len(new) - _MAX_LOGGED})

@@ -13,6 +13,7 @@ from reconciler.clients.nomad_events import EventStream
 from reconciler.daemon.context import DaemonContext
 from reconciler.daemon.follow.cluster import ClusterFollower
 from reconciler.daemon.follow.node import NodeFollower
+from reconciler.daemon.follow.registry import RegistryFollower
 from reconciler.daemon.lock import Lock
 from reconciler.daemon.log_changes import log_changes
 from reconciler.model.focus import Focus
@@ -30,7 +31,7 @@ _OVERDUE_MARGIN = 120.0  # Beyond the interval, and beyond what the last pass to
 
 
 class Follower(Protocol):
-    """Follows one scope: NodeFollower or ClusterFollower."""
+    """Follows one scope: NodeFollower, ClusterFollower or RegistryFollower."""
 
     @property
     def stream(self) -> EventStream | None: ...
@@ -40,7 +41,7 @@ class Follower(Protocol):
     async def next_focus(self) -> Focus | None:
         """Waits until a pass is due. None asks for one that reads everything."""
 
-    def note(self, focus: Focus | None, report: Report) -> None: ...
+    def note(self, focus: Focus | None, report: Report, /) -> None: ...
 
 
 async def serve(context: DaemonContext) -> None:
@@ -56,6 +57,8 @@ async def serve(context: DaemonContext) -> None:
         passes = _Passes(context, lock)
         if cluster and settings.cluster.schedule:
             await passes.on_schedule(settings.cluster.schedule)
+        if cluster and not agents.consul:
+            await passes.on_changes(RegistryFollower(context))
         follower: Follower = (
             ClusterFollower(context, tasks, agents.consul, agents.nomad)
             if cluster and agents.consul and agents.nomad
@@ -125,7 +128,7 @@ class _Passes:
             problem = Unknown(Fault.LOCAL, cause, "report the log's traceback")
             report = Report(context.settings.scope, problems=(problem,))
         if mode.standby:  # The findings are the leader's to report, or each would count once per replica.
-            report = replace(report, findings=(), tokens=None, breaker="", grace_ends={})
+            report = replace(report, findings=(), tokens=None, leftovers=(), breaker="", grace_ends={})
         log_changes(*context.status.record(report))
         context.metrics.count(report)
         return report

@@ -6,7 +6,7 @@ from typing import Any
 
 from reconciler.daemon.latest_report import LatestReport
 from reconciler.model.duration import format_duration
-from reconciler.model.finding import Reason, Verdict
+from reconciler.model.finding import Reason
 from reconciler.model.read import Unknown
 from reconciler.model.report import Report
 
@@ -74,7 +74,8 @@ class DaemonStatus:
     @property
     def breaker_open(self) -> bool:
         report = self.report
-        return report is not None and bool(report.breaker or report.counts[Verdict.HOLD, Reason.BREAKER])
+        held = (*report.notable, *report.notable_leftovers) if report else ()
+        return bool(report and report.breaker) or any(finding.reason is Reason.BREAKER for finding in held)
 
     @property
     def failures(self) -> tuple[str, ...]:

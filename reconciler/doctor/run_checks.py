@@ -21,6 +21,7 @@ from reconciler.doctor.host.state import check_state
 from reconciler.doctor.host.systemd import Units, read_units
 from reconciler.doctor.host.units import check_units
 from reconciler.doctor.host.visibility import check_clients_answer, check_host
+from reconciler.doctor.registry import check_registry
 from reconciler.lifecycle.this_node import this_node
 from reconciler.model.allocation import NomadNode
 from reconciler.model.policy import Scope
@@ -50,7 +51,8 @@ async def run_checks(settings: Settings, agents: Agents, database: Database, swe
     if agents.consul:  # Before the pass opens connections of its own.
         answers = any(check.status is Severity.OK for check in consul.checks)
         checks.append(check_connections(settings.consul.endpoints[0].url, agent, answers=answers))
-    report, confirmed = await confirmed_disagreements(sweep) if consul.usable else (Report(settings.scope), [])
+    passes = consul.usable or (not local and not agents.consul and nomad.usable)
+    report, confirmed = await confirmed_disagreements(sweep) if passes else (Report(settings.scope), [])
     nodes = gather_evidence(report.observation, settings.policy) if report.observation else []
 
     checks += check_consul_version(release, acls=acls)
@@ -59,11 +61,12 @@ async def run_checks(settings: Settings, agents: Agents, database: Database, swe
     checks += nomad.checks
     if agents.nomad and nomad.usable:
         linked = [client for evidence in nodes if evidence.link for client in evidence.link.ready]
-        clients = linked if agents.consul else await _own_client(agents.nomad)
+        clients = linked if agents.consul or not local else await _own_client(agents.nomad)
         own_units = units.value if local and isinstance(units, Found) else None
         checks += await _check_nomad(agents.nomad, nomad.token, settings, clients, own_units)
     if agents.consul:
         checks += check_entries(report, confirmed, nodes, release, acls=acls)
+    checks += check_registry(report)
     if local and nodes and nodes[0].node.whole:
         checks += check_host(nodes[0], agents.nomad, units.value if isinstance(units, Found) else None)
     if agents.nomad and nomad.usable:
@@ -98,7 +101,9 @@ async def _check_nomad(
 ) -> list[CheckResult]:
     checks, restores = list(check_nomad_versions(clients)), settings.restore_eligibility
     if token is not None:
-        checks += await check_nomad_rights(nomad, token, drains=restores or bool(units and units.drains))
+        drains = restores or bool(units and units.drains)
+        sweeps = settings.scope is Scope.CLUSTER and settings.sweep_nomad_registry and not settings.dry_run
+        checks += await check_nomad_rights(nomad, token, drains=drains, sweeps=sweeps)
     if settings.scope is Scope.NODE and clients:
         checks += await check_drain(nomad, clients[0], units, restores=restores)
     return checks

@@ -29,6 +29,7 @@ class Focus:
     nodes: frozenset[str] = frozenset()  # The Consul nodes to judge.
     others: FleetCount = FleetCount()
     clients: Mapping[str, NomadNode] | None = None  # Nomad's nodes as last listed, or None to ask the leader.
+    registry: bool = False  # Whether to judge Nomad's own registry too.
 
     def cached(self, wanted: Iterable[str]) -> dict[str, Read[Allocation]]:
         reads = ((key, self.allocations.get(key)) for key in wanted if key not in self.outdated)

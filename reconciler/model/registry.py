@@ -1,8 +1,52 @@
-"""Nomad's own service registry, as one pass read it."""
+"""Nomad's own service registry, which holds the services with `provider = "nomad"`."""
 
-from dataclasses import dataclass
+import ipaddress
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from reconciler.model.address import Address
+from reconciler.model.allocation import Allocation, NomadNode
+from reconciler.model.payload import FastPayload
+from reconciler.model.read import Found, FoundOrUnknown, Read
+
+GRACE_KEY = ""  # The registry's place in `grace_ends`, where the other keys are Consul nodes.
 
 
-@dataclass(frozen=True, slots=True)
+class ServiceRecord(FastPayload, kw_only=True):
+    id: str
+    service_name: str
+    namespace: str
+    node_id: str
+    datacenter: str = ""
+    job_id: str = ""
+    alloc_id: str
+    tags: list[str] | None = None
+    address: str = ""
+    port: int = 0
+    create_index: int = 0
+    modify_index: int
+
+    @property
+    def endpoint(self) -> Address | None:
+        """None without a port, and for a host name: a job may advertise any name, such as a load balancer's."""
+        try:
+            return Address(str(ipaddress.ip_address(self.address)), self.port) if self.port else None
+        except ValueError:
+            return None
+
+
+@dataclass(frozen=True)
 class Registry:
-    pass
+    """The records, and what was read about them afterwards."""
+
+    records: tuple[ServiceRecord, ...] = ()
+    allocations: Mapping[str, Read[Allocation]] = field(default_factory=dict)  # Of every record.
+    nodes: FoundOrUnknown[Mapping[str, NomadNode]] = field(default_factory=lambda: Found({}))
+    accepts: Mapping[Address, bool] = field(default_factory=dict)  # Whether each address took a connection.
+    client_has: Mapping[str, FoundOrUnknown[bool]] = field(default_factory=dict)  # By allocation.
+    whole: bool = True  # False if a read failed.
+    warning: str = ""  # Why, where that does not make the pass incomplete.
+
+    @property
+    def known_nodes(self) -> Mapping[str, NomadNode]:
+        return self.nodes.value if isinstance(self.nodes, Found) else {}

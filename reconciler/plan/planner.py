@@ -35,12 +35,10 @@ def plan(observation: Observation, policy: Policy, mode: Mode = Mode()) -> Plan:
     fleet = count_fleet(observation, nodes)
     breaker = "" if mode.force else breaker_cause(observation, policy, fleet)
     findings = tuple(brake(f, observation, policy, breaker, node.link) for node in nodes for f in _findings(node))
-    leftovers = (
-        *(brake(f, observation, policy, breaker, node.link) for node in nodes for f in judge_checks(node)),
-        *(brake(f, observation, policy, breaker, None) for f in judge_registry(observation, policy, timers)),
-    )
+    leftovers = tuple(brake(f, observation, policy, breaker, node.link) for node in nodes for f in judge_checks(node))
     memory = remember(observation, mode, nodes, timers)
     planned = Plan(findings, memory, breaker, timers.next_ends, fleet, leftovers=leftovers)
+    planned = judge_registry(observation, policy, planned, mode)
     return judge_tokens(observation, policy, judge_nodes(observation, policy, nodes, planned))
 
 

@@ -1,12 +1,191 @@
-"""The verdicts on the records of Nomad's own registry."""
+"""Judges the records of Nomad's own registry. A record is removed only if one row of this table holds."""
 
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
 
-from reconciler.model.finding import Finding
+import msgspec
+
+from reconciler.model.address import Address, is_loopback, parse_address
+from reconciler.model.allocation import IN_DOUBT, Allocation, AllocationState, NomadNode, state_of
+from reconciler.model.duration import format_duration
+from reconciler.model.finding import Finding, Kind, Reason, Verdict
 from reconciler.model.memory import Timers
+from reconciler.model.mode import Mode
 from reconciler.model.observation import Observation
 from reconciler.model.policy import Policy
+from reconciler.model.read import Absent, Fault, Found, Read, Unknown
+from reconciler.model.registry import GRACE_KEY, Registry, ServiceRecord
+from reconciler.plan.brakes import WINDOW, brake
+from reconciler.plan.proofs import AT_ONCE, F, Fact, Proof, R
+from reconciler.plan.result import Plan
+
+PROOFS = (
+    Proof(R.ALLOCATION_FINISHED, {F.FINISHED}, AT_ONCE, "its tasks have ended"),
+    Proof(R.ALLOCATION_FORGOTTEN, {F.GIVEN_UP}, {F.CLIENT_LACKS, F.NO_SIGN_OF_LIFE}, "its Nomad client lacks it"),
+    Proof(R.HOST_DEAD, {F.GIVEN_UP}, {F.HOST_GONE, F.NO_SIGN_OF_LIFE}, "its Nomad node is down or purged"),
+)
+_TIMER = "registry/"
+_MAY_RUN = {"pending", "running", "unknown"}
+_CUT_OFF = {"down", "disconnected"}
+
+Decision = tuple[Verdict, Reason, str]
 
 
-def judge_registry(observation: Observation, policy: Policy, timers: Timers) -> Iterator[Finding]:
-    yield from ()
+def may_run(read: Read[Allocation]) -> bool:
+    return isinstance(read, Found) and read.value.client_status in _MAY_RUN
+
+
+@dataclass(frozen=True)
+class Registered:
+    """One allocation's records. They go or stay together."""
+
+    allocation: str
+    records: Sequence[ServiceRecord]
+    registry: Registry
+
+    @property
+    def read(self) -> Read[Allocation]:
+        return self.registry.allocations[self.allocation]
+
+    @property
+    def node(self) -> NomadNode | None:
+        return self.registry.known_nodes.get(self.records[0].node_id)
+
+    @cached_property
+    def state(self) -> AllocationState:
+        return AllocationState.LIVE if may_run(self.read) else state_of(self.read, self.registry.known_nodes)
+
+    @property
+    def given_up(self) -> bool:
+        return self.state in IN_DOUBT and isinstance(self.registry.nodes, Found)
+
+    @property
+    def endpoints(self) -> set[Address]:
+        return {endpoint for record in self.records if (endpoint := record.endpoint)}
+
+    @property
+    def client(self) -> Address | None:
+        """Its Nomad client's HTTP address. Loopback is the reconciler's own host, unless the service is there too."""
+        address = parse_address(self.node.http_addr) if self.node else None
+        elsewhere = not any(is_loopback(record.address) for record in self.records)
+        return None if address and is_loopback(address.host) and elsewhere else address
+
+
+def by_allocation(registry: Registry) -> list[Registered]:
+    records = defaultdict[str, list[ServiceRecord]](list)
+    for record in registry.records:
+        records[record.alloc_id].append(record)
+    return [Registered(allocation, own, registry) for allocation, own in records.items()]
+
+
+def judge_registry(observation: Observation, policy: Policy, planned: Plan, mode: Mode) -> Plan:
+    """Adds a finding for each record, and their grace periods. Those stay as they were if the registry was not read."""
+    started = {key: at for key, at in observation.memory.timers.items() if key.startswith(_TIMER)}
+    others = {key: at for key, at in planned.memory.timers.items() if key not in started}
+    if (registry := observation.registry) is None:
+        return replace(planned, memory=replace(planned.memory, timers=others | started))
+    timers, allocations = Timers(started, observation.now, policy.grace), by_allocation(registry)
+    breaker = "" if mode.force else planned.breaker or _breaker_cause(allocations, registry, observation.clock, policy)
+    doubted = {endpoint for one in allocations if one.given_up for endpoint in one.endpoints}
+    # A port that a live allocation has since been given says nothing of the one that had it before.
+    reused = {e for one in allocations if doubted and one.state is AllocationState.LIVE for e in one.endpoints}
+    findings = []
+    for one in allocations:
+        decision = _decide(one, reused, timers)
+        findings += [brake(_finding(r, one, decision, policy), observation, policy, breaker, None) for r in one.records]
+    waits = [left for key in list(timers.running) if (left := timers.left(key))]
+    return replace(
+        planned,
+        leftovers=(*planned.leftovers, *findings),
+        memory=replace(planned.memory, timers=others | timers.running),
+        grace_ends={**planned.grace_ends, **({GRACE_KEY: min(waits)} if waits else {})},
+    )
+
+
+def _finding(record: ServiceRecord, one: Registered, decision: Decision, policy: Policy) -> Finding:
+    node = one.node
+    names = [node.name, *(node.consul_node or ())[1:]] if node else []
+    by_node = policy.include.nodes or policy.exclude.nodes
+    if (by_node and not names) or not all(policy.covers(name, record.service_name) for name in names or [""]):
+        decision = Verdict.KEEP, Reason.EXCLUDED, "left out by the `include` or `exclude` setting"
+    finding = Finding(
+        node.name if node else record.node_id,
+        record.id,
+        record.service_name,
+        record.alloc_id,
+        *decision,
+        kind=Kind.NOMAD_SERVICE,
+        record=msgspec.to_builtins(record),
+    )
+    if finding.verdict is Verdict.REMOVE and not policy.sweep_nomad_registry:
+        return finding.only_reported("--sweep-nomad-registry")
+    return finding
+
+
+def _decide(one: Registered, reused: set[Address], timers: Timers) -> Decision:
+    if one.state is AllocationState.LIVE:
+        return Verdict.KEEP, Reason.ALLOCATION_LIVE, _nomad_says(one.read)
+    facts = set(_facts(one, reused))
+    # With the time of its node's last change in the key, a host that flapped between two passes starts again.
+    key = f"{one.allocation}.{one.node.status_updated_at if one.node else 0}"
+    waits = {
+        proof.reason: max((timers.left(f"{_TIMER}{fact.name}.{key}") for fact in proof.for_the_grace_period), default=0)
+        for proof in PROOFS
+        if proof.now | proof.for_the_grace_period <= facts
+    }
+    if not waits:
+        return Verdict.HOLD, *_why_it_is_held(one, reused)
+    proof = min((proof for proof in PROOFS if proof.reason in waits), key=lambda proof: waits[proof.reason])
+    detail = f"{_nomad_says(one.read)}, and {proof.detail}"
+    if left := waits[proof.reason]:
+        return Verdict.HOLD, Reason.UNCONFIRMED, f"{detail}; {format_duration(left)} of grace left"
+    return Verdict.REMOVE, proof.reason, detail
+
+
+def _facts(one: Registered, reused: set[Address]) -> Iterator[Fact]:
+    registry = one.registry
+    if one.state is AllocationState.FINISHED:
+        yield F.FINISHED
+    if one.given_up:
+        yield F.GIVEN_UP
+    if registry.client_has.get(one.allocation) == Found(False):
+        yield F.CLIENT_LACKS
+    if all(registry.accepts.get(endpoint) is False for endpoint in one.endpoints - reused):
+        yield F.NO_SIGN_OF_LIFE
+    silent = one.client is None or registry.accepts.get(one.client) is False
+    if isinstance(registry.nodes, Found) and (one.node is None or one.node.status in _CUT_OFF) and silent:
+        yield F.HOST_GONE
+
+
+def _why_it_is_held(one: Registered, reused: set[Address]) -> tuple[Reason, str]:
+    registry, read = one.registry, one.read
+    if failure := next((r for r in (read, registry.nodes) if isinstance(r, Unknown)), None):
+        hidden = failure is read and failure.fault is Fault.DENIED
+        return Reason.ALLOCATION_HIDDEN if hidden else Reason.NOMAD_UNAVAILABLE, str(failure)
+    said, has = _nomad_says(read), registry.client_has.get(one.allocation)
+    if serving := sorted(filter(registry.accepts.get, one.endpoints - reused)):
+        return Reason.STILL_SERVING, f"{said}, but {serving[0]} accepts connections"
+    if has == Found(True):
+        return Reason.STILL_SERVING, f"{said}, but the Nomad client still has it"
+    if isinstance(has, Unknown):
+        return Reason.UNCONFIRMED, f"{said}, but {has}"
+    if isinstance(read, Absent) and one.node:
+        return Reason.UNCONFIRMED, f"{said}, but its Nomad client cannot be reached from here at {one.node.http_addr}"
+    return Reason.UNCONFIRMED, f"{said}, but its Nomad client is up, and may still run it"
+
+
+def _nomad_says(read: Read[Allocation]) -> str:
+    return f"allocation {read.value.client_status}" if isinstance(read, Found) else "Nomad does not know the allocation"
+
+
+def _breaker_cause(allocations: Sequence[Registered], registry: Registry, clock: float, policy: Policy) -> str:
+    """Hosts that fail together are noticed one by one, so those that went down lately count, with records or not."""
+    nodes = registry.known_nodes
+    stale = {one.records[0].node_id for one in allocations if one.given_up}
+    stale |= {key for key, n in nodes.items() if n.status in _CUT_OFF and clock - n.status_updated_at < WINDOW}
+    total = len(nodes.keys() | stale)
+    if len(stale) > policy.breaker_nodes and len(stale) * 100 > policy.breaker_percent * total:
+        return f"{len(stale)} of {total} Nomad nodes look stale at once, as in a partition; {policy.how_to_force}"
+    return ""

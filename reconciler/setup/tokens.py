@@ -85,17 +85,18 @@ class TokenPlanner:
 
     def _policies(self) -> dict[str, str]:
         """By their names in the cluster, the names under which they are shipped."""
-        settings = self._operator
+        settings, cluster = self._operator, self._operator.scope is Scope.CLUSTER
         if self._source == "nomad":
             uses = ["drain" if settings.restore_eligibility or units.is_enabled(units.DRAIN) else "read"]
+            uses += ["registry"] * (cluster and settings.sweep_nomad_registry)
         elif settings.no_nomad:
             raise ConfigError(
                 "without Nomad, the Consul policy names this host's own services; start from "
                 "`consul-reconciler policy consul-declared`, and name its token with --consul-token-file"
             )
         else:
-            revokes = settings.scope is Scope.CLUSTER and settings.revoke_tokens
-            uses = [settings.scope.value, *["revoke-tokens"] * revokes]
+            switches = {"revoke-tokens": settings.revoke_tokens, "prune-nodes": settings.prune_nodes}
+            uses = [settings.scope.value, *(use for use, on in switches.items() if cluster and on)]
         return {f"consul-reconciler-{use}": f"{self._source}-{use}" for use in uses}
 
     async def _plan_policies(self, acls: Acls, wanted: dict[str, str]) -> None:

@@ -1,9 +1,10 @@
 """The one pass. Every command that removes anything runs it; events, timers and signals only wake it."""
 
 import time
-from collections.abc import Iterable
+from collections.abc import Awaitable, Callable, Iterable
 from dataclasses import replace
-from typing import Protocol
+from functools import partial
+from typing import TYPE_CHECKING, Protocol
 
 from reconciler.clients.agents import Agents
 from reconciler.clients.consul import Consul, ConsulAgent
@@ -25,12 +26,18 @@ from reconciler.state.journal import Journal
 from reconciler.sweep.apply.prune_nodes import prune_nodes
 from reconciler.sweep.apply.remove_checks import remove_checks
 from reconciler.sweep.apply.remove_entries import remove
+from reconciler.sweep.apply.remove_nomad_services import remove_nomad_services
 from reconciler.sweep.apply.revoke_tokens import revoke
 from reconciler.sweep.memory import MemoryStore
 from reconciler.sweep.observe.node import DeclaredJobs, NodeObserver
 from reconciler.sweep.observe.other_namespaces import note_other_namespaces
 from reconciler.sweep.observe.shared_reads import ReadProblems
 from reconciler.sweep.progress import Progress
+
+if TYPE_CHECKING:
+    from reconciler.sweep.observe.registry import RegistryObserver
+
+Observe = Callable[[Memory, Mode, ReadProblems, Progress], Awaitable[Observation]]
 
 
 class Observer(Protocol):
@@ -49,34 +56,57 @@ class Sweep:
     ) -> None:
         self._settings, self._consul, self._database, self._declared = settings, agents.consul, database, declared
         self._policy, self._memory = settings.policy, MemoryStore(database)
+        self._nomad = agents.nomad
         self._scope: Observer | None = None
-        if agents.consul and agents.nomad and settings.scope is Scope.CLUSTER:
-            from reconciler.sweep.observe.cluster import ClusterObserver  # The hooks start faster without it.
+        self._without_consul: RegistryObserver | None = None
+        if agents.nomad and settings.scope is Scope.CLUSTER:
+            from reconciler.sweep.observe import cluster, registry  # The hooks start faster without them.
 
-            self._scope = ClusterObserver(agents.consul, agents.nomad, settings, database)
+            if agents.consul:
+                self._scope = cluster.ClusterObserver(agents.consul, agents.nomad, settings, database)
+            else:
+                self._without_consul = registry.RegistryObserver(agents.nomad, settings)
         elif agents.consul:
             self._scope = NodeObserver(agents.consul, agents.nomad, settings.policy, declared)
 
     async def run(self, mode: Mode = Mode(), progress: Progress | None = None) -> Report:
+        mode, progress = replace(mode, dry_run=self._settings.dry_run), progress or Progress()
+        started = time.monotonic()
+        if observer := self._without_consul:
+            return await self._pass(await observer.memory_name(), observer.observe, mode, progress, started)
         if self._consul is None or self._scope is None:
             return Report(self._policy.scope)
-        mode, progress = replace(mode, dry_run=self._settings.dry_run), progress or Progress()
-        started, problems = time.monotonic(), ReadProblems()
         if isinstance(agent := await self._consul.agent(), Unknown):
             return Report(self._policy.scope, problems=(agent,), duration=time.monotonic() - started)
+        memory_name, observe = await self._scope.memory_name(agent.value), partial(self._scope.observe, agent.value)
+        report = await self._pass(memory_name, observe, mode, progress, started)
+        return await note_other_namespaces(self._consul, agent.value, report)
 
-        memory = self._memory.load(await self._scope.memory_name(agent.value), mode)
-        observation = await self._scope.observe(agent.value, memory, mode, problems, progress)
+    async def _pass(
+        self, memory_name: str | None, observe: Observe, mode: Mode, progress: Progress, started: float
+    ) -> Report:
+        memory, problems = self._memory.load(memory_name, mode), ReadProblems()
+        observation = await observe(memory, mode, problems, progress)
         planned = plan(observation, self._policy, mode)
         while mode.focus and (fresher := needs_fresh_reads(mode.focus, observation, planned, self._policy.scope)):
             mode, problems = replace(mode, focus=fresher), ReadProblems()
-            observation = await self._scope.observe(agent.value, memory, mode, problems, progress)
+            observation = await observe(memory, mode, problems, progress)
             planned = plan(observation, self._policy, mode)
-        if mode.acts:
+        if mode.acts and self._consul:
             planned = await self._apply(self._consul, planned, observation, mode, progress)
+        if mode.acts and self._nomad and observation.registry and (stale := planned.removals_of(Kind.NOMAD_SERVICE)):
+            done = await remove_nomad_services(
+                self._nomad,
+                self._consul,
+                Journal(self._database),
+                stale,
+                observation.registry,
+                mode.held_lock,
+                progress,
+            )
+            planned = replace(planned, leftovers=_with_outcomes(planned.leftovers, done))
         self._memory.save(planned, observation.now, mode)
-        report = self._report(observation, planned, problems, time.monotonic() - started)
-        return await note_other_namespaces(self._consul, agent.value, report)
+        return self._report(observation, planned, problems, time.monotonic() - started)
 
     async def _apply(
         self, consul: Consul, planned: Plan, observation: Observation, mode: Mode, progress: Progress

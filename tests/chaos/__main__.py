@@ -15,6 +15,7 @@ import click
 from reconciler.sandbox.binaries import NOMAD_VERSION
 from reconciler.sandbox.wait import SandboxError
 from tests.chaos.faults import FAULTS
+from tests.chaos.judge import NODE, REGISTRY
 from tests.chaos.schedule import waves
 from tests.chaos.world import World
 from tests.support.cli import ROOT
@@ -33,6 +34,7 @@ def play(world, schedule, minutes, patience, result):
     end = time.monotonic() + minutes * 60
     numbered = enumerate(schedule, 1)
     while round_ := list(itertools.islice(numbered, WAVES_PER_ROUND)):
+        world.destroyed_hosts.destroy_one()
         for number, wave in round_:
             say(f"wave {number}: {wave}")
             world.play(wave)
@@ -59,9 +61,11 @@ def play(world, schedule, minutes, patience, result):
 
 def describe(world, node, entry):
     """The entry, with what the product says of it."""
-    daemon = world.daemons[node]
-    plan = daemon.cli("plan", "--json", "--config", daemon.config)
-    finding = plan.findings.get(entry)
+    daemon = world.daemons.get(node) or world.daemons["cluster2"]
+    scope = () if daemon.host else ("--scope", "cluster", "--prune-nodes", "5s")
+    plan = daemon.cli("plan", "--json", "--config", daemon.config, *scope)
+    findings = {f["id"]: f | {"layers": f["kind"]} for f in plan.json["leftovers"]} | plan.findings
+    finding = findings.get(node if entry == NODE else entry)
     said = "{layers} {verdict} {reason} {detail}".format(**finding) if finding else plan.stderr.strip()
     return f"{entry} on {node}: {said}"
 
@@ -117,6 +121,10 @@ def main(seed, minutes, count, only, patience, nomad_version, source, logs):
             "faults": world.faults,
             "job_changes": world.changes,
             "removed": len(world.judge.removed),
+            "records_removed": sum(node == REGISTRY for node, _ in world.judge.removed),
+            "hosts_destroyed": len(world.judge.destroyed),
+            "nodes_pruned": sum(entry == NODE for _, entry in world.judge.removed),
+            "nodes_pruned_by_hand": len(world.destroyed_hosts.pruned_by_hand),
             "wrong_removals": world.judge.wrong,
             "excused_removals": world.judge.excused,
             **world.repairs.counts(),

@@ -7,8 +7,10 @@ import subprocess
 import threading
 from pathlib import Path
 
+from tests.chaos.judge import REGISTRY
 from tests.chaos.servers import with_retries
-from tests.support.cli import ROOT, Cli
+from tests.support.cli import Cli
+from tests.support.policies import policy
 from tests.support.proxy import Proxy
 from tests.support.sandbox.api import Api
 from tests.support.unprivileged import USER
@@ -30,6 +32,9 @@ class Daemon:
             "nomad": Proxy(host.nomad if host else nomads[server], record=False),
         }
         self.proxies["consul"].witness = judge.witness(name, self.proxies["consul"].agent.name)
+        # Faults leave the second address alone, but the judge must see what goes there.
+        self.second_nomad = Proxy(nomads[server if host else server + 1], record=False)
+        self.proxies["nomad"].witness = self.second_nomad.witness = judge.witness(name, REGISTRY)
         self.inner_ports = {agent: sandbox.ports.one() for agent in self.proxies}
         self.boot_id = None
         urls = {a: f"http://127.0.0.1:{self.inner_ports[a]}" if host else p.url for a, p in self.proxies.items()}
@@ -40,11 +45,13 @@ class Daemon:
             "PYTHONPATH": f"{source}:{PROBE}",
             "CHAOS_TASKS_FILE": self.tasks_file,
         }
-        addresses = [urls["nomad"], nomads[server if host else server + 1].url]
+        addresses = [urls["nomad"], self.second_nomad.agent.url if host else self.second_nomad.url]
         self.config = self.cli.folder / "config.toml"
         self.config.write_text(
             f'[consul]\ntoken_file = "{self.cli.folder}/consul.token"\n'
             f'[nomad]\ntoken_file = "{self.cli.folder}/nomad.token"\naddresses = {json.dumps(addresses)}\n'
+            # Destroyed hosts would add up, and open the breaker until someone resets it.
+            "[cluster]\nbreaker_percent = 100\n"
         )
         self.tokens = {}
         self.address = f"{host.address if host else sandbox.network.address}:{sandbox.ports.one()}"
@@ -55,8 +62,11 @@ class Daemon:
             with_retries(lambda agent=agent: self.issue_token(agent))
 
     def issue_token(self, agent):
-        policy = "nomad-read" if agent == "nomad" else "consul-node" if self.host else "consul-cluster"
-        rules = (ROOT / "deploy" / "policies" / f"{policy}.hcl").read_text()
+        if agent == "consul":
+            rules = policy("consul-node") if self.host else policy("consul-cluster", "consul-prune-nodes")
+        else:
+            deletes = "nomad-registry" if self.sandbox.nomad.version >= (1, 11, 2) else "nomad-registry-old"
+            rules = policy("nomad-read") if self.host else policy("nomad-read", deletes)
         self.tokens[agent] = getattr(self.sandbox, agent).create_token(rules)
         fresh = self.cli.folder / "fresh.token"
         fresh.write_text(self.tokens[agent].secret)
@@ -71,6 +81,7 @@ class Daemon:
                 self.proxies[agent].listen_inside(self.host.machine, port)
         flags = ["--config", self.config, "--scope", "node" if self.host else "cluster", "--grace", "5s"]
         flags += ["--interval", "5s", "--listen", self.address]
+        flags += [] if self.host else ["--sweep-nomad-registry", "--prune-nodes", "5s"]
         # A pipe, so that the log goes on while the daemon may write no file.
         self.process = self.cli.popen(
             "run", *flags, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=subprocess.STDOUT
@@ -122,5 +133,5 @@ class Daemon:
 
     def close(self):
         self.kill()
-        for proxy in self.proxies.values():
+        for proxy in (*self.proxies.values(), self.second_nomad):
             proxy.close()

@@ -1,5 +1,6 @@
 """The judge. It sees each removal on the wire, before Consul does, and uses nothing of the product but the sandbox."""
 
+import contextlib
 import json
 import re
 import time
@@ -13,7 +14,10 @@ from tests.chaos.servers import read
 from tests.chaos.truth import allocation_of, declared_entries, has_ended, is_wanted, living_tasks
 
 BY_HAND = "billing-by-hand"
-_DEREGISTER = "/v1/agent/service/deregister/"
+# The judge names things as (node, ID). These stand for the node of Nomad's own records, and the ID of a whole node.
+REGISTRY, NODE = "Nomad's registry", "the node"
+_CHECK = "the check "
+_DEREGISTER, _FORCE_LEAVE = "/v1/agent/service/deregister/", "/v1/agent/force-leave/"
 
 
 class Judge:
@@ -21,13 +25,14 @@ class Judge:
         self.sandbox = sandbox
         self.log = log
         self.agents = {agent.name: agent for agent in sandbox.consul.agents}
+        self.destroyed = set()
         self.removed = set()
         self.wrong = []
         # Removals of entries whose task still lived, but was not meant to go on serving.
         self.excused = Counter()
 
     def witness(self, daemon, node):
-        """A proxy rule for the daemon that talks to the Consul agent of `node`."""
+        """A proxy rule for the daemon that talks to the Consul agent of `node`, or to Nomad."""
 
         def rule(request, forward):
             arrived, removals = time.monotonic(), list(_removals(request, node))
@@ -65,6 +70,12 @@ class Judge:
 
     def _rule_on(self, node, entry, on_agent, living):
         """What speaks against the removal, and what excuses it."""
+        if node in self.destroyed:
+            return None, None
+        if entry == NODE:
+            return self._against_pruning(node), None
+        if entry.startswith(_CHECK):
+            return ("the agent has it" if self._agent_has_check(node, entry.removeprefix(_CHECK)) else None), None
         if entry.startswith("_nomad-client-"):
             return ("it is the running Nomad client's entry" if self._is_current(node, entry) else None), None
         if not (allocation_id := allocation_of(entry)):
@@ -77,8 +88,22 @@ class Judge:
             return f"process {min(pids)} serves; Nomad says {said}", self._excuse(node, entry, on_agent, allocation)
         except ApiError as error:
             # The faults hit the judge's requests too, and then only the agent's log can speak for the removal.
-            withdrawn = not on_agent and self._last_deregistered(node, entry)
+            withdrawn = node != REGISTRY and not on_agent and self._last_deregistered(node, entry)
             return f"process {min(pids)} serves; {error}", "the agent's log shows it withdrawn" if withdrawn else None
+
+    def _against_pruning(self, node):
+        if self.agents[node].running or self.agents[node] in self.sandbox.consul.servers:
+            return "its Consul agent runs, or is a server"
+        with contextlib.suppress(ApiError):
+            if (read(self.sandbox.consul, f"/v1/catalog/node/{node}") or {}).get("Services"):
+                return "it has services"
+        return None
+
+    def _agent_has_check(self, node, check):
+        try:
+            return check in replace(self.agents[node].api, timeout=3).get("/v1/agent/checks")
+        except ApiError:
+            return False
 
     def _last_deregistered(self, node, entry):
         events = re.findall(rf"(Synced|Deregistered) service: service={re.escape(entry)}$", self.agents[node].log, re.M)
@@ -87,7 +112,7 @@ class Judge:
     def _excuse(self, node, entry, on_agent, allocation):
         if has_ended(allocation):
             return "Nomad had ended the allocation and leaked its process"
-        if is_wanted(allocation) and entry in declared_entries(allocation):
+        if node == REGISTRY or (is_wanted(allocation) and entry in declared_entries(allocation)):
             return None
         checks = read(self.sandbox.consul, f"/v1/health/node/{node}")
         if any(check["CheckID"] == "serfHealth" and check["Status"] == "critical" for check in checks):
@@ -102,7 +127,8 @@ class Judge:
     def _was_being_destroyed(self, node, entry):
         """Both are needed: after a restore, a client may log this and yet run the task for good."""
         key = allocation_of(entry)
-        if not key or f"garbage collecting allocation: alloc_id={key}" not in self._client(node).log:
+        logs = (host.nomad.log for host in self.sandbox.hosts if node in (host.name, REGISTRY))
+        if not key or not any(f"garbage collecting allocation: alloc_id={key}" in log for log in logs):
             return False
         try:
             return until(lambda: key not in living_tasks(self.sandbox), "the task to end", timeout=5, interval=0.5)
@@ -126,9 +152,9 @@ class Judge:
             return None
 
     def differences(self):
-        """The entries that Consul should not have, and those that it lacks, each as a set of (node, ID)."""
+        """What Consul and Nomad's registry should not have, and the entries that Consul lacks, as (node, ID)."""
         known = {key: self.allocation(key) for key in living_tasks(self.sandbox)}
-        stale, missing = set(), set()
+        stale, missing = {(name, NODE) for name in self.unpruned()} | self._stale_records(known), set()
         for host in self.sandbox.hosts:
             agent, catalog = host.consul.services(), self.sandbox.consul.catalog(host.name)
             for entry, service in (agent | catalog).items():
@@ -140,6 +166,26 @@ class Judge:
             expected = {BY_HAND}.union(*map(declared_entries, wanted))
             missing |= {(host.name, entry) for entry in expected - (agent.keys() & catalog.keys())}
         return stale, missing
+
+    def unpruned(self):
+        consul = self.sandbox.consul
+        listed = {node["Node"] for node in read(consul, "/v1/catalog/nodes")}
+        return self.destroyed & (listed | {member["Name"] for member in read(consul, "/v1/agent/members")})
+
+    def _stale_records(self, living):
+        nomad = self.sandbox.nomad
+        names = [service["ServiceName"] for space in read(nomad, "/v1/services") for service in space["Services"]]
+        dead = (r for name in names for r in read(nomad, f"/v1/service/{name}") if r["AllocID"] not in living)
+        up = {host.nomad.node_id for host in self.sandbox.hosts}
+        return {
+            (REGISTRY, r["ID"]) for r in dead if not (r["NodeID"] in up and _may_return(self.allocation(r["AllocID"])))
+        }
+
+
+def _may_return(allocation):
+    """The stated limit: its client has the last word on a lost allocation, and on one that it dropped unasked."""
+    status = (allocation["ClientStatus"], allocation["DesiredStatus"]) if allocation else ()
+    return "lost" in status or status == ("complete", "run")
 
 
 def _may_be_registered(entry, allocation_id, living):
@@ -154,11 +200,17 @@ def _removals(request, node):
     path = urlsplit(request.target).path
     if path.startswith(_DEREGISTER):
         yield (node, unquote(path.removeprefix(_DEREGISTER))), True
+    elif path.startswith(_FORCE_LEAVE):
+        yield (unquote(path.removeprefix(_FORCE_LEAVE)), NODE), False
+    elif request.method == "DELETE" and path.startswith("/v1/service/"):
+        yield (REGISTRY, unquote(path.rpartition("/")[2])), False
     elif path == "/v1/catalog/deregister":
         yield (node, "whatever /v1/catalog/deregister names"), False
     elif path == "/v1/txn":
         for kind, operation in (item for step in json.loads(request.body) for item in step.items()):
             if kind == "Service" and operation["Verb"].startswith("delete"):
                 yield (operation["Node"], operation["Service"]["ID"]), False
-            elif kind in ("Node", "Check") and operation["Verb"].startswith("delete"):
-                yield (node, f"a {kind}"), False
+            elif kind == "Node" and operation["Verb"].startswith("delete"):
+                yield (operation["Node"]["Node"], NODE), False
+            elif kind == "Check" and operation["Verb"].startswith("delete"):
+                yield (operation["Check"]["Node"], _CHECK + operation["Check"]["CheckID"]), False

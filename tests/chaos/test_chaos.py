@@ -52,7 +52,8 @@ def test_a_short_run_removes_no_live_entry_and_leaves_no_stale_one(tmp_path):
     assert [result[key] for key in ("wrong_removals", "stale", "missing", "errors")] == [[], [], [], []]
     assert code == 0
     assert sum(result["faults"].values()) == 8
-    assert result["removed"] > 0
+    assert result["removed"] > result["records_removed"] + result["nodes_pruned"]
+    assert (result["hosts_destroyed"], result["nodes_pruned"]) == (1, 1) and result["records_removed"] > 0
 
 
 @pytest.mark.full
@@ -74,5 +75,5 @@ def test_the_judge_catches_a_product_that_only_claims_to_remove(tmp_path):
     code, result = chaos(tmp_path, "--source", source, "--seed", "1168", "--waves", "1", *only)
 
     assert code == 1
-    assert result["removals_by_reason"] and not result["removed"]
+    assert result["removals_by_reason"] and result["removed"] == result["records_removed"]
     assert any("remove allocation_finished" in line for line in result["stale"])

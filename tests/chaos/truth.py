@@ -11,13 +11,14 @@ def allocation_of(entry):
 
 
 def declared_entries(allocation):
-    """The IDs that Nomad gives the services of a whole allocation."""
-    (group,) = allocation["Job"]["TaskGroups"]
+    """The IDs that Nomad gives a whole allocation's services in Consul."""
+    (group,) = (group for group in allocation["Job"]["TaskGroups"] if group["Name"] == allocation["TaskGroup"])
     owners = {f"group-{group['Name']}": group} | {task["Name"]: task for task in group["Tasks"]}
     return {
         f"_nomad-task-{allocation['ID']}-{name}-{service['Name']}-{service['PortLabel']}"
         for name, owner in owners.items()
         for service in owner["Services"] or ()
+        if service["Provider"] != "nomad"
     }
 
 

@@ -12,7 +12,7 @@ from tests.chaos.truth import living_tasks
 from tests.support.sandbox.jobs import group, job, shaped_group, task
 
 HOSTS = ("host1", "host2", "host3")
-# Each job's shape. "udp" is raw_exec with a UDP port and no check.
+# Each job's shape. "udp" is raw_exec with a UDP port and no check. "native" is in Nomad's own registry.
 SHAPES = {
     "web": "docker_ports",
     "canary": "exec",
@@ -21,6 +21,7 @@ SHAPES = {
     "mesh": "alloc_address",
     "edge": "no_port",
     "system": "raw_exec",
+    "native": "exec",
 }
 JOBS = tuple(SHAPES)
 _SOON = {"MaxParallel": 3, "HealthCheck": "task_states", "MinHealthyTime": SECOND}
@@ -32,6 +33,11 @@ def _most(name):
 
 
 def _group(name):
+    if name == "native":
+        app = shaped_group(SHAPES[name], name)
+        for registered in (*app["Services"], *app["Tasks"][0]["Services"]):
+            registered["Provider"] = "nomad"
+        return app
     if SHAPES[name] != "udp":
         return shaped_group(SHAPES[name], name)
     return group(tasks=[task(services=[service(name)], tcp=[], udp=["http"])], services=[service(f"{name}-group")])

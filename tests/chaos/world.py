@@ -11,6 +11,7 @@ from dataclasses import replace
 
 from reconciler.sandbox.api import ApiError
 from tests.chaos.daemons import Daemon
+from tests.chaos.destroyed_hosts import DestroyedHosts
 from tests.chaos.faults import DAEMONS, FAULTS
 from tests.chaos.judge import BY_HAND, Judge
 from tests.chaos.repairs import Repairs
@@ -46,6 +47,8 @@ class World(contextlib.ExitStack):
         # Faults that end only when the judge has ruled.
         self.until_settled = contextlib.ExitStack()
         self.repairs = Repairs(self.sandbox, self.judge, self.daemons)
+        self.destroyed_hosts = DestroyedHosts(self.sandbox, self.judge)
+        self.destroyed_hosts.add(start=False)
         with_retries(self.sandbox.start)
         over = threading.Event()
         watcher = threading.Thread(target=self.repairs.restart_agents_that_exit, args=(over,), daemon=True)
@@ -57,7 +60,7 @@ class World(contextlib.ExitStack):
             daemon = Daemon(name, self.sandbox, self.hosts.get(name), number % 3, self.judge, source, logs)
             self.daemons[name] = self.enter_context(contextlib.closing(daemon))
             daemon.start()
-        for host in self.sandbox.hosts:
+        for host in self.hosts.values():
             with_retries(lambda host=host: host.consul.register(BY_HAND, "billing"))
         for name in JOBS:
             with_retries(lambda name=name: self.sandbox.nomad.wait_for(self.workload.job(name), "running"))
@@ -112,4 +115,6 @@ class World(contextlib.ExitStack):
                 return stale, missing
             if waited > patience / 3:
                 self.repairs.replace_allocations(stale | (missing - self.judge.removed))
+                if self.faults["state_corrupt"] or self.faults["state_full"]:
+                    self.destroyed_hosts.prune_unlinked()
         return set(), set()

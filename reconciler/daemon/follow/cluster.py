@@ -5,6 +5,7 @@ import logging
 import math
 import time
 from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import replace
 
 from reconciler.clients.consul import NO_NODE, SERF_HEALTH, Consul
 from reconciler.clients.nomad import Nomad
@@ -14,6 +15,7 @@ from reconciler.daemon.context import DaemonContext
 from reconciler.daemon.follow.audit import NODES_PER_SECOND, Audit
 from reconciler.daemon.follow.back_off import BackOff
 from reconciler.daemon.follow.fleet import Fleet
+from reconciler.daemon.follow.registry import registry_due_in
 from reconciler.host.waiting import woken
 from reconciler.model.finding import Outcome, Verdict
 from reconciler.model.focus import Focus
@@ -41,6 +43,7 @@ class ClusterFollower:
         self._events: list[Event] = []
         self._retry = BackOff(self._interval)
         self._whole_at = self._pass_at = self._rested_at = -math.inf
+        self._registry_at = math.inf
         self._brakes, self._tokens_in_doubt = (False, False), False
         self._wake, self._whole_pass_over, self._catalog_changed = (asyncio.Event() for _ in range(3))
         self._allocations_changed, self._clients_changed, self._dead_changed = (asyncio.Event() for _ in range(3))
@@ -57,17 +60,19 @@ class ClusterFollower:
         await asyncio.sleep(self._rested_at - time.monotonic())
         while True:
             self._apply_events()
-            due = min(self._whole_at, self._pass_at, self._fleet.next_due) - time.monotonic()
+            due = min(self._whole_at, self._pass_at, self._registry_at, self._fleet.next_due) - time.monotonic()
             if due <= 0:
                 break
             await woken(self._wake, due)
         self._pass_at = math.inf
+        if registry := self._registry_at <= time.monotonic():
+            self._registry_at = math.inf
         # Before a dead host's entries go, the breaker must know of every other dead host.
         if self._audit and self._fleet.dead_host_due(time.monotonic()) and not await self._audit.compare_dead():
             self._whole_at = -math.inf
         many = len(self._fleet.touched) > max(_MANY, len(self._fleet.nodes) / 4)
         if self._audit and not many and time.monotonic() < self._whole_at:
-            return self._fleet.take(time.monotonic())
+            return replace(self._fleet.take(time.monotonic()), registry=registry)
         if not self._nomad.pinned:
             await self._nomad.region()
         # Subscribed first, so that nothing falls between the reads and the events.
@@ -90,7 +95,7 @@ class ClusterFollower:
             self._rested_at = now + max(self._gap, rest)
         elif focus is None:
             self._audit = Audit(self._consul, self._nomad, fleet, nomad.index.value)
-        if self._audit and any(finding.outcome is Outcome.REMOVED for finding in report.findings):
+        if self._audit and any(finding.outcome is Outcome.REMOVED for finding in (*report.findings, *report.leftovers)):
             self._audit.forget_catalog()
         if focus is None:
             self._tokens_in_doubt = any(token.verdict is not Verdict.KEEP for token in report.tokens or ())
@@ -100,8 +105,11 @@ class ClusterFollower:
                 self._whole_at = min(self._whole_at, now + max(self._retry.next(), rest))
         elif focus is None:
             self._retry.reset()
+        if focus is None or focus.registry:
+            self._registry_at = now + registry_due_in(report, self._interval)
         if self._brakes != (brakes := (report.paused, bool(report.breaker))) and focus:
             fleet.touched |= fleet.unsettled - focus.nodes
+            self._registry_at = -math.inf
         self._brakes = brakes
         self._whole_pass_over.set()
         self._follow(report)

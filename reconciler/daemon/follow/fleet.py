@@ -6,7 +6,7 @@ from itertools import islice
 
 from reconciler.daemon.follow.back_off import BackOff
 from reconciler.model.allocation import Allocation, NomadNode
-from reconciler.model.finding import Outcome, Reason, Verdict
+from reconciler.model.finding import Kind, Outcome, Reason, Verdict
 from reconciler.model.focus import FleetCount, Focus
 from reconciler.model.observation import ConsulNode
 from reconciler.model.read import Absent, Found, Read
@@ -68,7 +68,10 @@ class Fleet:
                 self.unsettled.add(node.name)
         # A comparison during the pass knew nothing of the allocations that the pass found.
         self._outdate([key for node in observation.nodes for key in node.allocations if self._listed_newer(key)])
-        left = [f for f in report.findings if f.verdict is not Verdict.KEEP and f.outcome is not Outcome.REMOVED]
+        of_nodes = [f for f in report.leftovers if f.kind is not Kind.NOMAD_SERVICE]
+        self.touched.update(f.node for f in of_nodes if f.kind is Kind.NODE and f.outcome is Outcome.REMOVED)
+        findings = (*report.findings, *of_nodes)
+        left = [f for f in findings if f.verdict is not Verdict.KEEP and f.outcome is not Outcome.REMOVED]
         self.unsettled.update(finding.node for finding in left)
 
         waits = {f.node: self._interval for f in left if f.verdict is Verdict.HOLD and f.reason is not Reason.PAUSED}

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 
 from reconciler.clients.api import quoted
 from reconciler.clients.diagnosis import NomadToken, OwnToken, Rules, nomad_rules
-from reconciler.clients.nomad import NODE_READ, READ_JOB, Nomad
+from reconciler.clients.nomad import DELETE_RECORDS, NODE_READ, READ_JOB, Nomad
 from reconciler.clients.nomad_drain import NODE_WRITE
 from reconciler.doctor.check import CheckResult, add_rules, fault, ok, skipped, warning
 from reconciler.model.plural import few_of
@@ -14,10 +14,14 @@ from reconciler.model.read import Fault, Found
 _NAME = "nomad rights"
 
 
-async def check_nomad_rights(nomad: Nomad, token: OwnToken, *, drains: bool) -> list[CheckResult]:
-    """`drains` says that this host is set up to drain itself, or to restore its eligibility."""
+async def check_nomad_rights(nomad: Nomad, token: OwnToken, *, drains: bool, sweeps: bool) -> list[CheckResult]:
+    """`drains` says that this host is set up to drain itself, or to restore its eligibility.
+
+    `sweeps` says that records are to be removed from Nomad's own registry.
+    """
     if isinstance(token, NomadToken) and token.type == "management":
-        fix = f"no command needs one; give it the shipped policy nomad-{'drain' if drains else 'read'}.hcl instead"
+        shipped = f"nomad-{'drain' if drains else 'read'}.hcl" + " with nomad-registry.hcl" * sweeps
+        fix = f"no command needs one; give it the shipped policy {shipped} instead"
         return [warning(_NAME, "it is a management token", fix)]
     checks, held = [], []
     for what, read, needed in (
@@ -37,16 +41,32 @@ async def check_nomad_rights(nomad: Nomad, token: OwnToken, *, drains: bool) -> 
             held.append("drain any node and restore its eligibility")
         elif drains:
             checks.append(fault(_NAME, "it cannot drain this node or restore its eligibility", add_rules(NODE_WRITE)))
-    elif drains:
-        checks.append(skipped(_NAME, f"its policies cannot be read; make sure that they have {NODE_WRITE}"))
+        if sweeps and _deletes_records(policies.value):
+            held.append("remove records from Nomad's registry")
+        elif sweeps:
+            checks.append(fault(_NAME, "it cannot remove records from every namespace", add_rules(DELETE_RECORDS)))
+    elif drains or sweeps:
+        needed = NODE_WRITE if drains else DELETE_RECORDS
+        checks.append(skipped(_NAME, f"its policies cannot be read; make sure that they have {needed}"))
     return [ok(_NAME, f"it can {', '.join(held)}"), *checks] if held else checks
+
+
+def _capabilities(policies: Sequence[Rules]) -> dict[str, set[str]]:
+    capabilities: defaultdict[str, set[str]] = defaultdict(set)
+    for grant in (grant for rules in policies for grant in rules.namespaces):
+        capabilities[grant.name].update(grant.capabilities)
+    return capabilities
+
+
+def _deletes_records(policies: Sequence[Rules]) -> bool:
+    """Whether it may wherever it sees them."""
+    readable = [held for held in _capabilities(policies).values() if "read-job" in held and "deny" not in held]
+    return bool(readable) and all(held & {"delete-service-registration", "submit-job"} for held in readable)
 
 
 def _namespaces(policies: Sequence[Rules]) -> Iterator[CheckResult]:
     """Warns of hidden namespaces. Nomad filters lists silently, and the closest rule replaces all wider ones."""
-    capabilities: defaultdict[str, set[str]] = defaultdict(set)
-    for grant in (grant for rules in policies for grant in rules.namespaces):
-        capabilities[grant.name].update(grant.capabilities)
+    capabilities = _capabilities(policies)
     readable = [pattern for pattern, held in capabilities.items() if "read-job" in held and "deny" not in held]
     if "*" not in capabilities:
         detail = f"it reads only the namespaces {few_of(readable)}; entries of any other are held"

@@ -15,6 +15,7 @@ from reconciler.model.memory import Memory
 from reconciler.model.mode import Mode
 from reconciler.model.observation import NOT_ASKED, ConsulNode, HostView, IdentityTokens, NomadView, Observation
 from reconciler.model.read import Found, FoundOrUnknown, Unknown
+from reconciler.model.registry import Registry
 from reconciler.plan import nomad_agents
 from reconciler.plan.evidence import Evidence
 from reconciler.plan.links import client_addresses, server_addresses
@@ -22,6 +23,7 @@ from reconciler.plan.planner import gather_evidence
 from reconciler.state.database import Database
 from reconciler.sweep.observe.catalog import Catalog
 from reconciler.sweep.observe.nomad_tables import RegionNodes, list_allocations
+from reconciler.sweep.observe.registry import RegistryReader
 from reconciler.sweep.observe.shared_reads import ReadProblems, read_pause
 from reconciler.sweep.observe.tokens import TokenReader
 from reconciler.sweep.observe.witnesses import (
@@ -40,6 +42,7 @@ class ClusterObserver:
         self._policy, self._lock_key = settings.policy, settings.cluster.lock_key
         self._catalog, self._clients = Catalog(consul, self._policy), RegionNodes(nomad)
         self._tokens = TokenReader(consul, database, settings)
+        self._registry = RegistryReader(nomad, self._clients, settings)
         self._region: FoundOrUnknown[Region] = NOT_ASKED
 
     async def memory_name(self, agent: ConsulAgent) -> str | None:
@@ -70,6 +73,10 @@ class ClusterObserver:
             others=focus.others if focus else None,
         )
         observation = await self._with_witnesses(agent, observation, problems, progress)
+        if not mode.standby and (focus is None or focus.registry):
+            answers = isinstance(view.index, Found)
+            registry = await self._registry.read(problems, progress) if answers else Registry(whole=False)
+            observation = replace(observation, registry=registry)
         observation = replace(observation, pause=await read_pause(self._consul, problems))
         if tokens is None:
             return observation

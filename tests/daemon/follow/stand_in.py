@@ -133,6 +133,8 @@ class StandIn:
         match path.split("/")[2:]:
             case ["status", "leader"]:
                 return 200, "server", 1
+            case ["services"]:
+                return 200, [], 1
             case ["regions"]:
                 return 200, ["global"], 1
             case ["agent", "members"]:
@@ -169,6 +171,8 @@ class StandIn:
             case ["agent", "members"]:
                 members = [{"Name": host.name, "Status": 1 if host.alive else 4} for host in world.hosts]
                 return 200, [*members, {"Name": "server", "Status": 1, "Tags": {"role": "consul"}}], 1
+            case ["agent", "checks"]:
+                return 200, {}, 1
             case ["agent", "services"]:
                 return 200, home.agent, 1
             case ["agent", "service", key]:
@@ -197,7 +201,7 @@ class StandIn:
                     for node in state.catalog
                     if kind == "state" or node == name
                 ]
-                every = kind == "node" and "critical" not in query["filter"]
+                every = kind == "node" and "critical" not in query.get("filter", "")
                 return 200, [c for c in checks if every or c["Status"] == "critical"], state.checks_index
             case ["session", verb, *_]:
                 return 200, {"ID": "session"} if verb == "create" else [{"ID": "session"}], 1
