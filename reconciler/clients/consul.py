@@ -202,12 +202,6 @@ class Consul(Api):
         query = {**FROM_THE_LEADER, "filter": DEAD_OR_IN_MAINTENANCE}
         return await self.get("/v1/health/state/critical", list[HealthCheck], needs=NODE_READ, query=query)
 
-    async def dead_nodes(self) -> FoundOrUnknown[dict[str, int]]:
-        """Returns the index at which each node's `serfHealth` turned critical."""
-        query = {**FROM_THE_LEADER, "filter": SERF_HEALTH}
-        read = await self.get("/v1/health/state/critical", list[HealthCheck], needs=NODE_READ, query=query)
-        return Found({check.node: check.modify_index for check in read.value}) if isinstance(read, Found) else read
-
     async def serf_health(self, node: str) -> FoundOrUnknown[str]:
         """Returns the status of the node's `serfHealth` check, or "" if it has none."""
         query = {**FROM_THE_LEADER, "filter": SERF_HEALTH}

@@ -2,7 +2,7 @@
 
 import logging
 
-from reconciler.model.finding import Kind, Outcome, Verdict
+from reconciler.model.finding import NOT_AS_DECLARED, Kind, Outcome, Verdict
 from reconciler.model.report import Report
 
 log = logging.getLogger(__name__)
@@ -40,9 +40,11 @@ def log_changes(before: Report | None, report: Report) -> None:
     for finding in new[:_MAX_LOGGED]:
         level = logging.WARNING if finding.stale or finding.outcome else logging.INFO
         fields = {name: value for name, value in finding.as_json().items() if value}
-        if finding.kind is Kind.SERVICE:
-            log.log(level, _MESSAGES[finding.verdict], extra=fields)
-        else:
+        if finding.kind is not Kind.SERVICE:
             log.log(level, "leftover stays", extra={"kind": finding.kind, **fields})
+        elif finding.verdict is Verdict.KEEP and finding.reason in NOT_AS_DECLARED:
+            log.log(level, "service not as declared", extra=fields)
+        else:
+            log.log(level, _MESSAGES[finding.verdict], extra=fields)
     if len(new) > _MAX_LOGGED:
         log.info("more findings changed", extra={"count": len(new) - _MAX_LOGGED})

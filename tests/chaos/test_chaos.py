@@ -47,7 +47,7 @@ def test_a_seed_decides_the_whole_schedule_and_every_fault_comes_up():
 
 def test_a_short_run_removes_no_live_entry_and_leaves_no_stale_one(tmp_path):
     # Eight kinds of fault, with a power cut, a purge, a failover, a partition and lost events among them.
-    code, result = chaos(tmp_path, "--seed", "5342", "--waves", "3")
+    code, result = chaos(tmp_path, "--seed", "19377", "--waves", "3")
 
     assert [result[key] for key in ("wrong_removals", "stale", "missing", "errors")] == [[], [], [], []]
     assert code == 0

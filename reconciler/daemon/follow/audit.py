@@ -51,9 +51,10 @@ class Audit:
         return isinstance(clients, Found)
 
     async def compare_dead(self) -> bool:
-        if isinstance(dead := await self._consul.dead_nodes(), Found):
-            self._fleet.compare_dead(dead.value)
-        return isinstance(dead, Found)
+        if isinstance(checks := await self._consul.dead_or_in_maintenance(), Found):
+            self._fleet.compare_dead({c.node: c.modify_index for c in checks.value if c.check_id == "serfHealth"})
+            self._fleet.compare_maintenance({(c.node, c.service_id, c.notes) for c in checks.value if c.is_maintenance})
+        return isinstance(checks, Found)
 
     def forget_catalog(self) -> None:
         """A restore can undo a change, and bring back the index that was last seen."""

@@ -7,7 +7,7 @@ import time
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import replace
 
-from reconciler.clients.consul import NO_NODE, SERF_HEALTH, Consul
+from reconciler.clients.consul import DEAD_OR_IN_MAINTENANCE, NO_NODE, Consul
 from reconciler.clients.nomad import Nomad
 from reconciler.clients.nomad_events import Event, EventStream
 from reconciler.clients.watches import Topic
@@ -125,7 +125,7 @@ class ClusterFollower:
         watches.follow(self._clients_changed.set, [clients] * (not acts or self.stream.failed))
         allocations = Topic(nomad, "/v1/allocations", (("namespace", "*"), ("per_page", "1")))
         watches.follow(self._allocations_changed.set, [allocations] * (acts and self.stream.failed))
-        dead = Topic(consul, "/v1/health/state/critical", (("filter", SERF_HEALTH),), by_body=True)
+        dead = Topic(consul, "/v1/health/state/critical", (("filter", DEAD_OR_IN_MAINTENANCE),), by_body=True)
         watches.follow(self._dead_changed.set, [dead] * acts)
         # This answer costs the server a scan of every entry, and no audit could begin sooner.
         services = Topic(consul, "/v1/catalog/services", gap=self._list_gap)

@@ -145,6 +145,11 @@ class Fleet:
         before = {node.name: node.dead_since for node in self.nodes.values() if node.dead_since}
         self.touched.update(name for name, _ in before.items() ^ dead_since.items())
 
+    def compare_maintenance(self, notes: Set[tuple[str, str, str]]) -> None:
+        """`notes` has the node, the entry's ID and the operator's reason."""
+        before = {(node.name, *item) for node in self.nodes.values() for item in node.maintenance.items()}
+        self.touched.update(name for name, _, _ in before ^ notes)
+
     def compare_names(self, names: Set[str]) -> None:
         self.touched |= names ^ self.nodes.keys()
 
