@@ -131,7 +131,7 @@ def _decide(one: Registered, reused: set[Address], timers: Timers) -> Decision:
     # With the time of its node's last change in the key, a host that flapped between two passes starts again.
     key = f"{one.allocation}.{one.node.status_updated_at if one.node else 0}"
     waits = {
-        proof.reason: max((timers.left(f"{_TIMER}{fact.name}.{key}") for fact in proof.for_the_grace_period), default=0)
+        proof.reason: timers.left(f"{_TIMER}{proof.reason}.{key}") if proof.for_the_grace_period else 0.0
         for proof in PROOFS
         if proof.now | proof.for_the_grace_period <= facts
     }

@@ -216,10 +216,8 @@ def weakenings():
         timed, rows = proof.for_the_grace_period, {"the row": ()}
         for fact in proof.now | timed:
             rows[fact.name] = (proof._replace(now=proof.now - {fact}, for_the_grace_period=timed - {fact}),)
-        for fact in timed:
-            rows[f"the grace of {fact.name}"] = (
-                proof._replace(now=proof.now | {fact}, for_the_grace_period=timed - {fact}),
-            )
+        if timed:
+            rows["its grace"] = (proof._replace(now=proof.now | timed, for_the_grace_period=set()),)
         for dropped in sorted(rows):
             yield f"{proof.reason} without {dropped}", (*table[:at], *rows[dropped], *table[at + 1 :])
 

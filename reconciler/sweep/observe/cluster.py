@@ -135,7 +135,7 @@ def _concerning(
 ) -> dict[str, NomadNode]:
     """Leaves out the clients that no verdict on these nodes can depend on, so that the planner need not walk them."""
     names = {node.name for node in nodes}
-    addresses = {a for node in nodes for a in client_addresses(node) or memory.links.get(node.name, ())}
+    addresses = {a for node in nodes for a in client_addresses(node) or memory.links.get(node.name) or ()}
     return {
         key: client
         for key, client in clients.items()

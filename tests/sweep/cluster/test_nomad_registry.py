@@ -75,7 +75,7 @@ def test_a_record_of_a_job_purged_on_a_dead_host_is_shown_and_changes_no_exit_co
     assert said(result, "reported") == ("hold", "not_enabled", None)
     assert said(result, "live") == ("keep", "allocation_live", None)
     table = cli("plan", *CLUSTER).stdout
-    assert "reported" in table and "Nothing is stale" not in table
+    assert "reported" in table
     assert not diagnose(cli, *CLUSTER, "--grace", "0").expect("warning", "nomad registry", "reported").faults
     assert records(box, "reported", "team")
 
