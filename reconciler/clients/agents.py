@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from reconciler.clients.consul import Consul
 from reconciler.clients.http.transport import Transport
 from reconciler.clients.nomad import Nomad
+from reconciler.clients.vault import Vault
 from reconciler.config.credentials import Credentials
 from reconciler.config.settings import ConsulSettings, NomadSettings, Settings
 
@@ -16,6 +17,7 @@ from reconciler.config.settings import ConsulSettings, NomadSettings, Settings
 class Agents:
     consul: Consul | None  # None with --no-consul.
     nomad: Nomad | None  # None with --no-nomad.
+    vault: Vault  # Only templates use it.
 
 
 @asynccontextmanager
@@ -30,8 +32,10 @@ async def connect(settings: Settings, deadline: float = math.inf) -> AsyncIterat
     consul, nomad = Consul(transport("consul", settings.consul)), Nomad(transport("nomad", settings.nomad))
     if settings.nomad.region:
         nomad.always["region"] = settings.nomad.region
+    vault = Vault(settings.vault, deadline)
     try:
-        yield Agents(None if settings.no_consul else consul, None if settings.no_nomad else nomad)
+        yield Agents(None if settings.no_consul else consul, None if settings.no_nomad else nomad, vault)
     finally:
         await consul.transport.close()
         await nomad.transport.close()
+        await vault.close()

@@ -107,7 +107,7 @@ class Credentials:
 
 
 def _is_truncated(token: str) -> bool:
-    """Tokens are UUIDs, or JWTs for a workload identity."""
+    """The agents' tokens are UUIDs, or JWTs for a workload identity. Vault's have no fixed length."""
     if token.startswith("eyJ"):
         return token.count(".") < 2 or len(token.rpartition(".")[2]) not in _SIGNATURES
     shape = re.sub("[0-9a-fA-F]", "0", token)

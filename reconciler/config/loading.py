@@ -25,6 +25,7 @@ Key = tuple[str, ...]
 _SECTIONS: dict[str, type[model.Section]] = {
     "consul": model.ConsulSettings,
     "nomad": model.NomadSettings,
+    "vault": model.VaultSettings,
     "cluster": model.ClusterSettings,
     "include": model.Selection,
     "exclude": model.Selection,
@@ -56,6 +57,19 @@ VARIABLES: dict[str, Key] = {
     "NOMAD_TLS_SERVER_NAME": ("nomad", "tls_server_name"),
     "NOMAD_SKIP_VERIFY": ("nomad", "tls_skip_verify"),
     **{PREFIX + name.upper(): (name,) for name in Settings.model_fields if name not in _SECTIONS},
+}
+# These are applied only when a template reads a secret. Many hosts have them set for other programs.
+VAULT_VARIABLES = {
+    "VAULT_ADDR": "address",
+    "VAULT_TOKEN": "token",
+    "VAULT_TOKEN_FILE": "token_file",
+    "VAULT_NAMESPACE": "namespace",
+    "VAULT_CACERT": "ca_file",
+    "VAULT_CAPATH": "ca_path",
+    "VAULT_CLIENT_CERT": "cert_file",
+    "VAULT_CLIENT_KEY": "key_file",
+    "VAULT_TLS_SERVER_NAME": "tls_server_name",
+    "VAULT_SKIP_VERIFY": "tls_skip_verify",
 }
 _OPPOSITE = {"true": "false", "t": "false", "1": "false", "false": "true", "f": "true", "0": "true"}
 
@@ -92,6 +106,18 @@ def load_settings(file: Path | None, flags: Mapping[str, Any], environ: Mapping[
         keys = [key for key in mistakes if not any(other != key == other[: len(key)] for other in mistakes)]
         keys.sort(key=lambda key: _line_of(key, text))
         raise ConfigError("\n".join(_explain(mistakes[key], origins, path, text) for key in keys)) from None
+
+
+def with_vault_variables(settings: model.VaultSettings, environ: Mapping[str, str] = os.environ) -> model.VaultSettings:
+    """Raises ConfigError."""
+    given = {key: value for name, key in VAULT_VARIABLES.items() if (value := environ.get(name, "").strip())}
+    # As for the agents, a token in the environment beats a token file in the configuration.
+    values = settings.model_dump(exclude_unset=True, exclude={"interval", *["token_file"] * ("token" in given)})
+    try:
+        return model.VaultSettings.model_validate(values | given).model_copy(update={"interval": settings.interval})
+    except ValidationError as error:
+        origins: dict[Key, str] = {(key,): name for name, key in VAULT_VARIABLES.items()}
+        raise ConfigError(_explain(error.errors()[0], origins, DEFAULT_FILE, "")) from None
 
 
 def _read(path: Path, *, optional: bool) -> str:

@@ -70,7 +70,8 @@ def _path(value: Path) -> Path:
 
 def _not_a_token(value: Path) -> Path:
     """Messages show the path, so a token given here by mistake would leak."""
-    if re.fullmatch(r"[0-9a-fA-F]{8}(-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}|eyJ[\w-]+\.[\w-]+\.[\w-]+", str(value)):
+    uuid, jwt = r"[0-9a-fA-F]{8}(-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}", r"eyJ[\w-]+\.[\w-]+\.[\w-]+"
+    if re.fullmatch(rf"{uuid}|{jwt}|(hv)?[sb]\.[\w-]{{24,}}(\.\w+)?", str(value)):
         raise ValueError("this looks like a token; give the path of a file that holds it")
     return value
 
@@ -86,6 +87,12 @@ def _schedule(value: str) -> str:
 def _default_only(value: str) -> str:
     if value not in {"", "default"}:
         raise ValueError(f"{value!r} is not supported, only Consul's default namespace and partition are; unset it")
+    return value
+
+
+def _header(value: str) -> str:
+    if not re.fullmatch("[!-~]*", value):
+        raise ValueError("not a namespace; write its path, as in team/shop")
     return value
 
 
@@ -181,6 +188,19 @@ class NomadSettings(AgentSettings):
         )
 
 
+class VaultSettings(AgentSettings):
+    address: Url | None = None
+    namespace: Annotated[str, AfterValidator(_header)] = ""
+    interval: Annotated[Duration, Field(ge=1)] = 60.0
+
+    @property
+    def endpoints(self) -> tuple[Endpoint, ...]:
+        if not self.address:
+            return ()
+        url = self.address if "://" in self.address else f"https://{self.address}"
+        return (Endpoint(url=url, tls_server_name=self.tls_server_name),)
+
+
 class ClusterSettings(Section):
     min_gap: Duration = 0.05
     schedule: Annotated[str, AfterValidator(_schedule)] = ""
@@ -213,6 +233,7 @@ class Settings(Section):
     exclude: Selection = Field(default_factory=Selection)
     consul: ConsulSettings = Field(default_factory=ConsulSettings)
     nomad: NomadSettings = Field(default_factory=NomadSettings)
+    vault: VaultSettings = Field(default_factory=VaultSettings)
     cluster: ClusterSettings = Field(default_factory=ClusterSettings)
     _blank_file: Path | None = PrivateAttr(None)
 

@@ -116,6 +116,7 @@ def _try_credentials(new: Settings, old: Settings) -> None:
     for source, agent, before, unused in (
         ("consul", new.consul, old.consul, new.no_consul),
         ("nomad", new.nomad, old.nomad, new.no_nomad),
+        ("vault", new.vault, old.vault, not new.jobs),
     ):
         if agent != before and not unused:
             credentials = Credentials(source, agent)

@@ -8,16 +8,19 @@ import aiohttp
 from reconciler.clients.http.bodies import MAX_BODY, MIB, TooLarge
 from reconciler.model.read import Fault, Unknown
 
-_ADDRESS = {"consul": "CONSUL_HTTP_ADDR or consul.address", "nomad": "NOMAD_ADDR or nomad.addresses"}
-_CA = {"consul": "CONSUL_CACERT or consul.ca_file", "nomad": "NOMAD_CACERT or nomad.ca_file"}
-_CERTIFICATE = {"consul": "CONSUL_CLIENT_CERT and CONSUL_CLIENT_KEY", "nomad": "NOMAD_CLIENT_CERT and NOMAD_CLIENT_KEY"}
+_ADDRESS = {
+    "consul": "CONSUL_HTTP_ADDR or consul.address",
+    "nomad": "NOMAD_ADDR or nomad.addresses",
+    "vault": "VAULT_ADDR or vault.address",
+}
 _NAME_MISMATCH = {62, 64}  # OpenSSL's codes for a host name and an IP address.
 
 
 def connection_failure(source: str, url: str, error: Exception) -> Unknown:
     agent = f"{source.capitalize()} at {url}"
     check = f"check that the agent runs, and that {_ADDRESS[source]} is right"
-    present = f"present a certificate that its CA signed: {_CERTIFICATE[source]}, or cert_file and key_file"
+    variables = f"{source.upper()}_CLIENT_CERT and {source.upper()}_CLIENT_KEY"
+    present = f"present a certificate that its CA signed: {variables}, or cert_file and key_file"
 
     def unknown(fault: Fault, cause: str, fix: str) -> Unknown:
         return Unknown(fault, f"{agent} {cause}", fix, source)
@@ -25,7 +28,7 @@ def connection_failure(source: str, url: str, error: Exception) -> Unknown:
     if isinstance(error, TimeoutError):
         return unknown(Fault.UNREACHABLE, "did not answer in time", "check its load, and that it reaches its servers")
     if isinstance(tls := _ssl_cause(error), ssl.SSLCertVerificationError):
-        fix = f"set {_CA[source]} to the CA that signed it, or renew it"
+        fix = f"set {source.upper()}_CACERT or {source}.ca_file to the CA that signed it, or renew it"
         if tls.verify_code in _NAME_MISMATCH:
             fix = f"set {source.upper()}_TLS_SERVER_NAME or tls_server_name to a name in it"
         return unknown(Fault.TLS, f"has a certificate that is not trusted: {tls.verify_message.rstrip('.')}", fix)
@@ -40,7 +43,7 @@ def connection_failure(source: str, url: str, error: Exception) -> Unknown:
         return unknown(Fault.UNREACHABLE, f"cannot be reached: {cause}", check)
     if isinstance(error, aiohttp.ClientResponseError):
         return unknown(Fault.BAD_ANSWER, "did not answer in HTTP", f"if it speaks TLS use https://; else {check}")
-    fix = "it may be restarting, or at its http_max_conns_per_client"
+    fix = "it may be restarting" + ", or at its http_max_conns_per_client" * (source != "vault")
     if url.startswith("https://"):
         fix += f"; if it verifies clients, {present}"
     return unknown(Fault.UNREACHABLE, "closed the connection", fix)

@@ -127,6 +127,8 @@ class Transport:
         self.source = source
         self.credentials = credentials
         self.deadline = math.inf  # Of the whole command, on the monotonic clock.
+        self.headers: dict[str, str] = {}  # Sent with every request, unless empty.
+        self.logs_paths = True  # False once a template has made a query that may hold a secret.
         self.endpoints = tuple(endpoints)
         self._routes = [_Route(endpoint) for endpoint in endpoints]
         self._connections = asyncio.Semaphore(CONNECTIONS)
@@ -219,7 +221,7 @@ class Transport:
         tls = self.credentials.tls() if route.base.startswith("https:") else None
         if isinstance(tls, Unknown):
             return tls, False
-        headers = {self._token_header: token, "Authorization": self.credentials.authorization}
+        headers = {**self.headers, self._token_header: token, "Authorization": self.credentials.authorization}
         headers["Accept-Encoding"] = "identity" if receive else ""  # Compression would hold events back.
         session = await route.session(tls.value if tls else None)
         try:
@@ -242,5 +244,6 @@ class Transport:
         if body is None:
             return too_large(self.source, route.endpoint.url), True
         answer = Response(response.status, response.headers, body)
-        log.debug("request", extra={"to": self.source, "method": method, "path": target, "status": answer.status})
+        path = target if self.logs_paths else "[redacted]"
+        log.debug("request", extra={"to": self.source, "method": method, "path": path, "status": answer.status})
         return answer, True

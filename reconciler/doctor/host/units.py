@@ -75,7 +75,8 @@ def _files(units: Units, settings: Settings) -> Iterator[CheckResult]:
         return
     if os.geteuid() != 0:
         return
-    agents = [settings.consul] * (not settings.no_consul) + [settings.nomad] * (not settings.no_nomad)
+    used = (settings.consul, not settings.no_consul), (settings.nomad, not settings.no_nomad)
+    agents = [agent for agent, is_used in (*used, (settings.vault, settings.jobs)) if is_used]
     named = (path for agent in agents for path in (agent.token_file, agent.ca_file, agent.cert_file, agent.key_file))
     of_this_shell = {Path(os.environ[name].strip()) for name in VARIABLES.keys() & os.environ.keys()}
     for path in dict.fromkeys(named):

@@ -1,1 +1,1 @@
-"""Reads, caches and watches what templates ask for: keys, services, variables and files."""
+"""Reads, caches and watches what templates ask for: keys, services, variables, secrets and files."""

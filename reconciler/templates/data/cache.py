@@ -8,17 +8,21 @@ from typing import Any
 
 from reconciler.clients.agents import Agents
 from reconciler.clients.api import Api
-from reconciler.clients.http.rate_limits import BLOCKING, CONNECTIONS
+from reconciler.clients.http.rate_limits import BLOCKING, CONNECTIONS, for_each
+from reconciler.clients.http.transport import Transport
+from reconciler.clients.vault import Vault
 from reconciler.clients.watches import Wake, Watches
 from reconciler.host.waiting import woken
 from reconciler.model.read import Fault, Unknown
 from reconciler.templates.data import reads
 from reconciler.templates.data.changed_services import with_changed_checks, with_changed_instances
+from reconciler.templates.data.secret import FollowedSecret
 from reconciler.templates.data.time_share import TimeShare
 from reconciler.templates.data.watched_file import WatchedFile
-from reconciler.templates.language.query import Kind, Query
+from reconciler.templates.language.query import Kind, PrivateQuery, Query
 
 _FILE_POLL = 0.2
+_VAULT_POLL = 0.25  # Only the clock and the token file are looked at this often.
 _RETRY = 2.0
 _RECHECK = 30.0  # A change of the token's rights wakes no watch, so everything is read again.
 _FEW = CONNECTIONS - BLOCKING  # This many services are read in one round trip, so nothing is gained by choosing.
@@ -80,6 +84,35 @@ class _FileQueries(_QueryGroup):
             # In a thread, since a network file system can hang.
             texts = await asyncio.to_thread(lambda: {query: file.poll() for query, file in files.items()})
             self._store({q: text for q, text in texts.items() if text is not None and self._files.get(q) is files[q]})
+
+
+class _VaultQueries(_QueryGroup):
+    """Templates that read one path share its answer, and so its lease."""
+
+    def __init__(self, vault: Vault) -> None:
+        super().__init__()
+        self._vault = vault
+        self._secrets: dict[Query, FollowedSecret] = {}
+
+    async def fill(self, queries: Collection[Query]) -> None:
+        if any(query not in self.answers for query in queries):
+            async with self._reading:
+                await self._refresh(self.readers.keys() - self.answers.keys())
+
+    async def follow(self) -> None:
+        while True:  # It takes only queries that have an answer, so it never reads one that `fill` is reading.
+            await asyncio.sleep(_VAULT_POLL)
+            token = self._vault.token()
+            if due := [query for query in self.answers if self._secrets[query].is_due(token)]:
+                await self._refresh(due)
+
+    def changed(self) -> None:
+        self._secrets = {q: self._secrets.get(q) or FollowedSecret(self._vault, q) for q in self.readers}
+
+    async def _refresh(self, queries: Collection[Query]) -> None:
+        secrets = {query: self._secrets[query] for query in queries}
+        fresh = await for_each(secrets, lambda query: secrets[query].refresh())
+        self._store({query: answer for query, answer in fresh.items() if self._secrets.get(query) is secrets[query]})
 
 
 class _TableQueries(_QueryGroup):
@@ -184,7 +217,7 @@ class QueryCache:
 
     def __init__(self, agents: Agents, following: tuple[asyncio.TaskGroup, Watches] | None = None) -> None:
         self._agents, self._following = agents, following
-        self._groups: dict[reads.Table | None, _QueryGroup] = {}
+        self._groups: dict[reads.Table | Kind, _QueryGroup] = {}
         self._subscriptions: dict[Wake, frozenset[Query]] = {}
 
     async def get(self, reader: Wake, queries: Collection[Query]) -> dict[Query, Any]:
@@ -193,11 +226,15 @@ class QueryCache:
         by_group: dict[_QueryGroup | None, list[Query]] = {}
         for query in queries:
             by_group.setdefault(self._group_of(query), []).append(query)
+            if isinstance(query, PrivateQuery):
+                self._stop_logging_paths(query)
         found: dict[Query, Any] = {query: _agent_disabled(query) for query in by_group.pop(None, [])}
         for group, wanted in by_group.items():
             assert group
             await group.fill(wanted)
-        return found | {query: group.answers[query] for group, wanted in by_group.items() if group for query in wanted}
+        for group, wanted in by_group.items():
+            found |= {query: _without_name(query, group.answers[query]) for query in wanted if group}
+        return found
 
     def keep_only(self, reader: Wake, queries: Collection[Query]) -> None:
         before, after = self._subscriptions.pop(reader, frozenset()), frozenset(queries)
@@ -215,13 +252,21 @@ class QueryCache:
         for group in touched:
             group.changed()
 
+    def _stop_logging_paths(self, query: Query) -> None:
+        """Its name also shows in watches and in requests that it shares with other queries."""
+        agents, kind = self._agents, query.kind
+        client = agents.vault if kind.asks_vault else agents.nomad if kind.asks_nomad else agents.consul
+        if client and isinstance(client.transport, Transport):
+            client.transport.logs_paths = False
+
     def _group_of(self, query: Query) -> _QueryGroup | None:
-        table = None if query.kind is Kind.FILE else reads.table_of(query)
+        kind = query.kind
+        table = Kind.SECRET if kind.asks_vault else kind if kind is Kind.FILE else reads.table_of(query)
         if table not in self._groups:
             api = self._agents.nomad if query.kind.asks_nomad else self._agents.consul
             tasks, watches = self._following or (None, None)
-            if table is None:
-                self._groups[table] = _FileQueries()
+            if isinstance(table, Kind):
+                self._groups[table] = _FileQueries() if table is Kind.FILE else _VaultQueries(self._agents.vault)
             elif api:
                 self._groups[table] = _TableQueries(api, table, watches)
             else:
@@ -229,6 +274,14 @@ class QueryCache:
             if tasks:
                 tasks.create_task(self._groups[table].follow(), name="template-data")
         return self._groups[table]
+
+
+def _without_name(query: Query, answer: Any) -> Any:
+    """A cause or a fix may name what was asked for."""
+    if not (isinstance(query, PrivateQuery) and isinstance(answer, Unknown)):
+        return answer
+    cause = f"the read failed ({answer.fault}); its name is not shown, because it may come from a secret"
+    return Unknown(answer.fault, cause, source=answer.source)
 
 
 def _agent_disabled(query: Query) -> Unknown:

@@ -33,6 +33,8 @@ _ENDPOINTS: dict[Kind, tuple[str, Any]] = {
     Kind.NODE: ("/v1/catalog/node/", _Json | None),
     Kind.NODES: ("/v1/catalog/nodes", list[_Json]),
     Kind.DATACENTERS: ("/v1/catalog/datacenters", list[str]),
+    Kind.CA_ROOTS: ("/v1/agent/connect/ca/roots", _Json),
+    Kind.CA_LEAF: ("/v1/agent/connect/ca/leaf/", _Json),
     Kind.NOMAD_SERVICE: ("/v1/service/", list[_Json] | None),
     Kind.NOMAD_SERVICES: ("/v1/services", list[_Json] | None),
     Kind.NOMAD_VAR: ("/v1/var/", _Json),
@@ -41,12 +43,16 @@ _ENDPOINTS: dict[Kind, tuple[str, Any]] = {
 _TABLES = {
     "keys": {Kind.KEY, Kind.TREE},
     "catalog": {Kind.SERVICE, Kind.CONNECT, Kind.SERVICES, Kind.NODE, Kind.NODES, Kind.DATACENTERS},
+    # These two have no watch: they change seldom, and everything is read again twice a minute.
+    "datacenters": {Kind.REACHABLE_DATACENTERS},
+    "certificates": {Kind.CA_ROOTS, Kind.CA_LEAF},
     "registry": {Kind.NOMAD_SERVICE, Kind.NOMAD_SERVICES},
     "variables": {Kind.NOMAD_VAR, Kind.NOMAD_VAR_LIST},
 }
 _TABLE_OF = {kind: table for table, kinds in _TABLES.items() for kind in kinds}
 CHECKS = "/v1/health/state/any"
 _NO_ROWS = (("filter", 'CheckID == ""'),)  # Only the index is wanted.
+_DATACENTER_TIMEOUT = 60.0  # Consul must have the time to give up on a datacenter that does not answer.
 
 Table: TypeAlias = tuple[str, Parameters]
 
@@ -87,6 +93,8 @@ async def read_all(api: Api, queries: Collection[Query], trusted: Mapping[Query,
 
 
 async def _read(api: Api, query: Query, trusted: Mapping[Query, Any]) -> Any:
+    if query.kind is Kind.REACHABLE_DATACENTERS:
+        return await _reachable_datacenters(api)
     path, shape = _ENDPOINTS[query.kind]
     name, parameters = query.name, dict(query.parameters)
     if isinstance(api, Consul):
@@ -116,6 +124,22 @@ async def _read(api: Api, query: Query, trusted: Mapping[Query, Any]) -> Any:
     if not value and (query not in trusted or trusted[query]):
         return await _why_empty(api, query, name, needs) or value
     return value
+
+
+async def _reachable_datacenters(api: Api) -> list[str] | Unknown:
+    """Leaves a datacenter out only when Consul says that it cannot reach it, and does reach another."""
+    path = "/v1/catalog/services"
+    known = await api.get("/v1/catalog/datacenters", list[str], needs="")
+    if isinstance(known, Unknown):
+        return known
+    answers = await for_each(
+        known.value, lambda name: api.send("GET", path, {"dc": name, "consistent": ""}, timeout=_DATACENTER_TIMEOUT)
+    )
+    reachable = [name for name, answer in answers.items() if isinstance(answer, Response) and answer.status == 200]
+    for name, answer in answers.items():
+        if name not in reachable and not (reachable and isinstance(answer, Response) and answer.status == 500):
+            return api.failure(answer, path, SERVICE_READ)
+    return reachable
 
 
 async def _why_empty(api: Api, query: Query, name: str, needs: str) -> Unknown | None:
@@ -177,6 +201,8 @@ def _needs(query: Query, name: str) -> str:
             return rule("key_prefix", name, "read")
         case Kind.SERVICE:
             return f"{rule('service', name, 'read')} and {NODE_READ}"
+        case Kind.CA_LEAF:
+            return rule("service", name, "write")
         case Kind.NOMAD_SERVICE | Kind.NOMAD_SERVICES:
             return f'{namespace} {{ capabilities = ["read-job"] }}'
         case Kind.NOMAD_VAR | Kind.NOMAD_VAR_LIST:

@@ -4,15 +4,17 @@ A query with no answer yet gets a placeholder, so that one run finds as many que
 thrown away.
 """
 
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 from reconciler.templates.language import records
 from reconciler.templates.language.go_values import GoStruct, TypedMap
-from reconciler.templates.language.query import FunctionError, Kind, Query, parse
+from reconciler.templates.language.query import FunctionError, Kind, PrivateQuery, Query, parse
 
 MAX_QUERIES = 10_000
+_QUOTED = re.compile(r"""(?<!\w)(?:'((?:[^'\\]|\\.)*)'|"((?:[^"\\]|\\.)*)")""")  # As `repr` writes a string.
 
 
 @dataclass
@@ -24,6 +26,19 @@ class TemplateInputs:
     namespace: str = ""
     used: dict[Query, None] = field(default_factory=dict)
     scratch: dict[str, Any] = field(default_factory=dict)
+    source: str = ""  # The template's text.
+    read_secret: bool = False
+    listed: set[str] = field(default_factory=set)  # The names that `secrets` gave.
+
+    def may_be_secret(self, name: str) -> bool:
+        """Once a secret is read, any name may be made from it, unless each of its words is known from elsewhere."""
+        if not self.read_secret:
+            return False
+        known = [self.source, self.namespace, *self.environment.values(), *self.listed]
+        return not all(any(word in text for text in known) for word in re.split("[/._-]", name))
+
+    def without_secrets(self, message: str) -> str:
+        return _QUOTED.sub(lambda name: "[redacted]" if self.may_be_secret(name[0][1:-1]) else name[0], message)
 
 
 class DataFunctions:
@@ -49,6 +64,10 @@ class DataFunctions:
             "node": self.node,
             "nodes": self.nodes,
             "datacenters": self.datacenters,
+            "caRoots": self.ca_roots,
+            "caLeaf": self.ca_leaf,
+            "secret": self.secret,
+            "secrets": self.secrets,
             "nomadService": self.nomad_service,
             "nomadServices": self.nomad_services,
             "nomadVar": self.nomad_var,
@@ -61,11 +80,17 @@ class DataFunctions:
         return self.env_or_default(name, "")
 
     def env_or_default(self, name: str, default: str) -> str:
-        return self.inputs.environment.get(name, default)
+        try:
+            return self.inputs.environment.get(name, default)
+        except FunctionError:
+            if self.inputs.may_be_secret(name):
+                raise FunctionError("the variable [redacted] is not known") from None
+            raise
 
     def must_env(self, name: str) -> str:
         if not self.env(name):
-            raise FunctionError(f"the variable {name} is empty; set it in the task's env block")
+            shown = "[redacted]" if self.inputs.may_be_secret(name) else name
+            raise FunctionError(f"the variable {shown} is empty; set it in the task's env block")
         return self.env(name)
 
     def file(self, path: str) -> str:
@@ -95,8 +120,26 @@ class DataFunctions:
         query = self._query(Kind.NODES, "".join(words))
         return _ordered(query, [records.node(raw) for raw in self._answer(query) or []], "Node", "Address")
 
-    def datacenters(self) -> list[str]:
-        return sorted(self._answer(Query(Kind.DATACENTERS)) or [])
+    def datacenters(self, only_reachable: bool = False) -> list[str]:
+        return sorted(self._answer(Query(Kind.REACHABLE_DATACENTERS if only_reachable else Kind.DATACENTERS)) or [])
+
+    def ca_roots(self, *_: str) -> list[GoStruct]:
+        return [records.ca_root(raw) for raw in (self._answer(Query(Kind.CA_ROOTS)) or {}).get("Roots") or []]
+
+    def ca_leaf(self, service: str = "", *_: str) -> GoStruct | None:
+        raw = service and self._answer(self._query(Kind.CA_LEAF, service))
+        return records.ca_leaf(raw) if raw else None
+
+    def secret(self, *words: str) -> GoStruct | None:
+        if len(words) > 1:
+            raise FunctionError("more than a path makes a write to Vault, which is not supported; leave it to Nomad")
+        raw = words and self._existing(self._query(Kind.SECRET, words[0]), "secrets to see whether it does")
+        return records.secret(raw) if raw else None
+
+    def secrets(self, path: str) -> list[str]:
+        names = list(self._answer(self._query(Kind.SECRETS, path)) or []) if path else []
+        self.inputs.listed.update(names)
+        return names
 
     def nomad_service(self, *arguments: object) -> list[GoStruct]:
         match arguments:
@@ -161,13 +204,19 @@ class DataFunctions:
     def _answer(self, query: Query) -> Any:
         if query not in self.inputs.used and len(self.inputs.used) >= MAX_QUERIES:
             raise FunctionError(f"a template can ask for at most {MAX_QUERIES} things; read many keys with tree")
-        self.inputs.used[query] = None
+        if query not in self.inputs.used:
+            self.inputs.used[self._private_if_need_be(query)] = None
+        self.inputs.read_secret |= query.kind.is_secret
         return self.inputs.answers.get(query)
+
+    def _private_if_need_be(self, query: Query) -> Query:
+        words = [query.name, *(value for _, value in query.parameters)]
+        return PrivateQuery(*query) if any(map(self.inputs.may_be_secret, words)) else query
 
     def _existing(self, query: Query, instead: str) -> Any:
         answer = self._answer(query)
         if answer is None and query in self.inputs.answers:
-            raise FunctionError(f"{query} does not exist; create it, or use {instead}")
+            raise FunctionError(f"{self._private_if_need_be(query)} does not exist; create it, or use {instead}")
         return answer
 
     def _not_empty(self, query: Query, found: list[GoStruct], required: bool) -> list[GoStruct]:

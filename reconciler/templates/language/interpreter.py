@@ -22,10 +22,10 @@ from reconciler.templates.language.query import FunctionError
 from reconciler.templates.language.source import TemplateSource
 
 _UNSUPPORTED = {
-    "Vault is not read; leave this template to Nomad": ("secret", "secrets", "pkiCert"),
+    "it writes to Vault; leave this template to Nomad": ("pkiCert",),
     "a template cannot run programs or write other files": ("plugin", "writeToFile", "call"),
     "leave this template to Nomad": (
-        *("caLeaf", "caRoots", "partitions", "peerings", "exportedServices", "importedServices"),
+        *("partitions", "peerings", "exportedServices", "importedServices"),
         *("spew_dump", "spew_printf", "spew_sdump", "spew_sprintf"),
     ),
 }
@@ -73,11 +73,13 @@ class Interpreter:
         """Raises TemplateError. On success and on failure, `inputs.used` then holds the template's queries."""
         compiled = self.compile(source)
         self._data.inputs, self._running = inputs, compiled.template
+        inputs.source = source.text
         missing_is_error.set(source.error_on_missing_key)
         try:
             output = to_bytes(compiled.template.render(None))
         except gotpl.TemplateExecutionError as error:
-            raise source.error(_explained(error), offset_before(compiled.insertions, error.position or 0)) from None
+            message = inputs.without_secrets(_explained(error))
+            raise source.error(message, offset_before(compiled.insertions, error.position or 0)) from None
         if len(output) > OUTPUT_BYTES:
             raise source.error(_TOO_LARGE)
         return output

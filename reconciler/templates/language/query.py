@@ -3,6 +3,7 @@
 import re
 from enum import StrEnum
 from typing import NamedTuple
+from urllib.parse import parse_qsl, unquote
 
 
 class FunctionError(ValueError):
@@ -21,6 +22,11 @@ class Kind(StrEnum):
     NODE = "node"
     NODES = "nodes"
     DATACENTERS = "datacenters"
+    REACHABLE_DATACENTERS = "datacenters true"
+    CA_ROOTS = "caRoots"
+    CA_LEAF = "caLeaf"
+    SECRET = "secret"
+    SECRETS = "secrets"
     NOMAD_SERVICE = "nomadService"
     NOMAD_SERVICES = "nomadServices"
     NOMAD_VAR = "nomadVar"
@@ -29,6 +35,15 @@ class Kind(StrEnum):
     @property
     def asks_nomad(self) -> bool:
         return self.startswith("nomad")
+
+    @property
+    def asks_vault(self) -> bool:
+        return self in {Kind.SECRET, Kind.SECRETS}
+
+    @property
+    def is_secret(self) -> bool:
+        """Whether the answer may reach only the template's destination."""
+        return self in {Kind.SECRET, Kind.CA_LEAF}
 
 
 Parameters = tuple[tuple[str, str], ...]
@@ -44,6 +59,15 @@ class Query(NamedTuple):
     def __str__(self) -> str:
         where = ", ".join(f"{name} {value}" for name, value in self.parameters if name != "choose")
         return f"{self.kind}{f' {self.name!r}' if self.name else ''}{f' ({where})' if where else ''}"
+
+
+class PrivateQuery(Query):
+    """A query that the template may have built from a secret, so no message names it. It equals the plain query."""
+
+    __slots__ = ()
+
+    def __str__(self) -> str:
+        return f"{self.kind} [redacted]"
 
 
 class ParsedQuery(NamedTuple):
@@ -71,6 +95,9 @@ _SYNTAX = {
     Kind.SERVICES: (_IN_CONSUL, "@datacenter"),
     Kind.NODE: (rf"(?P<name>[\w.-]*){_IN_CONSUL}", "name@datacenter"),
     Kind.NODES: (_IN_CONSUL + _NEAR, "@datacenter~near"),
+    Kind.CA_LEAF: (r"(?P<name>[\w.-]+)", "service"),
+    Kind.SECRET: (r"(?P<name>[^?#]+)(?:\?(?P<arguments>[!$-~]*))?", "path?version=1"),
+    Kind.SECRETS: (r"(?P<name>.+)", "path"),
     Kind.NOMAD_SERVICE: (_TAGGED + _REGION, "tag.name@region"),
     Kind.NOMAD_SERVICES: (_REGION, "@region"),
     Kind.NOMAD_VAR: (rf"(?P<name>[^@]+){_IN_NOMAD}", "path@namespace.region"),
@@ -83,12 +110,18 @@ def parse(kind: Kind, text: str, namespace: str = "") -> ParsedQuery:
     if len(text) > MAX_LENGTH:
         raise FunctionError(f"a query has at most {MAX_LENGTH} characters")
     pattern, form = _SYNTAX[kind]
-    match = re.fullmatch(pattern, text.strip().strip("/") if kind is Kind.NOMAD_VAR else text, re.ASCII)
+    trimmed = kind is Kind.NOMAD_VAR or kind.asks_vault
+    match = re.fullmatch(pattern, text.strip().strip("/") if trimmed else text, re.ASCII)
     if match is None:
         raise FunctionError(f"the query is not of the form {form}")
     parts = match.groupdict("")
     parameters = _options(parts.get("options", ""))
     parameters |= {name: parts.get(name, "") for name in ("dc", "near", "region")}
+    if kind is Kind.SECRET:  # consul-template reads this one as a URL.
+        parts["name"] = unquote(parts["name"], errors="surrogateescape")
+        parameters = dict(parse_qsl(parts["arguments"]))
+        if not "".join([*parameters, *parameters.values()]).isprintable():
+            raise FunctionError("what follows ? cannot hold a control character")
     if kind.asks_nomad:
         parameters["namespace"] = parts.get("namespace") or namespace
     query = Query(kind, _path(kind, parts.get("name", "")), tuple(sorted(p for p in parameters.items() if p[1])))
@@ -112,6 +145,6 @@ def _path(kind: Kind, name: str) -> str:
     name = re.sub("/+", "/", name).removeprefix("/")
     if {".", ".."} & set(name.split("/")) or re.search(r"[\x00-\x1f\x7f\ud800-\udfff]", name):
         raise FunctionError("a name cannot hold . or .. as a segment, a control character, or bytes that are not UTF-8")
-    if not name and kind in {Kind.KEY, Kind.NOMAD_VAR}:
+    if not name and kind in {Kind.KEY, Kind.NOMAD_VAR, Kind.SECRET}:
         raise FunctionError("the path is empty")
     return name

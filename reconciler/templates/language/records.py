@@ -1,9 +1,13 @@
 """Converts the agents' JSON to the structs that consul-template gives a template, with the same fields in order."""
 
 import base64
+import json
+from functools import lru_cache
 from typing import Any
 
-from reconciler.templates.language.go_values import GoStruct, TypedMap, to_text
+from gotime.go import RFC3339_NANO, Time
+
+from reconciler.templates.language.go_values import GoStruct, JsonNumber, TypedMap, to_text
 
 Json = dict[str, Any]
 
@@ -82,6 +86,7 @@ def nomad_service(raw: Json) -> GoStruct:
 
 def variable_metadata(raw: Json) -> GoStruct:
     fields = _copied(raw, "", "Namespace", "Path") | _copied(raw, 0, "CreateIndex", "ModifyIndex")
+    fields |= {name: _variable_time(raw.get(name) or 0) for name in ("CreateTime", "ModifyTime")}
     return GoStruct("NomadVarMeta", fields, {"String": fields["Path"]})
 
 
@@ -105,6 +110,57 @@ def variable_items(raw: Json) -> TypedMap:
         **shared_methods,
     }
     return items
+
+
+def ca_root(raw: Json) -> GoStruct:
+    fields = _copied(raw, "", "ID", "Name", "RootCert") | _copied(raw, False, "Active")
+    fields |= _copied(raw, 0, "CreateIndex", "ModifyIndex")
+    renamed = {name.replace("RootCert", "RootCertPEM"): value for name, value in fields.items()}
+    return GoStruct("CARoot", renamed, encoded=GoStruct("CARoot", fields))
+
+
+def ca_leaf(raw: Json) -> GoStruct:
+    return GoStruct(
+        "LeafCert",
+        {
+            **_copied(raw, "", "SerialNumber", "CertPEM", "PrivateKeyPEM", "Service", "ServiceURI"),
+            **{
+                name: _time(Time.parse(RFC3339_NANO, raw[name]) if raw.get(name) else Time.zero())
+                for name in ("ValidAfter", "ValidBefore")
+            },
+            **_copied(raw, 0, "CreateIndex", "ModifyIndex"),
+        },
+    )
+
+
+def secret(raw: Json) -> GoStruct:
+    return GoStruct(
+        "Secret",
+        {
+            "RequestID": raw.get("request_id", ""),
+            "LeaseID": raw.get("lease_id", ""),
+            "LeaseDuration": raw.get("lease_duration", 0),
+            "Renewable": raw.get("renewable", False),
+            "Data": json.loads(raw["data"], parse_int=JsonNumber, parse_float=JsonNumber) or TypedMap(None, None),
+            "Warnings": raw.get("warnings") or [],
+            "Auth": None,
+            "WrapInfo": None,
+        },
+    )
+
+
+@lru_cache(maxsize=4096)
+def _variable_time(nanoseconds: int) -> GoStruct:
+    time = _time(Time.from_unix(0, nanoseconds))
+    return GoStruct("nanoTime", {}, {"String": str(time), "Time": time}, encoded=nanoseconds)
+
+
+def _time(time: Time, *, with_utc: bool = True) -> GoStruct:
+    methods: Json = {"String": str(time), "Format": time.format, "Unix": time.unix()}
+    methods |= {"UnixMilli": time.unix_milliseconds(), "UnixNano": time.unix_nanoseconds()}
+    if with_utc:
+        methods["UTC"] = _time(time.utc(), with_utc=False)
+    return GoStruct("Time", {}, methods, encoded=time.format(RFC3339_NANO))
 
 
 def _copied(raw: Json, zero: object, *names: str) -> Json:

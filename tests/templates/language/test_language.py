@@ -33,7 +33,7 @@ def fault(text, **options):
         ("a\nb {{ if }}", "/t.tmpl:2:9: missing value"),
         ('\u00e9{{ scratch.Set "a" 1 }}{{ nope }}', "/t.tmpl:1:28: the function nope is not supported"),
         ("{{ range nodes }}\n", "/t.tmpl:2:1: unexpected end of file"),
-        ('\n{{ secret "kv/a" }}', "/t.tmpl:2:4: the function secret is not supported: Vault"),
+        ('\n{{ pkiCert "a" }}', "/t.tmpl:2:4: the function pkiCert is not supported: it writes to Vault"),
         ('{{ if false }}{{ plugin "sh" }}{{ end }}', "the function plugin is not supported"),
         ('{{ writeToFile "/x" "" "" "0644" "a" }}', "the function writeToFile is not supported"),
         ('x\n  {{ key "gone" }}', "/t.tmpl:2:6: key: key 'gone' does not exist; create it, or use keyOrDefault"),

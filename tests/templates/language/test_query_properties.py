@@ -9,7 +9,8 @@ from hypothesis import strategies as st
 
 from reconciler.templates.language.query import MAX_LENGTH, FunctionError, Kind, parse
 
-KINDS = st.sampled_from([kind for kind in Kind if kind not in {Kind.FILE, Kind.DATACENTERS}])
+UNPARSED = {Kind.FILE, Kind.DATACENTERS, Kind.REACHABLE_DATACENTERS, Kind.CA_ROOTS}
+KINDS = st.sampled_from([kind for kind in Kind if kind not in UNPARSED])
 PIECES = [*"@?~|,./=&*:%# \n\x00\udc80\u00e9", "..", "//", "a", "web", "ns", "peer", "any", "passing", "dc1"]
 PATHS = st.lists(st.sampled_from(["", ".", "..", "a", "%2e%2e", "b@dc1"]), max_size=5).map("/".join)
 TEXTS = PATHS | st.lists(st.sampled_from(PIECES), max_size=12).map("".join) | st.text(max_size=30)
@@ -42,7 +43,7 @@ def test_any_text_is_refused_or_stays_inside_its_endpoint(kind, text):
     allowed = (
         {"namespace", "region"} if kind.asks_nomad else {"dc", "near", "ns", "partition", "peer", "sameness-group"}
     )
-    assert dict(query.parameters).keys() <= allowed
+    assert dict(query.parameters).keys() <= allowed or kind is Kind.SECRET  # Each secrets engine has its own.
     assert str(query).isprintable()
 
 

@@ -1,0 +1,152 @@
+"""What `secret` and `secrets` give on a real Vault, and how the reconciler reaches it."""
+
+import json
+
+import pytest
+
+from tests.support.certificates import make_tls
+from tests.support.proxy import Proxy, respond, rewrite
+
+PIN = '{{ with secret "kv/shop" }}{{ .Data.pin }}{{ end }}'
+
+
+def field(path, name=".Data.data.pin"):
+    return f'{{{{ (secret "{path}"){name} }}}}'
+
+
+@pytest.fixture(scope="module", autouse=True)
+def secrets(vault):
+    vault.api.put("/v1/kv/shop", {"pin": "1234"})
+    vault.api.put(
+        "/v1/kv/types", b'{"port": 5432, "big": 12345678901234567890, "zero": 0, "on": true, "l": [1.50, "a"]}'
+    )
+    for path in ("shop/deep/er", "data", "database", "deleted"):
+        vault.put(path, pin=path)
+    for version in ("first", "second"):
+        vault.put("shop/db", pin=version)
+    vault.put("shop/a%20b", pin="spaced")
+    vault.api.delete("/v1/secret/data/deleted")
+    vault.mount_version_2("team/shop")
+    vault.api.put("/v1/team/shop/data/db", {"data": {"pin": "nested"}})
+
+
+def test_both_versions_of_kv_follow_consul_templates_rules_for_paths(render):
+    expected = {
+        PIN: "1234",
+        field("secret/shop/db"): "second",
+        field("secret/data/shop/db"): "second",
+        field(" /secret/shop/db/ "): "second",
+        field("secret/shop/db?version=1"): "first",
+        field("secret/data/shop/db?version=1", ".Data.metadata.version"): "1",
+        field("secret/metadata/shop/db", ".Data.current_version"): "2",
+        field("secret/data"): "data",
+        field("secret/database"): "database",
+        field("secret/shop/a b"): "spaced",
+        field("secret/shop/a%20b"): "spaced",
+        field("team/shop/db"): "nested",
+        field("kv/shop", ".Data.other"): "<no value>",
+        field("kv/shop", ".LeaseDuration"): "2764800",
+        field(
+            "kv/types", ".Data | toJSON"
+        ): '{"big":12345678901234567890,"l":[1.50,"a"],"on":true,"port":5432,"zero":0}',
+        '{{ range $k, $v := (secret "kv/types").Data }}{{ $k }}={{ $v }};{{ end }}': (
+            "big=12345678901234567890;l=[1.50 a];on=true;port=5432;zero=0;"
+        ),
+        '{{ secrets "secret/shop/" }} {{ secrets "secret/metadata/shop" }}': "[a b db deep/] [a b db deep/]",
+        '{{ secrets "team/shop" }} {{ secrets "team/shop/metadata" }}': "[db] [db]",
+        '{{ secrets "kv" | contains "shop" }} {{ secrets "kv/nothing" }} {{ secrets "secret/nothing" }}': "true [] []",
+        '{{ range secrets "team/shop" }}{{ (secret (print "team/shop/" .)).Data.data.pin }}{{ end }}': "nested",
+    }
+    assert dict(zip(expected, render(*expected), strict=True)) == expected
+
+
+def fail(render, expected, **env):
+    results = dict(zip(expected, render(*expected, **env), strict=True))
+    assert {text: got for text, got in results.items() if not (got[:6] == "error:" and expected[text] in got)} == {}
+
+
+def test_what_cannot_be_read_is_an_error_and_never_empty(render, vault):
+    fail(
+        render,
+        {
+            field("kv/nothing"): "secret 'kv/nothing' does not exist",
+            field("secret/deleted"): "does not exist",
+            field("secret/shop/db?version=9"): "(version 9) does not exist",
+            '{{ secrets "unmounted" }}': "Vault answered 404; check the path",
+            '{{ secret "kv/written" "pin=1" }}': "makes a write to Vault, which is not supported",
+            '{{ secret "kv/../sys/mounts" }}': "cannot hold . or ..",
+            '{{ secret "kv/%2e%2e/sys/mounts" }}': "cannot hold . or ..",
+            field("auth/token/lookup-self", ".Data.id"): "the reconciler's own token",
+        },
+    )
+    assert "written" not in vault.api.get("/v1/kv", list=True)["data"]["keys"]
+
+
+def test_a_refusal_gives_the_rule_that_cures_it(render, vault, name):
+    texts = [field("secret/shop/db"), '{{ secrets "secret/shop/deep" }}']
+    token = vault.create_token('path "secret/data/other" { capabilities = ["read"] }', policy=name)
+    rules = [error.partition("add to its policy: ")[2] for error in render(*texts, VAULT_TOKEN=token)]
+    vault.set_policy(name, "\n".join(rules))
+    assert render(*texts, VAULT_TOKEN=token) == ["second", "[er]"]
+
+
+@pytest.mark.parametrize(
+    ("variables", "words"),
+    [
+        ({"VAULT_CACERT": None}, "not trusted: unable to get local issuer certificate; set VAULT_CACERT"),
+        ({"VAULT_ADDR": "ftp://["}, "VAULT_ADDR: not an address"),
+        *(
+            pytest.param(*row, marks=pytest.mark.full)
+            for row in [
+                ({"VAULT_TLS_SERVER_NAME": "other.example"}, "set VAULT_TLS_SERVER_NAME"),
+                ({"VAULT_ADDR": None}, "set VAULT_ADDR or vault.address"),
+                ({"VAULT_TOKEN": None}, "Vault needs a token, and none is set"),
+                ({"VAULT_TOKEN": "hvs.wrong"}, "Vault does not know the token"),
+                ({"VAULT_TOKEN_FILE": "/nowhere"}, "token file /nowhere cannot be read"),
+                ({"VAULT_TOKEN_FILE": "hvs." + "a" * 24}, "VAULT_TOKEN_FILE: this looks like a token"),
+                ({"VAULT_SKIP_VERIFY": "perhaps"}, "VAULT_SKIP_VERIFY: "),
+                ({"VAULT_NAMESPACE": "a\nb"}, "VAULT_NAMESPACE: not a namespace"),
+                ({"VAULT_CLIENT_KEY": "/key.pem"}, "without its certificate"),
+            ]
+        ),
+    ],
+)
+def test_a_bad_variable_fails_only_the_templates_that_read_a_secret(render, variables, words):
+    secret, other = render(PIN, "{{ datacenters }}", **variables)
+    assert secret.startswith("error: ") and words in secret and other == "[dc1]"
+
+
+def test_the_hooks_ignore_vaults_variables(cli):
+    bad = {"VAULT_ADDR": "ftp://[", "VAULT_SKIP_VERIFY": "perhaps", "VAULT_CLIENT_KEY": "/x", "VAULT_TOKEN": "a\nb"}
+    for hook in ("startup", "shutdown"):
+        result = cli(hook, "--no-nomad", "--dry-run", env=bad)
+        assert result.code == 0 and "vault" not in result.stderr.lower(), result.stderr
+
+
+@pytest.mark.full
+def test_the_file_can_say_everything_and_a_variable_beats_it(render, vault, configure, tmp_path):
+    (token := tmp_path / "token").write_text(f"\ufeff{vault.create_token()}\r\n")
+    settings = {"address": f"127.0.0.1:{vault.port}", "token_file": str(token), "ca_file": str(vault.tls.ca_file)}
+    configure(*(f"{key} = {json.dumps(value)}" for key, value in settings.items()))
+    unset = dict.fromkeys(vault.variables())
+    assert render(PIN, **unset) == ["1234"]
+    fail(render, {PIN: "does not know the token"}, **unset | {"VAULT_TOKEN": "hvs.wrong"})
+    other_ca = unset | {"VAULT_CACERT": make_tls(tmp_path / "other").ca_file}
+    fail(render, {PIN: "not trusted"}, **other_ca)
+    assert render(PIN, **other_ca, VAULT_SKIP_VERIFY="true") == ["1234"]
+
+
+def test_the_namespace_is_sent_and_a_proxys_404_is_no_empty_list(render, vault):
+    """Only Vault Enterprise has namespaces, so the proxy stands in for its naming of a mount."""
+
+    def in_namespace(answer):
+        return answer | {"data": answer["data"] | {"path": "north/secret/"}}
+
+    with Proxy(vault) as proxy:
+        proxy.on("/ui/mounts/secret", rewrite(in_namespace))
+        proxy.on(r"/v1/kv\?list", respond(404, "no such page"))
+        read, listed = render(
+            field("secret/shop/db"), '{{ secrets "kv" }}', VAULT_ADDR=proxy.url, VAULT_NAMESPACE="north"
+        )
+    assert read == "second" and "Vault answered 404" in listed
+    assert {request.headers["X-Vault-Namespace"] for request in proxy.requests} == {"north"}

@@ -1,0 +1,171 @@
+"""A daemon follows secrets on a real Vault. The leased ones are Consul tokens, so Consul says whether one is valid."""
+
+import json
+
+import pytest
+
+from reconciler.sandbox.api import ApiError
+from tests.support.proxy import Proxy
+from tests.support.sandbox.vault import READ_ALL
+from tests.support.wait import consistently, eventually
+from tests.templates.declaring import becomes, hup, replace, reports, template, text_of
+
+
+@pytest.fixture
+def out(tmp_path):
+    return tmp_path / "out"
+
+
+@pytest.fixture
+def pin(vault, task, name, out):
+    """A task whose file is already right."""
+    vault.put(name, pin="first")
+    out.write_text("first")
+    task.declare(hup(out, data=f'{{{{ (secret "secret/{name}").Data.data.pin }}}}'))
+
+
+@pytest.fixture(scope="module")
+def leased(vault, consul_only):
+    """Returns a template that reads a new role with these times."""
+    consul = consul_only.consul
+    consul.api.put("/v1/acl/policy", {"Name": "leased", "Rules": ""})
+    vault.api.put("/v1/sys/mounts/consul", {"type": "consul"})
+    vault.api.put("/v1/consul/config/access", {"address": consul.server.url, "token": consul.management_token})
+
+    def role(name, ttl, max_ttl):
+        vault.api.put(f"/v1/consul/roles/{name}", {"consul_policies": "leased", "ttl": ttl, "max_ttl": max_ttl})
+        return f'{{{{ with secret "consul/creds/{name}" }}}}{{{{ .Data.token }}}}{{{{ end }}}}'
+
+    return role
+
+
+@pytest.fixture
+def is_valid(consul_only):
+    def ask(token):
+        try:
+            return bool(consul_only.consul.api.using(token).get("/v1/acl/token/self"))
+        except ApiError as error:
+            assert error.status == 403
+            return False
+
+    return ask
+
+
+def leases(vault, name):
+    return vault.api.get(f"/v1/sys/leases/lookup/consul/creds/{name}/", list=True)["data"]["keys"]
+
+
+def test_a_rotated_secret_reaches_the_file_and_signals_once(pin, vault, task, start, name, out):
+    with Proxy(vault) as proxy:
+        start(env={"VAULT_ADDR": proxy.url})
+
+        def is_read_twice_more():
+            reads = proxy.count("GET /v1/secret/data/")
+            eventually(lambda: proxy.count("GET /v1/secret/data/") >= reads + 2)
+
+        is_read_twice_more()
+        assert task.told == []
+        vault.put(name, pin="second")
+        becomes(out, "second")
+        eventually(lambda: task.told)
+        is_read_twice_more()
+        assert task.told == ["SIGHUP"]
+
+
+def test_a_seal_a_refusal_and_a_deletion_each_keep_the_last_good_file(pin, vault, task, start, name, out):
+    daemon = start(env={"VAULT_TOKEN": vault.create_token(policy=name)})
+    for fault, words, mend in [
+        (vault.seal, "Vault is sealed", vault.unseal),
+        (lambda: vault.set_policy(name, "# Nothing."), "add to its policy", lambda: vault.set_policy(name, READ_ALL)),
+        (lambda: vault.api.delete(f"/v1/secret/data/{name}"), "does not exist", lambda: vault.put(name, pin="first")),
+    ]:
+        fault()
+        try:
+            reports(daemon, words)
+            assert text_of(out) == "first"
+        finally:
+            mend()
+        reports(daemon)
+    vault.put(name, pin="second")
+    becomes(out, "second")
+    assert eventually(lambda: task.told) == ["SIGHUP"]
+
+
+def test_a_lease_is_renewed_and_replaced_before_its_end(leased, is_valid, vault, task, start, keys, name, out):
+    keys.put("k", "0")
+    both = out.with_name("both")
+    secret = leased(name, "6s", "14s")
+    task.declare(hup(out, data=secret), template(both, data=f"{secret} {keys.read('k')}"))
+    start()
+    first = eventually(lambda: text_of(out))
+    for value in "12":
+        keys.put("k", value)
+        becomes(both, f"{first} {value}")
+    [lease] = leases(vault, name)
+
+    def last_renewal():
+        lookup = vault.api.put("/v1/sys/leases/lookup", {"lease_id": f"consul/creds/{name}/{lease}"})
+        return lookup["data"]["last_renewal"]
+
+    eventually(last_renewal, "a renewal")
+    assert text_of(out) == first
+
+    def first_is_revoked():
+        gone = not is_valid(first)
+        if gone and text_of(out) == first:
+            pytest.fail("the file held a revoked secret")
+        return gone
+
+    eventually(first_is_revoked)
+    assert is_valid(text_of(out)) and len(leases(vault, name)) == 1
+    assert eventually(lambda: task.told[1:]) == ["SIGHUP"]
+
+
+def test_a_new_token_in_the_file_takes_over_the_leases(leased, is_valid, vault, task, start, configure, name, out):
+    """Vault revokes a token's leases with it, however long they had left."""
+    file, old = out.with_name("token"), vault.create_token()
+    file.write_text(old)
+    configure(f"token_file = {json.dumps(str(file))}")
+    task.declare(template(out, data=leased(name, "1h", "1h")))
+    daemon = start(env={"VAULT_TOKEN": None})
+    first = eventually(lambda: text_of(out))
+
+    replace(file, vault.create_token())
+    eventually(lambda: text_of(out) != first)
+    vault.revoke(old)
+    eventually(lambda: not is_valid(first))
+    assert is_valid(text_of(out))
+    reports(daemon)
+
+
+@pytest.mark.full
+def test_a_lease_outlasts_a_bad_edit_and_a_seal(leased, is_valid, vault, task, start, name, out):
+    source = out.with_name("source")
+    source.write_text(secret := leased(name, "10s", "1h"))
+    task.declare(template(out, source=source))
+    daemon = start()
+    first = eventually(lambda: text_of(out))
+
+    replace(source, "{{ if }}")
+    reports(daemon, "missing value")
+    consistently(lambda: is_valid(first), "the secret in the last good file", seconds=12)
+    replace(source, f"{secret}!")
+    becomes(out, f"{first}!")
+
+    vault.seal()
+    try:
+        reports(daemon, "Vault is sealed")
+    finally:
+        vault.unseal()
+    reports(daemon)
+    assert text_of(out) == f"{first}!" and is_valid(first)
+
+
+@pytest.mark.full
+def test_a_revoked_lease_is_replaced_at_its_next_renewal(leased, is_valid, vault, task, start, name, out):
+    task.declare(template(out, data=leased(name, "6s", "1h")))
+    start()
+    first = eventually(lambda: text_of(out))
+    vault.api.put(f"/v1/sys/leases/revoke-prefix/consul/creds/{name}")
+    eventually(lambda: text_of(out) != first)
+    assert is_valid(text_of(out))
