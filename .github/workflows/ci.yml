@@ -27,7 +27,7 @@ jobs:
           echo "deb [signed-by=/usr/share/keyrings/hashicorp.gpg] https://apt.releases.hashicorp.com noble main" |
             sudo tee /etc/apt/sources.list.d/hashicorp.list
           sudo apt-get update
-          sudo apt-get install -y --no-install-recommends consul nomad debian-archive-keyring debootstrap haproxy nftables prometheus
+          sudo apt-get install -y --no-install-recommends consul nomad debian-archive-keyring debootstrap haproxy nftables prometheus prometheus-alertmanager
           consul version
           nomad version
       # sudo drops CI=true. With it, the tests that need version 1 cgroups would fail here; without it they are skipped.

@@ -1,4 +1,5 @@
 # `critical` means that traffic goes wrong now, and is meant to page. `warning` can wait for working hours.
+# `info` is a notice of what was done, and asks for nothing.
 # What every daemon of a datacenter may see at once is summed up, so that one cause is one alert.
 groups:
   - name: consul-reconciler
@@ -95,6 +96,51 @@ groups:
           summary: Services run in {{ $labels.datacenter }} that Consul does not have.
           runbook: docs/monitoring.md#services-missing
 
+      - alert: ConsulReconcilerServicesDiffer
+        expr: |
+          sum by (datacenter) (
+            consul_reconciler_entries{verdict="keep", reason=~"service_differs|service_undeclared"}
+          ) > 0
+        for: 30m
+        labels:
+          severity: warning
+        annotations:
+          summary: Services in {{ $labels.datacenter }} are not registered as their jobs say.
+          runbook: docs/monitoring.md#services-differ
+
+      - alert: ConsulReconcilerMaintenanceForgotten
+        expr: sum by (datacenter) (consul_reconciler_entries{verdict="keep", reason="in_maintenance"}) > 0
+        for: 2h
+        labels:
+          severity: warning
+        annotations:
+          summary: Maintenance mode has hidden running services in {{ $labels.datacenter }} for two hours.
+          runbook: docs/monitoring.md#forgotten-maintenance
+
+      - alert: ConsulReconcilerHostLost
+        expr: sum by (datacenter) (consul_reconciler_entries{verdict="keep", reason="host_lost"}) > 0
+        for: 1h
+        labels:
+          severity: warning
+        annotations:
+          summary: Entries in {{ $labels.datacenter }} are kept on a host that Consul and Nomad have both lost.
+          runbook: docs/monitoring.md#host-lost
+
+      - alert: ConsulReconcilerNomadServicesStale
+        expr: |
+          sum by (datacenter) (
+            (
+              consul_reconciler_leftovers{kind="nomad_service", reason="not_enabled"}
+                or consul_reconciler_leftovers{kind="nomad_service", verdict="remove"}
+            ) unless on (instance) consul_reconciler_info{dry_run="true"}
+          ) > 0
+        for: 15m
+        labels:
+          severity: warning
+        annotations:
+          summary: Nomad's own registry in {{ $labels.datacenter }} gives out addresses of allocations that have ended.
+          runbook: docs/monitoring.md#stale-services-in-nomad
+
       - alert: ConsulReconcilerEntriesReturning
         # An entry that keeps returning is counted again every 10 minutes.
         expr: sum by (datacenter, node, instance) (increase(consul_reconciler_removals_total{outcome="returned"}[30m])) > 0
@@ -138,6 +184,7 @@ groups:
             unless on (instance) consul_reconciler_paused == 1
             unless on (instance) consul_reconciler_breaker_open == 1
             unless on (instance) consul_reconciler_stale_entries > 0
+            unless on (instance) consul_reconciler_leftovers{kind="nomad_service", verdict="remove"} > 0
             unless on (instance) consul_reconciler_templates{state="failing"} > 0
         for: 1h
         labels:
@@ -145,3 +192,57 @@ groups:
         annotations:
           summary: The reconciler on {{ $labels.node }} needs attention, for a cause that has no alert of its own.
           runbook: docs/monitoring.md#degraded
+
+      - alert: ConsulReconcilerRemoved
+        # increase() misses what a daemon removes before its first scrape, so a new daemon's counter is taken whole.
+        expr: |
+          sum by (datacenter, node, instance, reason) (
+            consul_reconciler_removals_total{outcome="removed"} > 0
+              and on (instance) time() - process_start_time_seconds < 600
+              or increase(consul_reconciler_removals_total{outcome="removed"}[10m]) > 0
+          )
+        labels:
+          severity: info
+        annotations:
+          summary: >-
+            The reconciler on {{ $labels.node }} removed stale entries
+            (about {{ $value | printf "%.0f" }}, {{ $labels.reason }}).
+          runbook: docs/monitoring.md#notices
+
+      - alert: ConsulReconcilerRemovedLeftovers
+        # Tokens have a counter of their own, which has no `kind`.
+        expr: |
+          label_replace(
+            sum by (datacenter, node, instance, kind) (
+              (
+                consul_reconciler_leftover_removals_total{outcome="removed"} > 0
+                  or consul_reconciler_revocations_total{outcome="removed"} > 0
+              ) and on (instance) time() - process_start_time_seconds < 600
+                or increase(consul_reconciler_leftover_removals_total{outcome="removed"}[10m]) > 0
+                or increase(consul_reconciler_revocations_total{outcome="removed"}[10m]) > 0
+            ),
+            "kind", "token", "kind", ""
+          )
+        labels:
+          severity: info
+        annotations:
+          summary: >-
+            The reconciler on {{ $labels.node }} removed leftovers
+            (about {{ $value | printf "%.0f" }}, of the kind {{ $labels.kind }}).
+          runbook: docs/monitoring.md#notices
+
+      - alert: ConsulReconcilerWouldRemove
+        expr: |
+          sum by (datacenter, node, instance, reason) (
+            (
+              max_over_time(consul_reconciler_entries{verdict="remove"}[10m])
+                or max_over_time(consul_reconciler_leftovers{verdict="remove"}[10m])
+            ) and on (instance) consul_reconciler_info{dry_run="true"}
+          )
+        labels:
+          severity: info
+        annotations:
+          summary: >-
+            The dry run on {{ $labels.node }} would remove what is stale
+            ({{ $value | printf "%.0f" }}, {{ $labels.reason }}).
+          runbook: docs/monitoring.md#notices

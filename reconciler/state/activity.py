@@ -5,15 +5,18 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from reconciler.model.finding import Reason
+from reconciler.model.finding import Outcome, Reason
 from reconciler.model.read import Absent, Found, FoundOrUnknown
 from reconciler.state.database import Database
 
 HOUR = 3600
 _COLUMNS = ("time", "node", "id", "service", "allocation", "reason", "outcome", "detail")
 # The journal also has tokens, which are on no node, and registrations.
-_IS_REMOVAL = f"node != '' AND reason NOT IN ('{Reason.NOT_REGISTERED}', '{Reason.SERVICE_CHANGED}')"
-_HAS_WORD = "instr(lower(node || ' ' || id || ' ' || service || ' ' || reason || ' ' || detail), lower(?))"
+_IS_REMOVAL = (
+    f"node != '' AND outcome IS NOT '{Outcome.REGISTERED}'"
+    f" AND reason NOT IN ('{Reason.NOT_REGISTERED}', '{Reason.SERVICE_CHANGED}')"
+)
+_TEXT = " || ' ' || ".join(("node", "id", "service", "reason", "detail", "coalesce(outcome, 'not verified')"))
 
 
 @dataclass(frozen=True, slots=True)
@@ -23,18 +26,23 @@ class Activity:
 
 
 def read_activity(database: Database, since: int, words: Sequence[str], limit: int) -> FoundOrUnknown[Activity]:
-    """Summarises the removals whose records contain all these words."""
-    where = " AND ".join(["time >= ?", _IS_REMOVAL, *[_HAS_WORD] * len(words)])
+    """Summarises the removals whose records contain all these words, in whatever case."""
+    where = f"time >= ? AND {_IS_REMOVAL}" + (f" AND has_words({_TEXT})" if words else "")
+    wanted = [word.casefold() for word in words]
+
+    def has_words(text: str) -> bool:  # SQLite's own `lower` knows only ASCII.
+        return all(map(text.casefold().__contains__, wanted))
 
     def query(connection: sqlite3.Connection) -> Activity:
+        connection.create_function("has_words", 1, has_words)
         hours = connection.execute(
             f"SELECT CAST(time / {HOUR} AS INTEGER) * {HOUR}, count(*) FROM journal"
             f" WHERE outcome = 'removed' AND {where} GROUP BY 1",
-            [since, *words],
+            [since],
         ).fetchall()
         latest = connection.execute(
             f"SELECT {', '.join(_COLUMNS)} FROM journal WHERE {where} ORDER BY number DESC LIMIT ?",
-            [since, *words, limit],
+            [since, limit],
         ).fetchall()
         return Activity(dict(hours), [dict(zip(_COLUMNS, row, strict=True)) for row in latest])
 

@@ -8,21 +8,12 @@ from types import SimpleNamespace
 
 import pytest
 
-from tests.support.browser import Browser
 from tests.support.catalog import HTML, fill, pause, resume, stale, status
 from tests.support.cli import Cli
 from tests.support.cluster_scope import CLUSTER, entry_id, finished_allocation, fleet_env, put_in_catalog
-from tests.support.needs import needs
 from tests.support.sandbox.jobs import web_job
 from tests.support.wait import eventually
 from tests.templates.declaring import HostTask, template, tokens
-
-
-@pytest.fixture(scope="module")
-def browser(box):
-    needs("chromium")
-    with closing(Browser(box)) as browser:
-        yield browser
 
 
 @pytest.fixture(scope="module")
@@ -56,8 +47,15 @@ def test_stale_entries_that_still_pass_their_checks_come_first(scene):
         ("stale", True),
         ("stale", False),
     ]
-    everything = status(scene.daemon, filter="kept")["findings"]["total"]
-    assert document["counts"] == {"stale": 3, "stale_passing": 2, "missing": 0, "held": 0, "kept": everything}
+    everything = status(scene.daemon, filter="state:kept")["findings"]["total"]
+    assert document["counts"] == {
+        "stale": 3,
+        "stale_passing": 2,
+        "missing": 0,
+        "mismatched": 0,
+        "held": 0,
+        "kept": everything,
+    }
     assert (document["health"]["status"], document["datacenter"]) == ("degraded", "dc1")
     assert document["leader"].endswith(f":{scene.daemon.pid}")
 
@@ -162,20 +160,12 @@ def test_typing_filters_the_page_and_its_address_keeps_the_filter(scene, browser
     assert set(browser.texts("#findings .badge")) == {"kept"}
 
 
-def luminance(colour):
-    channels = [int(value) / 255 for value in re.findall(r"\d+", colour)[:3]]
-    linear = [c / 12.92 if c <= 0.04045 else ((c + 0.055) / 1.055) ** 2.4 for c in channels]
-    return 0.2126 * linear[0] + 0.7152 * linear[1] + 0.0722 * linear[2]
-
-
 @pytest.mark.parametrize(("scheme", "width"), [("light", 1280), ("dark", 375)])
 def test_the_page_is_legible_in_light_and_dark_and_fits_the_window(scene, browser, scheme, width):
     browser.open(scene.daemon.url, scheme=scheme, width=width)
-    ground = luminance(browser.evaluate("getComputedStyle(document.querySelector('.card')).backgroundColor"))
-    assert (ground < 0.5) == (scheme == "dark")
-    for colour in set(browser.evaluate("[...document.body.querySelectorAll('*')].map(e => getComputedStyle(e).color)")):
-        darker, lighter = sorted([luminance(colour), ground])
-        assert (lighter + 0.05) / (darker + 0.05) >= 4.5, colour
+    ground = browser.evaluate("getComputedStyle(document.body).backgroundColor")
+    assert (int(re.findall(r"\d+", ground)[0]) < 128) == (scheme == "dark")
+    assert browser.least_contrast() >= 4.5
     assert browser.evaluate("document.documentElement.scrollWidth") <= width
 
 
@@ -189,7 +179,7 @@ def test_without_consul_s_answer_the_page_does_not_look_clean(browser, box, new_
     daemon = new_cli(box, env={"CONSUL_HTTP_ADDR": f"127.0.0.1:{box.ports.one()}"}).daemon(wait=False)
     eventually(lambda: daemon.metric("problems", fault="unreachable"))
     browser.open(daemon.url)
-    assert browser.texts("#headline") == ["Cannot tell whether Consul is true"]
+    assert browser.texts("#headline") == ["Cannot check Consul against Nomad"]
     assert "Consul" in browser.texts("#causes li")[0]
     assert not any(text.isdigit() for text in browser.texts("#counts b"))
 

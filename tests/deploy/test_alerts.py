@@ -18,7 +18,14 @@ REPLICA = 'info{scope="cluster",dry_run="false"}'
 PASSING, FAILING = 'stale_entries{passing="true"}', 'stale_entries{passing="false"}'
 MISSING = 'entries{verdict="missing",reason="not_registered"}'
 RETURNED = 'removals_total{reason="allocation_finished",outcome="returned"}'
+REMOVED = 'removals_total{reason="allocation_finished",outcome="removed"}'
+REVOKED, PRUNED = 'revocations_total{outcome="removed"}', 'leftover_removals_total{kind="node",outcome="removed"}'
+PROVEN = 'entries{verdict="remove",reason="allocation_finished"}'
+NATIVE = 'leftovers{kind="nomad_service",verdict="%s",reason="%s"}'
+KEPT = 'entries{verdict="keep",reason="%s"}'
+STARTED = "process_start_time_seconds"
 WELL = {
+    STARTED: "-3600+0x180",
     "up": 1,
     "healthy": 1,
     "degraded": 0,
@@ -34,8 +41,11 @@ WELL = {
     'templates{state="failing"}': 0,
     'entries{verdict="keep",reason="allocation_live"}': 9,
     'entries{verdict="hold",reason="unconfirmed"}': 1,
-    'removals_total{reason="allocation_finished",outcome="removed"}': "0+5x180",
+    REMOVED: 40,
+    REVOKED: 3,
+    PRUNED: 1,
 }
+NONE_YET = {REVOKED: 0, PRUNED: 0}
 
 # The alerts, the minute by which they fire, and how each daemon differs from a well one. Values are a minute apart.
 CASES = {
@@ -74,6 +84,32 @@ CASES = {
     "a broken job file": (["Degraded"], 61, {"degraded": 1}),
     "degraded by a pause": ([], 61, {"degraded": 1, "paused": 1}),
     "a template is mended": ([], 6, {'templates{state="failing"}': "1 1 0x20"}),
+    "only the agent has it": (["ServicesMissing"], 11, {'entries{verdict="missing",reason="not_in_catalog"}': 1}),
+    "another port": (["ServicesDiffer"], 31, {KEPT % "service_differs": 1}),
+    "no longer declared": (["ServicesDiffer"], 31, {KEPT % "service_undeclared": 1}),
+    "maintenance on purpose": ([], 110, {KEPT % "in_maintenance": 2}),
+    "maintenance that lasts": (["MaintenanceForgotten"], 121, {KEPT % "in_maintenance": 2}),
+    "a lost host": (["HostLost"], 61, {KEPT % "host_lost": 2}),
+    "stale in Nomad, not swept": (["NomadServicesStale"], 16, {ACTS: 1, NATIVE % ("hold", "not_enabled"): 1}),
+    "stale in Nomad, and its removal fails": (
+        ["NomadServicesStale"],
+        61,
+        {ACTS: 1, "degraded": 1, NATIVE % ("remove", "allocation_finished"): 1},
+    ),
+    "live in Nomad": ([], 16, {ACTS: 1, NATIVE % ("keep", "allocation_live"): 1}),
+    "a removal": (["Removed"], 5, {REMOVED: "40 40 40 42x60"}),
+    "a removal long ago": ([], 15, {REMOVED: "40 40 40 42x60"}),
+    "a removal before the first scrape": (["Removed"], 5, {STARTED: "_ _ 100x60", REMOVED: "_ _ 2x60", **NONE_YET}),
+    "a node is pruned": (["RemovedLeftovers"], 5, {PRUNED: "1 1 1 2x60"}),
+    "a token is revoked": (["RemovedLeftovers"], 5, {REVOKED: "3 3 3 4x60"}),
+    "a dry run finds an entry for a moment": (["WouldRemove"], 9, {DRY_RUN: 1, PROVEN: "_ _ 1 stale"}),
+    "it found one long ago": ([], 15, {DRY_RUN: 1, PROVEN: "_ _ 1 stale"}),
+    "a dry run finds a record in Nomad": (
+        ["WouldRemove"],
+        20,
+        {DRY_RUN: 1, NATIVE % ("remove", "allocation_finished"): "_ _ 1x60"},
+    ),
+    "a failed removal is no dry run": ([], 4, {ACTS: 1, PROVEN: 1}),
 }
 
 
@@ -82,7 +118,7 @@ def series(number, differences):
         name, _, labels = selector.removesuffix("}").partition("{")
         target = f'job="consul-reconciler",instance="host{number}:9746",node="host{number}",datacenter="dc1"'
         yield {
-            "series": f"{name if name == 'up' else 'consul_reconciler_' + name}{{{target},{labels}}}",
+            "series": f"{name if name in ('up', STARTED) else 'consul_reconciler_' + name}{{{target},{labels}}}",
             "values": values if isinstance(values, str) else f"{values}x180",
         }
 

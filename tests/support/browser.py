@@ -24,6 +24,33 @@ FLAGS = (
     "--remote-debugging-pipe",
 )
 
+_TEXT_BOXES = """root => [...root.querySelectorAll("*")].filter(e => e.checkVisibility())
+  .flatMap(e => [...e.childNodes]).filter(node => node.nodeType === Node.TEXT_NODE).map(node => {
+    const range = new Range();
+    range.selectNode(node);
+    return range.getBoundingClientRect().toJSON();
+  })"""
+_LEAST_CONTRAST = """{
+  const canvas = new OffscreenCanvas(1, 1).getContext("2d", { willReadFrequently: true });
+  const paint = (colour) => {
+    canvas.fillStyle = colour;
+    canvas.fillRect(0, 0, 1, 1);
+    const [r, g, b] = [...canvas.getImageData(0, 0, 1, 1).data].map(value => value / 255)
+      .map(c => c <= 0.04045 ? c / 12.92 : ((c + 0.055) / 1.055) ** 2.4);
+    return 0.2126 * r + 0.7152 * g + 0.0722 * b + 0.05;
+  };
+  const ground = (element) => {
+    if (element === document.body) canvas.globalAlpha = 1; else ground(element.parentElement);
+    canvas.globalAlpha *= getComputedStyle(element).opacity;
+    return paint(getComputedStyle(element).backgroundColor);
+  };
+  const hasText = (e) => e.checkVisibility() && [...e.childNodes].some(node => node.data?.trim());
+  Math.min(...[...document.body.querySelectorAll("*")].filter(hasText).map(element => {
+    const pair = [ground(element), paint(getComputedStyle(element).color)];
+    return Math.max(...pair) / Math.min(...pair);
+  }));
+}"""
+
 
 class Browser:
     """One tab. It lives in the sandbox's folder, and so ends with the sandbox at the latest."""
@@ -64,10 +91,13 @@ class Browser:
     def open(self, url, *, scheme="light", width=1280):
         self.call("Page.navigate", url="about:blank")
         self.events.clear()
-        self.call("Emulation.setEmulatedMedia", features=[{"name": "prefers-color-scheme", "value": scheme}])
+        self.use_scheme(scheme)
         self.call("Emulation.setDeviceMetricsOverride", width=width, height=400, deviceScaleFactor=1, mobile=False)
         self.call("Page.navigate", url=url)
-        eventually(lambda: self.texts("#findings h2"), "the page to be drawn", interval=0.01)
+        eventually(lambda: self.texts("#removals h2"), "the page to be drawn", interval=0.01)
+
+    def use_scheme(self, scheme):
+        self.call("Emulation.setEmulatedMedia", features=[{"name": "prefers-color-scheme", "value": scheme}])
 
     def evaluate(self, expression):
         result = self.call("Runtime.evaluate", expression=expression, returnByValue=True, awaitPromise=True)
@@ -85,6 +115,17 @@ class Browser:
     def filter(self, text):
         self.evaluate("document.getElementById('filter').focus(); document.activeElement.select()")
         self.call("Input.insertText", text=text)
+
+    def press_enter(self):
+        self.call("Input.dispatchKeyEvent", type="keyDown", key="Enter", windowsVirtualKeyCode=13, text="\r")
+
+    def text_boxes(self, selector):
+        """Where each visible piece of text inside this element is drawn."""
+        return self.evaluate(f"({_TEXT_BOXES})(document.querySelector({json.dumps(selector)}))")
+
+    def least_contrast(self):
+        """WCAG's ratio for the least legible text, after opacity and translucent backgrounds."""
+        return self.evaluate(_LEAST_CONTRAST)
 
     def screenshot(self, path):
         size = self.call("Page.getLayoutMetrics")["cssContentSize"]

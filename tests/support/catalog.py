@@ -15,8 +15,8 @@ def status(daemon, **query):
     return json.loads(text)
 
 
-def pause(box):
-    box.consul.api.put(f"/v1/kv/{PAUSE_KEY}", b"")
+def pause(box, note=""):
+    box.consul.api.put(f"/v1/kv/{PAUSE_KEY}", note.encode())
 
 
 def resume(box):

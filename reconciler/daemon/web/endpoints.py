@@ -10,11 +10,13 @@ from pathlib import Path
 from aiohttp import web
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
+from reconciler.clients.consul import Consul
 from reconciler.config.redaction import redact
 from reconciler.config.settings import Settings
 from reconciler.daemon.status import DaemonStatus
 from reconciler.daemon.web.listener import listen
 from reconciler.daemon.web.metrics import Metrics
+from reconciler.daemon.web.pause_key import PauseKey
 from reconciler.daemon.web.status_json import overview
 from reconciler.model.address import is_loopback
 
@@ -35,8 +37,8 @@ _MAX_WORDS = 16
 
 
 class _Handlers:
-    def __init__(self, settings: Settings, status: DaemonStatus, metrics: Metrics) -> None:
-        self._settings, self._status, self._metrics = settings, status, metrics
+    def __init__(self, settings: Settings, status: DaemonStatus, metrics: Metrics, pause: PauseKey) -> None:
+        self._settings, self._status, self._metrics, self._pause = settings, status, metrics, pause
         self._one_at_a_time = asyncio.Lock()
         self.on_loopback = False
 
@@ -61,9 +63,12 @@ class _Handlers:
             raise web.HTTPBadRequest(text=f"limit is not a number of rows; use 0 to {_MAX_ROWS}\n")
         # In a thread, so that viewers cannot hold up a pass. The copy keeps one moment's values together.
         async with self._one_at_a_time:
+            note = await self._pause.note(self._status.report)
             status = copy(self._status)
             status.part_problems = dict(status.part_problems)
-            text = await asyncio.to_thread(lambda: json.dumps(overview(self._settings, status, words, int(limit))))
+            text = await asyncio.to_thread(
+                lambda: json.dumps(overview(self._settings, status, note, words, int(limit)))
+            )
         return _json(text)
 
     def _require_access(self, request: web.Request) -> None:
@@ -92,9 +97,16 @@ def _json(text: str, status: int = 200) -> web.Response:
 
 
 @asynccontextmanager
-async def endpoints(settings: Settings, status: DaemonStatus, metrics: Metrics) -> AsyncIterator[None]:
+async def endpoints(
+    settings: Settings,
+    status: DaemonStatus,
+    metrics: Metrics,
+    consul: Consul | None = None,
+    wake: asyncio.Event | None = None,
+) -> AsyncIterator[None]:
     metrics.configure(settings)
-    handlers, app = _Handlers(settings, status, metrics), web.Application()
+    pause = PauseKey(consul, wake or asyncio.Event(), settings.rate_limit)
+    handlers, app = _Handlers(settings, status, metrics, pause), web.Application()
     routes = {"/health": handlers.health, "/metrics": handlers.scrape, "/v1/status": handlers.status}
     app.add_routes(web.get(path, handler) for path, handler in (routes | dict.fromkeys(_FILES, handlers.page)).items())
     async with listen(app, settings.listen) as hosts:

@@ -11,7 +11,8 @@ from reconciler import __version__
 from reconciler.config.settings import Settings
 from reconciler.daemon.status import DaemonStatus, TemplateState
 from reconciler.model.entry import DECLARED_PREFIX
-from reconciler.model.finding import Finding, Outcome, Verdict
+from reconciler.model.finding import NOT_AS_DECLARED, Finding, Kind, Outcome, Reason, Verdict
+from reconciler.model.observation import PAUSE_KEY
 from reconciler.model.policy import Scope
 from reconciler.model.read import Unknown
 from reconciler.model.report import JSON_VERSION, Report
@@ -21,49 +22,64 @@ from reconciler.state.database import Database
 T = TypeVar("T")
 Json = dict[str, Any]
 _HOURS = 24
+_STATE = "state:"  # A word that starts so selects findings by their state alone.
 
 
-def overview(settings: Settings, status: DaemonStatus, words: Sequence[str], limit: int) -> Json:
-    """Each list has at most `limit` rows, each of which contains all the words."""
+def overview(settings: Settings, status: DaemonStatus, pause: str | None, terms: Sequence[str], limit: int) -> Json:
+    """Each list has at most `limit` rows, each of which matches all the terms. `pause` is the pause key's text."""
     now, report = time.time(), status.report or Report(settings.scope)
-    observation = report.observation
+    observation, terms = report.observation, [term.casefold() for term in terms]
+    words = [term for term in terms if not term.startswith(_STATE)]
+    states = {term.removeprefix(_STATE) for term in terms if term.startswith(_STATE)}
+    nodes = observation.nodes if observation else ()
+    read_nodes = {node.name for node in nodes if node.whole and node.failing is not None}
 
     def finding_row(finding: Finding) -> Json:
-        return {**finding.as_json(), "state": _state(finding), "passing": report.passing(finding)}
+        known = {"passing": report.passing(finding), "node_read": finding.node in read_nodes}
+        return {**finding.as_json(), "kind": finding.kind, "state": _state(finding), **known}
 
     def matching_rows(items: Iterable[T], text: Callable[[T], str], row: Callable[[T], Json]) -> Json:
         matching = list(items)
-        for word in map(str.casefold, words):
+        for word in words:
             matching = [item for item in matching if word in text(item).casefold()]
         return {"total": len(matching), "rows": [row(item) for item in matching[:limit]]}
+
+    def matching_findings(findings: Iterable[Finding]) -> Json:
+        return matching_rows((f for f in findings if not states or _state(f) in states), _finding_text, finding_row)
 
     own = report.findings if settings.jobs else ()
     declared = (f for f in own if f.id.startswith(DECLARED_PREFIX) and f.outcome is not Outcome.REMOVED)
     templates = sorted(status.templates, key=lambda state: (not state.error, state.destination))
+    consul_read = observation and not settings.no_consul and all(p.source != "consul" for p in report.problems)
     return {
         "version": JSON_VERSION,
         "release": __version__,
         "time": now,
         "scope": settings.scope,
         "dry_run": settings.dry_run,
-        "datacenter": observation.datacenter if observation else None,
-        "node": observation.nodes[0].name if observation and settings.scope is Scope.NODE else None,
+        "no_consul": settings.no_consul,
+        "datacenter": (observation and observation.datacenter) or None,
+        "node": nodes[0].name if nodes and settings.scope is Scope.NODE else None,
         "health": status.health(),
         "leader": status.leader or None,
+        "pause": None if pause is None else {"key": PAUSE_KEY, "note": pause},
         "other_namespaces": bool(report.namespace_limit),
-        "counts": _counts(report) if observation and not status.standby else None,
-        "findings": matching_rows(_worst_first(report, include_kept=bool(words)), _finding_text, finding_row),
+        "counts": _counts(report) if consul_read and not status.standby else None,
+        "findings": matching_findings(_worst_first(report, include_kept=bool(terms))),
+        "leftovers": matching_findings(_leftovers(report, include_kept=bool(words))) | _leftover_counts(report),
         "removals": _removals(Database(settings.state_dir), now, words, limit),
-        "declared": matching_rows(declared, _finding_text, finding_row),
+        "declared": matching_findings(declared),
         "templates": matching_rows(templates, _template_text, asdict),
     }
 
 
 def _state(finding: Finding) -> str:
-    if finding.stale:
+    if finding.stale or finding.reason is Reason.NOT_ENABLED:
         return "stale"
     if finding.outcome is Outcome.REMOVED:
         return "removed"
+    if finding.verdict is Verdict.KEEP and finding.reason in NOT_AS_DECLARED:
+        return "mismatched"
     if finding.verdict is Verdict.KEEP or finding.outcome is Outcome.REGISTERED:
         return "kept"
     return "held" if finding.verdict is Verdict.HOLD else "missing"
@@ -71,7 +87,7 @@ def _state(finding: Finding) -> str:
 
 def _counts(report: Report) -> Json:
     states = Counter(map(_state, report.notable))
-    counts = {state: states[state] for state in ("stale", "missing", "held")}
+    counts = {state: states[state] for state in ("stale", "missing", "mismatched", "held")}
     return {
         **counts,
         "stale_passing": sum(finding.stale and report.passing(finding) for finding in report.notable),
@@ -91,8 +107,25 @@ def _worst_first(report: Report, *, include_kept: bool) -> Iterable[Finding]:
     return chain(notable, (f for f in report.findings if id(f) not in shown and f.outcome is not Outcome.REMOVED))
 
 
+def _leftovers(report: Report, *, include_kept: bool) -> list[Finding]:
+    """Tokens too. The stale come first."""
+    tokens = (token for token in report.tokens or () if include_kept or token.verdict is not Verdict.KEEP)
+    found = chain(report.leftovers if include_kept else report.notable_leftovers, tokens)
+    return sorted((f for f in found if f.outcome is not Outcome.REMOVED), key=lambda f: _state(f) != "stale")
+
+
+def _leftover_counts(report: Report) -> Json:
+    found = _leftovers(report, include_kept=False)
+    return {
+        "stale": Counter(f.kind for f in found if _state(f) == "stale"),
+        "held": sum(_state(f) == "held" for f in found),
+    }
+
+
 def _finding_text(f: Finding) -> str:
-    return " ".join((_state(f), f.node, f.id, f.service, f.reason, f.outcome or "", f.detail))
+    held = "held" if f.verdict is Verdict.HOLD else ""  # Also what a brake holds, whose state is `stale`.
+    kind = "" if f.kind is Kind.SERVICE else f.kind
+    return " ".join((_state(f), held, kind, f.node, f.id, f.service, f.reason, f.outcome or "", f.detail))
 
 
 def _template_text(state: TemplateState) -> str:

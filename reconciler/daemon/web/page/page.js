@@ -1,18 +1,20 @@
 // Draws /v1/status. Names and IDs are other people's text: they only ever become text nodes.
 
-const REFRESH_MS = 3000;
+const REFRESH_MS = 2000;
+const SILENCE_MS = 5000;
 const TIMEOUT_MS = 15000;
 const TYPING_MS = 150;
 const FIRST_ROWS = 50;
 const MOST_ROWS = 800; // More makes every refresh slow; the filter and the JSON reach the rest.
 const FIRST_REMOVALS = 5;
-const TONES = { stale: "bad", missing: "bad", held: "warn", kept: "good" };
+const TONES = { stale: "bad", missing: "bad", mismatched: "warn", held: "warn", kept: "good" };
+const KINDS = { token: "Consul token", check: "Consul check", nomad_service: "Nomad service", node: "Consul node" };
 
 const part = (id) => document.getElementById(id);
 const filter = part("filter");
 const drawn = new Map();
 let limit = FIRST_ROWS;
-let timer, request, lastAnswer, seesAgent;
+let timer, typing, asking, lastAnswer, seesAgent;
 
 function el(tag, ...children) {
   const [name, ...classes] = tag.split(".");
@@ -22,19 +24,23 @@ function el(tag, ...children) {
   return node;
 }
 
-// Only what changed is drawn again, so that a selection or the focus outlives a refresh.
+// Only what changed is drawn again, so that a selection outlives a refresh. The focus goes to the button's successor.
 function draw(id, data, build) {
   const text = JSON.stringify(data);
   if (drawn.get(id) === text) return;
   drawn.set(id, text);
-  part(id).replaceChildren(...build(data).filter(Boolean));
+  const section = part(id);
+  const focused = [...section.querySelectorAll("button")].indexOf(document.activeElement);
+  section.replaceChildren(...build(data).filter(Boolean));
+  if (focused >= 0) (section.querySelectorAll("button")[focused] ?? section).focus({ preventScroll: true });
 }
 
 const number = (n) => n.toLocaleString("en");
 const count = (n, one, many) => `${number(n)} ${n === 1 ? one : many}`;
-const date = (unix, format) => new Date(unix * 1000).toLocaleString([], { hourCycle: "h23", ...format });
-const clock = (unix) => date(unix, { timeStyle: "short" });
-const moment = (unix) => date(unix, { month: "short", day: "numeric", hour: "2-digit", minute: "2-digit", second: "2-digit" });
+// In UTC, like the times within the daemon's own sentences.
+const date = (unix, format) => new Date(unix * 1000).toLocaleString("en", { hourCycle: "h23", timeZone: "UTC", ...format });
+const clock = (unix) => date(unix, { hour: "2-digit", minute: "2-digit" });
+const moment = (unix) => `${date(unix, { month: "short", day: "numeric", hour: "2-digit", minute: "2-digit", second: "2-digit" })} UTC`;
 const badge = (text, tone = "") => el(`span.badge.${tone}`, text);
 const button = (tag, onclick, ...children) => Object.assign(el(tag, ...children), { onclick });
 
@@ -43,19 +49,33 @@ function ago(seconds) {
   return `${Math.max(0, Math.floor(seconds / size))} ${unit} ago`;
 }
 
-function headline({ health, counts, leader, other_namespaces }) {
+function headline({ health, counts, leftovers, leader, pause, other_namespaces, no_consul, scope }) {
   if (counts?.stale_passing) {
     return ["bad", count(counts.stale_passing, "stale entry still takes traffic", "stale entries still take traffic")];
   }
-  if (health.status === "failing") return ["bad", "Cannot tell whether Consul is true"];
+  if (health.status === "failing") return ["bad", no_consul ? "Cannot check Nomad" : "Cannot check Consul against Nomad"];
   if (health.standby) return ["", `Standby: ${leader ?? "another replica"} does the work`];
   if (counts?.missing) return ["bad", `${count(counts.missing, "service is", "services are")} missing from Consul`];
+  if (leftovers.stale.nomad_service) {
+    return ["bad", `${count(leftovers.stale.nomad_service, "stale service is", "stale services are")} still in Nomad's registry`];
+  }
   if (counts?.stale) return ["warn", `${count(counts.stale, "stale entry is", "stale entries are")} still in Consul`];
+  if (counts?.mismatched) return ["warn", count(counts.mismatched, "service is not as its job says", "services are not as their jobs say")];
   if (counts?.held) return ["warn", `${count(counts.held, "entry is", "entries are")} held for lack of proof`];
+  if (pause) return ["warn", "Removals are paused"];
+  const [kind, stale] = Object.entries(leftovers.stale)[0] ?? [];
+  if (stale) return ["warn", `${count(stale, `stale ${KINDS[kind]} is`, `stale ${KINDS[kind]}s are`)} left over`];
   if (health.status === "degraded") return ["warn", "Something needs attention"];
+  if (leftovers.held) return ["warn", `${count(leftovers.held, "leftover is", "leftovers are")} held for lack of proof`];
   if (other_namespaces) return ["warn", "Only the default namespace is checked; nothing there is stale"];
-  return ["good", counts ? "Nothing is stale or missing" : "Running without Consul"];
+  if (no_consul) return ["good", scope === "cluster" ? "Nothing is stale in Nomad's registry" : "Running without Consul"];
+  return ["good", "Nothing is stale or missing"];
 }
+
+const pauseNotice = (pause) => pause ? [
+  el("p", el("b", "Removals are paused"), ...(pause.note ? [": ", el("q", pause.note)] : ["."])),
+  el("p", "To resume: ", el("code", `consul kv delete ${pause.key}`)),
+] : [];
 
 function summarise(tone, text, age, causes) {
   part("summary").className = `card ${tone}`;
@@ -71,17 +91,22 @@ function facts(status) {
   return { health: health.status, mode: status.dry_run && "dry run", scope, datacenter, node, leader, version: release };
 }
 
-function tiles(counts) {
+function tiles({ counts, failing, words }) {
   const notes = {
     stale: counts?.stale ? `${number(counts.stale_passing)} taking traffic` : "proved gone, still in Consul",
     missing: "should be in Consul",
+    mismatched: "not as their jobs say",
     held: "in doubt, so left alone",
     kept: "live, or someone else's",
   };
   return Object.entries(notes).map(([state, note]) => {
-    const tag = `button.card.${counts?.[state] ? TONES[state] : ""}`;
-    const toggle = () => search(filter.value === state ? "" : state);
-    return button(tag, toggle, el("b", counts ? number(counts[state]) : "–"), state, el("small", note));
+    const word = `state:${state}`;
+    const known = counts && (counts[state] || !failing); // A pass that could not read everything proves no zero.
+    const toggle = () => search(filter.value.trim() === word ? "" : word);
+    const children = [el("b", known ? number(counts[state]) : "–"), state, el("small", known ? note : "not known")];
+    const tile = button(`button.card.${counts?.[state] ? TONES[state] : ""}`, toggle, ...children);
+    tile.setAttribute("aria-pressed", words === word);
+    return tile;
   });
 }
 
@@ -102,27 +127,38 @@ function listing(title, { total, rows }, headings, cells, empty) {
 
 const entryCells = (row) => [
   [el("b", row.service), el("small", el("code", row.id))],
-  [row.node, seesAgent && row.layers?.length === 1 && el("small", `${row.layers[0]} only`)],
+  [row.node, seesAgent && row.node_read && row.layers.length === 1 && el("small", `${row.layers[0]} only`)],
   [el("code", row.reason), el("small", row.detail)],
 ];
 
-function findingCells(row) {
-  const routed = row.state === "stale" && row.passing;
-  const tone = row.state === "stale" && !routed ? "warn" : TONES[row.state];
-  const outcome = ["failed", "returned"].includes(row.outcome) && el("small", row.outcome);
-  return [[badge(routed ? "stale, takes traffic" : row.state, tone), outcome], ...entryCells(row)];
+function stateCell(row, text, tone) {
+  const held = row.state === "stale" && row.verdict === "hold" && el("small", "held");
+  return [badge(text, tone), held, ["failed", "returned"].includes(row.outcome) && el("small", row.outcome)];
 }
+
+function findingCells(row) {
+  if (row.state !== "stale") return [stateCell(row, row.state, TONES[row.state]), ...entryCells(row)];
+  const unsure = !row.node_read || (row.passing && row.outcome === "failed");
+  const text = unsure ? "stale, may take traffic" : row.passing ? "stale, takes traffic" : "stale";
+  return [stateCell(row, text, unsure || row.passing ? "bad" : "warn"), ...entryCells(row)];
+}
+
+const leftoverCells = (row) => [
+  [...stateCell(row, row.state, row.state === "kept" ? "" : "warn"), el("small", KINDS[row.kind])],
+  ...entryCells(row),
+];
 
 const findings = (title, list, empty) => listing(title, list, ["State", "Service", "Node", "Why"], findingCells, empty);
 
 function chart(hours) {
   const most = Math.max(...hours.map((hour) => hour.removed));
+  const peak = hours.findLastIndex((hour) => hour.removed === most); // A narrow chart has room for one number.
   return el("div.chart", ...hours.map(({ time, removed }, index) => {
     const bar = el(removed ? "div.bar.some" : "div.bar");
     bar.style.height = `${(removed / most) * 3.4}rem`;
-    const label = removed && removed.toLocaleString("en", { notation: "compact" });
+    const label = removed && el(index === peak ? "span.peak" : "span", removed.toLocaleString("en", { notation: "compact" }));
     const hour = el("div.hour", el("div.column", label, bar), el("div", index % 4 === 0 && clock(time)));
-    hour.title = `${number(removed)} removed in the hour from ${clock(time)}`;
+    hour.title = `${number(removed)} removed in the hour from ${clock(time)} UTC`;
     return hour;
   }));
 }
@@ -136,6 +172,7 @@ function removals({ problem, hours, rows, most, filtered }) {
   ];
   return [
     el("h2", `${count(total, "entry", "entries")} removed in 24 hours${filtered ? ", matching the filter" : ""}`),
+    total && el("small", "By hour, in UTC"),
     total && chart(hours),
     table(["When", "Service", "Node", "Why"], rows.slice(0, most), cells),
     Math.max(total, rows.length) > most && more(`The latest ${number(most)}.`, "The history command lists them all."),
@@ -149,64 +186,74 @@ const templateCells = (row) => [
   [row.last_render ? `Rendered ${moment(row.last_render)}` : "Not rendered yet", row.error && el("small", row.error)],
 ];
 
-function show(status, filtered) {
-  const { health, counts, declared, templates } = status;
+function show(status, words) {
+  const { health, counts, pause, leftovers, declared, templates } = status;
   seesAgent = status.scope === "node";
   const passed = health.last_success ? `Last complete pass ${ago(status.time - health.last_success)}.` : "No complete pass yet.";
   const age = health.standby ? "The findings are on the leader's page." : passed;
   const dry = status.dry_run ? " Dry run: nothing is removed." : "";
-  summarise(...headline(status), age + dry, [...health.causes, ...health.warnings]);
+  const causes = health.causes.filter((cause) => !(pause && cause === `removals are paused by the key ${pause.key}`));
+  summarise(...headline(status), age + dry, [...causes, ...health.warnings]);
+  draw("pause", pause, pauseNotice);
   draw("facts", facts(status), (all) => Object.entries(all).map(([name, value]) => value && el("li", `${name} `, el("b", value))));
-  draw("counts", counts, tiles);
+  const failing = health.status === "failing";
+  draw("counts", status.no_consul ? null : { counts, failing, words }, (data) => (data ? tiles(data) : []));
 
-  const blind = !counts || health.status === "failing";
-  const unknown = health.standby ? "A standby has none." : "Not known: Consul has not been read in full.";
-  const empty = blind ? unknown : filtered ? "No entry matches." : "None. Use the filter to look up any entry.";
-  const title = filtered ? "Matching entries" : "Entries that need a look";
+  const unknown = health.standby ? "A standby has none." : "Not known: the last pass could not read everything.";
+  const none = status.no_consul ? "None." : "None. Use the filter to look up any entry.";
+  const empty = health.standby || failing ? unknown : words ? "No entry matches." : none;
+  const title = words ? "Matching entries" : "Entries that need a look";
   draw("findings", [title, status.findings, empty, limit], (data) => findings(...data));
+  const others = status.no_consul ? "Nomad's registry" : "Nomad services, checks, nodes and tokens";
+  draw("leftovers", [leftovers, empty, limit], () => listing(others, leftovers, ["State", "Name", "Node", "Why"], leftoverCells, empty));
   const most = limit === FIRST_ROWS ? FIRST_REMOVALS : limit;
+  const filtered = words.split(/\s+/).some((word) => word && !/^state:/i.test(word));
   draw("removals", { ...status.removals, most, filtered }, removals);
-  draw("declared", declared, () => findings("Declared services", declared));
-  draw("templates", templates, () => listing("Templates", templates, ["State", "Destination", "Task", "Result"], templateCells));
+  draw("declared", [declared, limit], () => findings("Declared services", declared));
+  draw("templates", [templates, limit], () => listing("Templates", templates, ["State", "Destination", "Task", "Result"], templateCells));
+  part("findings").hidden = status.no_consul;
+  part("leftovers").hidden = !leftovers.total && !(status.no_consul && status.scope === "cluster");
   part("declared").hidden = !declared.total;
   part("templates").hidden = !templates.total;
+  document.body.classList.remove("outdated");
+  lastAnswer = Date.now();
 }
 
+function showOutdated(text, ...causes) {
+  summarise("bad", text, lastAnswer ? `What is below was true ${ago((Date.now() - lastAnswer) / 1000)}.` : "", causes);
+  draw("pause", null, pauseNotice);
+  draw("facts", null, () => []);
+  document.body.classList.add("outdated");
+}
+
+const query = () => `${new URLSearchParams({ filter: filter.value.trim(), limit })}`;
+
+// One request at a time, and typing never ends it: otherwise a daemon's silence would go unnoticed while someone types.
 async function refresh() {
+  if (asking) return;
+  asking = true;
   clearTimeout(timer);
-  request?.abort();
-  const mine = (request = new AbortController());
-  const deadline = setTimeout(() => mine.abort(), TIMEOUT_MS);
-  const words = filter.value.trim();
-  let refusal;
+  const [asked, words] = [query(), filter.value.trim()];
+  const noAnswer = () => showOutdated("The daemon does not answer");
+  const silence = setTimeout(noAnswer, SILENCE_MS);
   try {
-    const response = await fetch(`v1/status?${new URLSearchParams({ filter: words, limit })}`, { signal: mine.signal });
-    if (response.ok) {
-      show(await response.json(), Boolean(words));
-      lastAnswer = Date.now();
-    } else {
-      refusal = ["The daemon refused the request", (await response.text()).slice(0, 300)];
-    }
+    const response = await fetch(`v1/status?${asked}`, { signal: AbortSignal.timeout(TIMEOUT_MS) });
+    if (response.ok) show(await response.json(), words);
+    else showOutdated("The daemon refused the request", (await response.text()).slice(0, 300));
   } catch {
-    refusal = ["The daemon does not answer"];
+    noAnswer();
   }
-  clearTimeout(deadline);
-  if (request !== mine) return;
-  document.body.classList.toggle("outdated", Boolean(refusal));
-  if (refusal) {
-    const age = lastAnswer ? `What is below was true ${ago((Date.now() - lastAnswer) / 1000)}.` : "";
-    summarise("bad", refusal[0], age, refusal.slice(1));
-    draw("facts", null, () => []);
-  }
-  if (!document.hidden) timer = setTimeout(refresh, REFRESH_MS);
+  clearTimeout(silence);
+  asking = false;
+  if (!document.hidden) timer = setTimeout(refresh, asked === query() ? REFRESH_MS : TYPING_MS);
 }
 
 function search(text) {
   if (filter.value !== text) filter.value = text;
   history.replaceState(null, "", text ? `?${new URLSearchParams({ filter: text })}` : location.pathname);
   limit = FIRST_ROWS;
-  clearTimeout(timer);
-  timer = setTimeout(refresh, TYPING_MS);
+  clearTimeout(typing);
+  typing = setTimeout(refresh, TYPING_MS);
 }
 
 filter.value = new URLSearchParams(location.search).get("filter") ?? "";
