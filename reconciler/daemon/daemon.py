@@ -57,14 +57,14 @@ class Daemon:
         """Runs the parts until the daemon stops or reloads. Returns the new settings, or None to stop."""
         async with AsyncExitStack() as stack:
             parts = list(_parts(settings))
-            await stack.enter_async_context(endpoints(settings, self._status, self._metrics))
-            agents = await stack.enter_async_context(connect(settings))
+            agents, wake = await stack.enter_async_context(connect(settings)), asyncio.Event()
+            await stack.enter_async_context(endpoints(settings, self._status, self._metrics, agents.consul, wake))
             database = Database(settings.state_dir)
             declared = self._open_jobs(settings, agents, database)
 
             tasks = await stack.enter_async_context(asyncio.TaskGroup())
             watches = Watches(tasks)
-            context = DaemonContext(settings, agents, database, watches, self._status, self._metrics, declared)
+            context = DaemonContext(settings, agents, database, watches, self._status, self._metrics, declared, wake)
             running = [tasks.create_task(part(context), name=part.__module__) for part in parts]
             running.append(tasks.create_task(feed_watchdog(), name="watchdog"))
             if settings is not self._settings:

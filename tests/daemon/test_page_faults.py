@@ -9,10 +9,11 @@ from itertools import combinations
 import pytest
 
 from reconciler.state.database import Database
-from tests.support.catalog import pause, resume, stale, status
+from tests.support.catalog import HTML, pause, resume, stale, status
 from tests.support.cli import Cli
-from tests.support.cluster_scope import CLUSTER, entry_id, finished_allocation, put_in_catalog
-from tests.support.wait import eventually
+from tests.support.cluster_scope import CLUSTER, entry_id, finished_allocation, health, put_in_catalog
+from tests.support.proxy import Proxy
+from tests.support.wait import consistently, eventually
 
 NOW = time.time()
 # The chart needs a day of removals, so these records are written into the journal: hours ago, service, outcome.
@@ -61,6 +62,38 @@ def test_a_frozen_daemon_is_noticed_while_someone_types_and_the_old_data_stays_l
     eventually(lambda: browser.texts("#summary.good #headline"))
     browser.filter("stubborn")
     eventually(lambda: browser.texts("#removals td b") == ["stubborn"])
+
+
+def test_a_new_pause_shows_without_a_timed_pass_with_its_note_and_how_to_resume(box, new_cli, browser):
+    daemon = new_cli(box).daemon("--interval", "1h")
+    browser.open(daemon.url)
+    try:
+        pause(box, f"Jörg restores Nomad {HTML}\n")
+        eventually(lambda: browser.texts("#pause q") == [f"Jörg restores Nomad {HTML}"], timeout=20)
+        assert browser.texts("#headline, #pause code") == [
+            "Removals are paused",
+            "consul kv delete consul-reconciler/paused",
+        ]
+        eventually(lambda: health(daemon)["status"] == "degraded", "a pass to see the pause")
+        pause(box, "x" * 100_000)
+        eventually(lambda: status(daemon)["pause"]["note"] == "x" * 500 + "…")
+    finally:
+        resume(box)
+    eventually(lambda: browser.texts("#headline, #pause p") == ["Nothing is stale or missing"])
+
+
+def test_the_pause_key_is_read_for_the_page_only_while_someone_looks(box, new_cli):
+    with Proxy(box.host.consul) as proxy:
+        daemon = new_cli(box, env={"CONSUL_HTTP_ADDR": proxy.url}).daemon("--interval", "1h")
+
+        def own_reads():  # A pass asks with `consistent`.
+            return proxy.count(r"^GET /v1/kv/(?!.*consistent)")
+
+        consistently(lambda: own_reads() == 0, seconds=1)
+        started = time.monotonic()
+        for _ in range(20):
+            assert status(daemon)["pause"] is None
+        assert 1 <= own_reads() <= 1 + time.monotonic() - started
 
 
 def test_held_finds_paused_entries(box, daemon, stale_entry, browser):

@@ -98,14 +98,10 @@ def _json(text: str, status: int = 200) -> web.Response:
 
 @asynccontextmanager
 async def endpoints(
-    settings: Settings,
-    status: DaemonStatus,
-    metrics: Metrics,
-    consul: Consul | None = None,
-    wake: asyncio.Event | None = None,
+    settings: Settings, status: DaemonStatus, metrics: Metrics, consul: Consul | None, wake: asyncio.Event
 ) -> AsyncIterator[None]:
     metrics.configure(settings)
-    pause = PauseKey(consul, wake or asyncio.Event(), settings.rate_limit)
+    pause = PauseKey(consul, wake, settings.rate_limit)
     handlers, app = _Handlers(settings, status, metrics, pause), web.Application()
     routes = {"/health": handlers.health, "/metrics": handlers.scrape, "/v1/status": handlers.status}
     app.add_routes(web.get(path, handler) for path, handler in (routes | dict.fromkeys(_FILES, handlers.page)).items())
