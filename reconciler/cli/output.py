@@ -135,8 +135,8 @@ def _summary(report: Report) -> str:
         stopping = any(finding.reason is Reason.HOST_STOPPING for finding in report.findings)
         ending = "." if stopping else "; `sync` removes them, unless dry_run is set."
         return f"{summary}. Nothing was changed{ending}"
-    others = (*(report.tokens or ()), *report.leftovers)
-    clean = words <= {Verdict.KEEP} and not any(f.stale or f.reason is Reason.NOT_ENABLED for f in others)
+    leaked = any(token.stale or token.reason is Reason.NOT_ENABLED for token in report.tokens or ())
+    clean = words.union(map(_word, report.leftovers)) <= {Verdict.KEEP} and not leaked
     if differing := sum(f.verdict is Verdict.KEEP and f.reason in NOT_AS_DECLARED for f in report.notable):
         return f"{summary}, {differing} of them not as the job says."
     where = " in the default namespace; others were not checked" if report.namespace_limit else ""

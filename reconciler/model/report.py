@@ -99,7 +99,7 @@ class Report:
     def passing(self, finding: Finding) -> bool:
         """Whether Consul may still route traffic to it. A node with no `serfHealth` at all is routed to."""
         node = self._nodes.get(finding.node)
-        listed = finding.entry and Layer.CATALOG in finding.entry.layers
+        listed = finding.entry and node and (Layer.CATALOG in finding.entry.layers or not node.whole)
         return bool(listed and node and not node.dead_since and finding.id not in (node.failing or ()))
 
     def traffic_note(self, finding: Finding) -> str:
