@@ -1,12 +1,8 @@
-# HAProxy as a Nomad task, with a configuration that consul-reconciler renders on the host.
-# Put haproxy-declared.hcl and haproxy.cfg.tmpl in the reconciler's jobs folder, and give each client the folder:
+# HAProxy as an ordinary Nomad job. To edit its configuration while it runs:
 #
-#   client {
-#     host_volume "haproxy-config" {
-#       path      = "/var/lib/haproxy-config"
-#       read_only = true
-#     }
-#   }
+#   consul-reconciler adopt haproxy --write --jobs /etc/consul-reconciler/jobs
+#
+# docs/templates.md has the steps. Without Consul, write nomadService for service below.
 job "haproxy" {
   type = "system"
 
@@ -14,37 +10,6 @@ job "haproxy" {
     network {
       port "http" {
         static = 8080
-      }
-    }
-
-    # The folder, not the file: each render is a new file, and a mount of one file would keep the first for ever.
-    volume "config" {
-      type      = "host"
-      source    = "haproxy-config"
-      read_only = true
-    }
-
-    task "wait-for-config" {
-      driver = "docker"
-
-      lifecycle {
-        hook = "prestart"
-      }
-
-      config {
-        image   = "haproxy:2.6"
-        command = "sh"
-        args    = ["-c", "until test -s /etc/haproxy/${NOMAD_ALLOC_ID}.cfg; do sleep 0.2; done"]
-      }
-
-      volume_mount {
-        volume      = "config"
-        destination = "/etc/haproxy"
-      }
-
-      resources {
-        cpu    = 20
-        memory = 32
       }
     }
 
@@ -57,12 +22,41 @@ job "haproxy" {
         network_mode = "host"
         command      = "haproxy"
         # With -W, SIGUSR2 starts a new worker on the same sockets.
-        args = ["-W", "-db", "-f", "/etc/haproxy/${NOMAD_ALLOC_ID}.cfg"]
+        args = ["-W", "-db", "-f", "/local/haproxy.cfg"]
       }
 
-      volume_mount {
-        volume      = "config"
-        destination = "/etc/haproxy"
+      # Nomad writes the first version, so an allocation starts even while consul-reconciler is down.
+      template {
+        destination   = "local/haproxy.cfg"
+        once          = true # Later versions are the reconciler's. Needs Nomad 1.10.2.
+        change_mode   = "signal"
+        change_signal = "SIGUSR2"
+        splay         = "1s"
+
+        data = <<-EOT
+          global
+              maxconn 4096
+
+          defaults
+              mode http
+              timeout connect 2s
+              timeout client 30s
+              timeout server 30s
+              retries 3
+              option redispatch 1
+
+          frontend http
+              bind {{ env "NOMAD_ADDR_http" }}
+              # A reload answers the next request of an idle connection before it closes it.
+              option idle-close-on-response
+              default_backend api
+
+          backend api
+              balance roundrobin
+          {{- range $number, $instance := service "api" }}
+              server api{{ $number }} {{ .Address }}:{{ .Port }} check
+          {{- end }}
+        EOT
       }
 
       resources {

@@ -1,21 +1,14 @@
 """Templates attached to tasks that real Nomad runs."""
 
-from pathlib import Path
 from uuid import uuid4
 
 import pytest
 
-from reconciler.sandbox.jobs import service
-from tests.support.needs import needs
 from tests.support.policies import each_rule, policy, without
 from tests.support.proxy import Proxy, respond, rewrite
 from tests.support.sandbox.jobs import group, job, task
 from tests.support.wait import consistently, eventually
 from tests.templates.declaring import HostTask, becomes, declare, hup, replace, reports, template, text_of, tokens
-from tests.templates.traffic import Traffic, get
-
-SHIPPED = Path(__file__).parents[2] / "deploy" / "nomad"
-FOLDER = "/var/lib/haproxy-config"
 
 
 @pytest.fixture(scope="module")
@@ -37,93 +30,8 @@ def submit():
         box.nomad.stop_job(spec)
 
 
-def shipped_haproxy(box, tmp_path):
-    """The shipped files. There is no Docker here, so raw_exec and a mount namespace stand in for its container."""
-    needs("root", "haproxy", "unshare")
-    folder, jobs, port = tmp_path / "volume", tmp_path / "jobs", box.ports.one()
-    for made in (folder, jobs):
-        made.mkdir()
-    hcl = (SHIPPED / "haproxy.nomad.hcl").read_text()
-    spec = box.nomad.api.put("/v1/jobs/parse", {"JobHCL": hcl, "Canonicalize": True})
-    [lb] = spec["TaskGroups"]
-    lb["Networks"][0]["ReservedPorts"][0]["Value"], lb["Volumes"] = port, None
-    for member in lb["Tasks"]:
-        config, [mount] = member["Config"], member.pop("VolumeMounts")
-        enter = f'mount --bind -o ro {folder} {mount["Destination"]} && exec "$@"'
-        arguments = ["--mount", "sh", "-c", enter, "sh", config["command"], *config["args"]]
-        member |= {"Driver": "raw_exec", "Config": {"command": "unshare", "args": arguments}}
-    declared = (SHIPPED / "haproxy-declared.hcl").read_text()
-    assert FOLDER in declared and FOLDER in hcl
-    replace(jobs / "haproxy.hcl", declared.replace(FOLDER, str(folder)))
-    replace(jobs / "haproxy.cfg.tmpl", (SHIPPED / "haproxy.cfg.tmpl").read_text())
-    return spec, jobs, folder, port
-
-
-def backends(count, **fields):
-    return job("api", group(services=[service("api", **fields)], count=count))
-
-
 def running(box, spec, count):
     return [allocation["ID"] for allocation in box.nomad.wait_for(spec, "running", count)]
-
-
-def with_route(text, path, answer):
-    rule = f'    http-request return status 200 content-type text/plain string "{answer}" if {{ path {path} }}\n'
-    return text.replace("    default_backend", rule + "    default_backend")
-
-
-def assert_never_restarted(box, spec, allocation):
-    [now] = [a for a in box.nomad.allocations(spec) if a["ClientStatus"] == "running"]
-    assert (now["ID"], now["TaskStates"]["haproxy"]["Restarts"]) == (allocation, 0)
-    assert box.nomad.api.get(f"/v1/job/{spec['ID']}")["Version"] == now["JobVersion"]
-
-
-def test_a_script_rewrites_the_shipped_template_and_haproxy_reloads_in_place(box, new_cli, submit, tmp_path):
-    spec, jobs, folder, port = shipped_haproxy(box, tmp_path)
-    submit(box, backends(1))
-    submit(box, spec)
-    daemon = new_cli(box, env=tokens(box)).daemon("--jobs", jobs)
-    [allocation] = running(box, spec, 1)
-    version, source = box.nomad.api.get("/v1/job/haproxy")["Version"], jobs / "haproxy.cfg.tmpl"
-
-    with Traffic(port) as traffic:
-        submit(box, backends(2))
-        traffic.comes_from(running(box, backends(2), 2))
-
-        good = with_route(source.read_text(), "/who", '{{ env "NOMAD_ALLOC_ID" }}')
-        source.write_text(good + "nonsense\n")
-        reports(daemon, "validate refused")
-        source.write_text(good)
-        eventually(lambda: get(port, "/who") == (200, allocation), "the new route")
-    assert_never_restarted(box, spec, allocation)
-    assert box.nomad.api.get("/v1/job/haproxy")["Version"] == version
-
-    assert [file.name for file in folder.iterdir()] == [f"{allocation}.cfg"]
-    box.nomad.stop_job(spec)
-    eventually(lambda: not list(folder.iterdir()), "the file to go with its allocation")
-    reports(daemon)
-
-
-@pytest.mark.full
-def test_without_consul_haproxy_follows_nomads_registry_and_a_new_rule(without_consul, new_cli, submit, tmp_path):
-    box = without_consul
-    spec, jobs, _, port = shipped_haproxy(box, tmp_path)
-    source = jobs / "haproxy.cfg.tmpl"
-    replace(source, source.read_text().replace(':= service "api"', ':= nomadService "api"'))
-    new_cli(box, env=tokens(box)).daemon("--no-consul", "--jobs", jobs)
-    submit(box, backends(1, Provider="nomad"))
-    submit(box, spec)
-    [allocation] = running(box, spec, 1)
-
-    with Traffic(port) as traffic:
-        submit(box, backends(2, Provider="nomad"))
-        traffic.comes_from(running(box, backends(2), 2))
-        box.nomad.api.put("/v1/var/edge", {"Items": {"motto": "one"}})
-        replace(source, with_route(source.read_text(), "/motto", '{{ (nomadVar "edge").motto }}'))
-        eventually(lambda: get(port, "/motto") == (200, "one"), "the new route")
-        box.nomad.api.put("/v1/var/edge", {"Items": {"motto": "two"}})
-        eventually(lambda: get(port, "/motto") == (200, "two"), "the new variable", timeout=25)
-    assert_never_restarted(box, spec, allocation)
 
 
 def sleeper(count=1, **fields):

@@ -7,8 +7,8 @@ import time
 from tests.support.wait import eventually
 
 
-def get(port, path="/"):
-    connection = http.client.HTTPConnection("127.0.0.1", port, timeout=30)
+def get(port, path="/", host="127.0.0.1"):
+    connection = http.client.HTTPConnection(host, port, timeout=30)
     try:
         connection.request("GET", path)
         response = connection.getresponse()
@@ -20,13 +20,13 @@ def get(port, path="/"):
 class Traffic:
     """Starts once the port answers. On leaving, it asserts that no request failed."""
 
-    def __init__(self, port):
-        self.port, self.bodies, self.failures = port, [], []
+    def __init__(self, port, host="127.0.0.1"):
+        self.port, self.host, self.bodies, self.failures = port, host, [], []
         self._done = threading.Event()
         self._threads = [threading.Thread(target=self._run) for _ in range(2)]
 
     def __enter__(self):
-        eventually(lambda: get(self.port)[0] == 200, "the load balancer to serve")
+        eventually(lambda: get(self.port, host=self.host)[0] == 200, "the load balancer to serve")
         for thread in self._threads:
             thread.start()
         return self
@@ -51,7 +51,7 @@ class Traffic:
     def _run(self):
         while not self._done.is_set():
             try:
-                status, body = get(self.port)
+                status, body = get(self.port, host=self.host)
                 (self.bodies if status == 200 else self.failures).append(body)
             except (OSError, http.client.HTTPException) as error:
                 self.failures.append(repr(error))
