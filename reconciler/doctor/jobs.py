@@ -60,11 +60,20 @@ def _templates(results: list[RenderResult]) -> list[CheckResult]:
         elif result.problem:  # Such as a key that is yet to be written.
             fix = "the file stays as it is meanwhile; try a change with `render --dry-run`"
             checks.append(warning(name, problem, fix))
-    if checks or not results:
-        return checks
-    rendered = sum(result.outcome != "unplaced" for result in results)
-    waiting = "" if rendered == len(results) else "; the others have no allocation on this node"
-    return [ok(name, f"{rendered} of {len(results)} can be rendered{waiting}")]
+    if results and not checks:
+        checks.append(ok(name, _summary(results)))
+    for text in dict.fromkeys(result.warning for result in results if result.warning):
+        detail, _, fix = text.partition("; ")
+        # Only a template that waits has no fix in its warning.
+        checks.append(warning(name, detail, fix or "publish the template's text there, as `adopt` shows"))
+    return checks
+
+
+def _summary(results: list[RenderResult]) -> str:
+    reasons = {"unplaced": "have no allocation on this node", "waiting": "wait for their text"}
+    others = [reasons[result.outcome] for result in results if result.outcome in reasons]
+    why = f"; the others {' or '.join(sorted(set(others)))}" if others else ""
+    return f"{len(results) - len(others)} of {len(results)} can be rendered{why}"
 
 
 async def _identity(consul: Consul, settings: ConsulSettings, service: str, file: Path) -> CheckResult:

@@ -6,6 +6,8 @@ import pytest
 
 from tests.doctor.diagnosis import diagnose, unique
 from tests.support.policies import policy
+from tests.support.sandbox.jobs import group, job, task
+from tests.templates.declaring import tokens
 
 
 @pytest.fixture
@@ -81,7 +83,24 @@ def test_the_rules_that_templates_lack_are_named_and_are_enough(cluster, cli, jo
 def test_a_template_without_an_allocation_here_is_not_counted_as_rendered(cli, jobs, tmp_path):
     driver = 'driver = "nomad"\nconfig {\njob = "elsewhere"\ntask = "server"\n}'
     declare(jobs, template(tmp_path / "a", '{{ key "denied" }}'), driver=driver)
-    diagnose(cli, "--jobs", jobs).expect("ok", "templates", "0 of 1", "no allocation on this node")
+    found = diagnose(cli, "--jobs", jobs).expect("ok", "templates", "0 of 1", "no allocation on this node")
+    found.expect("warning", "templates", "Nomad has no job elsewhere", "submit it")
+
+
+@pytest.mark.full
+def test_a_template_that_waits_and_one_that_nomad_would_overwrite_are_warnings(cluster, cli, run_job, jobs):
+    blocks = [
+        {"DestPath": "local/fixed", "EmbeddedTmpl": "x", "Once": True},
+        {"DestPath": "local/follows", "EmbeddedTmpl": "{{ nomadServices }}", "ChangeMode": "noop"},
+    ]
+    run_job(job(name := unique("web"), group(tasks=[task(Templates=blocks)])))
+    waits = f'template {{\ndestination = "local/fixed"\nsource_key = "{name}"\n}}'
+    driver = f'driver = "nomad"\nconfig {{\njob = "{name}"\ntask = "server"\n}}'
+    declare(jobs, waits, template("local/follows", "y"), driver=driver)
+
+    found = diagnose(cli, "--jobs", jobs, **tokens(cluster)).expect("ok", "templates", "1 of 2", "wait for their text")
+    found.expect("warning", "templates", f"{name} does not exist yet", "publish", "local/follows", "once = true")
+    assert not found.faults
 
 
 @pytest.mark.full

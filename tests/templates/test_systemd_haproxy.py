@@ -94,10 +94,13 @@ def test_haproxy_follows_services_and_its_source_and_no_request_fails(new_sandbo
         machine.write("/etc/edge/haproxy.cfg.tmpl", SOURCE)
         machine.write("/etc/edge/jobs/edge.hcl", JOB.replace("8080", str(port)))
         start = f"{shutil.which('haproxy')} -Ws -f /etc/haproxy/haproxy.cfg"
+        doctor = ("consul-reconciler", "doctor", "--jobs", "/etc/edge/jobs")
+        assert "systemd has no unit haproxy.service" in machine.run(*doctor, check=False).stdout
         machine.add_unit("haproxy.service", f"[Service]\nType=notify\nExecStart={start}\n")
         machine.run("consul-reconciler", "render", "--jobs", "/etc/edge/jobs")
         machine.systemctl("start", "haproxy.service", "consul-reconciler.service")
         master = machine.show("haproxy.service", "MainPID")
+        assert "root can signal and restart edge/lb/haproxy" in machine.run(*doctor, check=False).stdout
 
         with Traffic(port) as traffic:
             second = add_backend("second")
