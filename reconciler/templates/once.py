@@ -30,12 +30,15 @@ class RenderResult:
     old: bytes | None = None
     new: bytes | None = None
     invalid: ValidationFailed | None = None
+    has_secrets: bool = False  # From Vault or Consul's CA. They reach only the destination.
 
     def difference(self) -> list[str]:
         """The lines of a unified diff."""
         path, template = self.output.template.destination, self.output.template
         if self.new is None or self.new == self.old:
             return [f"{path} gets the mode {template.perms:04o} and its owner"] if self.outcome == "differs" else []
+        if self.has_secrets:
+            return [f"{path} differs; the difference is not shown, because it holds secrets"]
         old, new = (data.decode(errors="backslashreplace").split("\n") for data in (self.old or b"", self.new))
         return list(difflib.unified_diff(old, new, "/dev/null" if self.old is None else path, path, lineterm=""))
 
@@ -77,6 +80,7 @@ async def _render(result: RenderResult, renderer: FileRenderer, dry_run: bool) -
             result.outcome = "written" if await renderer.write(output, await renderer.text(output)) else "unchanged"
         else:
             result.new = await renderer.text(output)
+            result.has_secrets = renderer.read_secret
             old = output.destination.read()
             result.old = old.content if old else None
             if result.new != result.old:
@@ -88,7 +92,10 @@ async def _render(result: RenderResult, renderer: FileRenderer, dry_run: bool) -
     except (TemplateError, OSError) as error:
         cause = unwritable(output, error) if isinstance(error, OSError) else error
         result.outcome, result.problem = "failed", str(cause)
-        result.invalid = error if dry_run and isinstance(error, ValidationFailed) else None
+        if isinstance(error, ValidationFailed) and renderer.read_secret:
+            result.problem = f"{error.refusal}; what it printed is not shown, because the text holds secrets"
+        elif isinstance(error, ValidationFailed) and dry_run:
+            result.invalid = error
 
 
 async def _notify(key: str, results: list[RenderResult], pending: PendingChanges) -> None:

@@ -115,6 +115,9 @@ def has_rendered(daemon, count=1):
     eventually(lambda: len(rendered()) == count, "the first render")
 
 
+AT_ONCE = {"Min": 10**7, "Max": 10**8}  # As `Wait`. Otherwise Nomad lets new data lie for 5 seconds.
+
+
 def nomad_block(destination, text, **fields):
     """A `template` block of a Nomad job, in the API's JSON."""
     return {"DestPath": destination, "EmbeddedTmpl": text, "ChangeMode": "noop", "Splay": 0} | fields

@@ -12,7 +12,7 @@ from tests.support.proxy import Proxy, rewrite
 from tests.support.sandbox import docker
 from tests.support.sandbox.jobs import group, job, task
 from tests.support.wait import eventually
-from tests.templates.declaring import declare, nomad_block, put_variable, template, tokens
+from tests.templates.declaring import AT_ONCE, declare, nomad_block, put_variable, template, tokens
 
 TEXTS = {
     "task-folder": '{{ env "NOMAD_SECRETS_DIR" }}/key.pem',
@@ -36,7 +36,9 @@ def probe(name, driver="raw_exec", shell=("/bin/sh",), **network):
     config = {"image": docker.IMAGE} if driver == "docker" else {}
     old = {} if network else {"Resources": {"Networks": [{"DynamicPorts": [{"Label": "old"}]}]}}
     env = {"log-level": "debug", "CONF": "${NOMAD_TASK_DIR}/a", "AT": "${NOMAD_ADDR_web}", "CHAINED": "${CONF}"}
-    blocks = [nomad_block(f"local/{file}", text) for file, text in {**TEXTS, "values": EACH_NAME % name}.items()]
+    blocks = [
+        nomad_block(f"local/{file}", text, Wait=AT_ONCE) for file, text in {**TEXTS, "values": EACH_NAME % name}.items()
+    ]
     wait = " ".join([*shell[:-1], "sleep 600"])
     command = [*shell, "-c", f"export -p >$NOMAD_TASK_DIR/names; exec {wait}"]
     fields = {"Driver": driver, "Config": config, "KillSignal": "SIGKILL"}

@@ -8,6 +8,7 @@ from tests.support.policies import policy
 from tests.support.sandbox.jobs import group, job, task
 from tests.support.wait import consistently, eventually
 from tests.templates.declaring import (
+    AT_ONCE,
     becomes,
     declare,
     has_rendered,
@@ -121,7 +122,7 @@ def test_each_of_nomads_folders_is_reached_and_nothing_beyond_them(app, tmp_path
 
 
 def test_a_block_that_reads_data_is_named_and_each_of_its_writes_is_reported(app):
-    app.run(nomad_block("local/app.conf", f"nomad {app.set_data('0')}"))
+    app.run(nomad_block("local/app.conf", f"nomad {app.set_data('0')}", Wait=AT_ONCE))
     app.declare(hup("local/app.conf", data="mine"))
     result = app.render()
     assert result.code == 0 and "its own block reads data; add once = true" in result.stderr

@@ -52,10 +52,15 @@ class FileRenderer:
         self.stale = asyncio.Event()  # Set when data that the template read has changed.
         self._context, self._wake, self._replaced = context, self.stale.set, replaced
         self._used: Collection[Query] = ()
+        self._secrets_in_file: list[Query] = []  # Their leases must last while a bad edit keeps the old file.
         self._has_existed = False
         self._last: bytes | None = None  # What this process last left in the file.
         self._checked: Stamp | None = None
         self.overwrites = Overwrites()
+
+    @property
+    def read_secret(self) -> bool:
+        return any(query.kind.is_secret for query in self._used)
 
     async def text(self, output: OutputFile) -> bytes:
         """Raises TemplateError and NotYet."""
@@ -69,14 +74,20 @@ class FileRenderer:
             texts = {await self._run(source, env, output, used) for env in output.environments}
         finally:
             self._used = used
-            self._context.cache.keep_only(self._wake, used)
+            self._context.cache.keep_only(self._wake, [*used, *self._secrets_in_file])
         if len(texts) > 1:
             fix = "put ${NOMAD_ALLOC_ID} in destination"
             raise TemplateError(f"{template.origin}: allocations that need different text share one file; {fix}")
         return texts.pop()
 
     async def write(self, output: OutputFile, text: bytes) -> bool:
-        """Returns whether the content changed. Raises TemplateError."""
+        """Writes what `text` has just returned. Returns whether the content changed. Raises TemplateError."""
+        changed = await self._write(output, text)
+        self._secrets_in_file = [query for query in self._used if query.kind.is_secret]
+        self._context.cache.keep_only(self._wake, self._used)
+        return changed
+
+    async def _write(self, output: OutputFile, text: bytes) -> bool:
         template, file = output.template, output.destination
         try:
             old = await asyncio.to_thread(file.read)
@@ -118,7 +129,7 @@ class FileRenderer:
         """While a template fails, Nomad may write its first version over the last good file."""
         if output.task_folder and self._last is not None:
             with suppress(TemplateError):
-                await self.write(output, self._last)
+                await self._write(output, self._last)
 
     async def validate_copy(self, output: OutputFile, text: bytes) -> None:
         """Runs `validate` on a private copy, away from the destination. Raises TemplateError and OSError."""
@@ -129,6 +140,7 @@ class FileRenderer:
                 await _validate(output, await asyncio.to_thread(copy.stage, text, private))
 
     def close(self) -> None:
+        self._secrets_in_file = []
         self._context.cache.keep_only(self._wake, ())
 
     def _replace(self, output: OutputFile, staged: Path, *, changes: bool) -> None:
