@@ -14,12 +14,11 @@ from reconciler.declared.parse.tasks import in_task_folder
 from reconciler.declared.parse.translate import translate
 from reconciler.model.duration import NANOSECONDS, format_duration
 from reconciler.model.errors import ConfigError
-from reconciler.templates.language.data_functions import DataFunctions
+from reconciler.model.jobs.nomad_blocks import why_written_again
 from reconciler.templates.language.interpreter import Interpreter
 from reconciler.templates.language.source import TemplateError, TemplateSource
 
 _ITEM = "text"
-_NOT_DATA = {"env", "envOrDefault", "mustEnv"}
 _NOT_CODE = r'"(?:[^"\\]|\\.)*+"|`[^`]*+`|/\*.*?\*/'  # A string or a comment in an action.
 
 
@@ -83,7 +82,7 @@ class Adopter:
             path = self._path(label, destination)
             source, put = self._source_of(path)
             text = block("template", "", source | {"destination": destination} | self._settings(template))
-            if why := self._obstacle(template) or _refusal(block("job", self._name, None, task_block(text))):
+            if why := self._obstacle(task, template) or _refusal(block("job", self._name, None, task_block(text))):
                 self._result.warnings.append(f"{label}: {destination} is left to Nomad: {why}")
                 continue
             blocks.append(text)
@@ -138,13 +137,15 @@ class Adopter:
         }
         return {name: value for name, (value, default) in settings.items() if value != default}
 
-    def _obstacle(self, template: NomadTemplate) -> str:
+    def _obstacle(self, task: NomadTask, template: NomadTemplate) -> str:
         if template.envvars:
             return "it sets the task's environment, which only Nomad can do"
         if not template.embedded_tmpl:
             return f"its text is not in the job, but in the file {template.source_path}; declare it by hand"
         if self._change_mode(template) == "script":
             return "only Nomad can run its change_script; if the task reloads on a signal, add --signal SIGHUP"
+        if self._change_mode(template) == "restart" and task.restart_policy and task.restart_policy.render_templates:
+            return "with render_templates, the restart after an edit would undo it; add --signal SIGHUP"
         if self._source != "file" and "file" in _functions(template):
             return f"a template from a {self._source} cannot use the function file; add --source file"
         try:
@@ -155,12 +156,11 @@ class Adopter:
 
     def _cautions(self, task: NomadTask, template: NomadTemplate, destination: str) -> list[str]:
         cautions, mode = [], self._change_mode(template)
-        data = sorted(_functions(template) & DataFunctions().functions().keys() - _NOT_DATA)
-        if data and not template.once:
+        if why := why_written_again(template, task.templates):
             cautions.append(
-                f"Nomad's own block reads data ({', '.join(data)}), and writes its version again whenever that data "
-                "changes. To stop that, add once = true to the block in the Nomad job, and run the job. "
-                "That replaces its allocations one time"
+                f"Nomad writes its own version again whenever its data changes, since {why}. To stop that, add "
+                "once = true to this file's block in the Nomad job (before Nomad 1.10.2, remove the block), and run "
+                "the job. That replaces its allocations one time"
             )
         if mode != "restart" and destination in {os.path.normpath(in_task_folder(path)) for path in task.mounted()}:
             cautions.append(

@@ -8,6 +8,7 @@ from pydantic import Field
 from reconciler.clients.api import quoted, segment
 from reconciler.clients.nomad import Nomad
 from reconciler.model.errors import ReconcilerError
+from reconciler.model.jobs.placed_allocation import NomadBlock
 from reconciler.model.payload import Map, Payload, Slice
 from reconciler.model.read import Absent, require
 
@@ -17,22 +18,15 @@ class NomadWait(Payload):
     max: int | None = None
 
 
-class NomadTemplate(Payload):
+class NomadTemplate(NomadBlock):
     """Times are nanoseconds."""
 
-    dest_path: str
-    source_path: str = ""
-    embedded_tmpl: str = ""
     change_mode: str = "restart"
     change_signal: str = ""
     splay: int = 0
     perms: str = ""
     uid: int | None = None
     gid: int | None = None
-    left_delim: str = ""
-    right_delim: str = ""
-    envvars: bool = False
-    once: bool = False
     wait: NomadWait | None = None
     err_missing_key: bool = False
 
@@ -41,10 +35,15 @@ class NomadTemplate(Payload):
         return self.left_delim or "{{", self.right_delim or "}}"
 
 
+class NomadRestartPolicy(Payload):
+    render_templates: bool = False
+
+
 class NomadTask(Payload):
     name: str
     config: Map[Any] = Field(default_factory=dict)
     templates: Slice[NomadTemplate] = ()
+    restart_policy: NomadRestartPolicy | None = None
 
     def mounted(self) -> Iterator[str]:
         """The sources of a container's bind mounts."""

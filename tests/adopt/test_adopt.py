@@ -121,21 +121,26 @@ def test_it_says_what_is_left_to_nomad_and_what_would_undo_an_edit(cli, stored):
         "its text is not in the job": block("local/2", "", SourcePath="local/2.tmpl"),
         "only Nomad can run its change_script": block("local/3", **script),
         "cannot use the function file": block("local/4", '{{ file "/etc/hosts" }}'),
+        "would undo it": block("local/6", ChangeMode="restart", ChangeSignal=""),
         "plugin is not supported": block("local/5", '{{ plugin "a" }}'),
     }
     mounted = {"Driver": "docker", "Config": {"image": "none", "volumes": ["local/app.conf:/etc/app.conf:ro"]}}
     groups = {
         "reads": group_with(block(text='{{ key "a" }}'), name="reads"),
+        "beside": group_with(block(), block("local/env", '{{ key "a" }}', **env), name="beside"),
         "restarts": group_with(block(ChangeMode="restart", ChangeSignal=""), name="restarts"),
         "mounted": group_with(block(), name="mounted", **mounted),
         "once": group_with(block(text='{{ key "a" }}', Once=True), name="once"),
         "static": group_with(block(text='file key {{ env "file" }}'), name="static"),
     }
-    done = cli("adopt", stored(group_with(*left.values()), *groups.values()), "--json")
+    undone = group_with(*left.values(), RestartPolicy={"RenderTemplates": True})
+    done = cli("adopt", stored(undone, *groups.values()), "--json")
     assert [template["task"] for template in done.json["templates"]] == [f"{name}/server" for name in groups]
     expected = [
         *(("app", words) for words in left),
         ("reads", "add once = true"),
+        ("beside", "block for local/env reads data"),
+        ("beside", "local/env is left to Nomad"),
         ("restarts", "each edit restarts the task"),
         ("mounted", "mounts this one file"),
     ]

@@ -73,7 +73,7 @@ var.limits.a["max"]
 local.second
 local.later
 attr.kernel.name
-"${attr.unique.network.ip-address} ${NOMAD_UPSTREAM_ADDR_userdb} ${ spaced } ${variable} ${local-x}"
+"${attr.unique.network.ip-address} ${NOMAD_UPSTREAM_ADDR_user-db} ${ spaced } ${variable} ${local-x}"
 "group ${3}, ${007}, ${1.10}, ${1e3}, ${1e-7}, ${1e25}, ${-4}, ${true}, ${5-2}"
 0.0000001
 "$${var.name} $$ $${ a} %%{ if } 100% $x {y} $$${x} $${a:-${var.name}}"
@@ -153,10 +153,10 @@ def test_each_expression_gives_the_text_that_nomad_gives(folder):
 
 
 def test_a_job_with_variables_is_the_job_that_nomad_reads(folder):
-    upstream = 'upstreams {\ndestination_name = "userdb"\nlocal_bind_port = var.port + 1\n}'
+    upstream = 'upstreams {\ndestination_name = "user-db"\nlocal_bind_port = var.port + 1\n}'
     connect = f"connect {{\nsidecar_service {{\nproxy {{\n{upstream}\n}}\n}}\n}}"
     body = ['port = "http"', "tags = concat(var.short, [local.later])", "meta { first = local.first }", connect]
-    env = 'env {\nHOST = node.unique.name\nDB = "${NOMAD_UPSTREAM_ADDR_userdb}"\nON = var.on\n}'
+    env = 'env {\nHOST = node.unique.name\nDB = "${NOMAD_UPSTREAM_ADDR_user-db}"\nON = var.on\n}'
     parts = service("${var.name}", *body), task(env, template('file("texts/billing.txt")'))
     snapshot = ours(folder, DECLARATIONS + job("a", *parts, http="var.port"))
     assert not snapshot.errors
@@ -225,6 +225,7 @@ def doubling(first, form):
         (doubling('"ab"', '"${@}${@}"'), "more than 4 MiB"),
         (doubling('"ab"', 'replace(@, "", @)'), "more than 4 MiB"),
         (doubling('"' + "a" * 100 + '"', "[@, @]"), "more than 4 MiB"),
+        ("locals { x = " + '"${' * 2000 + "1" + '}"' * 2000 + " }", "more than 4 MiB"),
         (doubling("9", "@ * @"), "too large"),
         ("locals { x = " + "1 + " * 5000 + "1 }", "more than 100 levels"),
     ],

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from reconciler.declared.parse.errors import JobFileError, quoted, suggest
 from reconciler.declared.parse.hcl.conversions import (
+    MAX_SIZE,
     BadValueError,
     check_size,
     kind_of,
@@ -30,6 +31,7 @@ _LITERALS = {"true": True, "false": False, "null": None}
 # Nomad leaves such a name as `${name}`, for the client to interpolate.
 _FOR_LATER = re.compile(r"(?!(?:var|local|true|false|null)(?![\w-]))[A-Za-z_][\w-]*(?:\.[\w-]+)*", re.A)
 _MAX_NESTING = 100  # Counted through locals.
+_SLOW = 32  # Parsing a character again, or comparing a name for a suggestion, counts as this much text.
 _MAX_NUMBER = 10**150  # Up to here HCL's numbers are exact.
 
 
@@ -53,6 +55,7 @@ class Evaluator:
         self._folder, self._read_file = folder, read_file
         self._for_later: set[str] = set()
         self._nesting = self._size = 0
+        self._too_much: JobFileError | None = None  # Past MAX_SIZE every value fails, with this one error.
 
     def evaluate(self, node: Node) -> Result:
         outer, self._for_later = self._for_later, set()
@@ -80,7 +83,9 @@ class Evaluator:
             value = self._compute(node)
             self._count(value, node.line)
         except BadValueError as error:
-            raise node.error(f"{quoted(node.source)} cannot be evaluated: {error}") from None
+            failure = self._too_much or node.error(f"{quoted(node.source)} cannot be evaluated: {error}")
+            self._too_much = failure if self._size > MAX_SIZE else None
+            raise failure from None
         finally:
             self._nesting -= 1
         if isinstance(value, str) and not unicodedata.is_normalized("NFC", value):
@@ -90,13 +95,16 @@ class Evaluator:
     def _count(self, value: Any, line: int, depth: int = 0) -> None:
         """A few locals that each double the last would otherwise take all memory."""
         check_depth(depth, line)
-        self._size += 1 + (len(value) if isinstance(value, str) else 0)
-        check_size(self._size)
+        self._spend(1 + (len(value) if isinstance(value, str) else 0))
         if isinstance(value, int) and abs(value) > _MAX_NUMBER:
             raise BadValueError("the number is too large")
         for key, member in members(value).items():
-            self._size += len(str(key))
+            self._spend(len(str(key)))
             self._count(member, line, depth + 1)
+
+    def _spend(self, size: int) -> None:
+        self._size += size
+        check_size(self._size)
 
     def _compute(self, node: Node) -> Any:
         if _FOR_LATER.fullmatch(node.source):
@@ -139,6 +147,7 @@ class Evaluator:
     def _interpolated(self, part: Interpolation) -> Any:
         if _FOR_LATER.fullmatch(part.source.strip(" ")):
             return self._left_for_later(part.source, part.line)
+        self._spend(_SLOW * len(part.source))
         if (node := parse_expression(part.source, part.line)) is None:
             raise JobFileError(part.line, f"{quoted('${' + part.source + '}')} is not supported; {AS_TEXT}")
         return self._value(node)
@@ -171,6 +180,7 @@ class Evaluator:
     def _named(self, scope: Node, name: str) -> Any:
         known = self.variables if scope.source == "var" else self.locals
         if name not in known:
+            self._spend(_SLOW * len(known))
             raise scope.error(f"{quoted(f'{scope.source}.{name}')} is not declared; {suggest(name, list(known))}")
         if isinstance(node := known[name], Node):
             self.locals[name] = node.error(f"the local {quoted(name)} depends on itself; write one value out")

@@ -38,7 +38,7 @@ class _Reader:
     def _label(self, label: Node) -> str:
         if label.kind != "string" or "${" in label.source:  # The schema refuses the second kind, as Nomad does.
             return label.source
-        return str(self._evaluator.evaluate(label).value)
+        return str(Evaluator().evaluate(label).value)
 
     def _value(self, node: Node, depth: int) -> SyntaxNode:
         """Reads a list or an object that is written out part by part, so that each part has its own line."""
