@@ -67,10 +67,14 @@ class Registered:
 
     @property
     def client(self) -> Address | None:
-        """Its Nomad client's HTTP address. Loopback is the reconciler's own host, unless the service is there too."""
-        address = parse_address(self.node.http_addr) if self.node else None
-        elsewhere = not any(is_loopback(record.address) for record in self.records)
-        return None if address and is_loopback(address.host) and elsewhere else address
+        """Its Nomad client's HTTP address."""
+        return parse_address(self.node.http_addr) if self.node else None
+
+    @property
+    def client_may_be_another(self) -> bool:
+        """Loopback leads to the reconciler's own host, which is known to be the service's only if that is there too."""
+        on_loopback = self.client is not None and is_loopback(self.client.host)
+        return on_loopback and not any(is_loopback(record.address) for record in self.records)
 
 
 def by_allocation(registry: Registry) -> list[Registered]:
@@ -150,7 +154,7 @@ def _facts(one: Registered, reused: set[Address]) -> Iterator[Fact]:
         yield F.FINISHED
     if one.given_up:
         yield F.GIVEN_UP
-    if registry.client_has.get(one.allocation) == Found(False):
+    if registry.client_has.get(one.allocation) == Found(False) and not one.client_may_be_another:
         yield F.CLIENT_LACKS
     if all(registry.accepts.get(endpoint) is False for endpoint in one.endpoints - reused):
         yield F.NO_SIGN_OF_LIFE

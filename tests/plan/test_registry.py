@@ -279,11 +279,11 @@ def test_a_port_that_a_live_record_has_is_no_sign_of_life():
     assert reasons(reused) == [Reason.HOST_DEAD, Reason.ALLOCATION_LIVE]
 
 
-def test_a_client_on_loopback_is_not_the_host_of_a_service_elsewhere():
+def test_a_client_on_loopback_proves_nothing_about_a_service_elsewhere():
     nodes = Found({"n": NomadNode(id="n", status="ready", http_addr="127.0.0.1:4646")})
-    [elsewhere] = proofs.by_allocation(replace(PURGED, nodes=nodes))
-    [here] = proofs.by_allocation(replace(PURGED, nodes=nodes, records=(record(address="127.0.0.1"),)))
-    assert (elsewhere.client, here.client) == (None, Address("127.0.0.1", 4646))
+    lacking = replace(PURGED, nodes=nodes, client_has={"a": Found(False)})
+    here = replace(lacking, records=(record(address="127.0.0.1", port=0),))
+    assert (reasons(lacking), reasons(here)) == ([Reason.UNCONFIRMED], [Reason.ALLOCATION_FORGOTTEN])
 
 
 def test_a_grace_period_outlasts_a_pass_over_other_things_but_not_a_failed_read():

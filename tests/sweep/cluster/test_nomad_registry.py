@@ -75,7 +75,7 @@ def test_a_record_of_a_job_purged_on_a_dead_host_is_shown_and_changes_no_exit_co
     assert said(result, "reported") == ("hold", "not_enabled", None)
     assert said(result, "live") == ("keep", "allocation_live", None)
     table = cli("plan", *CLUSTER).stdout
-    assert "reported" in table
+    assert "reported" in table and "Nothing is stale" not in table
     assert not diagnose(cli, *CLUSTER, "--grace", "0").expect("warning", "nomad registry", "reported").faults
     assert records(box, "reported", "team")
 
@@ -124,6 +124,7 @@ def test_without_consul_the_daemon_removes_it_and_doctor_names_a_missing_right(b
     assert health(daemon)["status"] == "ok" and daemon.get("/v1/status")[0] == 200
 
 
+@pytest.mark.full
 def test_an_unread_registry_is_a_warning_where_it_is_only_reported_and_never_clean_without_consul(box, cli):
     with Proxy(box.nomad.server) as proxy:
         proxy.on("^GET /v1/services", respond(404, "404 page not found"))
