@@ -21,6 +21,10 @@ ONLY_CLAIMS_TO_REMOVE = """
 async def _apply(*args):
     return {}
 """
+TAKES_EVERY_RECORD_FOR_STALE = """
+def _decide(*args):
+    return Verdict.REMOVE, Reason.ALLOCATION_FINISHED, ""
+"""
 
 
 def chaos(folder, *args):
@@ -64,6 +68,16 @@ def test_the_judge_catches_a_product_that_removes_lost_allocations_which_still_s
 
     assert code == 1
     assert any("serves; Nomad says stop/lost" in line for line in result["wrong_removals"])
+
+
+@pytest.mark.full
+def test_the_judge_catches_a_product_that_removes_live_records_from_nomads_registry(tmp_path):
+    source = mutant(tmp_path, "plan/registry.py", TAKES_EVERY_RECORD_FOR_STALE)
+
+    code, result = chaos(tmp_path, "--source", source, "--seed", "3", "--waves", "1", "--only", "streams_delayed")
+
+    assert code == 1
+    assert any("from Nomad's registry" in line and "run/running" in line for line in result["wrong_removals"])
 
 
 @pytest.mark.full

@@ -205,6 +205,11 @@ def test_the_tokens_gain_the_policies_that_new_settings_need_and_a_revoked_one_i
     assert shell.policies("consul") == {"consul-reconciler-cluster"}
     assert list(map(len, made_by_setup(box))) == [1, 1]
 
+    machine.write(CONFIG, f'sweep_nomad_registry = true\nprune_nodes = "1h"\n{shell.read(CONFIG)}', 0o644)
+    shell.setup("--yes")
+    assert "consul-reconciler-prune-nodes" in shell.policies("consul")
+    assert "consul-reconciler-registry" in shell.policies("nomad")
+
 
 @pytest.mark.full
 def test_a_shell_that_lacks_something_is_told_what_before_anything_changes(shell, box):

@@ -4,7 +4,16 @@ import pytest
 
 from reconciler.sandbox.jobs import service
 from tests.doctor.diagnosis import diagnose
-from tests.support.cluster_scope import CLUSTER, HEARTBEAT, config, finished_allocation, fleet_env, health, passes
+from tests.support.cluster_scope import (
+    CLUSTER,
+    HEARTBEAT,
+    config,
+    finished_allocation,
+    fleet_env,
+    health,
+    more_passes,
+    passes,
+)
 from tests.support.policies import policy
 from tests.support.proxy import Proxy, respond, rewrite
 from tests.support.sandbox.jobs import group, job, task
@@ -154,6 +163,20 @@ def test_a_record_is_read_again_before_its_delete_and_after_it(box, cli, fault):
         result = cli("sync", *SWEEP, *NOW, *only(cli, "changed"), env=may_delete(box) | {"NOMAD_ADDR": proxy.url})
     assert (result.code, said(result, "changed")[2]) == (1, "failed")
     assert records(box, "changed", "team") == [record]
+
+
+@pytest.mark.full
+def test_many_allocations_are_listed_and_an_unchanged_registry_is_not_read_again(box, cli):
+    sleeper = task(services=[service("many", None, Provider="nomad")], command=["/bin/sleep", "600"])
+    box.nomad.run(many := job("many", group(tasks=[sleeper], ports=(), count=20), host="host1", Type="batch"))
+    eventually(lambda: len(records(box, "many")) == 20, "their records")
+    with Proxy(box.nomad.server) as proxy:
+        daemon = cli.daemon(*CLUSTER, "--no-consul", "--interval", "300ms", env={"NOMAD_ADDR": proxy.url})
+        more_passes(daemon, 3)
+        assert daemon.metric("leftovers", kind="nomad_service", reason="allocation_live") == 21
+        assert proxy.count("/v1/service/many") == 1
+        assert not any(proxy.count(f"/v1/allocation/{record['AllocID']}") for record in records(box, "many"))
+    box.nomad.stop_job(many)
 
 
 @pytest.mark.full
