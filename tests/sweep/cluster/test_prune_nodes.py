@@ -112,6 +112,7 @@ def test_a_token_that_cannot_see_every_service_prunes_nothing(world, new_cli):
 def test_a_node_that_changes_during_the_pass_stays(world, new_cli, change):
     box, cli = world.box, new_cli(world.box, env=fleet_env(world.box, "consul-prune-nodes"))
     only = config(cli, '[include]\nnodes = ["host3"]')
+    assert cli("sync", *CLUSTER, "--grace", "0", *only).code == 0  # Its client's entry goes.
     until_tried(cli, "host3", "--dry-run", *only)
 
     def change_first(request, forward):
@@ -152,7 +153,8 @@ def test_the_daemon_prunes_a_linked_dead_node_once_it_holds_nobody_elses_service
 def test_a_node_that_only_the_catalog_has_is_pruned(world, new_cli):
     """As after a restore of Consul: it has no `serfHealth`, and is no member."""
     box, cli = world.box, new_cli(world.box, env=fleet_env(world.box, "consul-prune-nodes"))
-    box.consul.api.put("/v1/agent/force-leave/host3", prune="1")
+    if "host3" in members(box):
+        box.consul.api.put("/v1/agent/force-leave/host3", prune="1")
     eventually(lambda: "host3" not in in_catalog(box) | members(box), "the node to be gone")
     box.consul.api.put("/v1/catalog/register", {"Node": "host3", "Address": "127.0.0.1"})
     assert nodes(until_tried(cli, "host3"))["host3"]["outcome"] == "removed"
