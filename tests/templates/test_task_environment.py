@@ -6,6 +6,8 @@ import pytest
 
 from reconciler.model.allocation import Allocation, NomadNode
 from reconciler.model.jobs.desired import desired_services
+from reconciler.model.jobs.placed_allocation import PlacedAllocation
+from reconciler.model.jobs.task_variables import of_nomad_task
 from reconciler.model.payload import decoder
 from reconciler.sandbox.jobs import service
 from tests.support.proxy import Proxy, rewrite
@@ -126,3 +128,24 @@ def test_an_upstream_keeps_its_dash_and_a_service_is_named_by_a_variable_with_on
         proxy.on("/v1/node/.*/allocations", rewrite(with_upstream))
         new_cli(cluster)("render", "--jobs", jobs, env={"NOMAD_ADDR": proxy.url, **tokens(cluster)})
     assert (tmp_path / "out").read_text() == "debug|127.0.0.1:5432"
+
+
+@pytest.mark.parametrize(
+    ("fields", "resources", "name", "why"),
+    [
+        ({}, {}, "NOT_SET", ""),
+        ({"Templates": [{"Envvars": True}]}, {}, "NOT_SET", "env = true"),
+        ({}, {"Devices": [{"Name": "gpu"}]}, "NVIDIA_VISIBLE_DEVICES", "devices"),
+        ({"Env": {"KEY": "${secret.db.key}"}}, {}, "KEY", "refers to secret.db.key"),
+        ({"Driver": "exec2"}, {}, "NOMAD_TASK_DIR", "where the exec2 driver puts it"),
+        ({}, {}, "NOMAD_ALLOC_IP_web", "has not reported"),
+    ],
+)
+def test_a_name_that_something_unseen_may_set_is_unknown(fields, resources, name, why):
+    """The allocation is written by hand, since devices, secrets and exec2 need plugins."""
+    groups = [{"Name": "g", "Tasks": [{"Name": "t", "Driver": "docker", **fields}]}]
+    raw = {"ID": "a", "DesiredStatus": "run", "ClientStatus": "pending", "TaskGroup": "g"}
+    raw |= {"Job": job("j", *groups), "AllocatedResources": {"Shared": {}, "Tasks": {"t": resources}}}
+    allocation = decoder(PlacedAllocation)(json.dumps(raw))
+    found = of_nomad_task(allocation, NomadNode(id="n"), allocation.tasks["t"], "/nomad/a", {}).why_unknown(name)
+    assert why in found if why else not found

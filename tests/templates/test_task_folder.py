@@ -192,3 +192,20 @@ def test_after_the_client_restarts_the_file_is_put_back_and_the_task_told(app):
     eventually(lambda: "when its client restarts" in daemon.log and len(app.reads()) > 2, "the overwrite to be logged")
     app.has_read("mine")
     reports(daemon)
+
+
+def test_nothing_is_written_before_the_task_starts_or_for_another_group(app):
+    blocked = nomad_block("local/app.conf", '{{ with nomadVar "nomad/jobs" }}{{ end }}')
+    groups = [group(name, tasks=[task("t", Templates=[blocked])]) for name in ("one", "two")]
+    app.spec = job(app.name, *groups)
+    app.box.nomad.submit(app.spec)
+    top = app.box.host.nomad.data_dir / "alloc"
+    ids = {each["TaskGroup"]: each["ID"] for each in app.box.nomad.wait_for(app.spec, "pending", 2)}
+    eventually((top / ids["one"] / "t/local").exists, "the task's folder")
+    config = {"job": app.name, "task": "t", "group": "one"}
+    declare(app.jobs, "a", "nomad", config, template("local/app.conf", data="mine"))
+
+    [row] = app.render("--json").json["templates"]
+    assert (row["destination"], row["outcome"]) == (str(top / ids["one"] / "t/local/app.conf"), "waiting")
+    declare(app.jobs, "a", "nomad", config | {"group": "three"}, template("local/app.conf", data="mine"))
+    assert "has no group three; it has one, two" in app.render().stderr

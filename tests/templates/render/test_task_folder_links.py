@@ -1,9 +1,10 @@
 """A task controls its folder. Whatever it does there, nothing outside is read, written or given away."""
 
+import ctypes
+import errno
 import os
 import stat
 import threading
-from contextlib import suppress
 
 import pytest
 
@@ -11,6 +12,7 @@ from reconciler.model.jobs.declared_task import Template
 from reconciler.templates.render.destination import Destination
 from tests.support.needs import needs
 
+AT_FDCWD, RENAME_EXCHANGE = -100, 2
 TEMPLATE = Template("local/conf/app", perms=0o666)
 
 
@@ -78,26 +80,28 @@ def test_a_folder_that_is_moved_away_after_staging_does_not_get_the_file(file, o
 
 def test_a_folder_that_keeps_turning_into_a_symlink_never_leads_outside(file, outside):
     folder, done = file.path.parent, threading.Event()
-    real, link = folder.with_name("real"), folder.with_name("link")
+    link, libc = folder.with_name("link"), ctypes.CDLL(None)
     link.symlink_to(outside)
 
     def swap():
         while not done.is_set():
-            for old, new in ((folder, real), (link, folder), (folder, link), (real, folder)):
-                with suppress(OSError):
-                    old.rename(new)
+            libc.renameat2(AT_FDCWD, bytes(folder), AT_FDCWD, bytes(link), RENAME_EXCHANGE)
 
     thread, seen = threading.Thread(target=swap), set()
     thread.start()
     try:
-        for _ in range(300):
-            with suppress(OSError):
+        for attempt in range(3000):
+            if attempt >= 300 and errno.ELOOP in seen:
+                break
+            try:
                 seen.add(getattr(file.read(), "content", None))
                 write(file)
+            except OSError as error:
+                seen.add(error.errno)
     finally:
         done.set()
         thread.join()
-    assert seen <= {None, b"new"}
+    assert errno.ELOOP in seen and b"private" not in seen
 
 
 def test_folders_below_the_tasks_are_made_and_the_tasks_own_is_not(tmp_path):
