@@ -181,6 +181,7 @@ def test_maintenance_mode_is_named_with_its_reason_in_both_scopes(cluster, cli, 
     api.put("/v1/agent/maintenance", enable=True, reason="new kernel")
     try:
         result, explained = fleet("plan", *CLUSTER, "--json"), cli("explain", one, "--json")
+        eventually(lambda: daemon.metric("entries", reason="in_maintenance") == 2, "cluster scope to see the node's")
     finally:
         api.put("/v1/agent/maintenance", enable=False)
     assert (result.code, result.verdicts([one, other])) == (0, {("keep", "in_maintenance")})
@@ -196,6 +197,22 @@ def test_a_change_that_is_still_on_its_way_is_not_reported(cluster, cli, run_job
         proxy.on("^GET /v1/catalog/node-services/", rewrite(lambda n: n if next(answers) else n | {"Services": []}))
         result = cli("plan", "--json", env={"CONSUL_HTTP_ADDR": proxy.url})
     assert {result.findings[entry]["detail"] for entry in entries} == {"allocation running"}
+
+
+@pytest.mark.full
+def test_a_daemon_that_missed_an_update_reads_the_job_again_before_it_reports(cluster, cli, run_job):
+    def tagged(tag):
+        return job("missed", group(tasks=[task(services=[service("missed", Tags=[tag])])], Update=NO_DEPLOYMENT))
+
+    [allocation] = run_job(tagged("old"))
+    with Proxy(cluster.host.nomad) as proxy:
+        daemon = cli.daemon("--interval", "1h", env={"NOMAD_ADDR": proxy.url})
+        eventually(lambda: proxy.streams.open, "the daemon to follow the allocation")
+        proxy.streams.drop()
+        proxy.requests.clear()
+        cluster.nomad.submit(tagged("new"))
+        eventually(lambda: proxy.count(f"^GET /v1/allocation/{allocation['ID']}") or shown(daemon), "a fresh read")
+        assert proxy.streams.counts["dropped"] and "service_differs" not in daemon.log and not shown(daemon)
 
 
 def release(job_id, version, *, in_place=0):
