@@ -11,7 +11,8 @@ class HostWithJob:
 
     def __init__(self, box):
         self.box = box
-        self.live = box.entries(*box.run_job(web_job("live")))
+        self.job = web_job("live")
+        self.live = box.entries(*box.run_job(self.job))
         [self._ended] = box.run_job(ended := web_job("ended"))
         box.nomad.stop_job(ended)
         box.nomad.wait_for(ended, "complete")

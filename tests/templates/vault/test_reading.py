@@ -82,6 +82,7 @@ def test_what_cannot_be_read_is_an_error_and_never_empty(render, vault):
     assert "written" not in vault.api.get("/v1/kv", list=True)["data"]["keys"]
 
 
+@pytest.mark.full
 def test_a_refusal_gives_the_rule_that_cures_it(render, vault, name):
     texts = [field("secret/shop/db"), '{{ secrets "secret/shop/deep" }}']
     token = vault.create_token('path "secret/data/other" { capabilities = ["read"] }', policy=name)
@@ -136,6 +137,7 @@ def test_the_file_can_say_everything_and_a_variable_beats_it(render, vault, conf
     assert render(PIN, **other_ca, VAULT_SKIP_VERIFY="true") == ["1234"]
 
 
+@pytest.mark.full
 def test_the_namespace_is_sent_and_a_proxys_404_is_no_empty_list(render, vault):
     """Only Vault Enterprise has namespaces, so the proxy stands in for its naming of a mount."""
 
