@@ -23,9 +23,11 @@ def running(cluster, tmp_path):
     (tmp_path / "out").write_text("old")
     declare(tmp_path / "jobs", "edge", "nomad", {"job": name, "task": "server"}, hup(tmp_path / "out", data="new"))
     yield name
-    state = cluster.nomad.api.get(f"/v1/allocation/{allocation['ID']}")["TaskStates"]["server"]
+    # The servers learn of events late, but in order: once they show the stop, they show any signal before it.
     cluster.nomad.stop_job(spec)
-    assert (state["State"], state["Events"][-1]["Type"]) == ("running", "Started")
+    cluster.nomad.wait_for(spec, "complete", 1)
+    events = cluster.nomad.api.get(f"/v1/allocation/{allocation['ID']}")["TaskStates"]["server"]["Events"]
+    assert not {"Signaling", "Restart Signaled"} & {event["Type"] for event in events}
 
 
 def test_a_token_that_cannot_signal_is_a_fault_whose_fix_is_enough(cluster, cli, running, tmp_path):
