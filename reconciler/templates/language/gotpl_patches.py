@@ -170,19 +170,27 @@ def _equal(first: object, second: object, *others: object) -> bool:
 
 @dataclass(frozen=True)
 class _Formatted:
-    """Go applies a verb to each member of a list, and to the text of what has a String method."""
+    """Go applies a verb to each member of a list or map, and to the text of what has a String method."""
 
-    value: list[object] | GoStruct
+    value: list[object] | dict[Any, object] | GoStruct
 
     def __go_format__(self, spec: gotpl.GoFormatSpec) -> str:
         verb = f"%{spec.flags}{spec.width or ''}{'' if spec.precision is None else f'.{spec.precision}'}{spec.verb}"
         if isinstance(self.value, GoStruct):
             return _printf(verb, str(self.value))
-        return "[" + " ".join(_printf(verb, item) for item in self.value) + "]"
+
+        def member(item: object) -> str:
+            return "<nil>" if item is None else _printf(verb, item)
+
+        if isinstance(self.value, dict):
+            return "map[" + " ".join(f"{member(key)}:{member(self.value[key])}" for key in sorted(self.value)) + "]"
+        return "[" + " ".join(map(member, self.value)) + "]"
 
 
 def _printf(layout: str, *values: object) -> str:
-    adapted = (_Formatted(v) if isinstance(v, list | GoStruct) else UNTYPED_NIL if v is None else v for v in values)
+    adapted = (
+        _Formatted(v) if isinstance(v, list | dict | GoStruct) else UNTYPED_NIL if v is None else v for v in values
+    )
     return sprintf(layout, *adapted)
 
 

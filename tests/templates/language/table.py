@@ -126,6 +126,7 @@ TABLE = {
     "indexing": '{{ len "gr\u00fc" }} {{ index "abc" 1 }} {{ slice "abcdef" 1 3 }} {{ slice (split "," "a,b") 1 }}',
     "printf": '{{ printf "%-5s|%05d|%6.2f|%q|%x|%t|%v|%%" "a" 42 3.14159 "q\\"" 255 true 1.0 }}',
     "printf-list": '{{ $l := split "," "a,b" }}{{ printf "%s %q %v %3s" $l $l $l $l }}',
+    "printf-map": '{{ $m := parseJSON `{"b":["x",null],"a":"y"}` }}{{ printf "%s %q %v" $m $m $m }}',
     "print": '{{ print 1 2 "a" "b" 3 }}{{ println "x" 1 }}',
     "escapers": '{{ html "<a href=\'x\'>&" }} {{ js "a\'b<" }} {{ urlquery "a b&c/d" }}',
     "no-dot": "{{ . }} {{ .Missing }}",
@@ -145,7 +146,7 @@ TABLE = {
     '{{ env "NOMAD_HOST_PORT_admin_ui" }}',
     "env-meta": '{{ env "NOMAD_META_tier" }} {{ env "NOMAD_META_TIER" }} {{ env "GREETING" }}',
     "env-node": '{{ env "node.unique.name" }} {{ env "attr.kernel.name" }} {{ env "node.datacenter" }}',
-    "env-unset": '[{{ env "UNSET" }}] {{ envOrDefault "UNSET" "d" }} {{ mustEnv "NOMAD_TASK_NAME" }}',
+    "env-unset": '[{{ env "NOMAD_META_no" }}] {{ envOrDefault "NOMAD_META_no" "d" }} {{ mustEnv "NOMAD_TASK_NAME" }}',
     "file": '{{ file (env "INCLUDED") }}|{{ file (env "INCLUDED") | trimSpace | len }}',
     # Keys
     "key": '{{ key "app/name" }}:{{ key "/app/port" }}:{{ key "app/empty" }}:{{ key "" }}',
