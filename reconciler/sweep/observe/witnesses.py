@@ -69,7 +69,9 @@ async def with_members_for_pruning(
         unseen = Unknown(Fault.LOCAL, "it may have services in other namespaces", "run `consul force-leave -prune`")
         return replace(observation, for_pruning=unseen)
     # The pass itself asks only about the services that `include` names.
-    if problems.entries_may_be_hidden or await consul.allowed([("service", "?", "read")]) != Found([True]):
+    if isinstance(reads_all := await consul.allowed([("service", "?", "read")]), Unknown):
+        return replace(observation, for_pruning=reads_all)
+    if problems.entries_may_be_hidden or reads_all.value != [True]:
         return replace(observation, for_pruning=consul.denied(SERVICE_READ, "cannot see every service"))
     return replace(observation, for_pruning=problems.note(await consul.members()))
 

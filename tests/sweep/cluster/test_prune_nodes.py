@@ -121,7 +121,7 @@ def test_a_node_that_changes_during_the_pass_stays(world, new_cli, change):
             check = {"CheckID": "serfHealth", "Name": "Serf Health Status", "Status": "critical", "Notes": "was back"}
             new = {"Check": check} if change == "was back" else {"Service": {"Service": "new"}}
             box.consul.api.put("/v1/catalog/register", node | new)
-        return forward(request)
+        return forward()
 
     with Proxy(box.consul.server) as proxy:
         proxy.on("^POST /v1/internal/acl/authorize", change_first)
