@@ -82,6 +82,7 @@ def test_a_new_pause_shows_without_a_timed_pass_with_its_note_and_how_to_resume(
     eventually(lambda: browser.texts("#headline, #pause p") == ["Nothing is stale or missing"])
 
 
+@pytest.mark.full
 def test_the_pause_key_is_read_for_the_page_only_while_someone_looks(box, new_cli):
     with Proxy(box.host.consul) as proxy:
         daemon = new_cli(box, env={"CONSUL_HTTP_ADDR": proxy.url}).daemon("--interval", "1h")
@@ -101,7 +102,7 @@ def test_held_finds_paused_entries(box, daemon, stale_entry, browser):
         pause(box)
         browser.open(f"{daemon.url}/?filter=held")
         eventually(lambda: browser.texts("#findings small code, #findings td > code") == [stale_entry, "paused"])
-        assert browser.texts("#findings td:first-child small") == ["held"]
+        assert browser.texts("#findings td:first-child small") == ["removal held back"]
     finally:
         resume(box)
 
@@ -117,6 +118,7 @@ def test_a_tile_lists_what_it_counts_whatever_the_services_are_called(box, daemo
         assert "matching" not in browser.texts("#removals h2")[0]
 
 
+@pytest.mark.full
 def test_a_redraw_keeps_the_keyboard_s_focus(box, finished, daemon, browser):
     def focused():
         return browser.evaluate("document.activeElement.innerText").split()

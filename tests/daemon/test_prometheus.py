@@ -223,6 +223,7 @@ def test_every_query_of_the_dashboard_returns_data(watched, box):
         assert all(labels[label] for labels, _ in watched.query(metric))
 
 
+@pytest.mark.full
 def test_what_a_dry_run_would_remove_is_told(watched, receiver, box, finished, new_cli):
     watched.cluster.stop()
     key = stale(box, finished, "spared", node="rack3")

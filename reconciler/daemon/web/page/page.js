@@ -132,7 +132,7 @@ const entryCells = (row) => [
 ];
 
 function stateCell(row, text, tone) {
-  const held = row.state === "stale" && row.verdict === "hold" && el("small", "held");
+  const held = row.state === "stale" && row.verdict === "hold" && el("small", "removal held back");
   return [badge(text, tone), held, ["failed", "returned"].includes(row.outcome) && el("small", row.outcome)];
 }
 
