@@ -60,10 +60,11 @@ def test_a_node_goes_wrongly_without(fact, monkeypatch):
         play(NODE_STORIES[fact])
 
 
+WITHDRAWN = "cluster, leak nowhere, start docker nat lingers, stop"  # It runs on, with no entry.
 TOKEN_STORIES = {
-    TokenFact.HOST_DEAD: "cluster, leak nowhere, start docker nat lingers, stop, wait 1, crash_client, wait 30, wait 121",
-    TokenFact.HOST_REPLACED: "cluster, leak nowhere, start docker nat lingers, stop, wait 1, crash_client, wait 30, wait 121",
-    TokenFact.NODE_GONE: "cluster, leak nowhere, start docker nat lingers, stop, wait 121",
+    TokenFact.HOST_DEAD: f"{WITHDRAWN}, wait 1, crash_client, wait 30, wait 121",
+    TokenFact.HOST_REPLACED: f"{WITHDRAWN}, wait 1, crash_client, wait 30, wait 121",
+    TokenFact.NODE_GONE: f"{WITHDRAWN}, wait 121",
     TokenFact.NO_ENTRIES: "cluster, start docker nat, wipe_client, wait 1, wait 121",
 }
 
