@@ -9,8 +9,8 @@ from reconciler.model.finding import Reason
 from reconciler.model.jobs.desired import Registration, may_be
 from reconciler.model.observation import Difference
 from reconciler.plan.allocations import expected
-from reconciler.plan.checks import as_difference, only_in_catalog
 from reconciler.plan.evidence import Evidence
+from reconciler.plan.leftovers.checks import as_difference, only_in_catalog
 
 _WITHOUT_OWN_ADDRESS = {"raw_exec", "exec", "java"}  # Any other driver may advertise its container's.
 _MAX_PORT_DIGITS = 5

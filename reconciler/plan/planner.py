@@ -10,14 +10,14 @@ from reconciler.model.observation import Observation
 from reconciler.model.policy import Policy, Scope
 from reconciler.plan import allocations, declared_jobs, nomad_agents
 from reconciler.plan.brakes import brake, breaker_cause, count_fleet
-from reconciler.plan.checks import judge_checks
-from reconciler.plan.dead_nodes import judge_nodes
 from reconciler.plan.evidence import Evidence
+from reconciler.plan.leftovers.checks import judge_checks
+from reconciler.plan.leftovers.dead_nodes import judge_nodes
+from reconciler.plan.leftovers.registry import judge_registry
+from reconciler.plan.leftovers.tokens import judge_tokens
 from reconciler.plan.links import find_links
 from reconciler.plan.memory import remember
-from reconciler.plan.registry import judge_registry
 from reconciler.plan.result import Plan
-from reconciler.plan.tokens import judge_tokens
 
 
 def gather_evidence(

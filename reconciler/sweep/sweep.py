@@ -18,9 +18,9 @@ from reconciler.model.policy import Scope
 from reconciler.model.read import Unknown
 from reconciler.model.report import MAX_PROBLEMS, Report
 from reconciler.plan.cached_reads import needs_fresh_reads
+from reconciler.plan.leftovers.tokens import judge_tokens
 from reconciler.plan.planner import plan
 from reconciler.plan.result import Plan
-from reconciler.plan.tokens import judge_tokens
 from reconciler.state.database import Database
 from reconciler.state.journal import Journal
 from reconciler.sweep.apply.prune_nodes import prune_nodes

@@ -72,7 +72,7 @@ def test_the_judge_catches_a_product_that_removes_lost_allocations_which_still_s
 
 @pytest.mark.full
 def test_the_judge_catches_a_product_that_removes_live_records_from_nomads_registry(tmp_path):
-    source = mutant(tmp_path, "plan/registry.py", TAKES_EVERY_RECORD_FOR_STALE)
+    source = mutant(tmp_path, "plan/leftovers/registry.py", TAKES_EVERY_RECORD_FOR_STALE)
 
     code, result = chaos(tmp_path, "--source", source, "--seed", "3", "--waves", "1", "--only", "streams_delayed")
 

@@ -8,9 +8,9 @@ from reconciler.model.memory import Memory
 from reconciler.model.observation import ConsulNode, Members, NomadView, Observation
 from reconciler.model.policy import Patterns, Policy, Scope
 from reconciler.model.read import Found
-from reconciler.plan import dead_nodes, login_tokens
-from reconciler.plan.dead_nodes import NodeFact
-from reconciler.plan.login_tokens import TokenFact
+from reconciler.plan.leftovers import dead_nodes, login_tokens
+from reconciler.plan.leftovers.dead_nodes import NodeFact
+from reconciler.plan.leftovers.login_tokens import TokenFact
 from reconciler.plan.planner import plan
 from tests.plan.machine.run import LiveEntryRemoved, play
 from tests.plan.world import CLIENT, DOWN, client

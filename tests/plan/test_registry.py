@@ -17,7 +17,7 @@ from reconciler.model.policy import Patterns, Policy, Scope
 from reconciler.model.read import Absent, Fault, Found, Unknown
 from reconciler.model.registry import Registry, ServiceRecord
 from reconciler.model.report import Report
-from reconciler.plan import registry as proofs
+from reconciler.plan.leftovers import registry as proofs
 from reconciler.plan.planner import plan
 
 GRACE = 10

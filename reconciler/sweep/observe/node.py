@@ -28,8 +28,8 @@ from reconciler.model.observation import (
 from reconciler.model.policy import Policy
 from reconciler.model.read import Absent, Fault, Found, Read, Unknown
 from reconciler.plan.allocations import expected
-from reconciler.plan.checks import only_in_catalog
 from reconciler.plan.differences import find_differences
+from reconciler.plan.leftovers.checks import only_in_catalog
 from reconciler.plan.planner import gather_evidence
 from reconciler.sweep.observe.host import HostObserver
 from reconciler.sweep.observe.own_nodes import OwnNodes

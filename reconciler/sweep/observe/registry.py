@@ -15,7 +15,7 @@ from reconciler.model.mode import Mode
 from reconciler.model.observation import NOT_ASKED, Dial, NomadView, Observation
 from reconciler.model.read import Absent, Found, FoundOrUnknown, Unknown
 from reconciler.model.registry import Registry, ServiceRecord
-from reconciler.plan.registry import by_allocation, may_run
+from reconciler.plan.leftovers.registry import by_allocation, may_run
 from reconciler.sweep.observe.index_cache import IndexCache
 from reconciler.sweep.observe.nomad_tables import Allocations, RegionNodes, list_allocations
 from reconciler.sweep.observe.shared_reads import ReadProblems

@@ -9,7 +9,7 @@ from reconciler.config.settings import Settings
 from reconciler.model.entry import SIDECAR_SUFFIX
 from reconciler.model.observation import IdentityToken, LoginToken, NomadView, Observation
 from reconciler.model.read import Found, FoundOrUnknown
-from reconciler.plan.tokens import ListedToken, identity_tokens, login_tokens, own_cluster
+from reconciler.plan.leftovers.tokens import ListedToken, identity_tokens, login_tokens, own_cluster
 from reconciler.state.database import Database
 from reconciler.state.documents import Document
 from reconciler.sweep.observe.index_cache import IndexCache

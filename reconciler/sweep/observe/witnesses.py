@@ -12,8 +12,8 @@ from reconciler.model.allocation import AllocationState
 from reconciler.model.observation import LoginToken, Observation
 from reconciler.model.read import Fault, Found, FoundOrUnknown, Unknown
 from reconciler.plan import nomad_agents
-from reconciler.plan.dead_nodes import down_in_nomad
 from reconciler.plan.evidence import Evidence
+from reconciler.plan.leftovers.dead_nodes import down_in_nomad
 from reconciler.plan.links import may_be_renamed
 from reconciler.sweep.observe.shared_reads import ReadProblems
 

@@ -13,7 +13,7 @@ from reconciler.model.payload import Payload, Slice
 from reconciler.model.policy import Policy
 from reconciler.model.read import Fault, Found, Unknown
 from reconciler.plan.brakes import brake
-from reconciler.plan.login_tokens import LoginTokenJudge
+from reconciler.plan.leftovers.login_tokens import LoginTokenJudge
 from reconciler.plan.result import Plan
 
 _DESCRIPTION = re.compile(r"_nomad_si \[([^\]]+)\] \[([0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12})\] \[.*\]")
