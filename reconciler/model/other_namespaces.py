@@ -3,8 +3,9 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
-from reconciler.model.finding import Finding, Verdict
+from reconciler.model.finding import Finding, Reason, Verdict
 from reconciler.model.jobs.desired import registration_of
+from reconciler.model.observation import Difference
 from reconciler.model.plural import few_of
 from reconciler.model.read import Found
 from reconciler.model.report import Report
@@ -22,7 +23,12 @@ class OtherNamespaces:
 
 def with_namespace_limit(report: Report, others: OtherNamespaces) -> Report:
     missing = [finding for finding in report.findings if finding.verdict is Verdict.MISSING]
-    elsewhere = {**{f.id: name for f in missing if (name := _named_by_job(report, f))}, **others.entries}
+    # The job names its namespace at once, also while its service does not yet count as missing.
+    absent = (
+        d for d in (report.observation.unsettled if report.observation else ()) if d.reason is Reason.NOT_REGISTERED
+    )
+    lacking: list[Finding | Difference] = [*missing, *absent]
+    elsewhere = {**{f.id: name for f in lacking if (name := _named_by_job(report, f))}, **others.entries}
     if not elsewhere and not others.unseen:
         return report
     unjudged = {finding.id: finding.service for finding in missing if others.unseen or finding.id in elsewhere}
@@ -34,7 +40,7 @@ def with_namespace_limit(report: Report, others: OtherNamespaces) -> Report:
     return replace(report, findings=findings, warnings=(*report.warnings, limit), namespace_limit=limit)
 
 
-def _named_by_job(report: Report, finding: Finding) -> str:
+def _named_by_job(report: Report, finding: Finding | Difference) -> str:
     """The job need not say: Nomad's `consul.namespace` and the registering token can choose a namespace too."""
     if report.observation is None or finding.allocation is None:
         return ""
