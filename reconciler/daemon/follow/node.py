@@ -4,7 +4,7 @@ import asyncio
 import math
 import random
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from msgspec.structs import replace
 
@@ -19,7 +19,7 @@ from reconciler.host.waiting import woken
 from reconciler.model.allocation import Allocation
 from reconciler.model.finding import Outcome
 from reconciler.model.focus import Focus
-from reconciler.model.observation import PAUSE_KEY, NomadView
+from reconciler.model.observation import PAUSE_KEY, Difference, NomadView
 from reconciler.model.read import Found, Read
 from reconciler.model.report import Report
 
@@ -34,7 +34,8 @@ class NodeFollower:
         self._allocations: dict[str, Read[Allocation]] = {}
         self._events: list[Event] = []
         self._events_missed = False
-        self._to_confirm: set[str] = set()  # Allocations whose entries differ. The cached read may be what is wrong.
+        self._unsettled: Mapping[Difference, float] = {}
+        self._to_confirm: set[str] = set()  # Allocations whose cached read may be why their entries differ.
         self._index = 0  # Of Nomad's allocations at the last pass, or 0 if it could not read them.
         self._audited_index = 0
         self._audit_at = self._pass_at = -math.inf
@@ -71,7 +72,8 @@ class NodeFollower:
         failed = not report.complete or any(finding.outcome is Outcome.FAILED for finding in report.failures)
         pause = self._retry.next() if failed else self._retry.reset()
         unsettled = observation.unsettled if observation else {}
-        self._to_confirm = {difference.allocation for difference in unsettled if difference.allocation}
+        new = {key.allocation for key in unsettled if key.allocation and key not in self._unsettled}
+        self._unsettled, self._to_confirm = unsettled, set(focus.cached(new) if focus else ())
         self._pass_at = now + min([_spread(pause), *report.grace_ends.values(), *unsettled.values()])
         if self.stream and isinstance(nomad.index, Found):
             self.stream.follow(self._event_topics(), nomad.index.value)
