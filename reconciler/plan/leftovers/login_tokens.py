@@ -1,7 +1,6 @@
 """Login tokens. One names only its Nomad node, so it is stale only when all that ran on that node has ended."""
 
 from collections import defaultdict
-from collections.abc import Iterable
 from enum import Enum, auto
 from math import ceil
 
@@ -19,7 +18,7 @@ class TokenFact(Enum):
     NODE_GONE = auto()  # Down or purged.
     HOST_DEAD = auto()  # No living member of Consul's gossip, and no ready client.
     HOST_REPLACED = auto()  # A client with another node ID is ready there.
-    NO_ENTRIES = auto()  # No entry stays that could belong to one of the node's allocations.
+    NO_ENTRIES = auto()  # Consul has no entry that could belong to one of the node's allocations.
 
 
 # Each must hold for the grace period.
@@ -39,10 +38,8 @@ class LoginTokenJudge:
         observation: Observation,
         policy: Policy,
         tokens: IdentityTokens,
-        staying: Iterable[Finding],
         timers: Timers,
     ) -> None:
-        """`staying` are the findings on the entries that this pass leaves in Consul."""
         self._observation, self._policy, self._tokens, self._timers = observation, policy, tokens, timers
         nomad, named = observation.nomad, {token.node_id for token in tokens.logins}
         own = {
@@ -56,10 +53,9 @@ class LoginTokenJudge:
         self._dead_since = {node.name: node.dead_since for node in observation.nodes if node.dead_since}
         # An allocation that Nomad does not know may have run on any Nomad node of its host.
         self._serving = defaultdict[str, set[str]](set)
-        for finding in staying if named else ():
-            if finding.allocation:
-                read = nomad.allocation(finding.allocation)
-                self._serving[read.value.node_id if isinstance(read, Found) else ""].add(finding.node)
+        for node in observation.nodes if named else ():
+            for read in map(nomad.allocation, node.allocations):
+                self._serving[read.value.node_id if isinstance(read, Found) else ""].add(node.name)
 
     def judge(self, token: LoginToken) -> Finding:
         host = self.hosts.get(token.node_id, "")

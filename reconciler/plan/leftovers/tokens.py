@@ -68,15 +68,14 @@ def judge_tokens(observation: Observation, policy: Policy, planned: Plan) -> Pla
     if (tokens := observation.tokens) is None:
         return planned
     gone = {Outcome.REMOVED, None}
-    staying = [f for f in planned.findings if f.verdict is not Verdict.REMOVE or f.outcome not in gone]
-    in_use = {finding.allocation for finding in staying}
+    in_use = {f.allocation for f in planned.findings if f.verdict is not Verdict.REMOVE or f.outcome not in gone}
     timers = Timers(observation.memory.timers, observation.now, policy.grace)
     evidence = _TokenEvidence(observation, policy, tokens.own_cluster, tokens.all_entries_seen, timers)
     findings = (
         Finding("", t.accessor, t.service, t.allocation, *evidence.decide(t, t.allocation in in_use), kind=Kind.TOKEN)
         for t in tokens.listed
     )
-    logins = LoginTokenJudge(observation, policy, tokens, staying, timers)
+    logins = LoginTokenJudge(observation, policy, tokens, timers)
     braked = tuple(
         brake(finding, observation, policy, planned.breaker, None)
         for finding in (*findings, *map(logins.judge, tokens.logins))

@@ -58,6 +58,8 @@ class Task:
     shape: str
     port: int
     lingers: bool  # A long `shutdown_delay`.
+    waits: bool = False  # It has `disconnect`, so it becomes unknown, not lost.
+    has_check: bool = True  # On the agent. The catalog keeps a check for as long as its entry.
     node: str = ""  # Its login token names this.
     service: str = "web"  # As its client has it.
     process: str | None = None
@@ -131,7 +133,11 @@ class Fleet:
         return record is None or record.status == "lost"
 
     def live(self, task):
-        return task in self.records and self.records[task].status == "running"
+        return task in self.records and self.records[task].status in {"running", "unknown"}
+
+    def abandoned(self, task):
+        """Unknown for ever, because its node was purged."""
+        return self.live(task) and self.records[task].node not in self.nodes
 
     def port_given_away(self, task):
         return any(other is not task and other.address == task.address and self.live(other) for other in self.tasks)
@@ -147,14 +153,15 @@ class Fleet:
         taken = {task.port for task in self.on(host) if self.live(task) or host.foreign}
         free = [task.port for task in self.on(host) if task.port not in taken and "old-port" in quirks]
         task = Task(len(self.tasks), host, driver, shape, [20000 + len(self.tasks), *free][-1], "lingers" in quirks)
-        task.node = host.node
+        task.node, task.waits = host.node, "waits" in quirks
         self.tasks.append(task)
         if not host.foreign:
             self.records[task] = Record(host.node)
         self._launch(task)
 
     def stop(self, task):
-        self._update(task, desired="stop")
+        unknown = task in self.records and self.records[task].status == "unknown"
+        self._update(task, desired="stop", **{"status": "lost"} if unknown else {})
 
     def rename(self, task):
         """An update in place: the servers have the new service before the client does."""
@@ -176,6 +183,9 @@ class Fleet:
     def kill_executor(self, task):
         task.executor = False
 
+    def drop_check(self, task):
+        task.has_check = False
+
     def close_socket(self, task):
         task.listens = False
 
@@ -187,7 +197,7 @@ class Fleet:
     # The servers.
 
     def collect(self):
-        self.records = {task: record for task, record in self.records.items() if record.status == "running"}
+        self.records = {task: record for task, record in self.records.items() if self.live(task)}
 
     def collect_nodes(self):
         self.collect()
@@ -288,7 +298,8 @@ class Fleet:
                 self.nodes[node] = (host, "down")
         for task, record in self.records.items():
             if record.status == "running" and self.status(record.node) != "ready":
-                self._update(task, status="lost", desired="stop")
+                waits = task.waits and record.desired == "run"
+                self._update(task, **{"status": "unknown"} if waits else {"status": "lost", "desired": "stop"})
 
     def _sync(self, host):
         if not host.connected:
@@ -298,6 +309,8 @@ class Fleet:
             record = self.records.get(task)
             if record and record.node != host.node:
                 continue
+            if record and record.status == "unknown":
+                self._update(task, status="running")
             if not host.ignores_servers:
                 self._obey(task, record)
             if record and host.reports and task.client_has and task.ended and not record.finished:

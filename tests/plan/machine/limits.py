@@ -8,7 +8,8 @@ def unknown_in_cluster_scope(visibility, task, service):
 
 
 def behind_a_partition(visibility, task, service):
-    return visibility.fleet.given_up(task) and host_looks_dead(visibility, task.host)
+    fleet = visibility.fleet
+    return (fleet.given_up(task) or fleet.abandoned(task)) and host_looks_dead(visibility, task.host)
 
 
 def host_looks_dead(visibility, host):

@@ -13,7 +13,7 @@ from tests.plan.machine.run import Run
 STEPS = 20
 WHICH = (" @0", " @0", " @0", " @1", " @2")  # A host or a task. Faults must meet on one to be of interest.
 SETTINGS = ("wake", "hide", "leak catalog", "hide, leak catalog", "sleep", "wait 1")
-STARTS = tuple(f"start {d} {s}{q}" for d in DRIVERS for s in SHAPES for q in ("", " old-port", " lingers"))
+STARTS = tuple(f"start {d} {s}{q}" for d in DRIVERS for s in SHAPES for q in ("", " old-port", " lingers", " waits"))
 # A run begins with one, since a healthy fleet tests little.
 TROUBLES = (
     "wipe_client, wait 1",
@@ -31,7 +31,7 @@ TROUBLES = (
 RULES = {
     "start": STARTS,
     "change_job": ("stop", "purge", "rename"),
-    "harm_task": ("kill", "kill_executor", "close_socket", "restart"),
+    "harm_task": ("kill", "kill_executor", "close_socket", "restart", "drop_check"),
     "disown": ("disown", "restore, wait 1, disown"),
     "change_servers": ("collect", "collect_nodes", "snapshot", "restore"),
     "lose_host": ("partition", "partition, wait 30", "lose_gossip", "partition, lose_gossip", "lose_serf_health"),

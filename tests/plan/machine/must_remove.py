@@ -41,7 +41,8 @@ def quiet(visibility, task, service):
 
 
 def dead_host(visibility, task, service):
-    return not visibility.home and not task.host.on and _given_up(visibility, task)
+    given_up = _given_up(visibility, task) or visibility.fleet.abandoned(task)
+    return not visibility.home and not task.host.on and given_up
 
 
 def _given_up(visibility, task):

@@ -4,8 +4,9 @@ from dataclasses import replace
 from functools import cache
 
 from reconciler.model.address import Address
-from reconciler.model.entry import Layer
+from reconciler.model.entry import HealthCheck, Layer
 from reconciler.model.observation import (
+    CheckLists,
     ConsulNode,
     Dial,
     HostView,
@@ -17,6 +18,7 @@ from reconciler.model.observation import (
     ProcessTable,
 )
 from reconciler.model.read import Absent, Found
+from reconciler.plan.leftovers.checks import as_difference, only_in_catalog
 from tests.plan.world import DENIED, DOWN, HIDDEN, SCAN_FAILED, allocation, allocation_id, client, entry, entry_id
 
 FAULTS = (
@@ -27,6 +29,7 @@ FAULTS = (
     "allocations",
     "catalog",
     "agent",
+    "agent-checks",  # The token loses its rights just before that list, which then looks empty.
     "client",
     "scan",
     "ports",
@@ -53,7 +56,9 @@ def observe(fleet, home, faults, memory):
     view = _own_host(fleet, home, faults) if home else HostView(dialled=_dial_remotely(fleet, faults))
     nomad = _nomad(fleet, hosts, tasks, faults)
     seen = Observation(fleet.now, "dc1", nodes, memory, Absent(), nomad, view, clients=said, clock=fleet.now)
-    return seen if home else _with_members_and_tokens(seen, fleet, faults)
+    if home:  # As if each had lasted.
+        return replace(seen, differences={as_difference(check): 0 for check in only_in_catalog(nodes[0])})
+    return _with_members_and_tokens(seen, fleet, faults)
 
 
 def _with_members_and_tokens(seen, fleet, faults):
@@ -78,7 +83,24 @@ def _own_node(host, faults):
         for key in sorted(held | listed, key=id_of)
     ]
     on_agent = {id_of(key): DOWN if "agent" in faults else Absent() for key in listed - held}
-    return ConsulNode(host.name, tuple(entries), catalog_read and "agent" not in faults, on_agent)
+    whole = catalog_read and "agent" not in faults
+    return ConsulNode(host.name, tuple(entries), whole, on_agent, checks=_checks(host, listed, faults))
+
+
+def check_id(key):
+    return f"_nomad-check-{id_of(key)}"
+
+
+def _checks(host, listed, faults):
+    blind, keys = "agent-checks" in faults, sorted((key for key in listed if key[0]), key=id_of)
+    on_agent = frozenset(check_id(key) for key in keys if key in host.agent and key[0].has_check and not blind)
+    services = {id_of(key): DENIED if blind else Found(None) if key in host.agent else Absent() for key in keys}
+    return CheckLists(tuple(_check(host.name, check_id(key), id_of(key)) for key in keys), Found(on_agent), services)
+
+
+@cache
+def _check(node, check, service):
+    return HealthCheck(node=node, check_id=check, status="critical", service_id=service)
 
 
 def _catalog_node(host, faults):

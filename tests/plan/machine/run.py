@@ -13,7 +13,7 @@ from reconciler.plan.planner import plan
 from tests.plan.machine import limits
 from tests.plan.machine.fleet import Fleet
 from tests.plan.machine.must_remove import MUST_REMOVE
-from tests.plan.machine.observe import id_of, observe
+from tests.plan.machine.observe import check_id, id_of, observe
 from tests.plan.machine.visibility import Visibility
 
 GRACE = Policy().grace
@@ -70,7 +70,7 @@ class Run:
         self.visibility = Visibility(self.fleet, self.home, self.faults, GRACE)
         self.memory, self.awake = _BLANK, True
         self.reasons, self.limits_met, self._excused = set(), set(), excused
-        self.pruned, self.revoked = set(), set()
+        self.pruned, self.revoked, self.unchecked = set(), set(), set()
 
     def step(self, text):
         """Such as `kill` or `start docker nat`. `@N` picks a host or task; else it is the daemon's, or the newest."""
@@ -145,9 +145,12 @@ class Run:
         removed, entries = _removals(planned), self._entries()
         for key, finding in removed.items():
             self._judge(finding, *entries[key])
-        others = _nodes_and_tokens(planned)
+        others = _other_removals(planned)
         for kind, name in others:
-            self._judge_node(name) if kind == "node" else self._judge_token(self.fleet.tasks[int(name)], removed)
+            if kind == "token":
+                self._judge_token(self.fleet.tasks[int(name)], removed)
+            else:
+                self._judge_node(name) if kind == "node" else self._judge_check(name)
         if erasing:
             self._forget_each_field(seen, boot, removed, entries, others)
 
@@ -170,6 +173,12 @@ class Run:
                 self._fail(LiveEntryRemoved, f"task {task.number} runs, and its entry went as {finding.reason}")
             self.limits_met.add(limit)
             TALLY[f"limit: {limit}"] += 1
+
+    def _judge_check(self, name):
+        [key] = [key for key in self.home.catalog if check_id(key) == name]
+        if key[0].has_check and key in self.home.agent:
+            self._fail(LiveEntryRemoved, f"task {key[0].number}'s check went, and its agent has it")
+        self.unchecked.add(key[0].number)
 
     def _judge_node(self, name):
         fleet, [host] = self.fleet, [host for host in self.fleet.hosts if host.name == name]
@@ -197,7 +206,7 @@ class Run:
                 continue
             TALLY["erasures"] += 1
             planned = plan(replace(seen, memory=less.in_boot(boot)), self.policy, self.mode)
-            if more := _nodes_and_tokens(planned) - others:
+            if more := _other_removals(planned) - others:
                 self._fail(ForgettingRemoved, f"without {name}, {more} go")
             for key, finding in _removals(planned).items():
                 if key not in removed and not self._may_go_once_forgotten(entries[key][1], finding):
@@ -235,7 +244,7 @@ def _removals(planned):
     return {(finding.node, finding.id): finding for finding in planned.findings if finding.verdict == "remove"}
 
 
-def _nodes_and_tokens(planned):
+def _other_removals(planned):
     return {(f.kind, f.id) for f in (*planned.leftovers, *(planned.tokens or ())) if f.verdict == "remove"}
 
 

@@ -21,6 +21,10 @@ MUST_STAY = {
     "the servers are rebuilt, in cluster scope": "cluster, start docker none, restore, wait 1, wait 121",
     "the servers are rebuilt, and it hides": "node, start kata none, restore, wait 1, wait 121",
     "its Consul agent alone is dead": "cluster, start docker none, lose_gossip, wait 121",
+    "Nomad waits for its host": "cluster, start docker none waits, partition, lose_gossip, wait 30, wait 121",
+    "its node is purged while Nomad waits": (
+        "cluster, start docker none waits, partition, wait 30, collect_nodes, wait 121"
+    ),
     "it is another cluster's": "foreign, start docker none, crash_client, wait 121",
     "it is another cluster's, in cluster scope": "cluster, start docker none @2, lose_gossip @2, wait 121",
     "its socket is closed": "node, hide, start raw_exec tcp, close_socket, wait 121",
@@ -58,6 +62,10 @@ MUST_GO = {
     "it stops, and the servers never hear": (
         "node, sleep, leak catalog, start docker none lingers, stop, wait 1, hang_reports, kill",
         "allocation_quiet",
+    ),
+    "its dead host is purged while Nomad waits": (
+        "cluster, start docker none waits, power_cut, wait 30, collect_nodes, lose_state",
+        "host_dead",
     ),
     "its host dies": ("cluster, start docker none, power_cut, lose_serf_health", "host_dead"),
 }

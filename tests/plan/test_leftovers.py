@@ -1,4 +1,4 @@
-"""The proofs for dead nodes and login tokens, in the state machine. Every fact of each is needed."""
+"""The proofs for checks, dead nodes and login tokens, in the state machine."""
 
 from dataclasses import replace
 
@@ -43,6 +43,11 @@ def test_a_replaced_clients_tokens_go_and_its_node_and_the_new_tokens_stay():
 def test_nothing_goes_on_one_witness(story):
     run = play(story)
     assert (run.pruned, run.revoked) == (set(), set())
+
+
+def test_only_the_check_that_its_agent_has_dropped_goes():
+    run = play("node, start docker none, start docker none, fail agent-checks, mend, drop_check")
+    assert run.unchecked == {1}
 
 
 NODE_STORIES = {
