@@ -105,10 +105,10 @@ def test_env_true_is_refused_with_the_reason(render, task, tmp_path):
 
 
 def test_validate_reports_a_templates_syntax_with_its_place(cli, task, tmp_path):
-    (tmp_path / "source").write_text('ok\n{{ secret "a" }}')
+    (tmp_path / "source").write_text('ok\n{{ pkiCert "a" }}')
     task.declare(template(tmp_path / "out", source=tmp_path / "source"))
     result = cli("validate", "--jobs", task.jobs)
-    assert result.code == 2 and f"{tmp_path}/source:2:4: the function secret" in result.stdout + result.stderr
+    assert result.code == 2 and f"{tmp_path}/source:2:4: the function pkiCert" in result.stdout + result.stderr
 
 
 def test_with_neither_agent_only_the_templates_that_need_one_fail(render, task, tmp_path):
