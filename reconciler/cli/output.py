@@ -138,6 +138,6 @@ def _summary(report: Report) -> str:
     leaked = any(token.stale or token.reason is Reason.NOT_ENABLED for token in report.tokens or ())
     clean = words.union(map(_word, report.leftovers)) <= {Verdict.KEEP} and not leaked
     if differing := sum(f.verdict is Verdict.KEEP and f.reason in NOT_AS_DECLARED for f in report.notable):
-        return f"{summary}, {differing} of them not as the job says."
+        return f"{summary}, {differing} of them unreachable or not as declared."
     where = " in the default namespace; others were not checked" if report.namespace_limit else ""
     return f"{summary}." + f" Nothing is stale{where}." * clean

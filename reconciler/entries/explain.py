@@ -96,7 +96,7 @@ RULES: dict[Reason, tuple[str, str]] = {
     ),
     Reason.SERVICE_DIFFERS: (
         "a live service is kept, though its entry is not what its job says",
-        "Nomad writes the entry again when the allocation or its client restarts",
+        "it is right again once Nomad has registered it anew, usually within a minute",
     ),
     Reason.HOST_LOST: (
         "an allocation that Nomad has not given up keeps its entries, even on a host that nothing can reach",

@@ -15,7 +15,7 @@ def parse_duration(text: str) -> float:
     parts = _PART.findall(text) if len(text) <= 64 else []
     seconds = sum(float(number) * _UNITS[unit] for number, unit in parts)
     if not parts or "".join(map("".join, parts)) != text or seconds > _MAX_SECONDS:
-        raise ValueError(f"{text[:64]!r} is not a duration; write a number with a unit, as in 90s, 1m30s or 200ms")
+        raise ValueError(f"{text[:64]!r} is not a duration; write a number with a unit, as in 200ms, 1m30s or 24h")
     return seconds
 
 

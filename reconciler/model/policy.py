@@ -35,6 +35,12 @@ class Policy:
         flags = "--scope cluster --force --grace 0" if self.scope is Scope.CLUSTER else "--force"
         return f"if the tasks have really stopped, run `sync {flags}`"
 
+    @property
+    def warnings(self) -> tuple[str, ...]:
+        """No error, because the hooks run in node scope whatever the configuration file says."""
+        names = ("revoke_tokens", "sweep_nomad_registry", "prune_nodes") if self.scope is Scope.NODE else ()
+        return tuple(f"{name} does nothing without --scope cluster" for name in names if getattr(self, name))
+
     @cached_property
     def _covers_all(self) -> bool:
         return self.include == self.exclude == Patterns()

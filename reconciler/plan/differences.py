@@ -48,7 +48,7 @@ def _difference(entry: Entry, allocation: Allocation, evidence: Evidence) -> Dif
         return None
     if unlike := list(_unlike(entry, declaring[0], allocation)):
         cause = f"it is not as job {job} says: {', and '.join(unlike)}"
-        cure = f"check Nomad's Consul token and what else registers this ID, or {stop}"
+        cure = f"if it stays so for a minute, check Nomad's Consul token and what else registers this ID, or {stop}"
         return Difference(entry.id, allocation.id, Reason.SERVICE_DIFFERS, f"{cause}; {cure}", index)
     return None
 

@@ -75,7 +75,7 @@ class Sweep:
         if observer := self._without_consul:
             return await self._pass(await observer.memory_name(), observer.observe, mode, progress, started)
         if self._consul is None or self._scope is None:
-            return Report(self._policy.scope)
+            return Report(self._policy.scope, warnings=self._policy.warnings)
         if isinstance(agent := await self._consul.agent(), Unknown):
             return Report(self._policy.scope, problems=(agent,), duration=time.monotonic() - started)
         memory_name, observe = await self._scope.memory_name(agent.value), partial(self._scope.observe, agent.value)
@@ -134,9 +134,7 @@ class Sweep:
     def _report(self, observation: Observation, planned: Plan, problems: ReadProblems, duration: float) -> Report:
         if planned.token_removals and not self._settings.revoke_tokens:
             problems.warnings.append("identity tokens have outlived their allocations; --revoke-tokens revokes them")
-        if self._policy.scope is Scope.NODE and (self._policy.prune_nodes or self._policy.sweep_nomad_registry):
-            problems.warnings.append("prune_nodes and sweep_nomad_registry do nothing without --scope cluster")
-        warnings = (*problems.warnings, *sorted(self._database.warnings))
+        warnings = (*problems.warnings, *self._policy.warnings, *sorted(self._database.warnings))
         self._database.warnings.clear()
         return Report(
             self._policy.scope,

@@ -104,3 +104,8 @@ def test_a_reader_that_has_gone_causes_no_traceback(box, finished, cli):
     with cli.popen("plan", *CLUSTER, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
         process.stdout.close()
         assert process.stderr.read() == ""
+
+
+@pytest.mark.parametrize("flags", ["--revoke-tokens", "--sweep-nomad-registry --no-consul", "--prune-nodes 1h"])
+def test_node_scope_says_that_it_ignores_a_flag_of_cluster_scope(cli, flags):
+    assert "does nothing without --scope cluster" in cli("plan", *flags.split()).stderr

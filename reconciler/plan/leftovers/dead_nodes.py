@@ -1,5 +1,6 @@
 """`prune_nodes`: a node leaves Consul only if every `NodeFact` holds."""
 
+import shlex
 from collections.abc import Sequence
 from dataclasses import replace
 from enum import Enum, auto
@@ -7,6 +8,7 @@ from math import ceil
 
 from reconciler.model.allocation import NomadNode
 from reconciler.model.duration import format_duration
+from reconciler.model.entry import Owner
 from reconciler.model.finding import Finding, Kind, Reason, Verdict
 from reconciler.model.memory import Timers, node_of_timer
 from reconciler.model.observation import Observation
@@ -18,6 +20,7 @@ from reconciler.plan.evidence import Evidence
 from reconciler.plan.result import Plan
 
 _TIMER = "prune/"
+_SERVER = "it is a Consul server, and those are never pruned"
 
 
 class NodeFact(Enum):
@@ -104,14 +107,17 @@ def _why_it_stays(evidence: Evidence, facts: set[NodeFact], left: float) -> str:
     if NodeFact.DOWN_IN_NOMAD not in facts:
         client = next(client for client in _clients(evidence) if client.status != "down")
         return f"Nomad has its client {client.name} as {client.status}"
+    if any(entry.id == "consul" for entry in node.entries):
+        return _SERVER
+    if others := [entry for entry in node.entries if entry.owner in {Owner.OTHER, Owner.DECLARED}]:
+        cure = f"if they are gone for good, run `remove --node {shlex.quote(node.name)} {shlex.quote(others[0].id)}`"
+        return f"it has services that are not Nomad's: {few_of(entry.service for entry in others)}; {cure}"
     if node.entries:
-        return (
-            f"it still has {few_of(sorted({entry.service for entry in node.entries}))}; `explain` says why each stays"
-        )
+        return "its entries must go first, in an earlier pass"
     if isinstance(observation.for_pruning, Unknown):
         return str(observation.for_pruning)
     if NodeFact.NO_SERVER not in facts:
-        return "it is a Consul server, and those are never pruned"
+        return _SERVER
     if NodeFact.NO_LIVING_MEMBER not in facts:
         return "the member list has it alive"
     return f"{format_duration(ceil(left))} of prune_nodes is left"

@@ -76,6 +76,7 @@ def test_login_tokens_that_name_a_dead_node_are_reported_and_revoked_only_when_a
         in_grace = cli("sync", *CLUSTER, "--json", "--revoke-tokens")
         assert verdicts(in_grace)[dead] == ("hold", "unconfirmed") and "still has entries" in in_grace.stdout
 
+        assert cli("sync", *CLUSTER, "--grace", "0").code == 0  # The entries go first.
         reported = cli("sync", *CLUSTER, "--json", "--grace", "0")
         assert (reported.code, verdicts(reported)) == (0, others | {dead: ("hold", "not_enabled")})
         shown = cli("plan", *CLUSTER, "--grace", "0").stdout
@@ -138,7 +139,7 @@ def test_the_daemon_prunes_a_linked_dead_node_once_it_holds_nobody_elses_service
     box.consul.api.put("/v1/kv/consul-reconciler/paused", b"")
     daemon = cli.daemon(*PRUNE, "--interval", "1s", *config(cli, QUICK))
     eventually(lambda: daemon.metric("leftovers", kind="node", reason="unconfirmed"), "the node to be reported")
-    assert "it still has database" in cli("explain", "host3", *PRUNE).stdout
+    assert "`remove --node host3 database`" in cli("explain", "host3", *PRUNE).stdout
 
     box.consul.api.put("/v1/catalog/deregister", {"Node": "host3", "ServiceID": "database"})
     eventually(lambda: daemon.metric("leftovers", kind="node", reason="paused"), "the pause to hold it")
