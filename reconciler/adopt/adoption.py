@@ -19,6 +19,10 @@ from reconciler.templates.language.interpreter import Interpreter
 from reconciler.templates.language.source import TemplateError, TemplateSource
 
 _ITEM = "text"
+_VALIDATE = """\
+# Without validate, a text that renders but that the task rejects reaches every client.
+# The command runs on the host, with the new file's path appended. For HAProxy:
+# validate = ["haproxy", "-c", "-f"]"""
 _NOT_CODE = r'"(?:[^"\\]|\\.)*+"|`[^`]*+`|/\*.*?\*/'  # A string or a comment in an action.
 
 
@@ -81,7 +85,7 @@ class Adopter:
             destination = os.path.normpath(in_task_folder(template.dest_path).lstrip("/"))
             path = self._path(label, destination)
             source, put = self._source_of(path)
-            text = block("template", "", source | {"destination": destination} | self._settings(template))
+            text = block("template", "", source | {"destination": destination} | self._settings(template), _VALIDATE)
             if why := self._obstacle(task, template) or _refusal(block("job", self._name, None, task_block(text))):
                 self._result.warnings.append(f"{label}: {destination} is left to Nomad: {why}")
                 continue

@@ -48,7 +48,8 @@ def declared(folder):
 
 
 def commands(result):
-    return [line.strip() for line in result.stdout.partition("What is left to do")[2].splitlines() if line[:1] == " "]
+    steps = result.stdout.partition("What is left to do")[2]
+    return [line.strip() for line in steps.splitlines() if line.startswith(" " * 5)]
 
 
 def test_the_declared_job_has_the_settings_of_nomads_blocks(cli, stored, tmp_path):
@@ -76,10 +77,12 @@ def test_the_commands_that_it_prints_can_be_pasted(cluster, cli, stored, tmp_pat
     folder = tmp_path / "the jobs"
     printed = cli("adopt", stored(group_with(block(text=TEXT))), "--jobs", folder, "--signal", "sigusr2", *flags)
     assert printed.code == 0 and "listen [[ env" in printed.stdout and not folder.exists()
+    for part in printed.stdout.split("What is left to do"):
+        assert "validate = [" in part and "the task rejects reaches every client" in part
     again, _, put = commands(printed)
     assert commands(cli(*shlex.split(again)[1:]))[-1] == put
     [template] = declared(folder)[0].templates
-    assert template.change_signal == "SIGUSR2"
+    assert (template.change_signal, template.validate) == ("SIGUSR2", ())
 
     consul, nomad = cluster.consul, cluster.nomad
     env = cluster.environment() | {"CONSUL_HTTP_TOKEN": consul.api.token, "NOMAD_TOKEN": nomad.api.token}

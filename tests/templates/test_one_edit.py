@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 
 from reconciler.sandbox.jobs import service
+from tests.declared.declared_host import write
 from tests.support.cli import Cli
 from tests.support.needs import needs
 from tests.support.sandbox.jobs import group, job
@@ -106,6 +107,14 @@ def test_adopt_and_one_put_change_haproxy_on_two_clients_and_no_request_fails(ne
             return all(get(PORT, "/who", host.address) == (200, host.name) for host in box.hosts)
 
         assert [get(PORT, "/who", host.address)[1] for host in box.hosts] == first * 2
+        # The manual's way to try an edit, with the `validate` line that `adopt` suggests.
+        source.write_text(edited + "    balanse roundrobin\n")
+        trial = (jobs / "haproxy.hcl").read_text().replace("# validate =", "validate =")
+        (box.folder / "trial").mkdir(0o755)
+        write(box.folder / "trial/haproxy.hcl", re.sub("source_(key|variable) .*", f'source = "{source}"', trial))
+        tried = cli("render", "--jobs", box.folder / "trial", "--dry-run", *flags)
+        assert tried.code == 1 and "+    balanse" in tried.stdout and "unknown keyword 'balanse'" in tried.stderr
+
         publish(edited)
         eventually(each_host_has_the_route, "the new route")
 

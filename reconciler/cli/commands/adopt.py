@@ -83,10 +83,15 @@ def command(job_id: str, *, write: bool, as_json: bool, deadline: float | None, 
 def _steps(adoption: "Adoption", write: list[str] | None, flags: list[str]) -> list[tuple[str, list[list[str]]]]:
     puts = [list(template.put) for template in adoption.templates if template.put]
     what = adoption.file.name + ("" if puts else f" and {adoption.file.stem}/")
+    validate = (
+        f"Set validate = [...] in {adoption.file.name}, to a command on the host that checks the file.\n"
+        "   Without it, a text that renders but that the task rejects reaches every client."
+    )
     copy = f"Copy {what} to the daemon's jobs folder on each client that may run the job. To check one:"
     edit = "Edit a template's file, and publish it to every client. Until then Nomad's own version stays:"
     return [
         *([("Write these files:", [write])] if write else []),
+        (validate, []),
         (copy, [["consul-reconciler", "doctor", *flags]]),
         (edit, puts) if puts else ("Edit a template's file on each client.", []),
     ]
