@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 from reconciler.config.files import Stamp, read_text, stamp
 from reconciler.declared.parse.errors import BrokenFileError, quoted
+from reconciler.declared.parse.syntax import VAR_FILE_SUFFIX
 from reconciler.declared.parse.translate import translate
 from reconciler.declared.private_files import private_folder, require_trusted
 from reconciler.model.allocation import NomadNode
@@ -40,6 +41,23 @@ def _names(folder: Path) -> list[str]:
     if len(names) > MAX_FILES:
         raise ConfigError(f"{folder}: it has more than {MAX_FILES} job files; is this the right folder?")
     return names
+
+
+def _stray_var_files(folder: Path, names: Iterable[str]) -> tuple[str, ...]:
+    """Only warnings: deleting a job file but not its var file must still undeclare its services."""
+    expected = [Path(name).with_suffix(VAR_FILE_SUFFIX).name for name in names]
+    with suppress(OSError):  # _names reports a folder that cannot be read.
+        return tuple(
+            f"{file}: it is not read, because no job file has its name; {_rename(file.name, expected)}, or delete it"
+            for file in sorted(folder.glob(f"[!.#]*{VAR_FILE_SUFFIX}"))
+            if file.name not in expected
+        )
+    return ()
+
+
+def _rename(name: str, expected: list[str]) -> str:
+    alike = (other for other in expected if other.partition(".")[0] == name.partition(".")[0])
+    return f"name it {next(alike, f'as its job file, but ending in {VAR_FILE_SUFFIX}')}"
 
 
 def read_job_text(path: Path) -> str:
@@ -169,7 +187,8 @@ class JobFolder:
     def stamps(self) -> Stamps:
         """Returns a value that changes whenever the job files, or the files that they read, may have changed."""
         try:
-            job_files: object = [(name, stamp(self.path / name)) for name in _names(self.path)]
+            names = _names(self.path)
+            job_files: object = [(name, stamp(self.path / name)) for name in names], _stray_var_files(self.path, names)
         except ConfigError as error:
             job_files = str(error)
         return Stamps(job_files, {path: stamp(path) for path in self._inputs})
@@ -229,7 +248,8 @@ class JobFolder:
         self._good = good
         if remember:
             self._save_copies({name: version.saved() for name, version in good.items()})
-        return Snapshot(jobs, tuple(errors[name] for name in sorted(errors)), whole)
+        stray = () if "" in errors else _stray_var_files(self.path, names)
+        return Snapshot(jobs, tuple(errors[name] for name in sorted(errors)), whole, stray)
 
     def _current(self, name: str, last: _Version | None, node: NomadNode, inputs: _Inputs) -> _Version:
         """Returns the file as it is now, or raises ConfigError if that is not a good version."""
@@ -276,10 +296,14 @@ class JobFolder:
 def read_paths(paths: Iterable[Path], node: NomadNode) -> Snapshot:
     """Reads files and folders as if they were one folder. It uses no last good versions."""
     files: dict[Path, None] = {}
-    unique, jobs, errors = UniqueNames(), [], []
+    unique, jobs, errors, stray = UniqueNames(), [], [], list[str]()
     for path in paths:
         try:
-            files |= {path / name: None for name in _names(path)} if path.is_dir() else {path: None}
+            if path.is_dir():
+                files |= {path / name: None for name in _names(path)}
+                stray += _stray_var_files(path, _names(path))
+            else:
+                files[path] = None
         except (ConfigError, OSError) as error:
             errors.append(str(error))
     for file in files:
@@ -289,7 +313,7 @@ def read_paths(paths: Iterable[Path], node: NomadNode) -> Snapshot:
             jobs.append(job)
         except ConfigError as error:
             errors += _messages(error)
-    return Snapshot(tuple(jobs), tuple(errors), not errors)
+    return Snapshot(tuple(jobs), tuple(errors), not errors, tuple(stray))
 
 
 def _messages(error: ConfigError) -> tuple[str, ...]:

@@ -7,7 +7,7 @@ import os
 import pytest
 
 from reconciler.config.settings import Settings
-from reconciler.declared.folder import MAX_SIZE, JobFolder
+from reconciler.declared.folder import MAX_SIZE, JobFolder, read_paths
 from reconciler.declared.host_node import host_node
 from reconciler.declared.jobs import Jobs
 from reconciler.declared.private_files import PrivateFolder
@@ -216,6 +216,21 @@ def test_the_last_good_version_has_the_values_that_it_was_read_with(jobs, damage
     assert summary(snapshot) == (["own-1"], 1, True) and words in snapshot.errors[0]
     write(file, "job {")
     assert summary(read(jobs)) == (["own-1"], 1, True)
+
+
+def test_a_var_file_with_a_wrong_name_is_named_with_the_right_one(jobs):
+    _, var_file, _ = declare_with_inputs(jobs)
+    assert read(jobs).warnings == ()
+    before = JobFolder(jobs).stamps()
+    write(jobs / "a.hcl.vars", 'name = "other"')
+    write(jobs / "gone.vars", "")
+    assert JobFolder(jobs).stamps() != before
+    for snapshot in (read(jobs), read_paths([jobs], NODE)):
+        misnamed, orphan = snapshot.warnings
+        assert "a.hcl.vars: it is not read" in misnamed and "name it a.vars," in misnamed and "gone.vars" in orphan
+        assert summary(snapshot) == (["own-1"], 0, True)
+    var_file.rename(jobs / "a.vars.hcl")
+    assert read(jobs).errors[0].endswith("name it a.vars")
 
 
 def test_a_var_file_that_is_moved_away_just_as_it_is_read_proves_nothing_undeclared(jobs, monkeypatch):

@@ -8,7 +8,7 @@ from typing import Any
 
 from reconciler.declared.parse.errors import Errors, JobFileError, MissingError, every, quoted, suggest
 from reconciler.declared.parse.schema import API_NAMES, API_SERVER_FIELDS, API_ZEROS, FILE, BlockSchema
-from reconciler.declared.parse.syntax import Body, Item, SyntaxNode, Text
+from reconciler.declared.parse.syntax import VAR_FILE_SUFFIX, Body, Item, SyntaxNode, Text
 from reconciler.declared.parse.values import expected, text
 
 # An error in one of these may lose the declaration of a variable, a port or a task.
@@ -138,7 +138,9 @@ class _Binder:
             what = f"unknown {'block' if item.block else 'attribute'} {quoted(item.name)} in {block.kind}"
             fix = suggest(name, [*schema.fields, *no_effect])
             if block.kind == "file" and self._dialect is Dialect.HCL and not item.block:
-                fix = "if this is the var file of edge.hcl, name it edge.vars"
+                stem = self._errors.file.stem
+                own = stem if stem.endswith(VAR_FILE_SUFFIX) else f"as its job file, but ending in {VAR_FILE_SUFFIX}"
+                fix = f"if this is a var file, name it {own}"
             raise JobFileError(item.line, f"{what}; {fix}")
         elif isinstance(kind, BlockSchema):
             for label, node in _bodies(item, kind, self._dialect):

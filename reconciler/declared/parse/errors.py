@@ -27,6 +27,10 @@ class MissingError(JobFileError):
     """Something is not declared. That may only be because its declaration has an error."""
 
 
+class UndeclaredError(JobFileError):
+    """`var.NAME` or `local.NAME` names nothing."""
+
+
 class BrokenFileError(ConfigError):
     def __init__(self, *messages: str) -> None:
         super().__init__("\n".join(messages))
@@ -40,12 +44,12 @@ class _TooManyError(Exception):
 class Errors:
     def __init__(self, file: Path) -> None:
         self.declarations_lost = False
-        self._file = file
+        self.file = file
         self._found: dict[tuple[Path, int, str], None] = {}
 
     def add(self, error: JobFileError) -> None:
         if not (isinstance(error, MissingError) and self.declarations_lost):
-            self._found[error.file or self._file, error.line, str(error)] = None
+            self._found[error.file or self.file, error.line, str(error)] = None
         if len(self._found) >= MAX_ERRORS:
             raise _TooManyError
 
@@ -67,7 +71,7 @@ class Errors:
         if self._found:
             found = sorted(self._found, key=lambda error: error[:2])
             lines = [f"{file}:{line}: {message}" for file, line, message in found]
-            more = [f"{self._file}: there may be more than these {MAX_ERRORS} errors"] * (len(found) >= MAX_ERRORS)
+            more = [f"{self.file}: there may be more than these {MAX_ERRORS} errors"] * (len(found) >= MAX_ERRORS)
             raise BrokenFileError(*lines, *more)
 
 
@@ -107,6 +111,7 @@ def quoted(text: str, limit: int = 80) -> str:
 
 def suggest(wrong: str, known: list[str]) -> str:
     """Returns the fix to suggest for an unknown name."""
-    if close := get_close_matches(wrong[:80], known, n=1, cutoff=0.7):
-        return f"did you mean {quoted(close[0])}?"
+    if close := get_close_matches(wrong[:80], known, cutoff=0.7):
+        swapped = [name for name in close if sorted(name) == sorted(wrong)]  # difflib underrates swapped letters.
+        return f"did you mean {quoted((swapped or close)[0])}?"
     return f"use one of {', '.join(sorted(known)[:40])}" if known else "declare it first"

@@ -10,6 +10,7 @@ from typing import TypeAlias
 from reconciler.declared.parse.errors import JobFileError
 
 MAX_DEPTH = 32
+VAR_FILE_SUFFIX = ".vars"
 SPACED_REFERENCE = re.compile(r"\$\{ *([a-zA-Z0-9_.-]+) *\}")
 
 # Returns a file's exact text, or None if there is no such file. Raises ConfigError.

@@ -48,6 +48,7 @@ class Snapshot:
     jobs: tuple[DeclaredJob, ...] = ()
     errors: tuple[str, ...] = ()  # Each with file, line and fix.
     whole: bool = False  # Every file is accounted for, so what these jobs lack is undeclared.
+    folder_warnings: tuple[str, ...] = ()
 
     @property
     def tasks(self) -> tuple[DeclaredTask, ...]:
@@ -55,7 +56,7 @@ class Snapshot:
 
     @property
     def warnings(self) -> tuple[str, ...]:
-        return tuple(warning for job in self.jobs for warning in job.warnings)
+        return (*self.folder_warnings, *(warning for job in self.jobs for warning in job.warnings))
 
     @property
     def entries(self) -> tuple[DeclaredEntry, ...]:

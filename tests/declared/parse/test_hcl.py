@@ -242,3 +242,11 @@ def test_an_error_in_a_template_that_file_read_names_that_file(folder):
     broken = write(folder / "texts/broken.tmpl", "one\n{{ nosuch }}")
     [error] = syntax_errors(ours(folder, job("a", task(template('file("texts/broken.tmpl")')))).tasks)
     assert error.startswith(f"{broken}:2:")
+
+
+@pytest.mark.parametrize("use", ["", "tgas = [local.x]", "tags = [local.x]\ntgas = []"])
+def test_an_undeclared_name_in_a_local_is_listed_once_wherever_the_local_is_used(folder, use):
+    (folder / "a.vars").unlink()
+    declarations = 'variable "role" { default = "a" }\nlocals {\nx = "a-${var.rol}"\nunused = uuidv4()\n}\n'
+    first, *others = ours(folder, declarations + job("a", service("a", use), task())).errors
+    assert first.endswith('a.hcl:3: "var.rol" is not declared; did you mean "role"?') and len(others) == bool(use)

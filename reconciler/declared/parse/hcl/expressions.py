@@ -3,12 +3,12 @@
 import inspect
 import re
 import unicodedata
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from reconciler.declared.parse.errors import JobFileError, quoted, suggest
+from reconciler.declared.parse.errors import JobFileError, UndeclaredError, quoted, suggest
 from reconciler.declared.parse.hcl.conversions import (
     MAX_SIZE,
     BadValueError,
@@ -63,6 +63,17 @@ class Evaluator:
             return Result(self._value(node), frozenset(self._for_later))
         finally:
             self._for_later = outer
+
+    def undeclared_in_locals(self) -> Iterator[UndeclaredError]:
+        """Also of locals that nothing has used. Any other error of theirs matters only where they are used."""
+        for local in self.locals.values():
+            if isinstance(local, Node):
+                try:
+                    self.evaluate(local)
+                except JobFileError as error:
+                    yield from [error] if isinstance(error, UndeclaredError) else ()
+            elif isinstance(local, UndeclaredError):
+                yield local
 
     def key(self, node: Node) -> str:
         """An object's key. A bare word is its own text."""
@@ -181,7 +192,8 @@ class Evaluator:
         known = self.variables if scope.source == "var" else self.locals
         if name not in known:
             self._spend(_SLOW * len(known))
-            raise scope.error(f"{quoted(f'{scope.source}.{name}')} is not declared; {suggest(name, list(known))}")
+            what = quoted(f"{scope.source}.{name}")
+            raise UndeclaredError(scope.line, f"{what} is not declared; {suggest(name, list(known))}")
         if isinstance(node := known[name], Node):
             self.locals[name] = node.error(f"the local {quoted(name)} depends on itself; write one value out")
             try:

@@ -16,7 +16,11 @@ def parse_hcl(text: str, file: Path, read_file: ReadFile, errors: Errors) -> Bod
     rest: list[Node] = []
     for item in parse_file(text).children:
         (declarations if item.kind == "block" and item.children[0].source in DECLARATIONS else rest).append(item)
-    return _Reader(evaluator_for(declarations, file, read_file, errors)).body(rest, 0)
+    evaluator = evaluator_for(declarations, file, read_file, errors)
+    body = _Reader(evaluator).body(rest, 0)
+    for error in evaluator.undeclared_in_locals():
+        errors.add(error)
+    return body
 
 
 class _Reader:

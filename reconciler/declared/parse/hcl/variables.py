@@ -7,10 +7,9 @@ from reconciler.declared.parse.errors import Errors, JobFileError, named_in_erro
 from reconciler.declared.parse.hcl.conversions import PRIMITIVES, BadValueError, Type, convert, to_bool, type_of
 from reconciler.declared.parse.hcl.expressions import Evaluator, Result
 from reconciler.declared.parse.hcl.grammar import Node, parse_file
-from reconciler.declared.parse.syntax import ReadFile, check_depth
+from reconciler.declared.parse.syntax import VAR_FILE_SUFFIX, ReadFile, check_depth
 from reconciler.model.errors import ConfigError
 
-VAR_FILE_SUFFIX = ".vars"
 DECLARATIONS = {"variable", "variables", "locals"}
 
 
