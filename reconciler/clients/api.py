@@ -11,6 +11,7 @@ from reconciler.model.read import Absent, Fault, Found, FoundOrUnknown, Read, Un
 
 T = TypeVar("T")
 _INDEX = re.compile("[0-9]{1,20}")  # 64 bits.
+OR_INVALID = ", or is revoked or expired"  # Nomad says the same to such a token as to one that lacks a right.
 _TOKEN = {"consul": "CONSUL_HTTP_TOKEN or consul.token_file", "nomad": "NOMAD_TOKEN or nomad.token_file"}
 
 
@@ -106,7 +107,7 @@ class Api:
             return Unknown(Fault.DENIED, f"{self.name} needs a token, and none is set", fix, self.source)
         cause = f"the {self.name} token {what or 'is denied'}"
         if self.source == "nomad" and not what:
-            cause += ", or is revoked or expired"  # Nomad says the same to both.
+            cause += OR_INVALID
         return Unknown(Fault.DENIED, cause, f"add to its policy: {needs}", self.source)
 
     def bad_answer(self, path: str, what: str) -> Unknown:

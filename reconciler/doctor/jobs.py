@@ -8,6 +8,7 @@ from pathlib import Path
 from pydantic import SecretStr
 
 from reconciler.clients.agents import Agents
+from reconciler.clients.api import OR_INVALID
 from reconciler.clients.consul import Consul
 from reconciler.clients.consul_identities import ServiceToken
 from reconciler.clients.diagnosis import own_token, separate_client
@@ -25,6 +26,7 @@ from reconciler.state.database import Database
 from reconciler.templates.once import RenderResult, render_once
 
 _RUN_IDENTITIES = 'run `consul-reconciler identities` with a token that has acl = "write"'
+_MEANWHILE = "the file stays as it is meanwhile"
 _DENIED = re.compile(r"(.*); (add to its policy: .*|set .* to one with: .*)")  # The two fixes of Api.denied.
 
 
@@ -56,10 +58,11 @@ def _templates(results: list[RenderResult]) -> list[CheckResult]:
     for result in results:
         problem = f"{result.output.template.destination}: {result.problem}"
         if denied := _DENIED.fullmatch(problem):
-            checks.append(fault(name, *denied.groups()))
+            # The check of the token says whether it is valid.
+            checks.append(fault(name, denied[1].removesuffix(OR_INVALID), denied[2]))
         elif result.problem:  # Such as a key that is yet to be written.
-            fix = "the file stays as it is meanwhile; try a change with `render --dry-run`"
-            checks.append(warning(name, problem, fix))
+            detail, _, fix = problem.partition("; ")
+            checks.append(warning(name, detail, f"{fix or 'correct the template or its data'}; {_MEANWHILE}"))
     if results and not checks:
         checks.append(ok(name, _summary(results)))
     for text in dict.fromkeys(result.warning for result in results if result.warning):

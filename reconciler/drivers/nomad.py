@@ -48,4 +48,6 @@ class NomadDriver:
         if isinstance(answer, Response) and answer.status == 200:
             return Found(None)
         needs = f'namespace {quoted(self.config.namespace)} {{ capabilities = ["read-job", "alloc-lifecycle"] }}'
-        return self.nomad.failure(answer, path, needs)
+        failure = self.nomad.failure(answer, path, needs)
+        # The token is valid: it has just been used to ask whether the task runs.
+        return self.nomad.denied(needs, f"may not {action} the task") if failure.fault is Fault.DENIED else failure

@@ -61,7 +61,7 @@ def test_the_rules_that_templates_lack_are_named_and_are_enough(cluster, cli, jo
     )
     found = diagnose(cli, "--jobs", jobs)
     found.expect("fault", "templates", f"{out}/a", f'key "{key}" {{ policy = "read" }}', f'path "{variable}"')
-    assert found.faults == {"templates"}
+    assert found.faults == {"templates"} and "revoked" not in found.said("fault", "templates")
 
     consul, nomad = (c["fix"].removeprefix("add to its policy: ") for c in found.checks if c["name"] == "templates")
     env = {

@@ -40,6 +40,8 @@ def test_a_token_that_cannot_signal_is_a_fault_whose_fix_is_enough(cluster, cli,
         found = diagnose(cli, "--jobs", tmp_path / "jobs", NOMAD_ADDR=proxy.url, NOMAD_TOKEN=token)
         assert not found.expect("ok", "signals", "edge/g/t").faults
         assert proxy.count("/signal") == proxy.count("/restart") == 0
+    refused = cli("render", "--jobs", tmp_path / "jobs")
+    assert f"the Nomad token may not signal the task; add to its policy: {NEEDED}" in refused.stderr
 
 
 @pytest.mark.full

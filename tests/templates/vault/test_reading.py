@@ -4,8 +4,10 @@ import json
 
 import pytest
 
+from tests.doctor.diagnosis import diagnose
 from tests.support.certificates import make_tls
 from tests.support.proxy import Proxy, respond, rewrite
+from tests.templates.declaring import template
 
 PIN = '{{ with secret "kv/shop" }}{{ .Data.pin }}{{ end }}'
 
@@ -152,3 +154,20 @@ def test_the_namespace_is_sent_and_a_proxys_404_is_no_empty_list(render, vault):
         )
     assert read == "second" and "Vault answered 404" in listed
     assert {request.headers["X-Vault-Namespace"] for request in proxy.requests} == {"north"}
+
+
+def test_doctor_gives_the_fix_of_a_sealed_vault(cli, vault, task, tmp_path):
+    task.declare(template(tmp_path / "out", data=PIN))
+    vault.seal()
+    try:
+        found = diagnose(cli, "--no-nomad", "--jobs", task.jobs)
+    finally:
+        vault.unseal()
+    assert found.said("warning", "templates").endswith("Vault is sealed; unseal it; the file stays as it is meanwhile")
+
+
+@pytest.mark.full
+def test_a_misspelt_field_is_an_error_with_error_on_missing_key(cli, task, tmp_path):
+    task.declare(template(tmp_path / "out", data=field("secret/shop/db", ".Data.data.pni"), error_on_missing_key=True))
+    done = cli("render", "--no-nomad", "--jobs", task.jobs)
+    assert done.code == 1 and "pni" in done.stderr and not (tmp_path / "out").exists()
