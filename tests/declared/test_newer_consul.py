@@ -123,7 +123,7 @@ def test_what_the_catalog_lost_returns_with_its_checks_and_maintenance_and_the_a
     parent = host.catalog()["web"]
     lose(host, proxy, before["web-sidecar-proxy"])
     assert proxy.count(COPY) == 1 and host.catalog()["web"]["CreateIndex"] == parent["CreateIndex"]
-    assert host.verdicts() == dict.fromkeys(NAMES, KEPT)
+    assert host.verdicts() == dict.fromkeys(NAMES, KEPT) | {"web": ("keep", "in_maintenance")}
 
 
 @pytest.mark.full
