@@ -1,20 +1,18 @@
 """Takes dead nodes out of the catalog and the member list, and verifies that they are gone."""
 
-import logging
 from collections.abc import Sequence
 
 from reconciler.clients.api import segment
 from reconciler.clients.consul import NODE_WRITE, OPERATOR_WRITE, Consul
 from reconciler.clients.http.transport import Response
-from reconciler.model.finding import Finding, Outcome
+from reconciler.model.finding import Finding
 from reconciler.model.mode import HeldLock
 from reconciler.model.read import Absent, Fault, Found, Unknown
 from reconciler.plan.result import Removal
 from reconciler.state.journal import Journal
+from reconciler.sweep.apply.outcomes import finish
 from reconciler.sweep.apply.transactions import lock_guard
 from reconciler.sweep.progress import Progress
-
-log = logging.getLogger(__name__)
 
 _CHANGED = Unknown(Fault.BAD_ANSWER, "the node has changed meanwhile", "the next pass checks it again")
 _STILL_THERE = Unknown(Fault.BAD_ANSWER, "the catalog still has it", "the next pass checks it again")
@@ -27,15 +25,7 @@ async def prune_nodes(
     dead = {removal.finding.node: removal for removal in removals}
     journal.begin([removal.finding for removal in removals])
     failures = await progress.for_each("Pruning nodes", dead, lambda name: _prune(consul, dead[name], held_lock))
-    results = []
-    for name, removal in dead.items():
-        if failure := failures[name]:
-            results.append(removal.finding.ended(Outcome.FAILED, str(failure)))
-            continue
-        results.append(removal.finding.ended(Outcome.REMOVED))
-        log.info("node pruned", extra={"node": name, "detail": removal.finding.detail})
-    journal.finish(results)
-    return results
+    return finish(journal, ((removal.finding, failures[name]) for name, removal in dead.items()), "node pruned")
 
 
 async def _prune(consul: Consul, removal: Removal, held_lock: HeldLock | None) -> Unknown | None:

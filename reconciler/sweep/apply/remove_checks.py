@@ -1,19 +1,17 @@
 """Deletes checks from the catalog, and verifies that they are gone."""
 
-import logging
 from collections.abc import Sequence
 
 from reconciler.clients.consul import Consul
 from reconciler.clients.http.rate_limits import for_each
 from reconciler.model.entry import HealthCheck
-from reconciler.model.finding import Finding, Outcome
+from reconciler.model.finding import Finding
 from reconciler.model.mode import HeldLock
 from reconciler.model.read import Fault, FoundOrUnknown, Unknown
 from reconciler.plan.result import Removal
 from reconciler.state.journal import Journal
+from reconciler.sweep.apply.outcomes import finish
 from reconciler.sweep.apply.transactions import delete_check
-
-log = logging.getLogger(__name__)
 
 
 async def remove_checks(
@@ -24,16 +22,8 @@ async def remove_checks(
     journal.begin(findings)
     refusals = [await delete_check(consul, removal, held_lock) for removal in removals]
     catalog = await for_each({finding.node for finding in findings}, consul.node_checks)
-    results = []
-    for finding, refusal in zip(findings, refusals, strict=True):
-        if failure := _failure(finding, refusal, catalog[finding.node]):
-            results.append(finding.ended(Outcome.FAILED, failure))
-            continue
-        results.append(finding.ended(Outcome.REMOVED))
-        fields = {"node": finding.node, "id": finding.id, "reason": finding.reason, "detail": finding.detail}
-        log.info("check deregistered", extra=fields)
-    journal.finish(results)
-    return results
+    tried = ((f, _failure(f, refusal, catalog[f.node])) for f, refusal in zip(findings, refusals, strict=True))
+    return finish(journal, tried, "check deregistered")
 
 
 def _failure(finding: Finding, refusal: Unknown | None, left: FoundOrUnknown[list[HealthCheck]]) -> str:

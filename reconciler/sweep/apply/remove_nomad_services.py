@@ -1,21 +1,19 @@
 """Removes records from Nomad's own registry, and verifies that they are gone."""
 
-import logging
 from collections.abc import Sequence
 
 from reconciler.clients.consul import Consul
 from reconciler.clients.consul_locks import check_lock_is_held
 from reconciler.clients.nomad import Nomad
 from reconciler.model.allocation import Allocation
-from reconciler.model.finding import Finding, Outcome
+from reconciler.model.finding import Finding
 from reconciler.model.mode import HeldLock
 from reconciler.model.read import Fault, Found, Read, Unknown
 from reconciler.model.registry import Registry, ServiceRecord
 from reconciler.plan.result import Removal
 from reconciler.state.journal import Journal
+from reconciler.sweep.apply.outcomes import finish
 from reconciler.sweep.progress import Progress
-
-log = logging.getLogger(__name__)
 
 _CHANGED = Unknown(Fault.LOCAL, "it or its allocation has changed meanwhile", "the next pass checks it again")
 _STILL_THERE = Unknown(Fault.BAD_ANSWER, "Nomad still lists it", "the next pass checks it again")
@@ -46,24 +44,14 @@ async def remove_nomad_services(
         if consul and held_lock and isinstance(held := await check_lock_is_held(consul, held_lock), Unknown):
             return held
         answer, after = await nomad.delete_service_record(record), await _listed(nomad, record)
-        if (
-            isinstance(after, Found) and not after.value
-        ):  # Whatever the answer: Nomad or a replica may have been faster.
+        # Whatever the answer: Nomad or a replica may have been faster.
+        if isinstance(after, Found) and not after.value:
             return None
         return next((read for read in (answer, after) if isinstance(read, Unknown)), _STILL_THERE)
 
     journal.begin(list(findings.values()))
     failures = await progress.for_each("Removing Nomad's records", findings, remove)
-    results = []
-    for key, finding in findings.items():
-        if failure := failures[key]:
-            results.append(finding.ended(Outcome.FAILED, str(failure)))
-            continue
-        results.append(finding.ended(Outcome.REMOVED))
-        fields = {"node": finding.node, "id": key, "reason": finding.reason, "detail": finding.detail}
-        log.info("record removed from Nomad's registry", extra={**fields, "registration": finding.record})
-    journal.finish(results)
-    return results
+    return finish(journal, ((f, failures[key]) for key, f in findings.items()), "record removed from Nomad's registry")
 
 
 async def _listed(nomad: Nomad, record: ServiceRecord) -> Found[list[ServiceRecord]] | Unknown:
