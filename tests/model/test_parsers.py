@@ -28,7 +28,7 @@ def test_durations_are_gos(text, seconds):
 
 @pytest.mark.parametrize("text", ["", "30", "5 s", "1d", "-1s", "s", "1s ", "1e3s", "\u0663s", "9" * 30 + "h"])
 def test_what_is_not_a_duration_is_refused_with_an_example(text):
-    with pytest.raises(ValueError, match="as in 90s"):
+    with pytest.raises(ValueError, match="as in 200ms, 1m30s or 24h"):
         parse_duration(text)
 
 
