@@ -139,7 +139,7 @@ def test_a_changed_file_changes_the_entry_and_keeps_maintenance_mode_and_the_sid
     before = declared_host.catalog()
     declared_host.api.put(f"/v1/agent/service/maintenance/{before['web']['ID']}", enable=True)
     (declared_host.jobs / "first.hcl").unlink()
-    assert declared_host.verdicts()["web"] == KEPT
+    assert declared_host.verdicts()["web"] == ("keep", "in_maintenance")
 
     write(file, file.read_text().replace('name     = "tcp"', 'name = "new"').replace('"b", ', ""))
     assert declared_host.verdicts()["web"] == CHANGED
@@ -150,7 +150,7 @@ def test_a_changed_file_changes_the_entry_and_keeps_maintenance_mode_and_the_sid
     write(file, file.read_text().replace('config { protocol = "tcp" }', ""))
     assert declared_host.verdicts()["web"] == CHANGED
     assert "protocol" not in declared_host.catalog()["web-sidecar-proxy"]["Proxy"]["Config"]
-    assert set(declared_host.verdicts().values()) == {KEPT}
+    assert declared_host.verdicts() == {"web": ("keep", "in_maintenance"), "web-sidecar-proxy": KEPT}
 
 
 @pytest.mark.full
