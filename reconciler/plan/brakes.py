@@ -87,7 +87,8 @@ def breaker_cause(observation: Observation, policy: Policy, fleet: FleetCount) -
         return ""
     # Hosts that fail together are noticed one by one, so those still in grace and those just cleaned count too.
     cleaned = {node for node, at in observation.memory.cleaned.items() if observation.now - at < WINDOW}
-    stale, linked = len(fleet.stale | cleaned), len(fleet.linked)
+    # A cleaned node that has since left the catalog, as by pruning, still counts on both sides.
+    stale, linked = len(fleet.stale | cleaned), len(fleet.linked) + len(cleaned - fleet.nodes)
     if stale > policy.breaker_nodes and stale * 100 > policy.breaker_percent * linked:
         return f"{stale} of {linked} nodes look stale at once, as in a partition; {fix}"
     return ""

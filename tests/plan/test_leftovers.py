@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import pytest
 
+from reconciler.model.focus import FleetCount
 from reconciler.model.memory import Memory
 from reconciler.model.observation import ConsulNode, Members, NomadView, Observation
 from reconciler.model.policy import Patterns, Policy, Scope
@@ -122,6 +123,14 @@ def test_a_node_stays_unless_asked_for_and_covered():
     assert not pruned(seen(), replace(POLICY, prune_nodes=None))
     assert not pruned(seen(), replace(POLICY, exclude=Patterns(nodes=("ho*",))))
     assert not pruned(seen(), replace(POLICY, include=Patterns(services=("web",))))
+
+
+@pytest.mark.parametrize(("others", "breaker"), [(20, ""), (19, "5 of 24 nodes")])
+def test_the_breaker_counts_pruned_nodes_among_all_nodes_too(others, breaker):
+    fleet = frozenset(f"other{n}" for n in range(others - 1))
+    memory = replace(seen().memory, cleaned={f"pruned{n}": DAY for n in range(5)})
+    planned = plan(seen(memory=memory, others=FleetCount(fleet, fleet)), POLICY)
+    assert planned.breaker.partition(" look")[0] == breaker
 
 
 def test_a_new_host_at_the_same_address_does_not_keep_it():
