@@ -14,6 +14,7 @@ from tests.support.browser import Browser
 from tests.support.needs import needs
 from tests.support.proxy import Proxy, respond, rewrite
 from tests.support.sandbox.jobs import group, job, task
+from tests.support.wait import eventually
 
 LIMIT = "only Consul's default namespace is checked"
 EVERY_NAMESPACE = r"/v1/catalog/node-services/.*ns=(\*|%2A)"
@@ -117,6 +118,9 @@ def test_the_daemon_stays_healthy_and_its_page_does_not_call_all_clean(box, prox
     daemon = cli.daemon()
     health = json.loads(daemon.health()[1])
     assert health["status"] == "ok" and LIMIT in health["warnings"][0]
+    # The warning names the service once its absence has lasted.
+    eventually(lambda: "not judged" in daemon.health()[1], "the warning to be whole")
+    health = json.loads(daemon.health()[1])
     with closing(Browser(box)) as browser:
         browser.open(daemon.url)
         assert browser.texts("#headline") == ["Only the default namespace is checked; nothing there is stale"]
