@@ -59,6 +59,7 @@ class NodeFollower:
         now, observation = time.monotonic(), report.observation
         nomad = observation.nomad if observation else NomadView()
         self._hosts = observation.hosts if observation else self._hosts
+        before = self._index
         self._index = nomad.index.value if isinstance(nomad.index, Found) and report.complete else 0
         if focus is None:
             self._audited_index, self._audit_at = self._index, now + _spread(self._interval * _AUDIT_INTERVALS)
@@ -75,6 +76,8 @@ class NodeFollower:
         new = {key.allocation for key in unsettled if key.allocation and key not in self._unsettled}
         self._unsettled, self._to_confirm = unsettled, set(focus.cached(new) if focus else ())
         self._pass_at = now + min([_spread(pause), *report.grace_ends.values(), *unsettled.values()])
+        if focus and 0 < self._index < before:  # Nomad was restored, which no event tells.
+            self._audit_at = self._pass_at = now
         if self.stream and isinstance(nomad.index, Found):
             self.stream.follow(self._event_topics(), nomad.index.value)
         self._context.watches.follow(self._context.wake.set, self._topics(report))
