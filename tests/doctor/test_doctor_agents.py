@@ -159,10 +159,11 @@ def test_a_returning_entry_an_open_breaker_and_a_client_that_is_down_are_reporte
     box.nomad.stop_job(web)
     box.nomad.wait_for(web, "complete")
     box.host.nomad.kill()
+    # Removals do not count while a client that has just started is ready.
+    eventually(lambda: box.nomad.api.get(f"/v1/node/{box.host.nomad.node_id}")["Status"] == "down")
     for _ in range(4):
         box.host.consul.register(f"_nomad-task-{allocation['ID']}-server-again-http", "again")
         cli("sync", env=env)
-    eventually(lambda: box.nomad.api.get(f"/v1/node/{box.host.nomad.node_id}")["Status"] == "down")
     found = diagnose(cli, **env).expect("fault", "entries", "again keep coming back", "restart that Nomad client")
     found.expect("warning", "link", "no Nomad client on the Consul node host1 is ready")
 
