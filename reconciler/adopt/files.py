@@ -23,6 +23,8 @@ def write_files(adoption: Adoption) -> list[Path]:
             # A template may hold a secret.
             _create(path, text, 0o644 if path == adoption.file else 0o600)
     except OSError as error:
+        if isinstance(error, FileExistsError):
+            raise ReconcilerError(f"{error.filename2 or error.filename} is in the way; move it away") from None
         fix = "run this as the folder's owner, or name another folder with --jobs"
         raise ReconcilerError(f"{adoption.file.parent} cannot be written: {error.strerror}; {fix}") from None
     return list(new)

@@ -7,6 +7,8 @@ from typing import TypeAlias
 from reconciler.clients.api import quoted
 
 Attributes: TypeAlias = Mapping[str, "str | int | bool | Attributes"]
+# What HCL would evaluate or unescape. A reference to one of Nomad's variables stays as it is.
+_OPENING = re.compile(r"(?!\$\{(?:NOMAD_|node\.|attr\.|meta\.)\w+(?:\.\w+)*\})[$%](?=[$%]*\{)")
 
 
 def block(kind: str, label: str = "", attributes: Attributes | None = None, *children: str) -> str:
@@ -18,7 +20,7 @@ def block(kind: str, label: str = "", attributes: Attributes | None = None, *chi
 
 def _value(value: "str | int | bool | Attributes") -> str:
     if isinstance(value, str):
-        return re.sub(r"([$%])\{(?!(?<=\$\{)NOMAD_\w+\})", r"\1\1{", quoted(value))
+        return _OPENING.sub(lambda match: f"\\u{ord(match[0]):04x}", quoted(value))
     if isinstance(value, int):
         return str(value).lower()
     return f"{{ {', '.join(f'{name} = {_value(each)}' for name, each in value.items())} }}"

@@ -1,15 +1,20 @@
 """Reads a job's templates from Nomad."""
 
-from collections.abc import Iterator
-from typing import Any
+import json
+import os
+from typing import Annotated, Any
 
 from pydantic import Field
 
 from reconciler.clients.api import quoted, segment
 from reconciler.clients.nomad import Nomad
+from reconciler.declared.host_node import host_node
+from reconciler.declared.parse.tasks import in_task_folder
 from reconciler.model.errors import ReconcilerError
-from reconciler.model.jobs.placed_allocation import NomadBlock
-from reconciler.model.payload import Map, Payload, Slice
+from reconciler.model.jobs.job import Job, TaskConfig, TaskGroup
+from reconciler.model.jobs.placed_allocation import NomadBlock, PlacedAllocation, PlacedTask
+from reconciler.model.jobs.task_variables import TaskVariables, of_nomad_task
+from reconciler.model.payload import Payload, Slice, decoder
 from reconciler.model.read import Absent, require
 
 
@@ -34,38 +39,62 @@ class NomadTemplate(NomadBlock):
     def delimiters(self) -> tuple[str, str]:
         return self.left_delim or "{{", self.right_delim or "}}"
 
+    @property
+    def destination(self) -> str:
+        """To Nomad, an absolute one is in the task's folder too."""
+        return os.path.normpath(in_task_folder(self.dest_path).lstrip("/"))
 
-class NomadRestartPolicy(Payload):
-    render_templates: bool = False
+    @property
+    def text(self) -> str:
+        """Nomad renders a byte order mark, which the daemon would take for an editor's and drop."""
+        left, right = self.delimiters
+        rest = self.embedded_tmpl.removeprefix("\ufeff")
+        return rest if rest == self.embedded_tmpl else f'{left} "\\ufeff" {right}{rest}'
 
 
-class NomadTask(Payload):
-    name: str
-    config: Map[Any] = Field(default_factory=dict)
+class NomadLifecycle(Payload):
+    hook: str = ""
+    sidecar: bool = False
+
+
+class NomadDriverConfig(TaskConfig):
+    """Nomad stores a driver's settings without checking them."""
+
+    volumes: Annotated[Any, Field(alias="volumes")] = None
+    mount: Annotated[Any, Field(alias="mount")] = None
+    mounts: Annotated[Any, Field(alias="mounts")] = None
+
+
+class NomadTask(PlacedTask):
+    config: NomadDriverConfig | None = None
     templates: Slice[NomadTemplate] = ()
-    restart_policy: NomadRestartPolicy | None = None
+    lifecycle: NomadLifecycle | None = None
 
-    def mounted(self) -> Iterator[str]:
+    def mounted(self) -> set[str]:
         """The sources of a container's bind mounts."""
-        for volume in self.config.get("volumes") or ():
-            yield str(volume).partition(":")[0]
-        for mount in (*(self.config.get("mount") or ()), *(self.config.get("mounts") or ())):
-            if isinstance(mount, dict):
-                yield str(mount.get("source", ""))
+        lists = (self.config.volumes, self.config.mount, self.config.mounts) if self.config else ()
+        mounts = [mount for each in lists if isinstance(each, list) for mount in each]
+        sources = (str(mount.get("source") if isinstance(mount, dict) else mount).partition(":")[0] for mount in mounts)
+        return {os.path.normpath(in_task_folder(source)) for source in sources}
 
 
-class NomadGroup(Payload):
-    name: str
+class NomadGroup(TaskGroup):
     tasks: Slice[NomadTask] = ()
 
 
-class NomadJob(Payload):
-    id: str
-    namespace: str
-    task_groups: Slice[NomadGroup]
+class NomadJob(Job):
+    task_groups: Slice[NomadGroup] = ()
     periodic: dict[str, Any] | None = None
     parameterized_job: dict[str, Any] | None = None
     dispatched: bool = False
+
+    def variables_of(self, group: NomadGroup, task: NomadTask) -> TaskVariables:
+        """Tells which names `env` will know in a running allocation. The values are stand-ins."""
+        fields = dict.fromkeys(["ID", "Name", "ClientStatus", "DesiredStatus"], "any")
+        started = {"TaskGroup": group.name, "TaskStates": {task.name: {"State": "running", "StartedAt": "now"}}}
+        job = self.model_dump(mode="json", by_alias=True)
+        allocation = decoder(PlacedAllocation)(json.dumps({**fields, **started, "Job": job}))
+        return of_nomad_task(allocation, host_node(), task, "/any", {})
 
 
 async def read_job(nomad: Nomad, job_id: str, namespace: str) -> NomadJob:

@@ -73,8 +73,9 @@ def command(job_id: str, *, write: bool, as_json: bool, deadline: float | None, 
             say("".join("\t".join(map(printable, line.split("\t"))) + "\n" for line in text.splitlines()))
     shared = ["--jobs", str(folder), *(["--no-consul"] if flags["no_consul"] else [])]
     shared += ["--config", str(flags["config"])] if flags["config"] else []
-    own = [word for name, value in chosen.items() if value and value != "default" for word in (f"--{name}", value)]
-    again = ["consul-reconciler", "adopt", job_id, "--write", *own, *shared]
+    # The namespace is always named, because the shell that it is pasted into may set another.
+    own = [word for name, value in chosen.items() if value for word in (f"--{name}", value)]
+    again = ["consul-reconciler", "adopt", "--write", *own, *shared, *["--"] * job_id.startswith("-"), job_id]
     say("\nWhat is left to do:" if write else "What is left to do:")
     for number, (words, commands) in enumerate(_steps(adoption, None if write else again, shared), 1):
         say("\n".join([f"{number}. {words}", *(f"     {printable(shlex.join(argv))}" for argv in commands)]))
@@ -88,7 +89,10 @@ def _steps(adoption: "Adoption", write: list[str] | None, flags: list[str]) -> l
         "   Without it, a text that renders but that the task rejects reaches every client."
     )
     copy = f"Copy {what} to the daemon's jobs folder on each client that may run the job. To check one:"
-    edit = "Edit a template's file, and publish it to every client. Until then Nomad's own version stays:"
+    edit = (
+        "Edit a template's file, and publish it to every client. Until then Nomad's own version stays.\n"
+        "   If a text was published there before, this replaces it:"
+    )
     return [
         *([("Write these files:", [write])] if write else []),
         (validate, []),
