@@ -3,7 +3,7 @@
 import asyncio
 import json
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import msgspec
 
@@ -36,6 +36,7 @@ _CANNOT_RETURN: dict[str, str] = {
 class Restoration:
     record: Record
     entry: Entry
+    warnings: tuple[str, ...] = ()  # What holds once it is registered.
 
     @property
     def through_agent(self) -> bool:
@@ -82,13 +83,13 @@ def _has_parent(entry_id: str, node: str, records: dict[tuple[str, str], Record]
     return entry_id.endswith(SIDECAR_SUFFIX) and (entry_id.removesuffix(SIDECAR_SUFFIX), node) in records
 
 
-async def prepare(agents: Agents, records: Sequence[Record], policy: Policy) -> tuple[list[Restoration], list[str]]:
-    """Returns what would be registered, and the warnings. Raises unless Consul shows that nothing is in the way."""
+async def prepare(agents: Agents, records: Sequence[Record], policy: Policy) -> list[Restoration]:
+    """Returns what would be registered. Raises unless Consul shows that nothing is in the way."""
     here, first = await own_node(agents), records[0]
     consul = agents.consul
     assert consul is not None
     alive = require(await consul.serf_health(first.node)) == "passing"
-    again = await _who_removes_it_again(agents, _restoration(first, here, ""), policy, alive=alive)
+    of_first = await _who_removes_it_again(agents, _restoration(first, here, ""), policy, alive=alive)
 
     # Read last: neither the agent nor /v1/catalog/register has compare-and-set.
     # Both refuse to replace a service that ACLs hide from the token.
@@ -98,19 +99,18 @@ async def prepare(agents: Agents, records: Sequence[Record], policy: Policy) -> 
             f"start its agent or register it first; if it is there, the token needs {rule('node', first.node, 'read')}"
         )
         raise ReconcilerError(f"Consul's catalog has no node {first.node!r}, and `restore` never creates one; {fix}")
-    catalog, restorations, warnings = require(listed), [], []
+    catalog, restorations = require(listed), list[Restoration]()
     for record in records:
         if record.id in catalog.services or (record.node == here and await _agent_has(consul, record.id)):
             if record is first:
                 raise ReconcilerError(f"{record.id!r} is registered on {record.node}, and `restore` never overwrites")
-            warnings.append(f"the sidecar {record.id} is registered already, and is left as it is")
+            of_first.insert(0, f"the sidecar {record.id} is registered already, and is left as it is")
             continue
         restoration = _restoration(record, here, catalog.node.address)
         if clash := taken.intersection(check["CheckID"] for check in restoration.request["Checks"]):
             raise ReconcilerError(f"another check on {record.node} now has the ID {min(clash)!r}; remove it first")
         restorations.append(restoration)
-        warnings += _what_differs(restoration)
-    return restorations, warnings + again
+    return [replace(r, warnings=(*_what_differs(r), *(of_first if r.record is first else ()))) for r in restorations]
 
 
 def _restoration(record: Record, here: str, node_address: str) -> Restoration:
@@ -193,38 +193,48 @@ async def _who_removes_it_again(agents: Agents, restoration: Restoration, policy
     return warnings
 
 
-async def restore(consul: Consul, journal: Journal, restorations: Sequence[Restoration]) -> list[Finding]:
-    """Returns the findings with their outcomes. An entry counts as restored once the catalog has it."""
+async def restore(
+    consul: Consul, journal: Journal, restorations: Sequence[Restoration]
+) -> tuple[list[Finding], list[str]]:
+    """Returns the findings with their outcomes, and the warnings of those that Consul may have registered.
+
+    An entry counts as restored once the catalog has it.
+    """
     steps = [([restoration], restoration.request) for restoration in restorations]
     both_held = len(restorations) > 1 and all(restoration.through_agent for restoration in restorations)
     if both_held and (nested := requests.with_sidecar(*(request for _, request in steps))):
         steps = [(list(restorations), nested)]
     results: list[Finding] = []
+    warnings: list[str] = []
     answer: FoundOrUnknown[None] = Found(None)
     for some, request in steps:
         if isinstance(answer, Found):  # A sidecar does not return without its parent.
-            answer = await _register(consul, some, request)
+            entries = [restoration.entry for restoration in some]
+            answer = await _register(consul, entries, request)
+            if isinstance(answer, Found) or answer.fault is Fault.UNREACHABLE:  # Only the answer may be lost.
+                warnings += (warning for restoration in some for warning in restoration.warnings)
+            if isinstance(answer, Found):
+                answer = await _verify(consul, entries)
         ending = (Outcome.FAILED, str(answer)) if isinstance(answer, Unknown) else (Outcome.REGISTERED, "")
         results += [restoration.finding.ended(*ending) for restoration in some]
     if restored := [finding for finding in results if finding.outcome is Outcome.REGISTERED]:
         journal.begin(restored)
-    return results
+    return results, warnings
 
 
-async def _register(consul: Consul, some: Sequence[Restoration], request: requests.Request) -> FoundOrUnknown[None]:
-    entries = [restoration.entry for restoration in some]
+async def _register(consul: Consul, entries: Sequence[Entry], request: requests.Request) -> FoundOrUnknown[None]:
     names = sorted({name for entry in entries for name in (entry.service, entry.parent_service) if name})
-    if some[0].through_agent:
-        answer = await consul_agent.register(consul, request, names)
-    else:
-        needs = " ".join(rule("service", name, "write") for name in names)
-        answer = await consul.write("PUT", "/v1/catalog/register", request, needs=needs)
-    if isinstance(answer, Unknown):
-        return answer
+    if Layer.AGENT in entries[0].layers:
+        return await consul_agent.register(consul, request, names)
+    needs = " ".join(rule("service", name, "write") for name in names)
+    return await consul.write("PUT", "/v1/catalog/register", request, needs=needs)
+
+
+async def _verify(consul: Consul, entries: Sequence[Entry]) -> FoundOrUnknown[None]:
     for _ in range(_SYNC_TRIES):
         if isinstance(read := await consul.node_services(entries[0].node), Unknown):
             return Unknown(read.fault, f"it was sent, but could not be verified: {read.cause}", read.fix)
         if isinstance(read, Found) and all(entry.id in read.value for entry in entries):
-            return answer
+            return Found(None)
         await asyncio.sleep(_SYNC_POLL)
     return Unknown(Fault.BAD_ANSWER, "Consul accepted it, but the catalog does not have it", "see the agent's log")

@@ -136,6 +136,23 @@ def test_it_asks_first_and_reads_again_and_never_overwrites(box, agent, cli, obs
     assert observer.agent()[entry]["Port"] == 1 and routed(box, name)
 
 
+def test_it_warns_of_checks_only_if_consul_may_have_registered_the_service(box, agent, cli, observer):
+    agent.register(entry := unique("api"), "api", Check={"TTL": "1h"})
+    assert cli("remove", entry, "--yes").code == 0
+    reader = box.consul.create_token(policy("consul-plan")).secret
+    denied = cli("restore", entry, "--yes", "--json", env={"CONSUL_HTTP_TOKEN": reader})
+    assert (denied.code, denied.findings[entry]["outcome"], denied.json["warnings"]) == (1, "failed", [])
+
+    def until_it_is_sent(request, forward):
+        return respond(500, "No cluster leader")(request, forward) if proxy.count("^PUT") else forward()
+
+    with Proxy(agent) as proxy:
+        proxy.on("^GET /v1/catalog/", until_it_is_sent)
+        unverified = cli("restore", entry, "--yes", env={"CONSUL_HTTP_ADDR": proxy.url})
+    assert unverified.code == 1 and "could not be verified" in unverified.stdout
+    assert "takes no traffic" in unverified.stderr and entry in observer.agent()
+
+
 def test_what_only_the_catalog_had_returns_there_and_never_with_its_node(box, cli):
     node, entry = unique("external"), unique("db")
     sidecar, api = f"{entry}-sidecar-proxy", box.consul.api

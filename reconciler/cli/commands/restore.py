@@ -56,9 +56,10 @@ async def _restore(context: "CommandContext", records: list["Record"], *, acts: 
     from reconciler.model.report import Report
     from reconciler.state.journal import Journal
 
-    restorations, warnings = await prepare(context.agents, records, context.settings.policy)
+    restorations = await prepare(context.agents, records, context.settings.policy)
     findings = [restoration.finding for restoration in restorations]
+    warnings = [warning for restoration in restorations for warning in restoration.warnings]
     if acts:
         assert context.agents.consul is not None
-        findings = await restore(context.agents.consul, Journal(context.database), restorations)
+        findings, warnings = await restore(context.agents.consul, Journal(context.database), restorations)
     return Report(context.settings.scope, tuple(findings), warnings=(*warnings, *sorted(context.database.warnings)))
