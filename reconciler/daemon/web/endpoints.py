@@ -5,6 +5,7 @@ import json
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from copy import copy
+from dataclasses import replace
 from pathlib import Path
 
 from aiohttp import web
@@ -61,11 +62,10 @@ class _Handlers:
             raise web.HTTPBadRequest(text=f"the filter has {len(words)} words; use at most {_MAX_WORDS}\n")
         if not (limit.isdecimal() and len(limit) < 10 and int(limit) <= _MAX_ROWS):
             raise web.HTTPBadRequest(text=f"limit is not a number of rows; use 0 to {_MAX_ROWS}\n")
-        # In a thread, so that viewers cannot hold up a pass. The copy keeps one moment's values together.
+        # In a thread, so that viewers cannot hold up a pass.
         async with self._one_at_a_time:
             note = await self._pause.note(self._status.report)
-            status = copy(self._status)
-            status.part_problems = dict(status.part_problems)
+            status = _as_it_is_now(self._status)
             text = await asyncio.to_thread(
                 lambda: json.dumps(overview(self._settings, status, note, words, int(limit)))
             )
@@ -85,6 +85,12 @@ class _Handlers:
         if not _names_loopback(request.host):
             return "the status page answers only to localhost and loopback addresses"
         return ""
+
+
+def _as_it_is_now(status: DaemonStatus) -> DaemonStatus:
+    """A copy that a thread can read while passes change the original."""
+    _ = status.report  # It is built on first use, from parts that the next pass changes.
+    return replace(status, latest=copy(status.latest), part_problems=dict(status.part_problems))
 
 
 def _names_loopback(authority: str) -> bool:
