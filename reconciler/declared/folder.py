@@ -71,7 +71,8 @@ def _trusted(path: Path, *, any_folder: bool = False) -> Iterator[None]:
     try:
         status = path.stat()
         if not stat.S_ISREG(status.st_mode):
-            raise ConfigError(f"{path}: it is not a regular file; move it out of the jobs folder")
+            fix = "name a file" if any_folder else "move it out of the jobs folder"
+            raise ConfigError(f"{path}: it is not a regular file; {fix}")
         require_trusted(status, path)
         # Whoever can write the folder of a link's target can replace the target, unless the folder is sticky.
         folders = [path.resolve().parent] * (any_folder or path.is_symlink()) + [path.parent] * any_folder

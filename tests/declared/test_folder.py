@@ -218,6 +218,15 @@ def test_the_last_good_version_has_the_values_that_it_was_read_with(jobs, damage
     assert summary(read(jobs)) == (["own-1"], 1, True)
 
 
+def test_a_last_good_version_that_was_saved_as_plain_text_stays_in_use(jobs):
+    file = declare(jobs, "a")
+    read(jobs)
+    [copy] = jobs.parent.rglob("jobs-*/a.hcl")
+    copy.write_text(file.read_text())
+    write(file, "job {")
+    assert summary(read(jobs)) == (["a"], 1, True)
+
+
 def test_a_var_file_with_a_wrong_name_is_named_with_the_right_one(jobs):
     _, var_file, _ = declare_with_inputs(jobs)
     assert read(jobs).warnings == ()

@@ -110,7 +110,7 @@ class _Binder:
                     self._bind_item(block, item, name, schema)
                     parts.setdefault(name, []).append(item.node)
         for name, nodes in parts.items():
-            # Nomad merges a map's blocks.
+            # The blocks of one map, such as `meta`, are merged.
             if len(nodes) > 1 and name in block.values and not isinstance(kind := schema.fields[name], BlockSchema):
                 with self._errors.collect(partial(self._failed, block, name)):
                     block.nodes[name] = SyntaxNode(tuple(nodes), nodes[0].line)

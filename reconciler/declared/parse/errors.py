@@ -12,7 +12,8 @@ from reconciler.model.errors import ConfigError
 T = TypeVar("T")
 R = TypeVar("R")
 MAX_ERRORS = 100
-_LIKE_A_TOKEN = re.compile("[0-9a-f-]{20,}")  # A UUID, or what is left of one where the parser stopped.
+# A UUID, what is left of one where the parser stopped, or a Vault token.
+_LIKE_A_TOKEN = re.compile(r"[0-9a-f-]{20,}|hv[sbr]\.[\w.-]+")
 
 
 class JobFileError(Exception):

@@ -63,6 +63,9 @@ def _job(block: Block, file: Path, node: NomadNode, errors: Errors) -> DeclaredJ
     tasks = tuple(task for group in groups for task in group.tasks.values())
     entries = tuple(entry for group in groups for entry in group.entries())
     warnings = tuple(destination_warnings(template for task in tasks for template in task.templates))
+    if job_id != block.label and not block.values.get("name"):
+        what = f"this job is named {quoted(job_id)} after its id, but Nomad would name it {quoted(block.label)}"
+        warnings += (f"{Origin(str(file), block.nodes['id'].line)}: {what}; set its `name`",)
     return DeclaredJob(job_id, Origin(str(file), block.line), tasks, entries, tuple(ignored), warnings)
 
 

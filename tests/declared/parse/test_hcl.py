@@ -79,6 +79,10 @@ attr.kernel.name
 "$${var.name} $$ $${ a} %%{ if } 100% $x {y} $$${x} $${a:-${var.name}}"
 "\u0024{var.name} \"\\\t\U0001F600 e\u0301"
 "${"a}${"b"}"}${{ k = "v" }.k}"
+"$${"
+"%%{ $${a:-${upper("}")}"
+jsonencode({ 007 = 1, 1.50 = 2, 5-2 = 3, a-1 = 4, null = 5 })
+jsonencode([true ? [] : var.zones, true ? var.zones : ["b", "a"], true ? split(",", "b,a") : var.zones])
 jsonencode("${var.short}")
 (2 + 3 * 4 - 8 / 2) % 7
 "1" + "2"
@@ -187,7 +191,11 @@ def test_a_job_with_variables_is_the_job_that_nomad_reads(folder):
         ('upper("ß")', "not supported"),
         ('format("%5s", "a")', "only %s, %d and %%"),
         ('lower("a", "b")', "wrong number of arguments"),
-        ("join(var.short...)", "not supported"),
+        ("join(var.short...)", "write each argument out"),
+        ('jsonencode(true ? ["b", "a"] : var.zones)', "would sort"),
+        ('jsonencode(true ? { a = ["b", "b"] } : { a = var.zones })', "would sort"),
+        ("jsonencode({ var.nmae = 1 })", "is not declared"),
+        ('file("texts")', "name a file"),
         ("[for x in var.short : x][0]", "not supported"),
         ("var.short[*]", "not supported"),
         ('"%{ if var.on }a%{ endif }"', "as $${ or %%{"),
@@ -215,7 +223,7 @@ def doubling(first, form):
         ('variable "v" {}', 'a.hcl:1: the variable "v" has no value; give it a default, or set it in'),
         ('variable "v" { default = attr.cpu.arch }', "a variable's value cannot use"),
         ('variable "v" { default = file("a.vars") }', "a variable's value cannot use"),
-        ('variable "v" {\ntype = "string"\ndefault = 1\n}', "is not a type"),
+        ('variable "v" {\ntype = "string"\ndefault = 1\n}', "is not a supported type"),
         ('variable "v" {\ntype = number\ndefault = "many"\n}', "a.hcl:3: this does not fit the type"),
         ('variable "v" {\ndefault = 1\ndefualt = 2\n}', 'did you mean "default"?'),
         ('variable "v" { default = 1 }\nvariables { v = 2 }', "repeated (first on line 1)"),
@@ -239,6 +247,7 @@ def test_a_mistake_in_a_variable_or_a_local(folder, declarations, words):
 
 
 def test_an_error_in_a_template_that_file_read_names_that_file(folder):
+    (folder / "a.vars").unlink()
     broken = write(folder / "texts/broken.tmpl", "one\n{{ nosuch }}")
     [error] = syntax_errors(ours(folder, job("a", task(template('file("texts/broken.tmpl")')))).tasks)
     assert error.startswith(f"{broken}:2:")
@@ -250,3 +259,30 @@ def test_an_undeclared_name_in_a_local_is_listed_once_wherever_the_local_is_used
     declarations = 'variable "role" { default = "a" }\nlocals {\nx = "a-${var.rol}"\nunused = uuidv4()\n}\n'
     first, *others = ours(folder, declarations + job("a", service("a", use), task())).errors
     assert first.endswith('a.hcl:3: "var.rol" is not declared; did you mean "role"?') and len(others) == bool(use)
+
+
+def test_a_var_file_is_an_error_beside_a_job_file_that_has_no_variable(folder):
+    write(folder / "a.vars", 'role = "primary"')
+    [error] = ours(folder, 'locals { role = "replica" }\n' + job("a", service("${local.role}"), task())).errors
+    assert 'a.vars:1: unknown variable "role"; declare it first' in error
+
+
+@pytest.mark.parametrize("written", ["{}", "'{}'", '"a" "{}"', '"${{{}}}"', '"%{{{}}}"', '"{}" + 1'])
+def test_a_mistake_in_a_var_file_does_not_quote_the_value(folder, written):
+    write(folder / "a.vars", "\npassword = " + written.format("hunter2"))
+    [error] = ours(folder, 'variable "password" {}\n' + job("a", task(template("var.password")))).errors
+    assert "a.vars:2: " in error and "double quotes" in error and "hunter2" not in error
+
+
+@pytest.mark.parametrize("end", ["\r\n", "\r"])
+def test_a_var_file_may_have_any_line_ends_and_a_byte_order_mark(folder, end):
+    write(folder / "a.vars", "\ufeff# A comment.\nv = <<E\ngiven\nE".replace("\n", end))
+    [declared] = ours(folder, 'variables { v = "default" }\n' + job("a", task(template("var.v")))).tasks
+    assert declared.templates[0].data == "given\n"
+
+
+def test_a_key_that_cannot_be_evaluated_hides_no_other_error(folder):
+    (folder / "a.vars").unlink()
+    parts = "update = { (uuidv4()) = 1 }", service("a", "meta = { (var.key) = 1 }", "tgas = []"), task()
+    key, typo = ours(folder, job("a", *parts)).errors
+    assert '"var.key" is not declared' in key and "tgas" in typo

@@ -116,8 +116,8 @@ def test_a_mistake_is_named_with_its_file_line_and_fix(old, new, line, words):
 
 
 @pytest.mark.parametrize("written", ["'{}'", "{}", "e{}", "\u201c{}\u201d", '"a" "{}"'])
-def test_a_mistake_does_not_quote_a_token_that_was_written_wrongly(written):
-    token = "3f9c2b7a-51d4-4e08-9b6f-c2a87d10e5b3"
+@pytest.mark.parametrize("token", ["3f9c2b7a-51d4-4e08-9b6f-c2a87d10e5b3", "hvs.CAESIJlWh3xQm-Zk_9PpTtRGh4KHGh2cy5"])
+def test_a_mistake_does_not_quote_a_token_that_was_written_wrongly(written, token):
     with pytest.raises(ConfigError, match=r"^/jobs/edge:28: ") as raised:
         read(
             HCL.replace('{ MODE = "deep" }', f"{{ CONSUL_HTTP_TOKEN = {written.format(token)} }}").replace(
@@ -125,6 +125,14 @@ def test_a_mistake_does_not_quote_a_token_that_was_written_wrongly(written):
             )
         )
     assert not [part for part in token.split("-") if part in str(raised.value)]
+
+
+def test_a_job_with_an_id_but_no_name_warns_that_nomad_names_it_otherwise():
+    job = read(HCL.replace("group", 'id = "other"\ngroup', 1))
+    [warning] = job.warnings
+    assert job.entries[0].service.name == "other-http"
+    assert warning.startswith("/jobs/edge:3: ") and 'Nomad would name it "edge"' in warning
+    assert not read(HCL.replace("group", 'id = "other"\nname = "edge"\ngroup', 1)).warnings
 
 
 def test_a_task_that_nomad_runs_has_templates_and_leaves_their_variables_to_its_allocations():

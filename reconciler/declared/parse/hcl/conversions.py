@@ -17,6 +17,10 @@ class BadValueError(Exception):
     """The caller adds the line. The message never quotes a value, which may be a secret."""
 
 
+class _Set(list[Any]):
+    pass
+
+
 @dataclass(frozen=True, slots=True)
 class Type:
     kind: str
@@ -108,12 +112,12 @@ def convert(value: Any, wanted: Type) -> Any:
     elements = [convert(element, parts[0]) for element in to_sequence(value)]
     if kind == "set" and (None in elements or parts[0].kind not in PRIMITIVES):
         raise BadValueError("a set may hold only strings, numbers or bools here")
-    return sorted(set(elements)) if kind == "set" else elements
+    return _Set(sorted(set(elements))) if kind == "set" else elements
 
 
 def unified(values: Sequence[Any]) -> Sequence[Any]:
     """Gives values one type, as HCL does with the two results of a condition."""
-    kinds = {kind for value in values for kind in _leaf_kinds(value)}
+    kinds = {kind_of(part) for part in _parts(values)} & PRIMITIVES.keys()
     if len(kinds) <= 1 or all(type_of(value) == type_of(values[0]) for value in values):
         return values
     if "string" not in kinds or any(isinstance(value, list | tuple | dict) for value in values):
@@ -121,11 +125,17 @@ def unified(values: Sequence[Any]) -> Sequence[Any]:
     return [convert(value, Type("string")) for value in values]
 
 
-def _leaf_kinds(value: object) -> Iterator[str]:
-    if kind_of(value) in PRIMITIVES:
-        yield kind_of(value)
+def result_of_condition(chosen: object, other: object) -> Any:
+    has_tuple = any(isinstance(part, tuple) and len(part) > 1 for part in _parts(chosen))
+    if has_tuple and any(isinstance(part, _Set) for part in _parts(other)):
+        raise BadValueError("its other result is a set, so Nomad would sort this one; declare that as a list")
+    return unified([chosen, other])[0]
+
+
+def _parts(value: object) -> Iterator[object]:
+    yield value
     for member in members(value).values():
-        yield from _leaf_kinds(member)
+        yield from _parts(member)
 
 
 def equal(left: object, right: object) -> bool:

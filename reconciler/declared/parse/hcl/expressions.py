@@ -15,11 +15,11 @@ from reconciler.declared.parse.hcl.conversions import (
     check_size,
     kind_of,
     members,
+    result_of_condition,
     to_bool,
     to_number,
     to_string,
     to_whole_number,
-    unified,
 )
 from reconciler.declared.parse.hcl.functions import BINARY, FUNCTIONS, UNARY
 from reconciler.declared.parse.hcl.grammar import Node, parse_expression
@@ -78,7 +78,7 @@ class Evaluator:
     def key(self, node: Node) -> str:
         """An object's key. A bare word is its own text."""
         word = node.source.strip()
-        if re.fullmatch(r"[\w.-]+", word):
+        if re.fullmatch(r"(?!var\.|local\.)[A-Za-z_][\w.-]*", word):
             return word
         try:
             return to_string(self._value(node.children[0]))
@@ -146,10 +146,10 @@ class Evaluator:
         raise node.error(f"the expression {quoted(node.source)} is not supported; write the value out")
 
     def _choose(self, chosen: Node, other: Node) -> Any:
-        values = [self._value(chosen)]
+        value = self._value(chosen)
         with suppress(JobFileError):  # HCL takes only the type of the other result.
-            values.append(self._value(other))
-        return unified(values)[0]
+            return result_of_condition(value, self._value(other))
+        return value
 
     def _string(self, node: Node) -> Any:
         values = [part if isinstance(part, str) else self._interpolated(part) for part in parts_of(node)]
@@ -209,7 +209,9 @@ class Evaluator:
     def _call(self, node: Node, name: str, rest: list[Node]) -> Any:
         self._refuse_in_constant(f"{name}()", node.line)
         functions: dict[str, Callable[..., object]] = {**FUNCTIONS, "file": self._file}
-        if name not in functions or any(part.kind != "arguments" or "..." in part.tokens for part in rest):
+        if any("..." in part.tokens for part in rest):
+            raise node.error(f"the ... in {quoted(node.source)} is not supported; write each argument out")
+        if name not in functions or any(part.kind != "arguments" for part in rest):
             fix = f"write the value out, or use one of {', '.join(sorted(functions))}"
             raise node.error(f"the call {quoted(node.source)} is not supported; {fix}")
         arguments = [self._value(argument) for part in rest for argument in part.children]

@@ -55,12 +55,17 @@ class Node:
         return JobFileError(self.line, message)
 
 
+def _parse(text: str) -> Tree[Token]:
+    # The lexer lets an escape run on to the next }, past the end of its string. Each position stays the same.
+    return parser().parse(re.sub(r"\$\$\{|%%\{", "'''", text))
+
+
 def parse_file(text: str) -> Node:
     """Returns the file's body."""
     text += "\n"  # The parser needs a newline after a comment or a heredoc.
     for repairs in count():
         try:
-            tree = parser().parse(text)
+            tree = _parse(text)
             break
         except UnexpectedInput as error:
             # Drop spaces after a heredoc's marker, but only where the parser stops: a heredoc may quote such a line.
@@ -79,7 +84,7 @@ def parse_expression(source: str, line: int) -> Node | None:
     """Returns None unless `source` is exactly one expression."""
     text = f"x = ({source})\n"
     try:
-        items = Node(parser().parse(text), text, line - 1).children[0].children
+        items = Node(_parse(text), text, line - 1).children[0].children
     except UnexpectedInput:
         return None
     node = items[0].children[-1]

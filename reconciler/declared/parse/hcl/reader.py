@@ -36,7 +36,10 @@ class _Reader:
         if item.kind == "block":
             body = SyntaxNode(self.body(last.children, depth + 1), item.line)
             return Item(name.source, item.line, body, tuple(map(self._label, labels)), block=True)
-        key = self._evaluator.key(name) if item.kind == "object_elem" else name.source
+        try:
+            key = self._evaluator.key(name) if item.kind == "object_elem" else name.source
+        except JobFileError as error:
+            return Item(name.source, item.line, SyntaxNode(error, item.line))
         return Item(key, item.line, self._value(last, depth + 1))
 
     def _label(self, label: Node) -> str:

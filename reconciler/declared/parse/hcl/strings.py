@@ -49,8 +49,6 @@ def _split(source: str, marks: re.Pattern[str], line: int) -> Iterator[str | Int
             yield mark[0][1:]
         elif mark[0].startswith("\\"):
             yield _unescape(mark[0][1:], line)
-        elif mark[0] == '"':  # The lexer lets $${ run on to the next }, past the end of its string.
-            raise JobFileError(line, "a $${ without its } is not supported here; write its $ as \\u0024")
         else:
             rest = source[mark.start() :].partition("\n")[0]
             raise JobFileError(line, f"{quoted(''.join(rest.partition('}')[:2]))} is not supported; {AS_TEXT}")

@@ -1,5 +1,7 @@
 """Gives a job file's variables their values, from their defaults and its var file."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -44,8 +46,13 @@ def evaluator_for(blocks: list[Node], file: Path, read_file: ReadFile, errors: E
                     evaluator.locals[declare("local", name, node)] = node
                 else:
                     variables[declare("variable", name, node)] = _Variable(node.line, {"default": node})
+    var_file = file.with_suffix(VAR_FILE_SUFFIX)
     if variables:
-        _assign(evaluator, variables, file.with_suffix(VAR_FILE_SUFFIX), read_file, errors)
+        _assign(evaluator, variables, var_file, read_file, errors)
+    else:
+        # Whatever it sets is a mistake. A last good version may have been saved without its var file.
+        with errors.collect(), suppress(ConfigError):
+            _read_var_file(var_file, [], read_file, errors)
     return evaluator
 
 
@@ -58,7 +65,7 @@ def _attributes(
         with errors.collect(), named_in_errors(file):
             if item.kind == "block":
                 raise item.error(f"{quoted(name)} cannot be a block here; write name = value")
-            if known and name not in known:
+            if known is not None and name not in known:
                 raise item.error(
                     f"unknown {'variable' if file else 'attribute'} {quoted(name)}; {suggest(name, known)}"
                 )
@@ -99,23 +106,33 @@ def _assign(
 
 
 def _read_var_file(path: Path, declared: list[str], read_file: ReadFile, errors: Errors) -> dict[str, Node]:
-    text = (read_file(path.absolute()) or "").removeprefix("\ufeff").replace("\r\n", "\n")
-    with named_in_errors(path):
+    text = (read_file(path.absolute()) or "").removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
+    with named_in_errors(path), _not_quoted("syntax error"):
         items = parse_file(text).children
     return _attributes(items, errors, declared, path)
+
+
+@contextmanager
+def _not_quoted(what: str) -> Iterator[None]:
+    """Replaces an error that may quote a var file, because var files hold passwords."""
+    try:
+        yield
+    except JobFileError as error:
+        fix = 'write name = "value" in straight double quotes, with \\\\ for \\, $${ for ${ and %%{ for %{'
+        raise JobFileError(error.line, f"{what}; {fix}") from None
 
 
 def _value(name: str, variable: _Variable, given: Node | None, var_file: Path, constants: Evaluator) -> Result:
     wanted = _type(variable.attributes["type"]) if "type" in variable.attributes else None
 
-    def converted(node: Node) -> Result:
-        value = constants.evaluate(node).value
+    def converted(node: Node, value: object) -> Result:
         try:
             return Result(convert(value, wanted) if wanted else value)
         except BadValueError as error:
             raise node.error(f"this does not fit the type of the variable {quoted(name)}: {error}") from None
 
-    default = converted(variable.attributes["default"]) if "default" in variable.attributes else None
+    written = variable.attributes.get("default")
+    default = converted(written, constants.evaluate(written).value) if written else None
     if given is None:
         if default is None:
             fix = f"give it a default, or set it in {var_file}"
@@ -123,7 +140,9 @@ def _value(name: str, variable: _Variable, given: Node | None, var_file: Path, c
         return default
     wanted = wanted or (default and type_of(default.value))
     with named_in_errors(var_file):
-        return converted(given)
+        with _not_quoted(f"the value of {quoted(name)} is not a constant that can be read"):
+            value = constants.evaluate(given).value
+        return converted(given, value)
 
 
 def _type(node: Node, depth: int = 0) -> Type:
@@ -141,7 +160,7 @@ def _type(node: Node, depth: int = 0) -> Type:
             pairs = (part.children for part in inner.children)
             return Type(kind, {key.source.strip('" '): _type(part, depth + 1) for key, part in pairs})
     fix = "write string, number or bool, or a type such as list(string), map(number) or object({ name = string })"
-    raise node.error(f"{quoted(node.source)} is not a type; {fix}")
+    raise node.error(f"{quoted(node.source)} is not a supported type; {fix}")
 
 
 def _validate(block: Node, evaluator: Evaluator, errors: Errors) -> None:
