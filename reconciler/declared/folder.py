@@ -49,8 +49,8 @@ def _stray_var_files(folder: Path, names: Iterable[str]) -> tuple[str, ...]:
     with suppress(OSError):  # _names reports a folder that cannot be read.
         return tuple(
             f"{file}: it is not read, because no job file has its name; {_rename(file.name, expected)}, or delete it"
-            for file in sorted(folder.glob(f"[!.#]*{VAR_FILE_SUFFIX}"))
-            if file.name not in expected
+            for file in sorted(folder.glob("[!.#]*"))
+            if file.suffix.lower() == VAR_FILE_SUFFIX and file.name not in expected
         )
     return ()
 
@@ -291,6 +291,8 @@ class JobFolder:
                     folder.write(name, good[name])
         except OSError as error:
             fields = {"path": str(self._copies), "cause": error.strerror}
+            if isinstance(error, PermissionError):
+                fields["fix"] = "delete that folder if the daemon has run as another user"
             log.warning("cannot keep the last good job files", extra=fields)
 
 

@@ -227,16 +227,26 @@ def test_a_last_good_version_that_was_saved_as_plain_text_stays_in_use(jobs):
     assert summary(read(jobs)) == (["a"], 1, True)
 
 
+def test_a_folder_of_copies_that_cannot_be_trusted_is_named_with_the_fix(jobs, caplog):
+    declare(jobs, "a")
+    read(jobs)
+    [copies] = jobs.parent.rglob("jobs-*")
+    copies.chmod(0o777)
+    assert summary(read(jobs)) == (["a"], 0, True)
+    [record] = caplog.records
+    assert record.path == str(copies) and "delete that folder" in record.fix
+
+
 def test_a_var_file_with_a_wrong_name_is_named_with_the_right_one(jobs):
     _, var_file, _ = declare_with_inputs(jobs)
     assert read(jobs).warnings == ()
     before = JobFolder(jobs).stamps()
     write(jobs / "a.hcl.vars", 'name = "other"')
-    write(jobs / "gone.vars", "")
+    write(jobs / "gone.VARS", "")
     assert JobFolder(jobs).stamps() != before
     for snapshot in (read(jobs), read_paths([jobs], NODE)):
         misnamed, orphan = snapshot.warnings
-        assert "a.hcl.vars: it is not read" in misnamed and "name it a.vars," in misnamed and "gone.vars" in orphan
+        assert "a.hcl.vars: it is not read" in misnamed and "name it a.vars," in misnamed and "gone.VARS" in orphan
         assert summary(snapshot) == (["own-1"], 0, True)
     var_file.rename(jobs / "a.vars.hcl")
     assert read(jobs).errors[0].endswith("name it a.vars")
