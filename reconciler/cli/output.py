@@ -11,7 +11,6 @@ import msgspec
 
 from reconciler.config.redaction import redact
 from reconciler.model.finding import NOT_AS_DECLARED, Finding, Kind, Outcome, Reason, Verdict
-from reconciler.model.observation import PAUSE_KEY
 from reconciler.model.policy import Scope
 from reconciler.model.report import Report
 
@@ -51,7 +50,7 @@ def show(report: Report, as_json: bool) -> None:
     for problem in (*report.problems, *report.job_errors):
         say(f"error: {printable(str(problem))}", err=True)
     if report.paused:
-        say(f"warning: removals are paused by the key {PAUSE_KEY}", err=True)
+        say(f"warning: {printable(report.pause_notice)}", err=True)
     if report.breaker:
         say(f"warning: the breaker is open: {printable(report.breaker)}", err=True)
     if as_json:

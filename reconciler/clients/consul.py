@@ -1,13 +1,14 @@
 """The part of Consul's API that a pass uses."""
 
 from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple, cast
+from typing import NamedTuple, cast
 
 from msgspec import Raw
 from pydantic import Field
 
 from reconciler.clients.api import Api, acls_are_off, quoted, segment
 from reconciler.clients.http.transport import Response
+from reconciler.config.redaction import redact
 from reconciler.model.entry import NODE_MAINTENANCE, SERVICE_MAINTENANCE, ConsulService, HealthCheck, addressable
 from reconciler.model.observation import Members
 from reconciler.model.payload import FastPayload, Payload
@@ -24,6 +25,7 @@ NO_NODE = 'Node == ""'  # A filter for when only the index is wanted.
 SERF_HEALTH = 'CheckID == "serfHealth"'
 DEAD_OR_IN_MAINTENANCE = f'{SERF_HEALTH} or CheckID matches "^({NODE_MAINTENANCE}|{SERVICE_MAINTENANCE})"'
 _ALIVE = 1
+_NOTE_LENGTH = 500
 _RIGHTS_PER_REQUEST = 64  # Consul's limit.
 TRANSACTION_SIZE = 64  # Consul's limit before 1.14.
 # `discovery_max_stale` on the agent would otherwise let any server answer, however far behind.
@@ -37,6 +39,10 @@ def rule(resource: str, name: str, policy: str) -> str:
 def node_services_path(node: str) -> str:
     # /v1/catalog/node/:node tests ACLs against the service's ID, and so hides what a rule by name allows.
     return f"/v1/catalog/node-services/{segment(node)}"
+
+
+class _Key(FastPayload):
+    value: bytes | None = None
 
 
 class AgentConfig(Payload):
@@ -208,15 +214,20 @@ class Consul(Api):
         read = await self.get(f"/v1/health/node/{segment(node)}", list[HealthCheck], needs=NODE_READ, query=query)
         return Found(next((check.status for check in read.value), "")) if isinstance(read, Found) else read
 
-    async def key_exists(self, key: str) -> Read[None]:
+    async def key_note(self, key: str, *, consistent: bool = True) -> Read[str]:
+        """The start of a key's text, fit to be shown."""
         read = await self.find(
             f"/v1/kv/{key}",
-            list[dict[str, Any]],
+            list[_Key],
             needs=rule("key", key, "read"),
             absent=lambda answer: self.index(answer) > 0,
-            query=FROM_THE_LEADER,
+            query=FROM_THE_LEADER if consistent else None,
         )
-        return Found(None, read.index) if isinstance(read, Found) else read
+        if not isinstance(read, Found):
+            return read
+        # Redacted first: a token that is cut in two would not be recognised.
+        text = redact(b"".join(each.value or b"" for each in read.value).decode("utf-8-sig", "replace")).strip()
+        return Found(text if len(text) <= _NOTE_LENGTH else f"{text[:_NOTE_LENGTH]}…", read.index)
 
     async def allowed(self, rights: Sequence[tuple[str, str, str]]) -> FoundOrUnknown[list[bool]]:
         """Whether the token has each (resource, name, access). The endpoint is internal, and may be refused."""

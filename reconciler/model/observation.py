@@ -204,7 +204,7 @@ class Observation:
     datacenter: str
     nodes: tuple[ConsulNode, ...]
     memory: Memory  # Already narrowed to this boot.
-    pause: Read[None] = Absent()
+    pause: Read[str] = Absent()  # The key's text is the operator's note.
     nomad: NomadView = NomadView()
     host: HostView = HostView()
     declared: Declared | None = None

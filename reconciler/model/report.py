@@ -48,6 +48,14 @@ class Report:
         return self.observation is not None and isinstance(self.observation.pause, Found)
 
     @property
+    def pause_notice(self) -> str:
+        """One line, with the operator's note. Empty unless removals are paused."""
+        if self.observation is None or not isinstance(pause := self.observation.pause, Found):
+            return ""
+        note = " ".join(pause.value.split())
+        return f"removals are paused by the key {PAUSE_KEY}" + f": {note}" * bool(note)
+
+    @property
     def job_errors(self) -> tuple[str, ...]:
         return self.observation.declared.errors if self.observation and self.observation.declared else ()
 
@@ -88,7 +96,7 @@ class Report:
     @property
     def degraded(self) -> tuple[str, ...]:
         """The problems that need an operator even though passes complete."""
-        causes = [f"removals are paused by the key {PAUSE_KEY}"] if self.paused else []
+        causes = [self.pause_notice] if self.paused else []
         if held := next((f.detail for f in self._of_all_kinds if f.reason is Reason.BREAKER), self.breaker):
             causes.append(f"the breaker is open: {self.breaker or held}")
         if self.failures:

@@ -8,6 +8,7 @@ from itertools import combinations
 
 import pytest
 
+from reconciler.model.observation import PAUSE_KEY
 from reconciler.state.database import Database
 from tests.support.catalog import HTML, pause, resume, stale, status
 from tests.support.cli import Cli
@@ -75,11 +76,22 @@ def test_a_new_pause_shows_without_a_timed_pass_with_its_note_and_how_to_resume(
             "consul kv delete consul-reconciler/paused",
         ]
         eventually(lambda: health(daemon)["status"] == "degraded", "a pass to see the pause")
+        assert health(daemon)["causes"] == [f"removals are paused by the key {PAUSE_KEY}: Jörg restores Nomad {HTML}"]
         pause(box, "x" * 100_000)
         eventually(lambda: status(daemon)["pause"]["note"] == "x" * 500 + "…")
     finally:
         resume(box)
     eventually(lambda: browser.texts("#headline, #pause p") == ["Nothing is stale or missing"])
+
+
+def test_plan_and_explain_show_the_pause_s_note_on_one_line(box, new_cli):
+    cli = new_cli(box)
+    try:
+        pause(box, "ask\r\nJörg\x1b[2J")
+        for done in (cli("plan"), cli("explain", "consul", *CLUSTER)):
+            assert f"paused by the key {PAUSE_KEY}: ask Jörg\\x1b[2J\n" in done.stderr, done
+    finally:
+        resume(box)
 
 
 @pytest.mark.full

@@ -109,7 +109,7 @@ STAYS = {
     "the member list has it alive": seen(living=["host"]),
     "the member list was not read": seen(for_pruning=DOWN),
     "Nomad was not read": seen(nomad=NomadView(DOWN, DOWN)),
-    "it is paused": seen(pause=Found(None)),
+    "it is paused": seen(pause=Found("")),
     "Nomad was restored": seen(memory=replace(seen().memory, highest_index=2)),
 }
 

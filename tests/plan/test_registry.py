@@ -242,14 +242,14 @@ def reasons(registry, policy=AT_ONCE, mode=Mode(), **fields):
 
 
 def test_without_the_switch_nothing_goes_and_the_exit_code_stays_even_while_paused():
-    planned = plan(observation(FINISHED, pause=Found(None)), replace(POLICY, sweep_nomad_registry=False))
+    planned = plan(observation(FINISHED, pause=Found("")), replace(POLICY, sweep_nomad_registry=False))
     assert [(f.verdict, f.reason) for f in planned.leftovers] == [(Verdict.HOLD, Reason.NOT_ENABLED)]
     assert Report(Scope.CLUSTER, leftovers=planned.leftovers).exit_code() == 0
 
 
 def test_the_pause_key_and_a_restore_hold_records():
     assert reasons(PURGED) == [Reason.HOST_DEAD]
-    assert reasons(FINISHED, pause=Found(None)) == [Reason.PAUSED]
+    assert reasons(FINISHED, pause=Found("")) == [Reason.PAUSED]
     assert reasons(PURGED, memory=Memory(highest_index=101)) == [Reason.BREAKER]
 
 

@@ -68,6 +68,8 @@ async def _explain(context: "CommandContext", text: str, node: str | None, as_js
     explanation = explain(service, dry_pass.evidence(service)) if service else explain_other(finding) if finding else {}
     for problem in report.problems:
         say(f"error: {printable(str(problem))}", err=True)
+    if report.paused:
+        say(f"warning: {printable(report.pause_notice)}", err=True)
     if as_json:
         leftovers = tuple(other for other in report.leftovers if other is finding)
         document = replace(report, findings=(service,) if service else (), leftovers=leftovers).as_json()

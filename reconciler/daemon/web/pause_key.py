@@ -8,21 +8,12 @@ import math
 import time
 from contextlib import suppress
 
-from pydantic import Base64Bytes
-
-from reconciler.clients.consul import Consul, rule
-from reconciler.config.redaction import redact
+from reconciler.clients.consul import Consul
 from reconciler.model.observation import PAUSE_KEY
-from reconciler.model.payload import Payload
 from reconciler.model.read import Fault, Found, Read, Unknown
 from reconciler.model.report import Report
 
 _TIMEOUT = 1.0  # The page waits for it.
-_NOTE_LENGTH = 500
-
-
-class _Key(Payload):
-    value: Base64Bytes | None = None
 
 
 class PauseKey:
@@ -44,27 +35,16 @@ class PauseKey:
         if isinstance(read, Unknown):
             self._note = (self._note or "") if paused else None
             return self._note
-        self._note = _text(read.value) if isinstance(read, Found) else None
+        self._note = read.value if isinstance(read, Found) else None
         exists = self._note is not None
         if exists != paused and exists != self._woken_for:  # Once, or a pass that fails would be repeated for ever.
             self._wake.set()
         self._woken_for = exists
         return self._note
 
-    async def _read(self) -> Read[list[_Key]]:
+    async def _read(self) -> Read[str]:
         if consul := self._consul:
             with suppress(TimeoutError):
                 async with asyncio.timeout(_TIMEOUT):
-                    return await consul.find(
-                        f"/v1/kv/{PAUSE_KEY}",
-                        list[_Key],
-                        needs=rule("key", PAUSE_KEY, "read"),
-                        absent=lambda answer: consul.index(answer) > 0,
-                    )
+                    return await consul.key_note(PAUSE_KEY, consistent=False)
         return Unknown(Fault.UNREACHABLE, "the pause key was not read")
-
-
-def _text(keys: list[_Key]) -> str:
-    # Redacted first: a token that is cut in two would not be recognised.
-    text = redact(b"".join(key.value or b"" for key in keys).decode("utf-8-sig", "replace")).strip()
-    return text if len(text) <= _NOTE_LENGTH else f"{text[:_NOTE_LENGTH]}…"

@@ -40,8 +40,8 @@ class ReadProblems:
         return read
 
 
-async def read_pause(consul: Consul, problems: ReadProblems) -> Read[None]:
-    pause = await consul.key_exists(PAUSE_KEY)
+async def read_pause(consul: Consul, problems: ReadProblems) -> Read[str]:
+    pause = await consul.key_note(PAUSE_KEY)
     if isinstance(pause, Unknown) and pause.fault is Fault.DENIED:
         problems.warnings.append(f"pausing is not available: the Consul token may not read {PAUSE_KEY}; {pause.fix}")
         return pause

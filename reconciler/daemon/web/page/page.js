@@ -192,7 +192,7 @@ function show(status, words) {
   const passed = health.last_success ? `Last complete pass ${ago(status.time - health.last_success)}.` : "No complete pass yet.";
   const age = health.standby ? "The findings are on the leader's page." : passed;
   const dry = status.dry_run ? " Dry run: nothing is removed." : "";
-  const causes = health.causes.filter((cause) => !(pause && cause === `removals are paused by the key ${pause.key}`));
+  const causes = health.causes.filter((cause) => !(pause && cause.startsWith(`removals are paused by the key ${pause.key}`)));
   summarise(...headline(status), age + dry, [...causes, ...health.warnings]);
   draw("pause", pause, pauseNotice);
   draw("facts", facts(status), (all) => Object.entries(all).map(([name, value]) => value && el("li", `${name} `, el("b", value))));
