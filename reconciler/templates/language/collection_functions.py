@@ -1,19 +1,19 @@
 """consul-template's functions on lists and maps."""
 
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-from reconciler.templates.language.go_values import GoStruct, TypedMap
+from reconciler.templates.language.go_values import NIL, GoStruct, Int64, JsonNumber, NilSlice, TypedMap
 from reconciler.templates.language.query import FunctionError
 from reconciler.templates.language.scalar_functions import parse_int
 
 
 def is_in(within: object, value: object) -> bool:
     if isinstance(within, str):
-        return isinstance(value, str) and value in within
-    comparable = isinstance(within, list) and type(value) in {str, int, float}
-    return comparable and any(type(item) is type(value) and item == value for item in within)  # type: ignore[attr-defined]
+        return type(value) is str and value in within
+    kinds = next((kinds for kinds in ({int, Int64}, {float}, {str}, {JsonNumber}) if type(value) in kinds), ())
+    return isinstance(within, list) and any(type(item) in kinds and item == value for item in within)
 
 
 def contains(value: object, within: object) -> bool:
@@ -27,12 +27,13 @@ def _contains(quantifier: Callable[[Iterable[bool]], bool], *, negated: bool) ->
     return function
 
 
-def loop(first: int | str, second: int | str | None = None) -> range:
-    return range(*(parse_int(n) if isinstance(n, str) else n for n in (first, second) if n is not None))
+def loop(first: int | str, second: int | str | None = None) -> Iterator[int]:
+    """In Go this is a channel, which gives its numbers only once."""
+    return map(Int64, range(*(parse_int(n) if isinstance(n, str) else n for n in (first, second) if n is not None)))
 
 
 def _grouped(items: list[Any] | None, field: str, keys: Callable[[Any], Iterable[object]]) -> TypedMap:
-    groups = TypedMap({}, [])
+    groups = TypedMap({}, NilSlice())
     for item in items or []:
         for key in keys(_field(item, field)):
             groups.setdefault(key, []).append(item)
@@ -63,11 +64,11 @@ def by_meta(names: str, services: list[Any]) -> TypedMap:
 
 
 def by_key(pairs: list[Any]) -> TypedMap:
-    folders = TypedMap({}, TypedMap(None, None))
+    folders = TypedMap({}, TypedMap(None, NIL))
     for pair in pairs:
         folder, _, rest = _field(pair, "Key").partition("/")
         if rest:
-            folders.setdefault(folder, {})[rest] = GoStruct(pair.kind, pair.fields | {"Key": rest})
+            folders.setdefault(folder, TypedMap({}, NIL))[rest] = GoStruct(pair.kind, pair.fields | {"Key": rest})
     return folders
 
 
@@ -98,7 +99,7 @@ def _merger(*, override: bool) -> Callable[..., object]:
         for key, value in other.items():
             if isinstance(value, dict) and isinstance(into.get(key), dict):
                 merge(into[key], value)
-            elif override or not into.get(key):
+            elif override or (value is not None and not into.get(key)):
                 into[key] = value
         return into
 
@@ -139,7 +140,7 @@ class Scratch:
 
     def MapValues(self, key: str) -> list[object]:
         found = self._values.get(key)
-        return [found[inner] for inner in sorted(found)] if isinstance(found, dict) else []
+        return [found[inner] for inner in sorted(found)] if isinstance(found, dict) else NilSlice()
 
     def _map(self, key: str) -> dict[str, Any]:
         found = self._values.setdefault(key, {})

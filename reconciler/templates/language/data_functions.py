@@ -5,12 +5,12 @@ thrown away.
 """
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from reconciler.templates.language import records
-from reconciler.templates.language.go_values import GoStruct, TypedMap
+from reconciler.templates.language.go_values import NIL, GoStruct, NilSlice
 from reconciler.templates.language.query import FunctionError, Kind, PrivateQuery, Query, parse
 
 MAX_QUERIES = 10_000
@@ -109,12 +109,14 @@ class DataFunctions:
         pair = path and self._answer(self._query(Kind.KEY, path))
         return (records.value_of(pair) if pair else "") or default
 
-    def services(self, *words: str) -> list[GoStruct]:
+    def services(self, *words: str) -> Sequence[object]:
         found = self._answer(self._query(Kind.SERVICES, "".join(words))) or {}
-        return [records.service_summary(name, found[name]) for name in sorted(found)]
+        return [records.service_summary(name, found[name]) for name in sorted(found)] or NilSlice()
 
-    def node(self, *words: str) -> GoStruct:
-        return records.catalog_node(self._answer(self._query(Kind.NODE, "".join(words))))
+    def node(self, *words: str) -> GoStruct | None:
+        query = self._query(Kind.NODE, "".join(words))
+        raw = self._answer(query)
+        return records.catalog_node(raw) if query in self.inputs.answers else None
 
     def nodes(self, *words: str) -> list[GoStruct]:
         query = self._query(Kind.NODES, "".join(words))
@@ -158,9 +160,10 @@ class DataFunctions:
         found = sorted(namespaces[0]["Services"] if namespaces else [], key=lambda raw: raw["ServiceName"])
         return [records.service_summary(raw["ServiceName"], raw.get("Tags")) for raw in found]
 
-    def nomad_var(self, path: str) -> TypedMap:
-        raw = path and self._existing(self._query(Kind.NOMAD_VAR, path), "nomadVarExists")
-        return records.variable_items(raw or {})
+    def nomad_var(self, path: str) -> object:
+        if not path:
+            return NIL
+        return records.variable_items(self._existing(self._query(Kind.NOMAD_VAR, path), "nomadVarExists") or {})
 
     def nomad_var_exists(self, path: str) -> bool:
         return bool(path and self._answer(self._query(Kind.NOMAD_VAR, path)))

@@ -1,4 +1,4 @@
-"""Stand-ins for Go's structs and typed maps, and how Go prints and encodes them.
+"""Stand-ins for Go's structs, typed maps and integers, and how Go writes them as JSON.
 
 Apart from these, a template only ever holds strings, numbers, lists and dicts. It can look up nothing but their fields.
 """
@@ -8,11 +8,19 @@ import re
 from collections.abc import Callable, Mapping
 from contextvars import ContextVar
 from decimal import Decimal
+from functools import wraps
 from typing import Any
+
+from gotpl.funcs.sprig import _values
+from gotpl.runtime.gofmt import sprintf
+from gotpl.runtime.values import UNTYPED_NIL
 
 from reconciler.templates.language.query import FunctionError
 
 missing_is_error: ContextVar[bool] = ContextVar("missing_is_error", default=False)
+NIL = UNTYPED_NIL  # The word `nil`, or a pointer to no record. None is a missing value.
+NilSlice = _values.NilSlice
+NOT_UTF8 = re.compile("[\ud800-\udfff]")
 
 
 def to_bytes(text: str) -> bytes:
@@ -22,6 +30,33 @@ def to_bytes(text: str) -> bytes:
 
 def to_text(data: bytes) -> str:
     return data.decode(errors="surrogateescape")
+
+
+def on_whole_characters(function: Callable[..., str]) -> Callable[..., str]:
+    """For a function that treats stray bytes otherwise than Go, or that puts U+FFFD in their place."""
+
+    @wraps(function)
+    def checked(*arguments: object) -> str:
+        given, result = "".join(map(str, arguments)), function(*arguments)
+        if NOT_UTF8.search(given) or ("\ufffd" in result and "\ufffd" not in given):
+            raise FunctionError("the text or the result is not whole UTF-8 characters; slice and base64Decode take any")
+        return result
+
+    return checked
+
+
+class Int64(int):
+    """Go tells this from an int when it prints a type, and Sprig when it compares values."""
+
+    @classmethod
+    def wrapped(cls, number: int) -> "Int64":
+        return cls((number + 2**63) % 2**64 - 2**63)
+
+
+class Uint64(int):
+    @classmethod
+    def wrapped(cls, number: int) -> "Uint64":
+        return cls(number % 2**64)
 
 
 class JsonNumber(str):
@@ -46,10 +81,19 @@ class GoStruct:
             return self.methods[name]
         raise FunctionError(f"{self.kind} has no field {name}; it has {', '.join([*self.fields, *self.methods])}")
 
-    def __str__(self) -> str:
-        if "String" in self.methods:
-            return str(self.methods["String"])
-        return "{" + " ".join(map(printed, self.fields.values())) + "}"
+    @property
+    def is_pointer(self) -> bool:
+        return self.kind not in {"NomadVarItem", "ServiceAddress", "Time", "Tuple", "Weights", "nanoTime"}
+
+    def __eq__(self, other: object) -> bool:
+        """Go's DeepEqual, for Sprig. Items of two variables differ."""
+
+        def compared(record: GoStruct) -> object:
+            return record.kind, record.fields, record.encoded, record.methods.get("Metadata")
+
+        return isinstance(other, GoStruct) and compared(self) == compared(other)
+
+    __hash__ = None  # type: ignore[assignment]
 
 
 class TypedMap(dict[Any, Any]):
@@ -66,18 +110,8 @@ class TypedMap(dict[Any, Any]):
         return self[name] if missing_is_error.get() else self.get(name, self.zero)
 
 
-def printed(value: object) -> str:
-    """Formats a value as Go's `%v` does."""
-    match value:
-        case None:
-            return "<nil>"
-        case bool():
-            return str(value).lower()
-        case dict():
-            return "map[" + " ".join(f"{key}:{printed(value[key])}" for key in sorted(value)) + "]"
-        case list():
-            return "[" + " ".join(map(printed, value)) + "]"
-    return str(value)
+def is_nil(value: object) -> bool:
+    return value is None or value is NIL or isinstance(value, NilSlice) or (isinstance(value, TypedMap) and value.nil)
 
 
 def not_encodable(notation: str) -> FunctionError:
@@ -97,6 +131,16 @@ def json_encoder(*, pretty: bool, html: bool) -> Callable[[object], str]:
     return encode
 
 
+def _quoted_item(text: str) -> str:
+    """consul-template writes a variable's item with `%q`, some of whose escapes JSON lacks."""
+    quoted = sprintf("%q", text)
+    try:
+        json.loads(quoted)
+    except ValueError:
+        raise FunctionError("a variable's item holds a control character; take its .Value") from None
+    return quoted
+
+
 def _json(value: object, margin: str) -> str:
     """`json.dumps` has no hook for floats, which is what every number from parseJSON is."""
     inner = margin and margin + "  "
@@ -109,16 +153,16 @@ def _json(value: object, margin: str) -> str:
         return enclose("{}", [_json(name, "") + colon + _json(item, inner) for name, item in fields.items()])
 
     match value:
+        case _ if is_nil(value):
+            return "null"
         case GoStruct(kind="NomadVarItem"):
-            return _json(str(value), "")
+            return _quoted_item(value.fields["Value"])
         case GoStruct() if value.encoded is not None:
             return _json(value.encoded, margin)
         case JsonNumber():
             return str(value)
         case GoStruct():
             return members(value.fields)
-        case TypedMap(nil=True):
-            return "null"
         case dict():
             return members({str(key): value[key] for key in sorted(value, key=str)})
         case list() | tuple():
@@ -127,6 +171,6 @@ def _json(value: object, margin: str) -> str:
             return format(Decimal(repr(value)).normalize(), "f")
         case float():
             return json.dumps(value, allow_nan=False).replace("e-0", "e-")
-        case None | str() | int():
+        case str() | int():
             return json.dumps(value, ensure_ascii=False)
     raise FunctionError("the value cannot be written as JSON")

@@ -1,12 +1,13 @@
 """Patches gotpl where it differs from Go. The patches use its internals, so its version is pinned exactly."""
 
 import re
-from collections.abc import Callable, Iterator, Sized
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterable, Iterator, Sized
+from dataclasses import replace
 from itertools import pairwise
 from typing import Any
 
 import gotpl
+from gotpl._compat.gofmt import _core as gofmt
 from gotpl.compile import compiler
 from gotpl.compile.instructions import OpCode
 from gotpl.parse import parser
@@ -14,10 +15,20 @@ from gotpl.parse.lexer import lex
 from gotpl.parse.nodes import IfNode, ListNode, RangeNode, TemplateNode, WithNode
 from gotpl.parse.tokens import Token, TokenKind
 from gotpl.runtime import sync_vm
-from gotpl.runtime.gofmt import sprintf
-from gotpl.runtime.values import INVALID, UNTYPED_NIL, ValueAdapter
+from gotpl.runtime.values import INVALID, ValueAdapter
 
-from reconciler.templates.language.go_values import GoStruct, TypedMap, to_bytes, to_text
+from reconciler.templates.language.go_values import (
+    NIL,
+    GoStruct,
+    Int64,
+    NilSlice,
+    TypedMap,
+    Uint64,
+    is_nil,
+    to_bytes,
+    to_text,
+)
+from reconciler.templates.language.helpers import printing
 from reconciler.templates.language.query import FunctionError
 from reconciler.templates.language.source import TemplateSource
 
@@ -80,6 +91,7 @@ def _tokens(source: str, **options: Any) -> Iterator[Token]:
 
 _sandboxed_lookup = ValueAdapter.lookup
 _plain_chain = sync_vm._lookup_chain
+_plain_entries = sync_vm._range_entries
 
 
 def _lookup(adapter: ValueAdapter, value: object, field: str) -> object:
@@ -98,15 +110,26 @@ def _lookup_chain(value: object, fields: tuple[str, ...], context: Any) -> objec
         return _plain_chain(value, fields, context)
     for number, field in enumerate(fields):
         value = sync_vm._invoke_argument_method(value, context) if number else value
-        if value is None:
+        if number and (value is None or value is NIL):
             raise gotpl.TemplateExecutionError(f"there is no {fields[number - 1]}, so it has no field {field}")
         value = context.adapter.lookup(value, field)
     return value
 
 
+def _range_entries(value: object, binding_count: int = 0) -> Iterable[tuple[object, object]]:
+    """As in Go, a loop does not see what its body changes in the map, and counts in the type of its limit."""
+    if isinstance(value, Int64 | Uint64):
+        return ((index, type(value)(index)) for index in range(value))
+    return _plain_entries(dict(value) if isinstance(value, dict) else value, binding_count)
+
+
 def apply() -> None:
     parser.lex = _tokens  # type: ignore[attr-defined]
     sync_vm._lookup_chain = _lookup_chain
+    sync_vm._range_entries = _range_entries
+    sync_vm.format_value = printing.action_text  # type: ignore[assignment]
+    gofmt._format_directive = printing.formatted  # type: ignore[assignment]
+    gofmt._type_name = printing.type_name  # type: ignore[assignment]
     ValueAdapter.lookup = _lookup  # type: ignore[method-assign, assignment]
     compiler._Compiler = _ScopedCompiler  # type: ignore[misc]
 
@@ -132,7 +155,7 @@ def _index(value: Any, *keys: Any) -> object:
     for key in keys:
         if isinstance(value, dict):
             value = value.get(key, value.zero if isinstance(value, TypedMap) else None)
-        elif not isinstance(value, list | tuple | str) or type(key) is not int:
+        elif not isinstance(value, list | tuple | str) or _basic_kind(key) is not int:
             raise FunctionError("it takes a map and a key, or a list and a number")
         elif 0 <= key < _length(value):
             value = to_bytes(value)[key] if isinstance(value, str) else value[key]
@@ -143,7 +166,7 @@ def _index(value: Any, *keys: Any) -> object:
 
 def _slice(value: object, *bounds: object) -> object:
     if not isinstance(value, str):
-        return sync_vm._slice(value, *bounds)
+        return sync_vm._slice(value, *bounds) or (NilSlice() if is_nil(value) else [])
     return to_text(sync_vm._slice(to_bytes(value), *bounds))  # type: ignore[arg-type]
 
 
@@ -153,13 +176,15 @@ def _length(value: object) -> int:
     return len(to_bytes(value) if isinstance(value, str) else value)
 
 
+def _basic_kind(value: object) -> type | None:
+    return next((kind for kind in (bool, int, float, str) if isinstance(value, kind)), None)
+
+
 def _equal(first: object, second: object, *others: object) -> bool:
     def equal(left: object, right: object) -> bool:
-        nil = [value is None or value is UNTYPED_NIL or value is INVALID for value in (left, right)]
-        if any(nil):
-            return all(nil)
-        texts = isinstance(left, str) and isinstance(right, str)
-        if not texts and (type(left) is not type(right) or isinstance(left, list | dict)):
+        if any(value is None or value is NIL for value in (left, right)):
+            return is_nil(left) and is_nil(right)
+        if _basic_kind(left) is None or _basic_kind(left) is not _basic_kind(right):
             raise FunctionError(
                 "these types cannot be compared; JSON numbers are floats, and a variable's item has .Value"
             )
@@ -168,44 +193,15 @@ def _equal(first: object, second: object, *others: object) -> bool:
     return any(equal(first, other) for other in (second, *others))
 
 
-@dataclass(frozen=True)
-class _Formatted:
-    """Go applies a verb to each member of a list or map, and to the text of what has a String method."""
-
-    value: list[object] | dict[Any, object] | GoStruct
-
-    def __go_format__(self, spec: gotpl.GoFormatSpec) -> str:
-        verb = f"%{spec.flags}{spec.width or ''}{'' if spec.precision is None else f'.{spec.precision}'}{spec.verb}"
-        if isinstance(self.value, GoStruct):
-            return _printf(verb, str(self.value))
-
-        def member(item: object) -> str:
-            return "<nil>" if item is None else _printf(verb, item)
-
-        if isinstance(self.value, dict):
-            return "map[" + " ".join(f"{member(key)}:{member(self.value[key])}" for key in sorted(self.value)) + "]"
-        return "[" + " ".join(map(member, self.value)) + "]"
-
-
-def _printf(layout: str, *values: object) -> str:
-    adapted = (
-        _Formatted(v) if isinstance(v, list | dict | GoStruct) else UNTYPED_NIL if v is None else v for v in values
-    )
-    return sprintf(layout, *adapted)
-
-
-def _printer(function: Callable[..., str]) -> Callable[..., str]:
-    return lambda *values: function(*(UNTYPED_NIL if v is None else v for v in values), format_mode="go")
-
-
 # gotpl's versions differ from Go's on missing keys, nil, bytes that are not UTF-8, and lists.
 BUILT_INS: dict[str, Callable[..., object]] = {
     "index": _index,
     "slice": _slice,
-    "print": _printer(sync_vm._print),
-    "println": _printer(sync_vm._println),
+    "print": printing.print_values,
+    "println": printing.print_line,
     "len": _length,
     "eq": _equal,
     "ne": lambda left, right: not _equal(left, right),
-    "printf": _printf,
+    "printf": printing.printf,
+    "js": printing.js,
 }

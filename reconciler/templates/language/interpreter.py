@@ -4,16 +4,15 @@ import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import Any
 
 import gotpl
-from gotpl.funcs.sprig import hermetic_text_func_map
 from gotpl.runtime.callables import TemplateCallArityError, TemplateCallTypeError
 
 from reconciler.templates.language import collection_functions, gotpl_patches, scalar_functions
 from reconciler.templates.language.data_functions import DataFunctions, TemplateInputs
 from reconciler.templates.language.go_values import missing_is_error, to_bytes
 from reconciler.templates.language.gotpl_patches import BUILT_INS, offset_before, parenthesised
+from reconciler.templates.language.helpers import sprig
 from reconciler.templates.language.helpers.sockaddr import sockaddr
 from reconciler.templates.language.helpers.toml_text import to_toml
 from reconciler.templates.language.helpers.yaml_text import parse_yaml, to_yaml
@@ -29,8 +28,6 @@ _UNSUPPORTED = {
         *("spew_dump", "spew_printf", "spew_sdump", "spew_sprintf"),
     ),
 }
-# These need packages that may be missing, or give another text on each run, which would signal the task each time.
-_LEFT_OUT_OF_SPRIG = re.compile("gen.*|.*cryptAES|bcrypt|htpasswd|buildCustomCert|derivePassword|randInt|shuffle")
 _BUDGET = gotpl.ExecutionBudget(max_output_chars=OUTPUT_BYTES, max_template_depth=1000)
 _TOO_LARGE = f"the output is over {mebibytes(OUTPUT_BYTES)}"
 
@@ -49,7 +46,7 @@ class Interpreter:
         self._data = DataFunctions()
         self._running: gotpl.Template | None = None
         self._functions: dict[str, Callable[..., object]] = {
-            **_from_sprig(),
+            **sprig.functions(),
             **BUILT_INS,
             **scalar_functions.FUNCTIONS,
             **collection_functions.FUNCTIONS,
@@ -135,23 +132,3 @@ def _explained(error: gotpl.TemplateExecutionError) -> str:
     if builtin or isinstance(cause, FunctionError | TemplateCallTypeError):
         return f"{name}: {cause}"
     return f"{name} failed on its arguments"
-
-
-def _from_sprig() -> dict[str, Callable[..., object]]:
-    sprig: dict[str, Any] = hermetic_text_func_map()
-
-    def regex_match(pattern: str, text: str) -> object:
-        return sprig["mustRegexMatch"](pattern, text)
-
-    def regex_replace_all(pattern: str, replacement: str, text: str) -> object:
-        return sprig["mustRegexReplaceAll"](pattern, text, replacement)
-
-    # Sprig's own encoders cannot encode a GoStruct.
-    ours = scalar_functions.FUNCTIONS
-    encoders = {"Json": "toJSON", "PrettyJson": "toJSONPretty", "RawJson": "toUnescapedJSON"}
-    return {
-        **{f"sprig_{name}": function for name, function in sprig.items() if not _LEFT_OUT_OF_SPRIG.fullmatch(name)},
-        **{f"sprig_{to}{name}": ours[own] for name, own in encoders.items() for to in ("to", "mustTo")},
-        "regexMatch": regex_match,
-        "regexReplaceAll": regex_replace_all,
-    }

@@ -7,9 +7,34 @@ from typing import Any
 
 from gotime.go import RFC3339_NANO, Time
 
-from reconciler.templates.language.go_values import GoStruct, JsonNumber, TypedMap, to_text
+from reconciler.templates.language.go_values import (
+    NIL,
+    GoStruct,
+    Int64,
+    JsonNumber,
+    NilSlice,
+    TypedMap,
+    Uint64,
+    to_text,
+)
 
 Json = dict[str, Any]
+# A check's definition as Nomad 1.11 writes it in JSON, with the value for each field that is not set.
+_DEFINITION: Json = {
+    **dict.fromkeys(["Interval", "Timeout", "DeregisterCriticalServiceAfter"], "0s"),
+    "HTTP": "",
+    "Header": None,
+    "Method": "",
+    "Body": "",
+    "TLSServerName": "",
+    "TLSSkipVerify": False,
+    "TCP": "",
+    "TCPUseTLS": False,
+    "UDP": "",
+    "GRPC": "",
+    "OSService": "",
+    "GRPCUseTLS": False,
+}
 
 
 def value_of(pair: Json) -> str:
@@ -23,7 +48,7 @@ def key_pair(pair: Json, prefix: str) -> GoStruct:
             "Path": pair["Key"],
             "Key": pair["Key"].removeprefix(prefix).lstrip("/"),
             "Value": value_of(pair),
-            **_copied(pair, 0, "CreateIndex", "ModifyIndex", "LockIndex", "Flags"),
+            **_copied(pair, Uint64(), "CreateIndex", "ModifyIndex", "LockIndex", "Flags"),
             **_copied(pair, "", "Session"),
         },
     )
@@ -65,7 +90,7 @@ def node(raw: Json) -> GoStruct:
 
 def catalog_node(raw: Json | None) -> GoStruct:
     if raw is None:
-        return GoStruct("CatalogNode", {"Node": None, "Services": []})
+        return GoStruct("CatalogNode", {"Node": NIL, "Services": NilSlice()})
     services = sorted((raw.get("Services") or {}).values(), key=lambda service: (service["Service"], service["ID"]))
     return GoStruct("CatalogNode", {"Node": node(raw["Node"]), "Services": [_node_service(s) for s in services]})
 
@@ -85,7 +110,7 @@ def nomad_service(raw: Json) -> GoStruct:
 
 
 def variable_metadata(raw: Json) -> GoStruct:
-    fields = _copied(raw, "", "Namespace", "Path") | _copied(raw, 0, "CreateIndex", "ModifyIndex")
+    fields = _copied(raw, "", "Namespace", "Path") | _copied(raw, Uint64(), "CreateIndex", "ModifyIndex")
     fields |= {name: _variable_time(raw.get(name) or 0) for name in ("CreateTime", "ModifyTime")}
     return GoStruct("NomadVarMeta", fields, {"String": fields["Path"]})
 
@@ -114,7 +139,7 @@ def variable_items(raw: Json) -> TypedMap:
 
 def ca_root(raw: Json) -> GoStruct:
     fields = _copied(raw, "", "ID", "Name", "RootCert") | _copied(raw, False, "Active")
-    fields |= _copied(raw, 0, "CreateIndex", "ModifyIndex")
+    fields |= _copied(raw, Uint64(), "CreateIndex", "ModifyIndex")
     renamed = {name.replace("RootCert", "RootCertPEM"): value for name, value in fields.items()}
     return GoStruct("CARoot", renamed, encoded=GoStruct("CARoot", fields))
 
@@ -128,7 +153,7 @@ def ca_leaf(raw: Json) -> GoStruct:
                 name: _time(Time.parse(RFC3339_NANO, raw[name]) if raw.get(name) else Time.zero())
                 for name in ("ValidAfter", "ValidBefore")
             },
-            **_copied(raw, 0, "CreateIndex", "ModifyIndex"),
+            **_copied(raw, Uint64(), "CreateIndex", "ModifyIndex"),
         },
     )
 
@@ -142,29 +167,29 @@ def secret(raw: Json) -> GoStruct:
             "LeaseDuration": raw.get("lease_duration", 0),
             "Renewable": raw.get("renewable", False),
             "Data": json.loads(raw["data"], parse_int=JsonNumber, parse_float=JsonNumber) or TypedMap(None, None),
-            "Warnings": raw.get("warnings") or [],
-            "Auth": None,
-            "WrapInfo": None,
+            "Warnings": raw.get("warnings") or NilSlice(),
+            "Auth": NIL,
+            "WrapInfo": NIL,
         },
     )
 
 
 @lru_cache(maxsize=4096)
 def _variable_time(nanoseconds: int) -> GoStruct:
-    time = _time(Time.from_unix(0, nanoseconds))
-    return GoStruct("nanoTime", {}, {"String": str(time), "Time": time}, encoded=nanoseconds)
+    time = Time.from_unix(0, nanoseconds)
+    return GoStruct("nanoTime", {}, {"String": str(time), "Time": _time(time)}, encoded=nanoseconds)
 
 
 def _time(time: Time, *, with_utc: bool = True) -> GoStruct:
-    methods: Json = {"String": str(time), "Format": time.format, "Unix": time.unix()}
-    methods |= {"UnixMilli": time.unix_milliseconds(), "UnixNano": time.unix_nanoseconds()}
+    methods: Json = {"String": str(time), "Format": time.format, "Unix": Int64(time.unix())}
+    methods |= {"UnixMilli": Int64(time.unix_milliseconds()), "UnixNano": Int64(time.unix_nanoseconds())}
     if with_utc:
         methods["UTC"] = _time(time.utc(), with_utc=False)
     return GoStruct("Time", {}, methods, encoded=time.format(RFC3339_NANO))
 
 
-def _copied(raw: Json, zero: object, *names: str) -> Json:
-    return {name: raw.get(name) or zero for name in names}
+def _copied(raw: Json, zero: Any, *names: str) -> Json:
+    return {name: type(zero)(raw.get(name) or zero) for name in names}
 
 
 def _tags(raw: Json) -> list[str]:
@@ -176,15 +201,18 @@ def _address(raw: Json) -> GoStruct:
 
 
 def _check(raw: Json) -> GoStruct:
-    return GoStruct(
-        "HealthCheck",
-        {
-            **_copied(raw, "", "Node", "CheckID", "Name", "Status", "Notes", "Output", "ServiceID", "ServiceName"),
-            **_copied(raw, [], "ServiceTags"),
-            **_copied(raw, "", "Type"),
-            **_copied(raw, 0, "ExposedPort", "CreateIndex", "ModifyIndex"),
-        },
-    )
+    fields = {
+        **_copied(raw, "", "Node", "CheckID", "Name", "Status", "Notes", "Output", "ServiceID", "ServiceName"),
+        "ServiceTags": NilSlice() if raw.get("ServiceTags") is None else raw["ServiceTags"],
+        **_copied(raw, "", "Type", *filter(raw.get, ("Namespace", "Partition"))),
+        **_copied(raw, 0, "ExposedPort"),
+        **_copied(raw, "", *filter(raw.get, ["PeerName"])),
+    }
+    given = raw.get("Definition") or {}
+    definition = GoStruct("Definition", {name: given.get(name) or zero for name, zero in _DEFINITION.items()})
+    indexes = _copied(raw, Uint64(), "CreateIndex", "ModifyIndex")
+    encoded = GoStruct("HealthCheck", fields | {"Definition": definition} | indexes)
+    return GoStruct("HealthCheck", fields | indexes, encoded=encoded)
 
 
 def _status(checks: list[Json]) -> str:

@@ -12,7 +12,15 @@ from typing import Any
 
 from gotime.go import Time
 
-from reconciler.templates.language.go_values import TypedMap, json_encoder, to_bytes, to_text
+from reconciler.templates.language.go_values import (
+    NOT_UTF8,
+    Int64,
+    TypedMap,
+    Uint64,
+    json_encoder,
+    to_bytes,
+    to_text,
+)
 from reconciler.templates.language.query import FunctionError
 
 # Python's `strip` also takes the separators U+001C to U+001F.
@@ -61,15 +69,6 @@ def indent(spaces: int, text: str) -> str:
     return "\n".join(line and " " * spaces + line for line in text.split("\n"))
 
 
-def to_lower(text: str) -> str:
-    return text.lower() if text.isascii() else "".join(letter.lower()[0] for letter in text)
-
-
-def to_upper(text: str) -> str:
-    """Letter for letter, as in Go: a sharp s stays one."""
-    return text.upper() if text.isascii() else "".join(c.upper() if len(c.upper()) == 1 else c for c in text)
-
-
 def to_title(text: str) -> str:
     def capitalise(word: re.Match[str]) -> str:
         return re.sub(r"[^\W\d_]", lambda letter: letter[0].title(), word[0], count=1)
@@ -86,11 +85,11 @@ def parse_bool(text: str) -> bool:
 
 
 def parse_int(text: str) -> int:
-    return _parse_integer(text, "[+-]?", range(-(2**63), 2**63))
+    return Int64(_parse_integer(text, "[+-]?", range(-(2**63), 2**63)))
 
 
 def parse_uint(text: str) -> int:
-    return _parse_integer(text, "", range(2**64))
+    return Uint64(_parse_integer(text, "", range(2**64)))
 
 
 def _parse_integer(text: str, sign: str, allowed: range) -> int:
@@ -110,9 +109,12 @@ def parse_json(text: str) -> object:
         raise FunctionError("the text is not JSON: it holds NaN or Infinity")
 
     try:
-        return json.loads(text or "{}", parse_int=float, parse_constant=refuse)
+        value = json.loads(text or "{}", parse_int=float, parse_constant=refuse)
     except json.JSONDecodeError as error:
         raise FunctionError(f"the text is not JSON at its line {error.lineno}, column {error.colno}") from None
+    if NOT_UTF8.search(json.dumps(value, ensure_ascii=False)):
+        raise FunctionError("a string in the JSON is not UTF-8")
+    return value
 
 
 def timestamp(layout: str = "2006-01-02T15:04:05Z07:00") -> str:
@@ -145,8 +147,20 @@ def _arithmetic(operation: Callable[[Any, Any], Any]) -> Callable[..., object]:
     """The last argument comes first, so that `5 | subtract 2` is 3."""
 
     def function(right: int | float, left: int | float) -> object:
-        result = operation(left, right)
-        return (result + 2**63) % 2**64 - 2**63 if isinstance(result, int) else result
+        if isinstance(left, float) or isinstance(right, float):
+            return operation(left, right)
+        kind = Uint64 if isinstance(left, Uint64) and isinstance(right, Uint64) else Int64
+        return kind.wrapped(operation(kind.wrapped(left), kind.wrapped(right)))
+
+    return function
+
+
+def _chooser(prefers_left: Callable[[Any, Any], bool]) -> Callable[..., object]:
+    compare = _arithmetic(prefers_left)
+
+    def function(right: int | float, left: int | float) -> object:
+        chosen = left if compare(right, left) else right
+        return Int64(chosen) if type(chosen) is int else chosen
 
     return function
 
@@ -175,8 +189,6 @@ FUNCTIONS: dict[str, Callable[..., object]] = {
     "splitToMap": split_to_map,
     "join": join,
     "indent": indent,
-    "toLower": to_lower,
-    "toUpper": to_upper,
     "toTitle": to_title,
     "parseBool": parse_bool,
     "parseInt": parse_int,
@@ -200,6 +212,6 @@ FUNCTIONS: dict[str, Callable[..., object]] = {
     "multiply": _arithmetic(operator.mul),
     "divide": _arithmetic(_divide),
     "modulo": _arithmetic(_modulo),
-    "minimum": _arithmetic(lambda left, right: left if left < right else right),
-    "maximum": _arithmetic(lambda left, right: left if left > right else right),
+    "minimum": _chooser(operator.lt),
+    "maximum": _chooser(operator.gt),
 }

@@ -1,11 +1,10 @@
 """A template's text, and the file and line that its errors point to."""
 
-import re
 from dataclasses import dataclass
 
 from reconciler.model.errors import ReconcilerError
 from reconciler.model.jobs.declared_task import Template
-from reconciler.templates.language.go_values import to_bytes
+from reconciler.templates.language.go_values import NOT_UTF8, to_bytes
 from reconciler.templates.language.limits import SOURCE_BYTES, mebibytes
 
 
@@ -39,5 +38,5 @@ class TemplateSource:
             raise self.error(f"a template is at most {mebibytes(SOURCE_BYTES)}; include long text with `file`")
         if not self.text.strip():  # What a failed `generate > source` leaves.
             raise self.error("the template is empty; for an empty file, write only a comment in it")
-        if stray := re.search("[\ud800-\udfff]", self.text):
+        if stray := NOT_UTF8.search(self.text):
             raise self.error("this is not UTF-8; convert the file", len(self.text[: stray.start()].encode()))

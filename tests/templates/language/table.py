@@ -73,7 +73,11 @@ KEYS = {
     "routes/api": b'{"path":"/api","weight":3}',
     "routes/web": b'{"path":"/","weight":1}',
 }
-VARIABLES = {"shop/db": {"user": "admin", "password": 'p"w<1>', "dotted.key": "d"}, "shop/cache": {"size": "64"}}
+VARIABLES = {
+    "shop/db": {"user": "admin", "password": 'p"w<1>', "dotted.key": "d"},
+    "shop/cache": {"size": "64"},
+    "unprintable": {"a": "\u00a0\u00e9\n"},
+}
 
 
 def _instance(node, number, name, status, **fields):
@@ -100,6 +104,18 @@ CATALOG = [
     _instance("alpha", 7, "db", "passing", TaggedAddresses={"lan": {"Address": "192.0.2.7", "Port": 70}}),
     _instance("beta", 8, "db-proxy", "passing", Kind="connect-proxy", Proxy={"DestinationServiceName": "db"}),
     _instance("alpha", 9, "mesh", "passing", Connect={"Native": True}),
+    _instance("alpha", 10, "probed", None)
+    | {
+        "Checks": [
+            {
+                "CheckID": "http",
+                "Name": "http",
+                "ServiceID": "probed-10",
+                "Status": "passing",
+                "Definition": {"HTTP": "http://192.0.2.1/", "Header": {"A": ["b"]}, "Interval": "90s"},
+            }
+        ]
+    },
 ]
 
 _ID = "{{ .ID }} {{ end }}"
@@ -119,6 +135,9 @@ TABLE = {
     "continue-in-with": '{{ with "a" }}{{ with "b" }}{{ range loop 2 }}{{ with "c" }}{{ continue }}{{ end }}{{ end }}'
     "{{ . }}{{ end }}{{ . }}{{ end }}",
     "break-in-if": "{{ $x := 1 }}{{ range $x := loop 5 7 }}{{ if $y := 2 }}{{ break }}{{ end }}{{ end }}{{ $x }}",
+    "range-changed-map": '{{ $m := sprig_dict "a" 1 "b" 2 }}{{ range $m }}'
+    '{{ $_ := sprig_set $m "b" 5 }}{{ . }}{{ end }}',
+    "printf-mistakes": '{{ printf "%05d|%-4s|%5%|%s" 2.5 1 }}',
     "range-number": "{{ range 3 }}{{ . }}{{ else }}none{{ end }} {{ with 0 }}a{{ else with 1 }}b{{ end }}",
     "define": '{{ define "row" }}<{{ . }}>{{ end }}{{ template "row" 1 }}{{ block "b" "x" }}[{{ . }}]{{ end }}',
     "executeTemplate": '{{ define "t" }}{{ key . }}!{{ end }}{{ executeTemplate "t" "app/name" | toUpper }}',
@@ -138,6 +157,13 @@ TABLE = {
     "{{ if .A.B }}y{{ else }}n{{ end }}{{ range .A.B }}x{{ end }} {{ $.A.B | toJSON }} {{ . | toJSON }}",
     "print-nothing": '{{ print .No }} {{ println .No 1 }}{{ printf "%v %s" .No .No }} '
     '{{ html .No }} {{ or .No.No "d" }}',
+    "printf-flags": '{{ printf "%08.2f|%+06.1f|%.2v|%.2v|%05v|%+v|%#x" -2.5 2.5 "abc" 3.14159 -42 1 255 }}',
+    "printf-types": '{{ printf "%T %T %T %T %T %s" 1 (add 1 2) (parseUint "1") 1.5 "a" (sprig_add 1 2) }} '
+    '{{ range loop 1 }}{{ printf "%T" . }}{{ end }} {{ range ls "app/db" }}{{ printf "%T" .Flags }}{{ end }}',
+    "print-record": '{{ range services }}{{ . }} {{ print . }} {{ printf "%v" . }} {{ sprig_toString . }}'
+    '{{ end }} {{ nomadVarList "shop" }} {{ with nomadVar "shop/db" }}{{ .Tuples }} {{ . }} {{ print . }}{{ end }}',
+    "js-unprintable": '{{ js "\\u00e9\\u00a0\\u200b\\xff" }}',
+    "eq-nil": '{{ eq (scratch.MapValues "no") nil }} {{ eq (sprig_list) nil }} {{ eq (node "nowhere").Node nil }}',
     # env and file
     "env-identity": '{{ env "NOMAD_JOB_NAME" }} {{ env "NOMAD_GROUP_NAME" }} {{ env "NOMAD_TASK_NAME" }} '
     '{{ env "NOMAD_ALLOC_ID" }} {{ env "NOMAD_ALLOC_NAME" }} {{ env "NOMAD_ALLOC_INDEX" }} {{ env "NOMAD_DC" }} '
@@ -174,6 +200,7 @@ TABLE = {
     "service-checks": '{{ range service "web|any" }}{{ range .Checks }}{{ .CheckID }} {{ .Status }} {{ .Output }} '
     "{{ .Notes }} {{ .ServiceName }} {{ .ServiceTags }};{{ end }}{{ end }}",
     "service-json": '{{ range service "web" }}{{ if not .Checks }}{{ toJSONPretty . }}{{ end }}{{ end }}',
+    "service-checks-json": '{{ service "web|any" | toJSON }} {{ service "probed" | toJSON }}',
     "service-tagged-addresses": '{{ range service "db" }}{{ .ServiceTaggedAddresses.lan.Address }} '
     '{{ (index .ServiceTaggedAddresses "no").Port }}{{ end }}',
     "service-tag": '{{ range service "v2.web" }}' + _ID,
@@ -196,6 +223,7 @@ TABLE = {
     "node-json": '{{ node "beta@dc1" | toJSON }}',
     "node-local": "{{ with node }}{{ .Node.Node }} {{ .Node.Datacenter }}{{ end }}",
     "node-missing": '{{ with node "nowhere" }}{{ if .Node }}yes{{ else }}no{{ end }} {{ len .Services }}{{ end }}',
+    "node-missing-json": '{{ node "nowhere" | toJSON }} {{ print (node "nowhere").Node }}',
     "nodes": "{{ range nodes }}{{ .Node }} {{ .Address }} {{ .TaggedAddresses.wan }} {{ .ID }};{{ end }}",
     "datacenters": "{{ range datacenters }}{{ . }}{{ end }}",
     "byTag": '{{ range $tag, $all := service "web|any" | byTag }}{{ $tag }}:{{ len $all }} {{ end }}',
@@ -214,6 +242,9 @@ TABLE = {
     "nomadVar-range": '{{ with nomadVar "shop/db@default" }}{{ range $k, $v := . }}{{ $k }}={{ $v }};{{end}}{{end}}',
     "nomadVar-methods": '{{ with nomadVar "shop/db" }}{{ .Keys }} {{ .Values }}{{ range .Tuples }} {{ .K }}:{{ .V }}'
     "{{ end }} {{ .Metadata.Path }} {{ .Parent.Namespace }} {{ toJSON . }}{{ end }}",
+    "nomadVar-time": '{{ with nomadVar "shop/db" }}{{ with .Metadata.CreateTime }}{{ . }} {{ .Time.UTC }} '
+    '{{ printf "%T" .Time.Unix }} {{ toJSON . }}{{ end }}{{ end }}',
+    "nomadVar-json": '{{ nomadVar "unprintable" | toJSON }}',
     "nomadVarExists": '{{ nomadVarExists "shop/db" }} {{ nomadVarExists "shop/no" }}',
     "nomadVarList": '{{ range nomadVarList "shop" }}{{ . }} {{ .Namespace }} {{ nomadVarExists .Path }};{{ end }}',
     # Helpers
@@ -232,6 +263,12 @@ TABLE = {
     "arithmetic": "{{ 7 | subtract 2 }} {{ 7 | multiply 3 }} {{ -7 | divide 2 }} {{ -7 | modulo 3 }} "
     "{{ 7 | divide 2.0 }} {{ minimum 1 2.5 }} {{ maximum 1 2.5 }} {{ add 0.1 0.2 }} {{ add 1 9223372036854775807 }}",
     "loop": '{{ range $i := loop 2 5 }}{{ $i }}{{ end }}{{ range loop "2" }}x{{ end }}{{ range loop 0 }}y{{ end }}',
+    "loop-once": "{{ $l := loop 2 }}{{ range $l }}a{{ end }}{{ range $l }}b{{ end }}{{ if loop 0 }}c{{ end }}",
+    "unsigned": '{{ $u := parseUint "2" }}{{ subtract $u (parseUint "1") }} {{ subtract $u 1 }} '
+    '{{ parseUint "18446744073709551615" | divide 2 }} {{ in (sprig_list 2) $u }} {{ eq $u 2 }} '
+    '{{ minimum 3 $u | printf "%T" }}',
+    "nil-lists": '{{ scratch.MapValues "no" | toJSON }} {{ (service "web" | byTag).no | toJSON }} '
+    '{{ sprig_rest sprig_list | toJSON }} {{ sprig_regexFindAll "z" "a" -1 }}',
     "contains": '{{ $t := split "," "a,b" }}{{ $t | contains "a" }} {{ in $t "c" }} {{ in "abc" "bc" }} {{ in $t 1 }}',
     "contains-many": '{{ $t := split "," "a,b" }}{{ $w := parseJSON `["a","c"]` }}{{ containsAll $w $t }} '
     "{{ containsAny $w $t }} {{ containsNone $w $t }} {{ containsNotAll $w $t }}",
@@ -271,6 +308,15 @@ TABLE = {
     "timestamp": '{{ timestamp "MST Z07:00" }} {{ len timestamp }} {{ timestamp "unix" | len }}',
     "sprig-strings": '{{ "a b" | sprig_title | sprig_quote }} {{ sprig_default "d" "" }} {{ sprig_trunc 2 "abc" }} '
     '{{ sprig_hasPrefix "a" "ab" }} {{ sprig_repeat 2 "x" }}',
+    "sprig-types": '{{ sprig_kindOf (add 1 1) }} {{ sprig_kindOf node }} {{ sprig_typeIs "string" nodes }} '
+    '{{ sprig_has (add 1 1) (sprig_list 2) }} {{ sprig_duration (parseInt "90") }} {{ sprig_duration 90 }} '
+    '{{ sprig_durationRound (parseInt "7200000000001") }} [{{ (sprig_split "," "a")._1 }}]',
+    "sprig-numbers": "{{ sprig_round 1.45 1 }} {{ sprig_round -2.5 0 }} {{ sprig_mulf 0 -7 }} "
+    '{{ sprig_atoi "99999999999999999999" }} {{ sprig_semverCompare "1 - 2" "1.2.4-rc1" }}',
+    "sprig-empty": '{{ sprig_regexSplit "," "" -1 | toJSON }} {{ sprig_slice sprig_list }}',
+    "merge-null": '{{ $n := parseJSON `{"a":null,"b":null}` }}{{ mergeMap (sprig_dict "a" 0) $n }} '
+    '{{ sprig_merge (sprig_dict "a" 0) $n }} {{ mergeMapWithOverride (sprig_dict "a" 0) $n }}',
+    "sprig-records": '{{ sprig_concat (service "web") (service "v2.web") | sprig_uniq | len }}',
     "sprig-collections": '{{ sprig_list "b" "a" "b" | sprig_uniq | sprig_sortAlpha | sprig_join "," }} '
     '{{ sprig_dict "k" 1 | sprig_toJson }} {{ with service "web" }}{{ (sprig_first .).Port }}{{ end }}',
 }

@@ -2,6 +2,7 @@
 
 import asyncio
 import base64
+import re
 
 import pytest
 
@@ -16,6 +17,7 @@ ANSWERS = {
     Query(Kind.KEY, "secret"): {"Key": "secret", "Value": base64.b64encode(SECRET.encode()).decode()},
     Query(Kind.KEY, "gone"): None,
     Query(Kind.TREE, "gone"): None,
+    Query(Kind.NODE, "gone"): None,
     Query(Kind.NODES): [{"Node": "n", "Address": "192.0.2.1", "Meta": {"a": "b"}}],
 }
 INTERPRETER = Interpreter()
@@ -71,6 +73,35 @@ def fault(text, **options):
 )
 def test_a_mistake_is_named_with_its_place(text, message):
     assert message in fault(text)
+
+
+@pytest.mark.parametrize(
+    ("action", "message"),
+    [
+        ("nodes", "a Node cannot be printed here; print its fields, or use toJSON"),
+        ("sprig_toString nodes", "a Node cannot be printed here"),
+        ('printf "%+v" (index nodes 0)', "a Node cannot be printed here"),
+        ('printf "%T" nodes', "the Go type of a list, a map or a record is not known"),
+        ('sprig_typeOf (split "," "a")', "the Go type of a list, a map or a record is not known"),
+        ('printf "%#v" nodes', "%#v are not supported"),
+        ('printf "% x" "ab"', "printf does not support this verb"),
+        ('printf "%#08x" 255', "printf does not support this verb"),
+        ('printf "%q" "\\xff"', "printf does not support this verb"),
+        ('toUpper "a\\xff"', "toUpper: the text or the result is not whole UTF-8"),
+        ('sprig_substr 0 1 "\u00fc"', "sprig_substr: the text or the result is not whole UTF-8"),
+        ('sprig_b64dec "/w=="', "slice and base64Decode take any"),
+        ('parseJSON `"\\udc80"`', "a string in the JSON is not UTF-8"),
+        ('(node "gone").Node', "the value is nil; test it with `if` or `with` first"),
+        ('(node "gone").Node.Address', "there is no Node, so it has no field Address"),
+        ("eq (index nodes 0) (index nodes 0)", "these types cannot be compared"),
+        ('parseYAML "{1: a, true: b}"', "cannot share a map; quote them"),
+        ("sprig_ago (index nodes 0)", "it cannot take a record's time"),
+        ("loop 3", "this kind of value cannot be printed"),
+        ('sprig_toDate "2006" "2020"', "this kind of value cannot be printed"),
+    ],
+)
+def test_what_would_differ_from_nomads_text_is_an_error(action, message):
+    assert re.fullmatch(rf"/t.tmpl:1:\d+: .*{re.escape(message)}.*", fault(f"{{{{ {action} }}}}"))
 
 
 def test_an_inline_templates_lines_are_those_of_its_job_file():

@@ -7,8 +7,6 @@ from pathlib import Path
 
 import psutil
 
-from reconciler.templates.language.query import FunctionError
-
 _NOT_FORWARDABLE = (
     "0.0.0.0/8 127.0.0.0/8 169.254.0.0/16 192.0.0.0/24 192.0.2.0/24 198.51.100.0/24 203.0.113.0/24 240.0.0.0/4 "
     "::1/128 ::/128 ::ffff:0:0/96 2001:db8::/32 2001:10::/28 fe80::/10"
@@ -46,9 +44,6 @@ class InterfaceAddress:
     @property
     def private(self) -> bool:
         return self.within(RFCS["6890"])
-
-    def __str__(self) -> str:
-        raise FunctionError('end the query with attr or join, as in GetPrivateInterfaces | attr "address"')
 
 
 def interface_addresses() -> list[InterfaceAddress]:

@@ -9,6 +9,7 @@ from gotpl.funcs.sprig.regex import must_regex_match
 from gotpl.runtime.results import unwrap_function_result
 
 from reconciler.templates.language.helpers.interfaces import RFCS, InterfaceAddress, interface_addresses
+from reconciler.templates.language.helpers.printing import UnprintableError
 from reconciler.templates.language.limits import OUTPUT_BYTES
 from reconciler.templates.language.query import FunctionError
 
@@ -65,6 +66,8 @@ def sockaddr(*words: str) -> str:
     try:
         template = gotpl.Template(f"{{{{ {' '.join(words)} }}}}", functions=functions, sandbox=policy)
         return template.render(everything)
+    except UnprintableError:
+        raise FunctionError('end the query with attr or join, as in GetPrivateInterfaces | attr "address"') from None
     except gotpl.TemplateError as error:  # Its own text may quote the query, which may come from a secret.
         if isinstance(error.__cause__, FunctionError):
             raise error.__cause__ from None

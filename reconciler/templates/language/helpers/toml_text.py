@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from decimal import Decimal
 from typing import Any
 
-from reconciler.templates.language.go_values import JsonNumber, TypedMap, not_encodable
+from reconciler.templates.language.go_values import JsonNumber, is_nil, not_encodable
 from reconciler.templates.language.query import FunctionError
 
 
@@ -36,7 +36,7 @@ def _members(table: dict[Any, Any]) -> Iterator[tuple[str, Any]]:
         raise FunctionError("a key in TOML must be a string")
     for key in sorted(table, key=lambda key: (_is_table(table[key]), key)):
         value = table[key]
-        if value is not None and not (isinstance(value, TypedMap) and value.nil):
+        if not is_nil(value):
             yield key if re.fullmatch("[A-Za-z0-9_-]+", key) else _inline(key), value
 
 

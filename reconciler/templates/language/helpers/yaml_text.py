@@ -14,7 +14,7 @@ from typing import Any
 import yaml
 from gotpl.runtime.gofmt import sprintf
 
-from reconciler.templates.language.go_values import JsonNumber, not_encodable, to_bytes, to_text
+from reconciler.templates.language.go_values import NOT_UTF8, JsonNumber, not_encodable, to_bytes, to_text
 from reconciler.templates.language.query import FunctionError
 
 _TAG = "tag:yaml.org,2002:"
@@ -59,7 +59,10 @@ def _value(node: Any) -> object:
         for key, item in node.value:
             value = _value(item)
             if key.value != "<<" or key.tag != _PLAIN:
-                found[_value(key)] = value
+                name = _value(key)
+                if name in found and any(type(other) is not type(name) for other in found if other == name):
+                    raise FunctionError("keys such as 1, 1.0 and true cannot share a map; quote them")
+                found[name] = value
                 continue
             for merged in reversed(value) if isinstance(value, list) else [value]:
                 if not isinstance(merged, dict):
@@ -106,7 +109,7 @@ def _events(value: object) -> Iterator[object]:
         case JsonNumber():
             yield from _events(value.number())
         case str():
-            if re.search("[\ud800-\udfff]", value):
+            if NOT_UTF8.search(value):
                 raise FunctionError("a text is not UTF-8; use base64Encode")
             ambiguous = not isinstance(_scalar(value), str) or _BASE_60.fullmatch(value) or _is_time(value)
             style = "|" if "\n" in value else '"' if ambiguous else None

@@ -1,0 +1,143 @@
+"""Prints values as Go's `fmt` does. What would show a Go address, or a Go type that is not known here, is an error."""
+
+import math
+import re
+from dataclasses import replace
+from typing import Any
+
+from gotime.go import Time
+from gotpl import TemplateExecutionError
+from gotpl._compat.gofmt._core import _Directive, _format_directive
+from gotpl.funcs.sprig.semver import Version
+from gotpl.runtime import sync_vm
+from gotpl.runtime.gofmt import sprintf
+
+from reconciler.templates.language.go_values import NIL, NOT_UTF8, GoStruct, Int64, JsonNumber, TypedMap, Uint64
+
+TYPE_NAMES: dict[type, str] = {
+    type(None): "<nil>",
+    type(NIL): "<nil>",
+    bool: "bool",
+    str: "string",
+    JsonNumber: "json.Number",
+    int: "int",
+    Int64: "int64",
+    Uint64: "uint64",
+    float: "float64",
+}
+_VERBS = {bool: "t", int: "dbcoOqxXU", float: "gbeEfFGxX", str: "sqxX"}  # The first is what %v means.
+_PLAIN = _Directive("", None, None, "v")
+
+
+class UnprintableError(TemplateExecutionError):
+    """The value stands for no Go value that has a text."""
+
+
+def type_name(value: object, *_: object) -> str:
+    if type(value) not in TYPE_NAMES:
+        raise TemplateExecutionError("the Go type of a list, a map or a record is not known; use sprig_kindOf")
+    return TYPE_NAMES[type(value)]
+
+
+def action_text(value: object, *_: object) -> str:
+    """What `{{ value }}` writes."""
+    if isinstance(value, str | int) and not isinstance(value, bool):
+        return str(value)
+    if value is NIL:
+        raise TemplateExecutionError("the value is nil; test it with `if` or `with` first")
+    if isinstance(value, GoStruct) and "String" not in value.methods:
+        return _fields(value)
+    return "<no value>" if value is None else formatted(_PLAIN, value, nested=True)
+
+
+def formatted(directive: _Directive, value: Any, *_: object, nested: bool = False) -> str:
+    """Go applies a verb to each member of a list or map, and to the text of what has a String method."""
+
+    def member(item: object) -> str:
+        return "<nil>" if item is None or item is NIL else formatted(directive, item, nested=True)
+
+    if directive.verb == "T" and value is not NIL:
+        return _scalar(replace(directive, verb="s"), type_name(value))
+    if directive.verb == "p" or (directive.verb == "v" and "#" in directive.flags):
+        raise TemplateExecutionError("%p and %#v are not supported; to look at a value, use toJSON")
+    match value:
+        case TypedMap(methods={"Keys": _}) if not nested:  # Nomad's nomadVar gives a pointer.
+            return "&" + formatted(directive, dict(value))
+        case dict():
+            keys = sync_vm._sorted_mapping_keys(list(value))
+            return "map[" + " ".join(f"{member(key)}:{member(value[key])}" for key in keys) + "]"
+        case list():
+            return "[" + " ".join(map(member, value)) + "]"
+        case GoStruct(methods={"String": text}) if directive.verb in "vsqxX":
+            return _scalar(directive, text)
+        case GoStruct() if directive == _PLAIN and not (nested and value.is_pointer):
+            return "&" * value.is_pointer + _fields(value)
+        case GoStruct():
+            raise _unprintable(value)
+        case Version() | Time() if directive.verb in "vsq":
+            return _scalar(directive, str(value))
+    if type(value) not in TYPE_NAMES:
+        raise UnprintableError("this kind of value cannot be printed")
+    return _scalar(directive, value)
+
+
+def _unprintable(record: GoStruct) -> TemplateExecutionError:
+    return TemplateExecutionError(f"a {record.kind} cannot be printed here; print its fields, or use toJSON")
+
+
+def _fields(record: GoStruct) -> str:
+    if record.kind in {"HealthCheck", "NomadVariable"}:  # Go's have more fields.
+        raise _unprintable(record)
+    return "{" + formatted(_PLAIN, list(record.fields.values()))[1:-1] + "}"
+
+
+def _scalar(directive: _Directive, value: object) -> str:
+    verbs = next((verbs for kind, verbs in _VERBS.items() if isinstance(value, kind)), None)
+    if verbs is None:
+        return _format_directive(directive, NIL, "go")
+    if directive.verb == "v":
+        directive = replace(directive, verb=verbs[0], flags=directive.flags.replace("+", ""))
+    if directive.verb not in verbs:
+        return f"%!{directive.verb}({type_name(value)}={_scalar(replace(directive, verb=verbs[0]), value)})"
+    if _gotpl_differs(directive, value):
+        raise TemplateExecutionError("printf does not support this verb with these flags, or on this value")
+    text = _format_directive(directive, value, "go")
+    # gotpl pads a float with zeros before its sign.
+    return re.sub("^(0+)([-+ ])(?=[0-9])", r"\2\1", text) if isinstance(value, float) else text
+
+
+def _gotpl_differs(directive: _Directive, value: object) -> bool:
+    flags, verb = set(directive.flags), directive.verb
+    match value:
+        case str() if verb == "q":
+            return bool(NOT_UTF8.search(value))
+        case str():
+            return verb in "xX" and bool(flags & {"#", " "})
+        case int():
+            prefixed = "#" in flags and ("0" in flags or verb in "oO")
+            return prefixed or verb == "U" or directive.precision == value == 0
+        case float():
+            return "#" in flags or verb in "bxX" or (not math.isfinite(value) and bool(flags - {"-"}))
+    return False
+
+
+def printf(layout: str, *values: object) -> str:
+    layout = re.sub("%[-+# 0-9.]*%", "%%", layout)  # gotpl takes a percent sign with flags for a verb.
+    return sprintf(layout, *(NIL if value is None else value for value in values))
+
+
+def print_values(*values: object) -> str:
+    """A space goes between two values if neither is a string."""
+    return "".join(
+        " " * (at > 0 and not isinstance(value, str) and not isinstance(values[at - 1], str)) + formatted(_PLAIN, value)
+        for at, value in enumerate(values)
+    )
+
+
+def print_line(*values: object) -> str:
+    return " ".join(formatted(_PLAIN, value) for value in values) + "\n"
+
+
+def js(*values: object) -> str:
+    text = sync_vm._js(*values, format_mode="go")
+    return "".join(c if c.isascii() or c.isprintable() or NOT_UTF8.match(c) else f"\\u{ord(c):04X}" for c in text)
