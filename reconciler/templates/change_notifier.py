@@ -72,7 +72,10 @@ class ChangeNotifier:
         return min(pause * 2 or 1, _MAX_RETRY) if problem else 1.0 if failure else 0.0
 
     def _due(self) -> list[str]:
-        return self._pending.by_target().get(self._key, [])
+        due, outputs = self._pending.by_target().get(self._key, []), [updater.output for updater in self._updaters()]
+        if any(output.problem for output in outputs):  # Its path may be unknown, so keep every unmatched change.
+            return [output.template.destination for output in outputs if output.template.destination in due]
+        return due
 
     def _changed(self, due: list[str]) -> list[FileUpdater]:
         return [updater for updater in self._updaters() if updater.output.template.destination in due]

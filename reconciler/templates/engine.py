@@ -90,7 +90,7 @@ class TemplateEngine:
                 await allocations.clean_up({destination for _, destination in self._updaters})
 
     def _sync_updaters(self) -> None:
-        outputs = {output.key: output for task in self._tasks.values() for output in self._allocations.outputs(task)}
+        outputs = {output.key: output for output in self._allocations.outputs(self._tasks.values())}
         conflicts = {(output.task, output.conflict) for output in outputs.values() if output.conflict}
         for name, cause in conflicts - self._conflicts:
             log.warning("Nomad also writes a template's file", extra={"task": name, "cause": cause})

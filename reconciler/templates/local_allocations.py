@@ -19,7 +19,14 @@ from reconciler.model.jobs.placed_allocation import PlacedAllocation
 from reconciler.model.payload import Map, Payload
 from reconciler.model.read import Absent, Fault, Found, FoundOrUnknown, Read, Unknown
 from reconciler.templates.render import destination
-from reconciler.templates.render.outputs import OutputFile, in_nomad, on_host, task_and_allocation, unplaced
+from reconciler.templates.render.outputs import (
+    OutputFile,
+    each_file_once,
+    in_nomad,
+    on_host,
+    task_and_allocation,
+    unplaced,
+)
 from reconciler.templates.render.pending_changes import PendingChanges
 
 log = logging.getLogger(__name__)
@@ -62,7 +69,10 @@ class LocalAllocations:
         self._no_such_job: set[NomadConfig] = set()
         self.problems: dict[NomadConfig, str] = {}
 
-    def outputs(self, task: DeclaredTask) -> list[OutputFile]:
+    def outputs(self, tasks: Collection[DeclaredTask]) -> list[OutputFile]:
+        return list(each_file_once(output for task in tasks for output in self._outputs_of(task)))
+
+    def _outputs_of(self, task: DeclaredTask) -> list[OutputFile]:
         config, nomad = task.config, self._agents.nomad
         if not isinstance(config, NomadConfig):
             return on_host(task)

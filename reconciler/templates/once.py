@@ -46,15 +46,14 @@ class RenderResult:
 async def render_once(
     tasks: Collection[DeclaredTask], agents: Agents, database: Database, *, dry_run: bool
 ) -> list[RenderResult]:
-    tasks = [task for task in tasks if task.templates]
+    by_key = {task.key: task for task in tasks if task.templates}
     context = RenderContext(QueryCache(agents), WorkerPool(), PendingChanges(database), dry_run)
     allocations = LocalAllocations(agents, context.pending)
-    await allocations.read(tasks)
-    results = [
-        RenderResult(output, problem=allocations.problem(task), warning=allocations.warning(task) or _conflict(output))
-        for task in tasks
-        for output in allocations.outputs(task)
-    ]
+    await allocations.read(by_key.values())
+    results = []
+    for output in allocations.outputs(by_key.values()):
+        problem, warning = allocations.problem(by_key[output.task]), allocations.warning(by_key[output.task])
+        results.append(RenderResult(output, problem=problem, warning=warning or _conflict(output)))
     try:
         await asyncio.gather(*(_render(result, FileRenderer(context), dry_run) for result in results))
     finally:

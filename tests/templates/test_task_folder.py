@@ -5,6 +5,7 @@ from uuid import uuid4
 import pytest
 
 from tests.support.policies import policy
+from tests.support.proxy import Proxy, respond, rewrite
 from tests.support.sandbox.jobs import group, job, task
 from tests.support.wait import consistently, eventually
 from tests.templates.declaring import (
@@ -119,6 +120,49 @@ def test_each_of_nomads_folders_is_reached_and_nothing_beyond_them(app, tmp_path
     for words in ("out of its folder", "is not in the task's folders", "a task could make it a symlink"):
         assert words in result.stderr
     assert str(folder.parent) not in (tmp_path / "validated").read_text()
+
+
+def test_a_source_in_the_tasks_folder_is_refused(app, tmp_path):
+    app.run(nomad_block("local/app.conf", "first"))
+    (tmp_path / "private").write_text("the host's")
+    app.file.with_name("source").symlink_to(tmp_path / "private")
+    source = app.box.host.nomad.data_dir / "alloc/${NOMAD_ALLOC_ID}/t/local/source"
+    app.declare(template("local/app.conf", source=source))
+    result = app.render()
+    assert text_of(app.file) == "first"
+    assert result.code == 1 and f"{app.file.with_name('source')}: a task could make it a symlink" in result.stderr
+
+
+def test_of_two_templates_that_lead_to_one_file_the_second_fails(app):
+    tasks = [task(name, command=["/bin/sleep", "600"]) for name in ("t", "u")]
+    app.spec = job(app.name, group(tasks=tasks))
+    [allocation] = app.box.run_job(app.spec)
+    app.declare(*(template(path, data="first") for path in ("../alloc/x", "local/t", "local/${NOMAD_TASK_NAME}")))
+    declare(app.jobs, "b", "nomad", {"job": app.name, "task": "u"}, template("../alloc/x", data="second"))
+
+    def outcomes():
+        rows = app.render("--json").json["templates"]
+        assert "waiting" not in [row["outcome"] for row in rows]
+        return rows
+
+    refused = ["render each file once" in (row["error"] or "") for row in eventually(outcomes)]
+    assert refused == [False, False, True, True]
+    assert text_of(app.box.host.nomad.data_dir / "alloc" / allocation["ID"] / "alloc/x") == "first"
+
+
+def test_a_signal_stays_due_while_the_tasks_folder_cannot_be_found(app):
+    app.run(nomad_block("local/app.conf", "first"))
+    app.declare(hup("local/app.conf", data="mine"))
+    with Proxy(app.box.host.nomad) as proxy:
+        proxy.on("/signal", respond(500, "the client is down"))
+        assert "was not told" in app.render(env={"NOMAD_ADDR": proxy.url}).stderr
+
+        proxy.on("/v1/agent/self", rewrite(lambda agent: agent | {"config": {}}))
+        with app.cli.daemon("--no-consul", "--jobs", app.jobs, env={"NOMAD_ADDR": proxy.url}) as daemon:
+            reports(daemon, "the task's folder was not found")
+            consistently(lambda: app.reads() == ["first"], "no signal", seconds=1.5)
+    assert app.render().code == 0
+    eventually(lambda: app.reads() == ["first", "mine"], "the signal", timeout=20)
 
 
 def test_a_block_that_reads_data_is_named_and_each_of_its_writes_is_reported(app):

@@ -127,7 +127,7 @@ class FileRenderer:
 
     async def put_back(self, output: OutputFile) -> None:
         """While a template fails, Nomad may write its first version over the last good file."""
-        if output.task_folder and self._last is not None:
+        if output.task_folder and self._last is not None and not output.problem:
             with suppress(TemplateError):
                 await self._write(output, self._last)
 
@@ -162,6 +162,8 @@ class FileRenderer:
     async def _source(self, output: OutputFile, used: dict[Query, None]) -> TemplateSource:
         template, pending, answer = output.template, self._context.pending, output.template.data
         if query := source_query(template, output.namespace):
+            if why := refusal(query, template, output.allocations_folder):
+                raise TemplateError(f"{template.origin}: {template.source}: {why}")
             used[query] = None
             answer = (await self._context.cache.get(self._wake, [query]))[query]
         name = shared_source(template, output.namespace)

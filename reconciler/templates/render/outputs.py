@@ -1,6 +1,6 @@
 """Lists the files to render: one for each template of a host's task, or one for each Nomad allocation."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path, PurePosixPath
 
@@ -108,7 +108,7 @@ def in_nomad(
     config = task.config
     assert isinstance(config, NomadConfig)
     top = allocations_folder.value if isinstance(allocations_folder, Found) else ""
-    outputs: dict[str, OutputFile] = {}
+    outputs: dict[tuple[int, str], OutputFile] = {}
     for allocation in sorted(allocations, key=lambda allocation: allocation.create_index):
         running = allocation.tasks.get(config.task)
         if running is None or config.group not in {"", allocation.task_group}:
@@ -117,7 +117,7 @@ def in_nomad(
         known = of_nomad_task(allocation, node, running, folder, task.env)
         leaving = allocation.desired_status != "run" or allocation.ended
         target = Target(task.key, NomadDriver(nomad, config, allocation.id), known, allocation.id, leaving)
-        for template in task.templates:
+        for number, template in enumerate(task.templates):
             try:
                 filled = _interpolated(template, known.values)
                 output = OutputFile(task.key, filled, (), config.namespace, allocations_folder=top)
@@ -130,9 +130,19 @@ def in_nomad(
                     output = replace(output, owner=allocation.id)
             except TemplateError as error:
                 output = OutputFile(task.key, template, problem=str(error))
-            earlier = outputs.get(output.template.destination, output)
-            outputs[output.template.destination] = replace(output, targets=(*earlier.targets, target))
+            key = number, output.template.destination
+            outputs[key] = replace(output, targets=(*outputs.get(key, output).targets, target))
     return list(outputs.values())
+
+
+def each_file_once(outputs: Iterable[OutputFile]) -> Iterator[OutputFile]:
+    """Fails a template whose file an earlier one has. Only an allocation shows that, so job files cannot be checked."""
+    writers: dict[str, OutputFile] = {}
+    for output in outputs:
+        path, origin = output.template.destination, output.template.origin
+        first = writers.setdefault(path, output) if output.targets and not output.problem else output
+        problem = f"{origin}: the template at {first.template.origin} writes {path} too; render each file once"
+        yield output if first is output else replace(output, problem=problem)
 
 
 def _interpolated(template: Template, known: Mapping[str, str]) -> Template:
