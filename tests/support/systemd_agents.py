@@ -3,6 +3,8 @@
 import shlex
 from contextlib import contextmanager
 
+from tests.support.needs import unavailable
+from tests.support.sandbox import cgroups
 from tests.support.systemd import DAEMON, HOOKS
 from tests.support.wait import eventually
 
@@ -24,7 +26,17 @@ def _unit(agent, stop_signal, wrapper=()):
     )
 
 
-def start_agents(machine, box):
+def _prepare_for_nomad_as_root(machine):
+    """Gives the machine cgroup controllers, and shares its mounts with the units, as systemd does when it is PID 1."""
+    controllers = [name for name in cgroups.hierarchies() if not name.startswith("name=")]
+    if not controllers:
+        unavailable("needs version 1 cgroups")
+    for name in controllers:
+        machine.run("mount", "--mkdir", "-t", "cgroup", "-o", name, "cgroup", cgroups.ROOT / name)
+    machine.run("mount", "--make-rshared", "/")
+
+
+def start_agents(machine, box, *, nomad_as_root=False):
     """Start a sandbox that was made with `start=False`: its first host in the machine, other servers outside."""
     host = box.host
     if box.consul.server is not host.consul:
@@ -36,7 +48,9 @@ def start_agents(machine, box):
         box.give_nomad_tokens()
         if box.nomad.server is not host.nomad:
             box.nomad.server.start()
-        machine.add_unit("nomad.service", _unit(host.nomad, "SIGINT", _NOT_ROOT), enable=True)
+        if nomad_as_root:
+            _prepare_for_nomad_as_root(machine)
+        machine.add_unit("nomad.service", _unit(host.nomad, "SIGINT", () if nomad_as_root else _NOT_ROOT), enable=True)
         machine.systemctl("start", "nomad.service")
         host.nomad.wait_ready()
 

@@ -13,11 +13,14 @@ READ_ALL = 'path "*" { capabilities = ["read", "list"] }'
 
 
 class Vault(AgentProcess):
-    """KV version 1 is at `kv/`, and version 2 at `secret/`."""
+    """KV version 1 is at `kv/`, and version 2 at `secret/`. At `mutual_url` it wants the certificate `client`."""
 
     def __init__(self, box):
         folder = box.folder / f"vault-{uuid4().hex[:8]}"
         self.tls = make_tls(folder.with_name(f"{folder.name}-tls"), mutual=False)
+        self.client = make_tls(folder.with_name(f"{folder.name}-client"))
+        self._mutual_address = f"127.0.0.1:{box.ports.one()}"
+        self.mutual_url = f"https://{self._mutual_address}"
         shared = replace(box.host.consul.shared, tls=self.tls, network=None)
         super().__init__(shared, binaries.fetch("vault", VERSION), folder, {"ports": {"http": box.ports.one()}}, None)
         self.start()
@@ -37,7 +40,11 @@ class Vault(AgentProcess):
 
     def write_config(self):
         files = {"tls_cert_file": str(self.tls.cert_file), "tls_key_file": str(self.tls.key_file)}
-        listener = {"tcp": {"address": f"127.0.0.1:{self.port}", **files}}
+        mutual = {"tls_require_and_verify_client_cert": True, "tls_client_ca_file": str(self.client.ca_file)}
+        listener = [
+            {"tcp": {"address": f"127.0.0.1:{self.port}", **files}},
+            {"tcp": {"address": self._mutual_address, **files, **mutual}},
+        ]
         self.config_file.write_text(json.dumps({"storage": {"inmem": {}}, "listener": listener, "disable_mlock": True}))
 
     def wait_ready(self):
@@ -72,3 +79,41 @@ class Vault(AgentProcess):
     def variables(self, token=None):
         token = token or self.create_token()
         return {"VAULT_ADDR": self.url, "VAULT_CACERT": str(self.tls.ca_file), "VAULT_TOKEN": token}
+
+
+class VaultAgent(AgentProcess):
+    """Logs in with AppRole, and again before each token ends. `sink` is the HCL of its sink."""
+
+    def __init__(self, vault, sink, token_ttl):
+        super().__init__(vault.shared, vault.binary, vault.folder / f"agent-{uuid4().hex[:8]}", {}, None)
+        name = self.folder.name
+        vault.set_policy(name, READ_ALL)
+        vault.api.put(f"/v1/sys/auth/{name}", {"type": "approle"})
+        role = f"/v1/auth/{name}/role/host"
+        vault.api.put(role, {"token_policies": [name], "token_ttl": token_ttl, "token_max_ttl": token_ttl})
+        (self.folder / "role-id").write_text(vault.api.get(f"{role}/role-id")["data"]["role_id"])
+        (self.folder / "secret-id").write_text(vault.api.put(f"{role}/secret-id")["data"]["secret_id"])
+        (self.folder / "agent.hcl").write_text(f"""
+            vault {{
+              address = "{vault.url}"
+              ca_cert = "{vault.tls.ca_file}"
+            }}
+            auto_auth {{
+              method "approle" {{
+                mount_path = "auth/{name}"
+                config = {{ role_id_file_path = "role-id", secret_id_file_path = "secret-id" }}
+              }}
+              {sink}
+            }}
+        """)
+
+    @property
+    def argv(self):
+        return [str(self.binary), "agent", "-config=agent.hcl"]
+
+    @property
+    def environment(self):
+        return super().environment | {"HOME": str(self.folder)}
+
+    def wait_ready(self):
+        self.until(lambda: "token written" in self.log, "to write its token")

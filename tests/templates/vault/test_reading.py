@@ -119,6 +119,17 @@ def test_a_bad_variable_fails_only_the_templates_that_read_a_secret(render, vari
     assert secret.startswith("error: ") and words in secret and other == "[dc1]"
 
 
+def test_mutual_tls_works_from_the_variables_and_each_mistake_names_its_fix(render, vault, tmp_path):
+    def mutual(tls):
+        return {"VAULT_ADDR": vault.mutual_url, "VAULT_CLIENT_CERT": tls.cert_file, "VAULT_CLIENT_KEY": tls.key_file}
+
+    good, stranger = mutual(vault.client), make_tls(tmp_path / "stranger")
+    assert render(PIN, **good) == ["1234"]
+    for wrong in ({"VAULT_ADDR": vault.mutual_url}, mutual(stranger)):
+        fail(render, {PIN: "present a certificate that its CA signed: VAULT_CLIENT_CERT and VAULT_CLIENT_KEY"}, **wrong)
+    fail(render, {PIN: "not a pair"}, **good | {"VAULT_CLIENT_KEY": stranger.key_file})
+
+
 def test_the_hooks_ignore_vaults_variables(cli):
     bad = {"VAULT_ADDR": "ftp://[", "VAULT_SKIP_VERIFY": "perhaps", "VAULT_CLIENT_KEY": "/x", "VAULT_TOKEN": "a\nb"}
     for hook in ("startup", "shutdown"):

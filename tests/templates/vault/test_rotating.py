@@ -1,12 +1,15 @@
 """A daemon follows secrets on a real Vault. The leased ones are Consul tokens, so Consul says whether one is valid."""
 
 import json
+import re
 
 import pytest
 
 from reconciler.sandbox.api import ApiError
+from tests.support.certificates import make_tls
+from tests.support.cli import ROOT
 from tests.support.proxy import Proxy
-from tests.support.sandbox.vault import READ_ALL
+from tests.support.sandbox.vault import READ_ALL, VaultAgent
 from tests.support.wait import consistently, eventually
 from tests.templates.declaring import becomes, hup, replace, reports, template, text_of
 
@@ -135,6 +138,46 @@ def test_a_new_token_in_the_file_takes_over_the_leases(leased, is_valid, vault, 
     vault.revoke(old)
     eventually(lambda: not is_valid(first))
     assert is_valid(text_of(out))
+    reports(daemon)
+
+
+@pytest.mark.full
+def test_secrets_stay_valid_while_vault_agent_replaces_the_token(leased, is_valid, vault, task, start, name, out):
+    file, kv = out.with_name("token"), out.with_name("kv")
+    [sink] = re.findall(r'sink "file" {.*?^   }', (ROOT / "docs/vault.md").read_text(), re.M | re.S)
+    agent = VaultAgent(vault, sink.replace("/etc/consul-reconciler/tokens/vault.token", str(file)), token_ttl="15s")
+    vault.put(name, pin="first")
+    task.declare(hup(out, data=leased(name, "1h", "1h")), hup(kv, data=f'{{{{ (secret "secret/{name}").Data.data }}}}'))
+    daemon = start(env={"VAULT_TOKEN": None, "VAULT_TOKEN_FILE": file})
+    reports(daemon, "cannot be read")  # At a first boot, the daemon may start before the agent.
+    agent.start()
+    try:
+        old_token, first = file.read_text(), eventually(lambda: text_of(out))
+        reports(daemon)
+        failures = daemon.log.count("template failed")
+        eventually(lambda: task.told == ["SIGHUP"], "the signal for the first files")
+
+        eventually(lambda: not is_valid(first), "the first token to end, and its lease with it")
+        assert file.read_text() != old_token and is_valid(text_of(out)) and len(leases(vault, name)) == 1
+        eventually(lambda: task.told == ["SIGHUP"] * 2, "one signal for the new secret")
+        vault.put(name, pin="second")
+        becomes(kv, "map[pin:second]")
+        assert daemon.log.count("template failed") == failures
+        assert old_token not in daemon.log and file.read_text() not in daemon.log
+    finally:
+        agent.stop()
+
+
+@pytest.mark.full
+def test_a_new_client_certificate_is_used_without_a_restart(pin, vault, start, name, out):
+    own = make_tls(out.with_name("tls"))
+    files = {"VAULT_CLIENT_CERT": own.cert_file, "VAULT_CLIENT_KEY": own.key_file}
+    daemon = start(env={"VAULT_ADDR": vault.mutual_url, **files})
+    reports(daemon, "present a certificate")
+    vault.put(name, pin="second")
+    replace(own.cert_file, vault.client.cert_file.read_text())
+    replace(own.key_file, vault.client.key_file.read_text())
+    becomes(out, "second")
     reports(daemon)
 
 
