@@ -8,6 +8,9 @@ Two costs are measured apart. A short `--interval` gives that of a pass. A long 
 passes: the probes for a new leader, and the open watches. A blocking query is renewed too rarely to be seen, so each
 renewal is charged as an average request of a pass.
 
+Among more nodes, Nomad's server takes longer for any request, even for the name of its leader. So the growth of a pass
+is judged against that of this request, which is timed before and after the passes.
+
 A fleet's load at default settings is extrapolated from these: interpolated between the two sizes, with a pass every 30
 seconds, times the hosts. A daemon probes less often the more hosts gossip has. Simulated hosts are not in gossip, so
 the cost between passes is divided by the period that a real fleet would give.
@@ -24,6 +27,7 @@ from benchmarks.measure import (
     fleet_layout,
     scaled,
     servers_cores,
+    servers_seconds,
     settle,
     versions,
 )
@@ -69,6 +73,16 @@ def _end_of_pass(daemon):
     eventually(lambda: passes(daemon) > before, "the end of a pass", interval=0.02)
 
 
+def _bare_request(box, count=3000):
+    """Nomad's processor seconds for a request that reads no table."""
+    with closing(box.host.nomad.api.connection()) as connection:
+        before = servers_seconds(box)["nomad"]
+        for _ in range(count):
+            connection.request("GET", "/v1/status/leader")
+            connection.getresponse().read()
+        return (servers_seconds(box)["nomad"] - before) / count
+
+
 def _per_pass(box, source, background, copies, duration):
     """Processor seconds and requests, by server."""
     with _daemon(box, source, copies, "--interval", "20ms") as (daemon, relay):
@@ -103,11 +117,12 @@ def _measure(box, source):
     background = background_cores(box)
     # Enough passes that one run of the server's garbage collector, which grows with its heap, does not decide.
     roughly = _per_pass(box, source, background, 5, duration=2)["nomad"][0]
+    bare = _bare_request(box)
     a_pass = _per_pass(box, source, background, max(2, round(0.05 / max(roughly, 0.001))), duration=10)
+    found = {"bare request": (bare + _bare_request(box)) / 2}
     # The copies of the first pass arrive together, and must not keep the server busy for long enough to time out.
     copies = max(1, round(1 / max(a_pass["nomad"][0], 1 / 200)))
     between = _between_passes(box, source, background, copies)
-    found = {}
     for name in SERVERS:
         (seconds, requests), (cores, per_second, renewals) = a_pass[name], between[name]
         if not per_second:  # All that was seen is noise, which few copies would not drown.
@@ -133,9 +148,9 @@ def _rows(name, small, large):
     yield Row(f"{title}: requests of one pass", "", *(found[requests].a_pass for found in large), RELEASE)
     yield Row(f"{title}: requests a second between passes", "", *(found[requests].between for found in large), RELEASE)
     if name == "nomad":
-        ours, before = large[0][cpu].a_pass * 1000, small[0][cpu].a_pass * 1000
-        flat = ours < 1.5 * before
-        yield Row(f"{title}: growth of one pass", "ms", ours, before, f"{SMALL} nodes", "ratio under 1.5", flat)
+        ours, bare = large[0][cpu].a_pass / small[0][cpu].a_pass, large[0]["bare request"] / small[0]["bare request"]
+        what, flat = f"{title}: growth of one pass from {SMALL} to {LARGE:,} nodes", ours < 1.5 * bare
+        yield Row(what, "times", ours, bare, "a request that reads no table", "ratio under 1.5", flat)
     for hosts in FLEETS:
         for key, unit in ((cpu, "cores"), (requests, "requests a second")):
             ours, release = (_fleet(hosts, low[key], high[key]) for low, high in zip(small, large, strict=True))
