@@ -34,6 +34,7 @@ def _run(work: Work, flags: dict[str, Any], deadline: float | None, as_json: boo
     # package for plugins, would take a quarter of the run: `shutdown` would miss its start-up target in `make bench`.
     gc.disable()
     os.environ["PYDANTIC_DISABLE_PLUGINS"] = "__all__"
+    _import_aiohttp_without_certificates()
     from reconciler.cli.context import execute, settings_from
     from reconciler.cli.output import show
 
@@ -47,3 +48,15 @@ def _run(work: Work, flags: dict[str, Any], deadline: float | None, as_json: boo
     show(report, as_json)
     gc.freeze()  # Python would search once more as it exits.
     sys.exit(report.exit_code(hook=hook))
+
+
+def _import_aiohttp_without_certificates() -> None:
+    """It would spend a tenth of a hook's run on the system's CAs, for a TLS context that no request here uses."""
+    own = os.environ.get("SSL_CERT_FILE")
+    os.environ["SSL_CERT_FILE"] = os.devnull
+    import aiohttp  # noqa: F401
+
+    if own is None:
+        del os.environ["SSL_CERT_FILE"]
+    else:
+        os.environ["SSL_CERT_FILE"] = own

@@ -153,6 +153,8 @@ def test_sync_works_over_mtls_and_names_the_fix_for_each_bad_certificate(new_san
             assert len(refused(cli("sync", env=env), fix)) == 1
     observer = Observer(box.host.consul)
     assert stale <= observer.everywhere()
+    in_the_system = {"SSL_CERT_FILE": cli.env["CONSUL_CACERT"], "CONSUL_CACERT": None, "NOMAD_CACERT": None}
+    assert cli("plan", env=in_the_system).code == 3
     assert cli("sync").code == 0
     assert not stale & observer.anywhere()
 

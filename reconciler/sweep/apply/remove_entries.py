@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
 
 from reconciler.clients.consul import TRANSACTION_SIZE, Consul
 from reconciler.clients.http.rate_limits import CONNECTIONS, for_each
@@ -52,8 +52,8 @@ async def remove(
         seconds = _CHECKS_WAIT + _CHECKS_WAIT_EACH * len(removals)
         checks = await read_checks(consul, [removal.entry for removal in removals], seconds)
     journal.begin(findings, checks)
-    by_key, refused = {removal.entry.key: removal for removal in removals}, dict[str, Unknown]()
-    failures = await _apply(consul, by_key, deregister, held_lock, progress or Progress(), refused)
+    by_key = {removal.entry.key: removal for removal in removals}
+    failures, refused = await _apply(consul, by_key, deregister, held_lock, progress or Progress())
     results = []
     for finding in findings:
         assert finding.entry is not None
@@ -75,13 +75,14 @@ async def _apply(
     deregister: Callable[[Removal], Awaitable[FoundOrUnknown[None]]],
     held_lock: HeldLock | None,
     progress: Progress,
-    refused: dict[str, Unknown],
-) -> dict[str, Unknown]:
-    """Removes the entries from the agent and then the catalog. Returns the failures, by entry key.
+) -> tuple[dict[str, Unknown], Collection[str]]:
+    """Removes the entries from the agent and then the catalog.
 
-    Adds the deletes that the catalog refused to `refused`. One whose entry is gone anyway is no failure.
+    Returns the failures by entry key, and the keys whose deletes the catalog refused. One of those that is gone anyway
+    is no failure.
     """
     failures: dict[str, Unknown] = {}
+    refused: dict[str, Unknown] = {}
     entries = [removal.entry for removal in removals.values()]
     held = [entry for entry in entries if Layer.AGENT in entry.layers]
     for wave in _sidecars_first(held):
@@ -98,7 +99,8 @@ async def _apply(
     for key, cause in (await _in_catalog(consul, left, progress)).items():
         failures[key] = refused.get(key, cause)
     # A token that is refused a write may have lost its read rights too, and then the catalog only looks clean.
-    return failures | {key: cause for key, cause in refused.items() if cause.fault in {Fault.DENIED, Fault.TOKEN}}
+    failures |= {key: cause for key, cause in refused.items() if cause.fault in {Fault.DENIED, Fault.TOKEN}}
+    return failures, refused.keys()
 
 
 def _sidecars_first(entries: list[Entry]) -> tuple[list[Entry], list[Entry]]:
