@@ -52,26 +52,45 @@ def until_tried(cli, name, *flags, **how):
     return eventually(tried, f"{name} to be due")
 
 
-def test_login_tokens_that_name_a_dead_node_are_reported_and_revoked_only_when_asked(world, new_cli):
-    """Consul 1.7 has no JWT auth method, so the proxy marks real tokens as a login's."""
-    box, cli = world.box, new_cli(world.box, env=fleet_env(world.box, "consul-revoke-tokens"))
+def login(box, **meta):
+    text = json.dumps(meta | {"requested_by": "nomad_service_web"}, separators=(",", ":"))
+    return box.consul.api.put("/v1/acl/token", {"Description": f"token created via login: {text}"})["AccessorID"]
 
-    def login(**meta):
-        text = json.dumps(meta | {"requested_by": "nomad_service_web"}, separators=(",", ":"))
-        return box.consul.api.put("/v1/acl/token", {"Description": f"token created via login: {text}"})["AccessorID"]
+
+def as_logins(but=None):
+    """Consul 1.7 has no JWT auth method, so a proxy marks real tokens as a login's."""
+    return rewrite(lambda tokens: [t | {"AuthMethod": "jwt" * (t["AccessorID"] != but)} for t in tokens or ()])
+
+
+def verdicts(result):
+    return {token["id"]: (token["outcome"] or token["verdict"], token["reason"]) for token in result.json["tokens"]}
+
+
+@pytest.mark.full
+def test_the_login_token_of_a_living_host_stays_with_no_entries_and_with_its_client_down(new_sandbox, new_cli):
+    box = new_sandbox(heartbeat=HEARTBEAT)
+    cli, node_id = new_cli(box, env=fleet_env(box, "consul-revoke-tokens")), box.host.nomad.node_id
+    token, sync = login(box, node_id=node_id), ("sync", *CLUSTER, "--json", "--grace", "0", "--revoke-tokens")
+    with Proxy(box.consul.server) as proxy:
+        proxy.on("^GET /v1/acl/tokens", as_logins())
+        cli.env["CONSUL_HTTP_ADDR"] = proxy.url
+        assert verdicts(cli(*sync)) == {token: ("keep", "allocation_live")}
+        box.host.nomad.kill()
+        eventually(lambda: box.nomad.api.get(f"/v1/node/{node_id}")["Status"] == "down", "the node to be down")
+        assert verdicts(held := cli(*sync)) == {token: ("hold", "unconfirmed")} and "host1 is alive" in held.stdout
+
+
+def test_login_tokens_that_name_a_dead_node_are_reported_and_revoked_only_when_asked(world, new_cli):
+    box, cli = world.box, new_cli(world.box, env=fleet_env(world.box, "consul-revoke-tokens"))
 
     def listed():
         return {token["AccessorID"] for token in box.consul.api.get("/v1/acl/tokens")}
 
-    def verdicts(result):
-        return {token["id"]: (token["outcome"] or token["verdict"], token["reason"]) for token in result.json["tokens"]}
-
-    live, dead, unknown = (login(node_id=key) for key in (world.ids["host1"], world.ids["host2"], str(uuid4())))
-    by_hand, _nameless = login(node_id=world.ids["host2"]), login()
+    live, dead, unknown = (login(box, node_id=key) for key in (world.ids["host1"], world.ids["host2"], str(uuid4())))
+    by_hand, _nameless = login(box, node_id=world.ids["host2"]), login(box)
     before, others = listed(), {live: ("keep", "allocation_live"), unknown: ("hold", "unconfirmed")}
     with Proxy(box.consul.server) as proxy:
-        mark = rewrite(lambda tokens: [t | {"AuthMethod": "jwt" * (t["AccessorID"] != by_hand)} for t in tokens or ()])
-        proxy.on("^GET /v1/acl/tokens", mark)
+        proxy.on("^GET /v1/acl/tokens", as_logins(but=by_hand))
         cli.env["CONSUL_HTTP_ADDR"] = proxy.url
         in_grace = cli("sync", *CLUSTER, "--json", "--revoke-tokens")
         assert verdicts(in_grace)[dead] == ("hold", "unconfirmed") and "still has entries" in in_grace.stdout
