@@ -158,6 +158,10 @@ TABLE = {
     "print-nothing": '{{ print .No }} {{ println .No 1 }}{{ printf "%v %s" .No .No }} '
     '{{ html .No }} {{ or .No.No "d" }}',
     "printf-flags": '{{ printf "%08.2f|%+06.1f|%.2v|%.2v|%05v|%+v|%#x" -2.5 2.5 "abc" 3.14159 -42 1 255 }}',
+    "printf-prefixes": '{{ printf "%#o|%#o|%#04o|%#08x|%+06x|%U|%x|%#f" 420 0 8 255 9 233 2.5 2.5 }}',
+    "printf-go-source": '{{ printf "%#v %#v %#v" "a" (parseUint "9") (parseJSON `{"b":[1,"x",null],"a":{}}`) }}',
+    "types-of-json": '{{ range parseJSON `[[], {}, "a"]` }}{{ sprig_typeOf . }} {{ sprig_typeIs "[]interface {}" . }}'
+    "{{ end }}",
     "printf-types": '{{ printf "%T %T %T %T %T %s" 1 (add 1 2) (parseUint "1") 1.5 "a" (sprig_add 1 2) }} '
     '{{ range loop 1 }}{{ printf "%T" . }}{{ end }} {{ range ls "app/db" }}{{ printf "%T" .Flags }}{{ end }}',
     "print-record": '{{ range services }}{{ . }} {{ print . }} {{ printf "%v" . }} {{ sprig_toString . }}'

@@ -12,7 +12,17 @@ from gotpl.funcs.sprig.semver import Version
 from gotpl.runtime import sync_vm
 from gotpl.runtime.gofmt import sprintf
 
-from reconciler.templates.language.go_values import NIL, NOT_UTF8, GoStruct, Int64, JsonNumber, TypedMap, Uint64
+from reconciler.templates.language.go_values import (
+    NIL,
+    NOT_UTF8,
+    GoStruct,
+    Int64,
+    JsonNumber,
+    NilSlice,
+    TypedMap,
+    Uint64,
+    to_bytes,
+)
 
 TYPE_NAMES: dict[type, str] = {
     type(None): "<nil>",
@@ -34,9 +44,16 @@ class UnprintableError(TemplateExecutionError):
 
 
 def type_name(value: object, *_: object) -> str:
+    if type(value) in {dict, list, NilSlice} and not _holds_records(value):
+        return "map[string]interface {}" if isinstance(value, dict) else "[]interface {}"
     if type(value) not in TYPE_NAMES:
-        raise TemplateExecutionError("the Go type of a list, a map or a record is not known; use sprig_kindOf")
+        raise TemplateExecutionError("the Go type of this list, map or record is not known; use sprig_kindOf")
     return TYPE_NAMES[type(value)]
+
+
+def _holds_records(value: object) -> bool:
+    members = value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
+    return isinstance(value, GoStruct) or any(map(_holds_records, members))
 
 
 def action_text(value: object, *_: object) -> str:
@@ -58,8 +75,10 @@ def formatted(directive: _Directive, value: Any, *_: object, nested: bool = Fals
 
     if directive.verb == "T" and value is not NIL:
         return _scalar(replace(directive, verb="s"), type_name(value))
-    if directive.verb == "p" or (directive.verb == "v" and "#" in directive.flags):
-        raise TemplateExecutionError("%p and %#v are not supported; to look at a value, use toJSON")
+    if directive.verb == "p":
+        raise TemplateExecutionError("%p is not supported; to look at a value, use toJSON")
+    if directive.verb == "v" and "#" in directive.flags:
+        return _as_go_source(replace(directive, flags=directive.flags.replace("#", "")), value)
     match value:
         case TypedMap(methods={"Keys": _}) if not nested:  # Nomad's nomadVar gives a pointer.
             return "&" + formatted(directive, dict(value))
@@ -79,6 +98,21 @@ def formatted(directive: _Directive, value: Any, *_: object, nested: bool = Fals
     if type(value) not in TYPE_NAMES:
         raise UnprintableError("this kind of value cannot be printed")
     return _scalar(directive, value)
+
+
+def _as_go_source(directive: _Directive, value: object) -> str:
+    def member(item: object) -> str:
+        return "interface {}(nil)" if item is None or item is NIL else _as_go_source(directive, item)
+
+    kind = type_name(value)
+    match value:
+        case dict():
+            return kind + "{" + ", ".join(f"{member(key)}:{member(value[key])}" for key in sorted(value)) + "}"
+        case list():
+            return kind + ("(nil)" if isinstance(value, NilSlice) else "{" + ", ".join(map(member, value)) + "}")
+        case Uint64():
+            return _scalar(replace(directive, verb="x", flags=directive.flags + "#"), value)
+    return _scalar(replace(directive, verb="q") if isinstance(value, str) else directive, value)
 
 
 def _unprintable(record: GoStruct) -> TemplateExecutionError:
@@ -101,9 +135,21 @@ def _scalar(directive: _Directive, value: object) -> str:
         return f"%!{directive.verb}({type_name(value)}={_scalar(replace(directive, verb=verbs[0]), value)})"
     if _gotpl_differs(directive, value):
         raise TemplateExecutionError("printf does not support this verb with these flags, or on this value")
+    if isinstance(value, int) and directive.verb in "boOxX":
+        directive = _with_digits(directive, value)
     text = _format_directive(directive, value, "go")
     # gotpl pads a float with zeros before its sign.
     return re.sub("^(0+)([-+ ])(?=[0-9])", r"\2\1", text) if isinstance(value, float) else text
+
+
+def _with_digits(directive: _Directive, value: int) -> _Directive:
+    """Go's zeros fill the width before a prefix such as `0x` is added, and a leading zero is octal's prefix."""
+    flags, digits = set(directive.flags), directive.precision
+    if digits is None and directive.width and flags & {"0", "-"} == {"0"}:
+        digits = directive.width - (value < 0 or bool(flags & {"+", " "}))
+    if directive.verb == "o" and (value == 0 or (digits or 0) > len(f"{abs(value):o}")):
+        flags.discard("#")
+    return replace(directive, flags="".join(flags), precision=digits)
 
 
 def _gotpl_differs(directive: _Directive, value: object) -> bool:
@@ -112,12 +158,18 @@ def _gotpl_differs(directive: _Directive, value: object) -> bool:
         case str() if verb == "q":
             return bool(NOT_UTF8.search(value))
         case str():
-            return verb in "xX" and bool(flags & {"#", " "})
+            return verb in "xX" and ("#" in flags or (" " in flags and len(to_bytes(value)) > 1))
+        case int() if verb == "U":
+            return value < 0 or bool(flags & {"#", "0"}) or directive.precision in {1, 2, 3}
         case int():
-            prefixed = "#" in flags and ("0" in flags or verb in "oO")
-            return prefixed or verb == "U" or directive.precision == value == 0
+            return ("#" in flags and verb == "O") or directive.precision == value == 0
+        case float() if not math.isfinite(value):
+            return bool(flags - {"-", "#"})
+        case float() if verb in "bxX":
+            too_large = verb == "b" and not 0 < abs(value) < 2**52
+            return too_large or bool(flags - {"-", "0"}) or directive.precision is not None
         case float():
-            return "#" in flags or verb in "bxX" or (not math.isfinite(value) and bool(flags - {"-"}))
+            return "#" in flags and (verb in "gG" or directive.precision == 0)
     return False
 
 
