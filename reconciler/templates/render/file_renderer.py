@@ -134,7 +134,7 @@ class FileRenderer:
     async def validate_copy(self, output: OutputFile, text: bytes) -> None:
         """Runs `validate` on a private copy, away from the destination. Raises TemplateError and OSError."""
         if output.template.validate:
-            with tempfile.TemporaryDirectory() as folder:
+            with tempfile.TemporaryDirectory(dir="/dev/shm") as folder:  # A secret must stay off the disk.
                 copy = Destination(Path(folder, Path(output.template.destination).name))
                 private = replace(output.template, uid=None, gid=None)
                 await _validate(output, await asyncio.to_thread(copy.stage, text, private))

@@ -182,3 +182,10 @@ def test_a_misspelt_field_is_an_error_with_error_on_missing_key(cli, task, tmp_p
     task.declare(template(tmp_path / "out", data=field("secret/shop/db", ".Data.data.pni"), error_on_missing_key=True))
     done = cli("render", "--no-nomad", "--jobs", task.jobs)
     assert done.code == 1 and "pni" in done.stderr and not (tmp_path / "out").exists()
+
+
+def test_the_copy_that_a_dry_run_validates_is_not_on_the_disk(cli, task, tmp_path):
+    note = ["sh", "-c", f'stat --file-system --format=%T "$0" >{tmp_path}/kind']
+    task.declare(template(tmp_path / "pin", data=PIN, validate=note))
+    cli("render", "--no-nomad", "--jobs", task.jobs, "--dry-run")
+    assert (tmp_path / "kind").read_text() == "tmpfs\n"
