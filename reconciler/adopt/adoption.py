@@ -155,6 +155,8 @@ class Adopter:
         for name in sorted({name[1:-1] for word, name in pairwise(words) if word in _ENV and name[0] in '"`'}):
             if why := known.why_unknown(name):
                 cautions.append(f"env will fail for {name}, since {why}")
+        if {"secret", "secrets"}.intersection(words):
+            cautions.append("the daemon cannot use the task's Vault token; give it its own, under [vault]")
         if "file" in words:
             cautions.append("the daemon's function file reads the host's paths, and none in the task's folder")
         if why := why_written_again(template, task.templates):

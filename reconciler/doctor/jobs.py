@@ -39,7 +39,7 @@ async def check_jobs(settings: Settings, agents: Agents, database: Database, *, 
     checks = [fault("job files", error, "`consul-reconciler validate` checks them") for error in snapshot.errors]
     checks = checks or [ok("job files", f"{plural(len(snapshot.jobs), 'job')} in {settings.jobs}")]
     results = await _render(snapshot.tasks, agents, database)
-    checks += _templates(results)
+    checks += _templates(results, any(each.validate for task in snapshot.tasks for each in task.templates))
     checks += await check_signals(snapshot.tasks, [result.output for result in results], agents.nomad)
     if agents.consul and acls:
         for key, service in declared_identities(snapshot).items():
@@ -53,7 +53,7 @@ async def _render(tasks: Iterable[DeclaredTask], agents: Agents, database: Datab
     return await render_once(tasks, agents, database, dry_run=True)
 
 
-def _templates(results: list[RenderResult]) -> list[CheckResult]:
+def _templates(results: list[RenderResult], has_validate: bool) -> list[CheckResult]:
     name, checks = "templates", []
     for result in results:
         problem = f"{result.output.template.destination}: {result.problem}"
@@ -64,7 +64,8 @@ def _templates(results: list[RenderResult]) -> list[CheckResult]:
             detail, _, fix = problem.partition("; ")
             checks.append(warning(name, detail, f"{fix or 'correct the template or its data'}; {_MEANWHILE}"))
     if results and not checks:
-        checks.append(ok(name, _summary(results)))
+        not_run = "; `validate` was not run, as it is by `render --dry-run`" * has_validate
+        checks.append(ok(name, _summary(results) + not_run))
     for text in dict.fromkeys(result.warning for result in results if result.warning):
         detail, _, fix = text.partition("; ")
         # Only a template that waits has no fix in its warning.

@@ -92,7 +92,8 @@ async def _render(result: RenderResult, renderer: FileRenderer, dry_run: bool) -
         cause = unwritable(output, error) if isinstance(error, OSError) else error
         result.outcome, result.problem = "failed", str(cause)
         if isinstance(error, ValidationFailed) and renderer.read_secret:
-            result.problem = f"{error.refusal}; what it printed is not shown, because the text holds secrets"
+            fix = "to see it, try the template with a made-up value in place of each secret"
+            result.problem = f"{error.refusal}; what it printed is not shown, because the text holds secrets; {fix}"
         elif isinstance(error, ValidationFailed) and dry_run:
             result.invalid = error
 

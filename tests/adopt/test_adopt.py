@@ -197,6 +197,7 @@ def test_it_says_what_is_left_to_nomad_and_what_would_undo_an_edit(cli, stored):
         "mounted": group_with(block(), name="mounted", **mounted),
         "once": group_with(block(text='{{ key "a" }}', Once=True), name="once"),
         "static": group_with(block(text='file key {{ env "file" }}'), name="static", Env={"file": "a"}),
+        "vault": group_with(block(text='{{ secret "kv/a" }}', Once=True), name="vault"),
         "unknown": group_with(block(text=KNOWN_AND_NOT), name="unknown", Env={"SET": "1"}, Config={"volumes": 1}),
     }
     init = task("init", Templates=[block("../alloc/app.conf")], Lifecycle={"Hook": "prestart"})
@@ -215,6 +216,7 @@ def test_it_says_what_is_left_to_nomad_and_what_would_undo_an_edit(cli, stored):
         ("beside", "local/env is left to Nomad"),
         ("restarts", "each edit restarts the task"),
         ("mounted", "mounts this one file"),
+        ("vault", "cannot use the task's Vault token"),
         ("unknown", "env will fail for HOME"),
         ("unknown", "env will fail for NOMAD_TOKEN"),
         ("", "init: ../alloc/app.conf is left to Nomad: a prestart task"),

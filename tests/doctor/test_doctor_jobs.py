@@ -68,7 +68,7 @@ def test_the_rules_that_templates_lack_are_named_and_are_enough(cluster, cli, jo
         "CONSUL_HTTP_TOKEN": cluster.consul.create_token(policy("consul-node") + consul).secret,
         "NOMAD_TOKEN": cluster.nomad.create_token(policy("nomad-read") + nomad).secret,
     }
-    found = diagnose(cli, "--jobs", jobs, **env).expect("ok", "templates", "2 of 2")
+    found = diagnose(cli, "--jobs", jobs, **env).expect("ok", "templates", "2 of 2", "`validate` was not run")
     assert not found.faults and "s-value" not in repr(found)
     assert not list(out.iterdir()) and not cli.state_dir.exists()
 

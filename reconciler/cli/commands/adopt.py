@@ -95,6 +95,7 @@ def _steps(adoption: "Adoption", write: list[str] | None, flags: list[str]) -> l
     )
     return [
         *([("Write these files:", [write])] if write else []),
+        *([("Read the warnings above, and do what they say.", [])] if adoption.warnings else []),
         (validate, []),
         (copy, [["consul-reconciler", "doctor", *flags]]),
         (edit, puts) if puts else ("Edit a template's file on each client.", []),

@@ -62,7 +62,9 @@ class Block:
         def check(use: tuple[str, int]) -> None:
             variable, line = use
             if variable not in known:
-                close = suggest(variable, list(known))
+                scope, _, name = variable.partition(".")
+                meant = {"locals": "local", "variable": "var", "variables": "var", "vars": "var"}.get(scope)
+                close = f"did you mean {quoted(f'{meant}.{name}')}?" if meant else suggest(variable, list(known))
                 fix = close if close.endswith("?") else "define it in `env` or `meta`"
                 shown = quoted(variable)[1:-1]  # A token without its quotes is read as a variable.
                 raise MissingError(line, f"unknown variable ${{{shown}}}; {fix} (as text, write $${{{shown}}})")

@@ -56,6 +56,7 @@ MISTAKES = [
     ("sidecar_service {}", "sidecar_service {}\nsidecar_service {}", 23, "repeated"),
     ("NOMAD_META_tier", "NOMAD_META_teir", 11, 'did you mean "NOMAD_META_tier"?'),
     ('"café"', '"${MODE}"', 11, "unknown variable ${MODE}"),
+    ('"café"', "locals.name", 11, 'did you mean "local.name"?'),
     ('"deep"', '"${nothing}"', 28, "unknown variable"),
     ('"front"', '"${nothing}"', 2, "unknown variable"),
     ("/${MODE}.cfg", "/${NOMAD_TASK_DIR}.cfg", 31, "unknown variable"),
