@@ -49,5 +49,17 @@ class DestroyedHosts:
             known = {node["ID"] for node in read(self.sandbox.nomad, "/v1/nodes")}
             for name in self.judge.unpruned():
                 if self._node_ids[name] not in known:
-                    self.sandbox.consul.api.put(f"/v1/agent/force-leave/{name}", prune=1)
-                    self.pruned_by_hand.add(name)
+                    self._prune(name)
+
+    def prune_where_told(self, log):
+        """An agent that has restarted no longer lists a failed member. The product must then say what to run."""
+        with contextlib.suppress(ApiError):
+            for name in self.judge.unpruned():
+                if f"run `consul force-leave -prune {name}` there" in log:
+                    self._prune(name)
+
+    def _prune(self, name):
+        for server in self.sandbox.consul.servers:
+            with contextlib.suppress(ApiError):  # It does not list that member.
+                server.api.put(f"/v1/agent/force-leave/{name}", prune=1)
+                self.pruned_by_hand.add(name)

@@ -19,7 +19,7 @@ def state_of(*args):
 """
 ONLY_CLAIMS_TO_REMOVE = """
 async def _apply(*args):
-    return {}
+    return {}, ()
 """
 TAKES_EVERY_RECORD_FOR_STALE = """
 def _decide(*args):

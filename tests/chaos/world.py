@@ -115,6 +115,7 @@ class World(contextlib.ExitStack):
                 return stale, missing
             if waited > patience / 3:
                 self.repairs.replace_allocations(stale | (missing - self.judge.removed))
+                self.destroyed_hosts.prune_where_told("".join(d.log_file.read_text() for d in self.daemons.values()))
                 if self.faults["state_corrupt"] or self.faults["state_full"]:
                     self.destroyed_hosts.prune_unlinked()
         return set(), set()

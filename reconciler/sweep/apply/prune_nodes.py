@@ -1,13 +1,15 @@
 """Takes dead nodes out of the catalog and the member list, and verifies that they are gone."""
 
+import shlex
 from collections.abc import Sequence
+from dataclasses import replace
 
 from reconciler.clients.api import segment
 from reconciler.clients.consul import NODE_WRITE, OPERATOR_WRITE, Consul
 from reconciler.clients.http.transport import Response
 from reconciler.model.finding import Finding
 from reconciler.model.mode import HeldLock
-from reconciler.model.read import Absent, Fault, Found, Unknown
+from reconciler.model.read import Absent, Fault, Found, Read, Unknown
 from reconciler.plan.result import Removal
 from reconciler.state.journal import Journal
 from reconciler.sweep.apply.outcomes import finish
@@ -24,11 +26,12 @@ async def prune_nodes(
     """Returns the findings with their outcomes."""
     dead = {removal.finding.node: removal for removal in removals}
     journal.begin([removal.finding for removal in removals])
-    failures = await progress.for_each("Pruning nodes", dead, lambda name: _prune(consul, dead[name], held_lock))
-    return finish(journal, ((removal.finding, failures[name]) for name, removal in dead.items()), "node pruned")
+    ends = await progress.for_each("Pruning nodes", dead, lambda name: _prune(consul, dead[name], held_lock))
+    tried = ((dead[name].finding, end) if isinstance(end, Unknown) else (end, None) for name, end in ends.items())
+    return finish(journal, tried, "node pruned")
 
 
-async def _prune(consul: Consul, removal: Removal, held_lock: HeldLock | None) -> Unknown | None:
+async def _prune(consul: Consul, removal: Removal, held_lock: HeldLock | None) -> Finding | Unknown:
     name = removal.finding.node
     # Asked first: no pass would see a member again that has left only the catalog.
     rights = await consul.allowed([("node", name, "write"), ("operator", "", "write")])
@@ -38,10 +41,17 @@ async def _prune(consul: Consul, removal: Removal, held_lock: HeldLock | None) -
     node = await consul.catalog_node(name)
     if not isinstance(node, Found) or node.value.services or node.filtered:
         return node if isinstance(node, Unknown) else _CHANGED
-    if failure := await _delete(consul, removal, held_lock) or await _force_leave(consul, name):
+    if failure := await _delete(consul, removal, held_lock):
         return failure
-    after = await consul.catalog_node(name)
-    return None if isinstance(after, Absent) else after if isinstance(after, Unknown) else _STILL_THERE
+    if isinstance(member := await _force_leave(consul, name), Unknown):
+        return member
+    if not isinstance(after := await consul.catalog_node(name), Absent):
+        return after if isinstance(after, Unknown) else _STILL_THERE
+    if isinstance(member, Found):
+        return removal.finding
+    # An agent forgets the failed members when it restarts, and then cannot tell the others to drop one.
+    cure = f"if another does, run `consul force-leave -prune {shlex.quote(name)}` there"
+    return replace(removal.finding, detail=f"{removal.finding.detail}; this agent does not list it as a member; {cure}")
 
 
 async def _delete(consul: Consul, removal: Removal, held_lock: HeldLock | None) -> Unknown | None:
@@ -56,11 +66,12 @@ async def _delete(consul: Consul, removal: Removal, held_lock: HeldLock | None) 
     return _CHANGED if stale else consul.failure(answer, "/v1/txn", NODE_WRITE)
 
 
-async def _force_leave(consul: Consul, name: str) -> Unknown | None:
+async def _force_leave(consul: Consul, name: str) -> Read[None]:
     answer = await consul.send("PUT", path := f"/v1/agent/force-leave/{segment(name)}", {"prune": "1"})
-    # Newer releases refuse a name that is no member.
-    if isinstance(answer, Response) and (answer.status == 200 or "No node found with name" in answer.text):
-        return None
+    if isinstance(answer, Response) and answer.status == 200:
+        return Found(None)
+    if isinstance(answer, Response) and "No node found with name" in answer.text:
+        return Absent()
     failure = consul.failure(answer, path, OPERATOR_WRITE)
     cause = f"it has left the catalog, but not the member list: {failure.cause}"
     return Unknown(failure.fault, cause, "run `consul force-leave -prune` with its name", failure.source)

@@ -167,7 +167,7 @@ def test_the_daemon_prunes_a_linked_dead_node_once_it_holds_nobody_elses_service
     eventually(lambda: "host3" not in in_catalog(box) | members(box), "the node to be pruned")
     eventually(lambda: daemon.metric("leftover_removals_total", kind="node", outcome="removed"), "it to be counted")
     assert in_catalog(box) & members(box) >= everyone - {"host2", "host3"} >= {"host1", "bare"}
-    assert "node_dead" in cli("history").stdout
+    assert "node_dead" in cli("history").stdout and "force-leave" not in daemon.log
 
 
 def test_a_node_that_only_the_catalog_has_is_pruned(world, new_cli):
@@ -179,3 +179,16 @@ def test_a_node_that_only_the_catalog_has_is_pruned(world, new_cli):
     box.consul.api.put("/v1/catalog/register", {"Node": "host3", "Address": "127.0.0.1"})
     assert nodes(until_tried(cli, "host3"))["host3"]["outcome"] == "removed"
     assert "host3" not in in_catalog(box)
+
+
+@pytest.mark.full
+def test_an_agent_that_has_forgotten_the_member_says_that_the_others_may_keep_it(new_sandbox, new_cli):
+    box = new_sandbox(hosts=2, heartbeat=HEARTBEAT, separate_consul_server=True)
+    asked, dead = box.hosts
+    cli = new_cli(box, env=fleet_env(box, "consul-prune-nodes") | {"CONSUL_HTTP_ADDR": asked.consul.url})
+    dead.power_cut()
+    wait_dead(box, dead)
+    asked.consul.restart()
+    pruned = nodes(until_tried(cli, "host2"))["host2"]
+    assert pruned["outcome"] == "removed" and "run `consul force-leave -prune host2` there" in pruned["detail"]
+    assert "host2" in members(box) - in_catalog(box)
