@@ -24,6 +24,8 @@ def run():
         box.run_job(job("many", group(tasks=[task(services=services, command=["/bin/sleep", "600"])], count=25)))
         daemon = cli.daemon()
         eventually(lambda: daemon.metric("entries", reason="allocation_live") == 500, "500 live entries")
+        # Nomad marks them healthy after 10 seconds, which is a change.
+        eventually(lambda: all(a["DeploymentStatus"] for a in box.nomad.api.get("/v1/allocations")), "their health")
         settle(daemon)
         pids = daemon.pid, box.host.consul.pid
         before = [processor_seconds(pid) for pid in pids]
