@@ -227,7 +227,9 @@ def test_every_query_of_the_dashboard_returns_data(watched, box):
 def test_what_a_dry_run_would_remove_is_told(watched, receiver, box, finished, new_cli):
     watched.cluster.stop()
     key = stale(box, finished, "spared", node="rack3")
-    dry_run = new_cli(box, env=fleet_env(box)).daemon(*CLUSTER, "--dry-run", port=watched.cluster.port)
+    dry_run = new_cli(box, env=fleet_env(box)).daemon(*CLUSTER, "--dry-run")
+    # On the stopped daemon's port, a scrape before the first pass would send the notice with that daemon's count.
+    box.host.consul.register("replica", "consul-reconciler", Port=dry_run.port)
     count = int(dry_run.metric("entries", verdict="remove"))
     summary = f"The dry run on host1 would remove what is stale ({count}, allocation_finished)."
     assert told(receiver, "ConsulReconcilerWouldRemove", summary)["title"].endswith(": info")
