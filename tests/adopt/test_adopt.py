@@ -219,12 +219,13 @@ def test_it_says_what_is_left_to_nomad_and_what_would_undo_an_edit(cli, stored):
         ("vault", "cannot use the task's Vault token"),
         ("unknown", "env will fail for HOME"),
         ("unknown", "env will fail for NOMAD_TOKEN"),
-        ("", "init: ../alloc/app.conf is left to Nomad: a prestart task"),
+        ("init", "init: ../alloc/app.conf is left to Nomad: a prestart task"),
         *[("twice", "another block of the task writes the same file")] * 2,
         ("e\u0301", "cannot spell"),
     ]
     for warning, (name, words) in zip(done.json["warnings"], expected, strict=True):
-        assert warning.startswith(name and f"{name}/") and words in warning and warning in done.stderr
+        label = "init:" if name == "init" else f"{name}/"  # Its task's name is unique, so no group is named.
+        assert warning.startswith(label) and words in warning and warning in done.stderr
 
 
 def test_a_job_that_cannot_be_adopted_is_an_error_with_its_fix(cluster, cli, stored):
