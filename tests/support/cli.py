@@ -149,9 +149,9 @@ class Cli:
             return self.machine.popen(self._command(args), env=self.environment(env), text=True, **options)
         return subprocess.Popen(self.argv(*args), env=self.environment(env), text=True, **options)
 
-    def daemon(self, *args, env=None, wait=True, port=None):
+    def daemon(self, *args, env=None, wait=True):
         """Start `run` on a port of its own. With `wait`, return once /health is 200."""
-        daemon = Daemon(self, args, env, port or self.sandbox.ports.one())
+        daemon = Daemon(self, args, env, self.sandbox.ports.one())
         self.daemons.append(daemon)
         if wait:
             daemon.wait_healthy()
