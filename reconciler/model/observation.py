@@ -14,6 +14,7 @@ from reconciler.model.focus import FleetCount
 from reconciler.model.memory import Memory
 from reconciler.model.read import Absent, Fault, Found, FoundOrUnknown, Read, Unknown
 from reconciler.model.registry import Registry
+from reconciler.model.this_host import ThisHost
 
 PAUSE_KEY = "consul-reconciler/paused"
 NOT_ASKED = Unknown(Fault.UNREACHABLE, "Nomad was not asked")
@@ -219,6 +220,7 @@ class Observation:
     for_pruning: FoundOrUnknown[Members] = Unknown(Fault.LOCAL, "Consul's members were not read")
     registry: Registry | None = None  # None if Nomad's own registry was not read.
     differences: Mapping[Difference, float] = field(default_factory=dict)  # Since when each has been seen.
+    this_host: ThisHost = ThisHost()  # Node scope only.
 
     @property
     def unsettled(self) -> dict[Difference, float]:
