@@ -1,17 +1,17 @@
 """The part of Consul's API that a pass uses."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple, cast
 
 from msgspec import Raw
-from pydantic import Field
+from pydantic import Field, field_validator
 
 from reconciler.clients.api import Api, acls_are_off, quoted, segment
 from reconciler.clients.http.transport import Response
 from reconciler.config.redaction import redact
 from reconciler.model.entry import NODE_MAINTENANCE, SERVICE_MAINTENANCE, ConsulService, HealthCheck, addressable
 from reconciler.model.observation import Members
-from reconciler.model.payload import FastPayload, Payload
+from reconciler.model.payload import FastPayload, Payload, Slice
 from reconciler.model.read import Absent, Fault, Found, FoundOrUnknown, Read, Unknown
 from reconciler.plan.result import Removal
 
@@ -70,10 +70,28 @@ class _Stats(Payload):
     serf_lan: _Gossip = Field(default_factory=_Gossip, alias="serf_lan")
 
 
+class Listeners(Payload):
+    """Where the agent has bound its sockets, as tcp://host:port or unix://path."""
+
+    gossip: str | None = Field(None, alias="SerfBindAddrLAN")
+    http: Slice[str] = Field((), alias="HTTPAddrs")
+    https: Slice[str] = Field((), alias="HTTPSAddrs")
+
+
 class ConsulAgent(Payload):
     config: AgentConfig
     member: Member
     stats: _Stats = Field(default_factory=_Stats)
+    listeners: Listeners = Field(default_factory=Listeners, alias="DebugConfig")
+
+    @field_validator("listeners", mode="wrap")
+    @classmethod
+    def _if_readable(cls, value: object, read: Callable[[object], Listeners]) -> Listeners:
+        """Consul promises no format for DebugConfig, and only a host behind NAT needs it."""
+        try:
+            return read(value)
+        except ValueError:
+            return Listeners()
 
 
 class CatalogNode(FastPayload):

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from reconciler.host.boot import boot_id
+from reconciler.model.address import WILDCARDS, Address
 from reconciler.model.read import Fault, Found, FoundOrUnknown, Unknown
 
 _NET = Path("/proc/thread-self/net")
@@ -23,6 +24,8 @@ class _Socket(NamedTuple):
     peer: str
     state: str
     inode: str
+    host: str
+    user: str
 
 
 def open_ports() -> FoundOrUnknown[frozenset[int]]:
@@ -32,7 +35,7 @@ def open_ports() -> FoundOrUnknown[frozenset[int]]:
         udp = (socket for table in _UDP * _UDP_READS for socket in _sockets(table))
         return Found(frozenset(socket.port for socket in (*_listening(), *udp)))
     except OSError as error:
-        return Unknown(Fault.LOCAL, f"this host's sockets cannot be listed: {error.strerror}")
+        return _unreadable(error)
 
 
 def listeners(port: int) -> frozenset[str]:
@@ -42,12 +45,26 @@ def listeners(port: int) -> frozenset[str]:
     return frozenset()
 
 
+def users_listening_at(address: Address) -> FoundOrUnknown[frozenset[str]]:
+    """The user IDs of the TCP sockets that are bound to exactly this address."""
+    # Go binds 0.0.0.0 as ::.
+    hosts = WILDCARDS if address.host in WILDCARDS else {address.host}
+    try:
+        return Found(frozenset(s.user for s in _listening() if s.port == address.port and _host(s.host) in hosts))
+    except OSError as error:
+        return _unreadable(error)
+
+
 def connections_by_peer(ports: set[int]) -> Counter[str]:
     """The connections that this host has accepted on these ports; none if they cannot be seen."""
     with suppress(OSError):
         sockets = (socket for table in _TCP for socket in _sockets(table))
         return Counter(_host(s.peer) for s in sockets if s.state == _ESTABLISHED and s.port in ports)
     return Counter()
+
+
+def _unreadable(error: OSError) -> Unknown:
+    return Unknown(Fault.LOCAL, f"this host's sockets cannot be listed: {error.strerror}")
 
 
 def _listening() -> Iterator[_Socket]:
@@ -61,7 +78,8 @@ def _sockets(table: str) -> Iterator[_Socket]:
     with (_NET / table).open() as rows:
         next(rows, None)
         for fields in map(str.split, rows):
-            yield _Socket(int(fields[1].rpartition(":")[2], 16), fields[2].partition(":")[0], fields[3], fields[9])
+            host, _, port = fields[1].partition(":")
+            yield _Socket(int(port, 16), fields[2].partition(":")[0], fields[3], fields[9], host, fields[7])
 
 
 def _host(text: str) -> str:

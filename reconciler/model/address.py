@@ -3,6 +3,8 @@
 import ipaddress
 from typing import NamedTuple
 
+WILDCARDS = frozenset({"0.0.0.0", "::"})
+
 
 class Address(NamedTuple):
     host: str

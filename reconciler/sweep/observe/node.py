@@ -27,6 +27,7 @@ from reconciler.model.observation import (
 )
 from reconciler.model.policy import Policy
 from reconciler.model.read import Absent, Fault, Found, Read, Unknown
+from reconciler.model.this_host import ThisHost
 from reconciler.plan.allocations import expected
 from reconciler.plan.differences import find_differences
 from reconciler.plan.leftovers.checks import only_in_catalog
@@ -41,6 +42,7 @@ from reconciler.sweep.observe.shared_reads import (
     token_reads_all_services,
     with_health,
 )
+from reconciler.sweep.observe.this_host import agent_runs_here, nodes_of_this_machine
 from reconciler.sweep.observe.witnesses import ask_clients, with_renamed_nodes
 from reconciler.sweep.progress import Progress
 
@@ -91,11 +93,16 @@ class NodeObserver:
             self._checks_at = time.monotonic() + (0 if only_in_catalog(node) else _CHECKS_GAP)
         observation = Observation(time.monotonic(), agent.config.datacenter, (node,), memory, pause, clock=time.time())
         observation = replace(observation, hosts=agent.stats.serf_lan.members)
-        if mode.host_stopping or any(problem.fault is Fault.CLASH for problem in problems.failures):
-            return observation
+        clash = next((problem for problem in problems.failures if problem.fault is Fault.CLASH), None)
+        this_host = ThisHost(clash or agent_runs_here(self._consul, agent))
+        if mode.host_stopping or clash:
+            return replace(observation, this_host=this_host)
         view = await self._nomad_view(observation, mode.focus, problems)
         memory = memory.in_region(self._nomad.pinned if self._nomad else "")
-        observation = await with_renamed_nodes(self._consul, replace(observation, nomad=view, memory=memory))
+        here = problems.note(nodes_of_this_machine(view.known_nodes.values(), memory.client_address))
+        this_host = replace(this_host, nomad_nodes=here.value) if isinstance(here, Found) else ThisHost(here)
+        observation = replace(observation, nomad=view, memory=memory, this_host=this_host)
+        observation = await with_renamed_nodes(self._consul, observation)
         if self._declared:
             observation = replace(observation, declared=await self._declared.observe(agent, node, problems, mode.acts))
 

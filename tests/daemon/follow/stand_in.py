@@ -61,6 +61,8 @@ class StandIn:
             f"{observe}.host.on_own_bridges": lambda hosts: Found(frozenset()),
             f"{observe}.host.open_ports": lambda: Found(self._ports(self._home) | {GOSSIP_PORT}),
             f"{observe}.host.read_process_table": process_table,
+            f"{observe}.this_host.own_addresses": lambda hosts: Found(frozenset({self._home.address})),
+            f"{observe}.this_host.on_own_bridges": lambda hosts: Found(frozenset()),
             f"{observe}.own_nodes.listeners": lambda port: self._ports(self._home) & {port},
         }
         with ExitStack() as stack:
