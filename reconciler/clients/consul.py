@@ -182,7 +182,9 @@ class Consul(Api):
             return Absent(read.index)
         if isinstance(services := self._services(path, read, read.value.services or ()), Unknown):
             return services
-        return Found(NodeServices(read.value.node, services.value), read.index, read.filtered)
+        # A node with no service has null. An empty list is what ACLs left of it, and before 1.11 the only sign of that.
+        filtered = read.filtered or read.value.services == []
+        return Found(NodeServices(read.value.node, services.value), read.index, filtered)
 
     async def node_services(self, node: str, node_id: str = "") -> Read[dict[str, ConsulService]]:
         read = await self.catalog_node(node)

@@ -44,7 +44,7 @@ def take_out_of_default(proxy, *names):
     def kept(services):
         return [each for each in services if each["Service"] not in names]
 
-    proxy.on("/v1/catalog/node-services/", rewrite(lambda node: node | {"Services": kept(node["Services"])}))
+    proxy.on("/v1/catalog/node-services/", rewrite(lambda node: node | {"Services": kept(node["Services"]) or None}))
     proxy.on("/v1/agent/services", rewrite(lambda held: {each["ID"]: each for each in kept(held.values())}))
     proxy.on(f"/v1/agent/service/.*-({'|'.join(names)})-http", respond(404, "unknown service ID"))
 

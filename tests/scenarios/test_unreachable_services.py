@@ -194,7 +194,7 @@ def test_a_change_that_is_still_on_its_way_is_not_reported(cluster, cli, run_job
     """The proxy holds the moment still: its first answer is from before the catalog had the services."""
     entries, answers = cluster.entries(*run_job(web_job())), count()
     with Proxy(cluster.host.consul) as proxy:
-        proxy.on("^GET /v1/catalog/node-services/", rewrite(lambda n: n if next(answers) else n | {"Services": []}))
+        proxy.on("^GET /v1/catalog/node-services/", rewrite(lambda n: n if next(answers) else n | {"Services": None}))
         result = cli("plan", "--json", env={"CONSUL_HTTP_ADDR": proxy.url})
     assert {result.findings[entry]["detail"] for entry in entries} == {"allocation running"}
 

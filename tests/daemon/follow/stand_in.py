@@ -192,7 +192,8 @@ class StandIn:
                 return 200, {"Node": {"Node": "server"}}, state.services_index
             case ["catalog", "node-services", name] if name in state.catalog:
                 node = {"Node": name, "Address": next(host.address for host in world.hosts if host.name == name)}
-                return 200, {"Node": node, "Services": list(state.catalog[name].values())}, state.services_index
+                services = list(state.catalog[name].values()) or None
+                return 200, {"Node": node, "Services": services}, state.services_index
             case ["catalog", "node-services", _]:
                 return 200, None, state.services_index
             case ["health", kind, name]:

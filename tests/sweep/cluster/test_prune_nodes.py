@@ -7,11 +7,13 @@ from uuid import uuid4
 import pytest
 
 from tests.support.cluster_scope import CLUSTER, HEARTBEAT, QUICK, config, fleet_env, put_in_catalog, wait_dead
+from tests.support.policies import policy
 from tests.support.proxy import Proxy, rewrite
 from tests.support.sandbox.jobs import web_job
 from tests.support.wait import eventually
 
 PRUNE = (*CLUSTER, "--grace", "0", "--prune-nodes", "1s")
+DENY = 'service "vault" { policy = "deny" }'
 
 
 @pytest.fixture(scope="module")
@@ -19,6 +21,7 @@ def world(new_module_sandbox):
     """host1 lives. host2 and host3 have died, and so has a host that never ran Nomad."""
     box = new_module_sandbox(hosts=3, heartbeat=HEARTBEAT)
     bare = box.add_host("bare", nomad=False)
+    living = box.add_host("living", nomad=False)
     jobs = [web_job(host=host.name) for host in box.hosts[:2]]
     for job in jobs:
         box.run_job(job)
@@ -29,7 +32,7 @@ def world(new_module_sandbox):
     wait_dead(box, *dead)
     eventually(lambda: sum(n["Status"] == "down" for n in box.nomad.api.get("/v1/nodes")) == 2, "two nodes to be down")
     box.nomad.wait_for(jobs[1], "lost")
-    return SimpleNamespace(box=box, ids=ids)
+    return SimpleNamespace(box=box, ids=ids, living=living)
 
 
 def in_catalog(box):
@@ -126,6 +129,24 @@ def test_a_token_that_cannot_see_every_service_prunes_nothing(world, new_cli):
     cli = new_cli(box, env=fleet_env(box) | {"CONSUL_HTTP_TOKEN": box.consul.create_token(rules).secret})
     detail = nodes(cli("sync", *PRUNE, "--json"))["host3"]["detail"]
     assert "cannot see every service" in detail and "host3" in in_catalog(box)
+
+
+@pytest.mark.parametrize("agent", ["server", "client"])
+def test_a_node_stays_while_a_deny_rule_hides_its_last_service(world, new_cli, agent):
+    box = world.box
+    token = box.consul.create_token(policy("consul-cluster", "consul-prune-nodes") + DENY)
+    asked = box.consul.server if agent == "server" else world.living.consul
+    cli = new_cli(box, env=fleet_env(box) | {"CONSUL_HTTP_TOKEN": token.secret, "CONSUL_HTTP_ADDR": asked.url})
+    only = config(cli, '[include]\nnodes = ["host3"]')
+    assert cli("sync", *CLUSTER, "--grace", "0", *only).code == 0  # Its client's entry goes.
+    until_tried(cli, "host3", "--dry-run", *only)
+    put_in_catalog(box, "host3", "vault", "vault")
+    try:
+        held = nodes(cli("sync", *PRUNE, "--json", *only))["host3"]
+        assert "vault" in box.consul.catalog("host3")
+        assert held["verdict"] == "hold" and "cannot see every service" in held["detail"]
+    finally:
+        box.consul.api.put("/v1/catalog/deregister", {"Node": "host3", "ServiceID": "vault"})
 
 
 @pytest.mark.parametrize("change", ["was back", "has a service"])
