@@ -1,6 +1,7 @@
 """This host's addresses and bridges, and whether an address accepts a connection."""
 
 import asyncio
+import errno
 import ipaddress
 import re
 import socket
@@ -13,6 +14,7 @@ from reconciler.model.observation import Dial
 from reconciler.model.read import Fault, Found, FoundOrUnknown, Unknown
 
 _NET = Path("/proc/thread-self/net")
+_NO_ANSWER = {errno.EHOSTUNREACH, errno.EHOSTDOWN}  # As for a dead host on the same network.
 _DIAL_TIMEOUT = 1.0
 _DIALS_AT_ONCE = 64
 
@@ -63,20 +65,29 @@ def on_own_bridges(hosts: Iterable[str]) -> FoundOrUnknown[frozenset[str]]:
     return Found(frozenset(bridged))
 
 
-async def dial(addresses: Iterable[Address], timeout: float = _DIAL_TIMEOUT) -> dict[Address, Dial]:
+async def dial(addresses: Iterable[Address], timeout: float = _DIAL_TIMEOUT, udp: bool = False) -> dict[Address, Dial]:
+    """With `udp` it sends an empty datagram. A closed port refuses that, and an open one need not answer."""
+    loop, kind = asyncio.get_running_loop(), socket.SOCK_DGRAM if udp else socket.SOCK_STREAM
     slots = asyncio.Semaphore(_DIALS_AT_ONCE)
 
     async def one(address: Address) -> tuple[Address, Dial]:
         async with slots:
             try:
-                with socket.socket(socket.AF_INET6 if ":" in address.host else socket.AF_INET) as connection:
+                with socket.socket(socket.AF_INET6 if ":" in address.host else socket.AF_INET, kind) as connection:
                     connection.setblocking(False)
                     async with asyncio.timeout(timeout):
-                        await asyncio.get_running_loop().sock_connect(connection, address)
+                        await loop.sock_connect(connection, address)
+                        if udp:
+                            connection.send(b"")
+                            await loop.sock_recv(connection, 1)
             except ConnectionRefusedError:
                 return address, Dial.REFUSED
-            except (OSError, OverflowError):
+            except TimeoutError:
                 return address, Dial.FAILED
+            except OSError as error:
+                return address, Dial.FAILED if error.errno in _NO_ANSWER else Dial.UNTRIED
+            except OverflowError:
+                return address, Dial.UNTRIED
             return address, Dial.ACCEPTED
 
     return dict(await asyncio.gather(*map(one, addresses)))

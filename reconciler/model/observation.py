@@ -117,7 +117,8 @@ class NomadView:
 class Dial(Enum):
     ACCEPTED = auto()
     REFUSED = auto()
-    FAILED = auto()
+    FAILED = auto()  # It was tried, and nothing answered.
+    UNTRIED = auto()  # This host could not send it, as with no route or no free file descriptor.
 
 
 @dataclass(frozen=True, slots=True)

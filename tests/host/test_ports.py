@@ -35,3 +35,14 @@ def test_a_dial_tells_a_listener_from_a_closed_port():
         closed.bind(("127.0.0.1", 0))
         addresses = [Address(*listening.getsockname()), Address(*closed.getsockname())]
         assert asyncio.run(dial(addresses)) == dict(zip(addresses, [Dial.ACCEPTED, Dial.REFUSED], strict=True))
+
+
+def test_a_dial_with_no_route_was_not_tried(own_network):
+    assert asyncio.run(dial([address := Address("192.0.2.1", 80)])) == {address: Dial.UNTRIED}
+
+
+def test_only_a_closed_udp_port_refuses(own_network):
+    with socket.socket(type=socket.SOCK_DGRAM) as bound:
+        bound.bind(("127.0.0.1", 2000))
+        silent, closed = Address("127.0.0.1", 2000), Address("127.0.0.1", 2001)
+        assert asyncio.run(dial([silent, closed], udp=True)) == {silent: Dial.FAILED, closed: Dial.REFUSED}
