@@ -8,6 +8,7 @@ import sys
 import tempfile
 import time
 from collections import Counter
+from functools import partial
 from pathlib import Path
 
 import click
@@ -16,7 +17,7 @@ from reconciler.sandbox.binaries import NOMAD_VERSION
 from reconciler.sandbox.wait import SandboxError
 from tests.chaos.faults import FAULTS
 from tests.chaos.judge import NODE, REGISTRY
-from tests.chaos.schedule import waves
+from tests.chaos.schedule import deck_of, waves
 from tests.chaos.world import World
 from tests.support.cli import ROOT
 from tests.support.sandbox.machine import lacking
@@ -24,6 +25,7 @@ from tests.support.sandbox.machine import lacking
 WAVES_PER_ROUND = 6
 # How far one daemon process may rise above its first sample.
 GROWTH = {"memory_mb": 15, "tasks": 8, "open_files": 12}
+fault_option = partial(click.option, multiple=True, type=click.Choice(list(FAULTS)), metavar="FAULT")
 
 
 def say(text):
@@ -94,12 +96,14 @@ def inspect_daemons(world, result):
 @click.option("--seed", type=int, help="Decides every fault and change of a job.  [default: random]")
 @click.option("--minutes", default=10.0, help="Begin no wave after this time.")
 @click.option("--waves", "count", type=int, help="Stop after this many waves, however long they take.")
-@click.option("--only", multiple=True, type=click.Choice(list(FAULTS)), metavar="FAULT", help="Repeatable.")
+@fault_option("--only", help="Deal only this fault. Repeatable, like the next two.")
+@fault_option("--without", help="Leave it out, as to replay a seed from before it was added.")
+@fault_option("--often", help="Make it about a fifth of all faults.")
 @click.option("--patience", default=150.0, help="Seconds that Consul gets to equal the truth.")
 @click.option("--nomad-version", default=NOMAD_VERSION)
 @click.option("--source", default=ROOT, type=click.Path(exists=True), help="The folder that holds reconciler/.")
 @click.option("--logs", type=click.Path(path_type=Path), help="Where to keep logs.  [default: a temporary folder]")
-def main(seed, minutes, count, only, patience, nomad_version, source, logs):
+def main(seed, minutes, count, only, without, often, patience, nomad_version, source, logs):
     if missing := lacking():
         raise click.ClickException(f"the chaos run needs {' and '.join(missing)}")
     seed = random.randrange(1_000_000) if seed is None else seed
@@ -107,7 +111,7 @@ def main(seed, minutes, count, only, patience, nomad_version, source, logs):
     logs.mkdir(parents=True, exist_ok=True)
     say(f"seed {seed}; logs in {logs}")
     result = {"seed": seed, "waves": 0, "stale": [], "missing": [], "errors": [], "settling_seconds": []}
-    schedule = itertools.islice(waves(seed, only or tuple(FAULTS)), count)
+    schedule = itertools.islice(waves(seed, deck_of(only, without, often)), count)
     with World() as world:
         world.start(nomad_version, Path(source).resolve(), logs)
         started = time.monotonic()
@@ -121,6 +125,7 @@ def main(seed, minutes, count, only, patience, nomad_version, source, logs):
             "faults": world.faults,
             "job_changes": world.changes,
             "removed": len(world.judge.removed),
+            "came_back": len(world.judge.came_back),
             "records_removed": sum(node == REGISTRY for node, _ in world.judge.removed),
             "hosts_destroyed": len(world.judge.destroyed),
             "nodes_pruned": sum(entry == NODE for _, entry in world.judge.removed),
@@ -135,7 +140,9 @@ def main(seed, minutes, count, only, patience, nomad_version, source, logs):
         say(problem)
     if problems:
         again = [f"--seed {seed} --waves {result['waves'] or 1} --nomad-version {nomad_version}"]
-        say(f"FAILED; replay with: make chaos ARGS='{' --only '.join([*again, *only])}'")
+        for flag, kinds in (("--only", only), ("--without", without), ("--often", often)):
+            again += [f"{flag} {kind}" for kind in kinds]
+        say(f"FAILED; replay with: make chaos ARGS='{' '.join(again)}'")
         sys.exit(1)
     say(f"passed: {world.faults.total()} faults, {result['removed']} entries removed, none wrongly, none left")
 

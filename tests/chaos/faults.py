@@ -6,6 +6,7 @@ or to end has one.
 
 import contextlib
 import itertools
+import math
 import signal
 import socket
 import threading
@@ -13,6 +14,7 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from reconciler.sandbox import processes
 from reconciler.sandbox.api import ApiError
 from reconciler.sandbox.consul import NOMAD_POLICY
 from tests.chaos.servers import revoke, with_retries
@@ -290,6 +292,21 @@ def nomad_restart(world, name, rng):
     agent.stop(timeout=3) if rng.random() < 0.5 else agent.kill()
     yield
     agent.restart(new_port=rng.random() < 0.3, wait=False)
+
+
+@fault(*HOSTS)
+def client_crash(world, name, rng):
+    """Some or all of its tasks then die. Back soon, the client starts them again; back late, it finds them lost."""
+    host = world.hosts[name]
+    delay, share, with_executors = rng.choice([0, 0, 0.5, 2, 8]), rng.choice([0.5, 1]), rng.random() < 0.3
+    host.nomad.kill()
+    time.sleep(delay)
+    tasks = host.tasks()
+    for key in rng.sample(sorted(tasks), math.ceil(share * len(tasks))):
+        processes.send(tasks[key] | (host.executors(key) if with_executors else set()), signal.SIGKILL)
+        time.sleep(rng.uniform(0, 0.2))
+    yield
+    host.nomad.start(wait=False)
 
 
 def _power_cut(world, name, rng):

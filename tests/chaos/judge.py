@@ -27,6 +27,8 @@ class Judge:
         self.agents = {agent.name: agent for agent in sandbox.consul.agents}
         self.destroyed = set()
         self.removed = set()
+        # Of those, the entries that were found in Consul again, with their task running again.
+        self.came_back = set()
         self.wrong = []
         # Removals of entries whose task still lived, but was not meant to go on serving.
         self.excused = Counter()
@@ -164,7 +166,9 @@ class Judge:
                     stale.add((host.name, entry))
             wanted = [a for a in known.values() if is_wanted(a) and a["NodeID"] == host.nomad.node_id]
             expected = {BY_HAND}.union(*map(declared_entries, wanted))
-            missing |= {(host.name, entry) for entry in expected - (agent.keys() & catalog.keys())}
+            registered = agent.keys() & catalog.keys()
+            missing |= {(host.name, entry) for entry in expected - registered}
+            self.came_back |= self.removed & {(host.name, entry) for entry in expected & registered}
         return stale, missing
 
     def unpruned(self):

@@ -32,6 +32,12 @@ class Wave:
         return f"{faults} for {self.seconds}s; jobs: {before}, then {during}"
 
 
+def deck_of(only=(), without=(), often=()):
+    """The kinds of fault to deal. A seed's schedule depends on them, so `without` a newer fault it is the old one."""
+    kinds = [kind for kind in only or FAULTS if kind not in without]
+    return (*kinds, *often * max(1, len(kinds) // 4))
+
+
 def waves(seed, kinds=tuple(FAULTS)):
     rng = random.Random(seed)
     # Faults are dealt like cards, so that every kind comes up equally often.

@@ -2,12 +2,13 @@ import json
 import shutil
 import subprocess
 import sys
+from collections import Counter
 from itertools import islice
 
 import pytest
 
 from tests.chaos.faults import FAULTS
-from tests.chaos.schedule import waves
+from tests.chaos.schedule import deck_of, waves
 from tests.support.cli import ROOT
 from tests.support.needs import needs_containers
 
@@ -49,9 +50,17 @@ def test_a_seed_decides_the_whole_schedule_and_every_fault_comes_up():
     assert {step.kind for wave in first for step in wave.faults} == FAULTS.keys()
 
 
+def test_a_fault_can_be_left_out_or_dealt_often():
+    deck = deck_of(without=("power_cut",), often=("client_crash",))
+    dealt = Counter(step.kind for wave in islice(waves(1, deck), 200) for step in wave.faults)
+
+    assert dealt.keys() == FAULTS.keys() - {"power_cut"}
+    assert 0.15 < dealt["client_crash"] / dealt.total() < 0.25
+
+
 def test_a_short_run_removes_no_live_entry_and_leaves_no_stale_one(tmp_path):
     # Eight kinds of fault, with a power cut, a purge, a failover, a partition and lost events among them.
-    code, result = chaos(tmp_path, "--seed", "19377", "--waves", "3")
+    code, result = chaos(tmp_path, "--seed", "19377", "--waves", "3", "--without", "client_crash")
 
     assert [result[key] for key in ("wrong_removals", "stale", "missing", "errors")] == [[], [], [], []]
     assert code == 0

@@ -60,11 +60,24 @@ class Host(cluster.Host):
     def tasks(self) -> dict[str, set[int]]:
         """The living task processes by allocation ID, found by their environment. PIDs are as seen from outside."""
         found: dict[str, set[int]] = {}
-        for pid in self.machine.pids() if self.machine else processes.marked(self.nomad.folder):
+        for pid in self._pids():
             with contextlib.suppress(OSError):
                 if match := re.search(rb"(?:^|\0)NOMAD_ALLOC_ID=([^\0]+)", Path(f"/proc/{pid}/environ").read_bytes()):
                     found.setdefault(match[1].decode(), set()).add(pid)
         return found
+
+    def executors(self, allocation_id: str) -> set[int]:
+        """Nomad's executors of an allocation. A Docker task has none."""
+        found = set()
+        for pid in self._pids():
+            with contextlib.suppress(OSError):
+                argv = Path(f"/proc/{pid}/cmdline").read_bytes().split(b"\0")
+                if argv[1:2] == [b"executor"] and allocation_id.encode() in b" ".join(argv):
+                    found.add(pid)
+        return found
+
+    def _pids(self) -> set[int]:
+        return self.machine.pids() if self.machine else processes.marked(self.nomad.folder)
 
     def kill_tasks(self, allocation_id: str) -> None:
         """Kill an allocation's task processes. A running client may start them again."""
