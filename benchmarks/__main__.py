@@ -7,8 +7,10 @@ import time
 from benchmarks.table import table
 
 NAMES = (
+    "deaths",
     "latency",
     "idle",
+    "crowded",
     "server_load",
     "node_changes",
     "fleet",

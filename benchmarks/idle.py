@@ -18,21 +18,33 @@ from tests.support.wait import eventually
 SECONDS = 90
 
 
-def run():
+def start_idle_daemon(box, cli):
     services = [service(f"web-{n}", Tags=["${NOMAD_ALLOC_INDEX}", "v1"], Meta={"team": "a"}) for n in range(20)]
-    with Sandbox() as box, closing(Cli(box)) as cli:
-        box.run_job(job("many", group(tasks=[task(services=services, command=["/bin/sleep", "600"])], count=25)))
-        daemon = cli.daemon()
-        eventually(lambda: daemon.metric("entries", reason="allocation_live") == 500, "500 live entries")
-        # Nomad marks them healthy after 10 seconds, which is a change.
-        eventually(lambda: all(a["DeploymentStatus"] for a in box.nomad.api.get("/v1/allocations")), "their health")
-        settle(daemon)
-        pids = daemon.pid, box.host.consul.pid
-        before = [processor_seconds(pid) for pid in pids]
-        time.sleep(SECONDS)
-        cpu, agent_cpu = (100 * (processor_seconds(pid) - at) / SECONDS for pid, at in zip(pids, before, strict=True))
-        memory, agent_memory = map(peak_megabytes, pids)
+    box.run_job(job("many", group(tasks=[task(services=services, command=["/bin/sleep", "600"])], count=25)))
+    daemon = cli.daemon()
+    eventually(lambda: daemon.metric("entries", reason="allocation_live") == 500, "500 live entries")
+    # Nomad marks them healthy after 10 seconds, which is a change.
+    eventually(lambda: all(a["DeploymentStatus"] for a in box.nomad.api.get("/v1/allocations")), "their health")
+    settle(daemon)
+    return daemon
+
+
+def percent_of_a_core(pids, seconds):
+    before = [processor_seconds(pid) for pid in pids]
+    time.sleep(seconds)
+    return [100 * (processor_seconds(pid) - at) / seconds for pid, at in zip(pids, before, strict=True)]
+
+
+def idle_rows(what, daemon, host):
+    pids = daemon.pid, host.consul.pid
+    cpu, agent_cpu = percent_of_a_core(pids, SECONDS)
+    memory, agent_memory = map(peak_megabytes, pids)
     return [
-        Row("Idle with 500 entries: memory", "MB", memory, agent_memory, "the Consul agent", "80 MB", memory < 80),
-        Row("Idle with 500 entries: share of a core", "%", cpu, agent_cpu, "the Consul agent", "1%", cpu < 1),
+        Row(f"{what}: memory", "MB", memory, agent_memory, "the Consul agent", "80 MB", memory < 80),
+        Row(f"{what}: share of a core", "%", cpu, agent_cpu, "the Consul agent", "1%", cpu < 1),
     ]
+
+
+def run():
+    with Sandbox() as box, closing(Cli(box)) as cli:
+        return idle_rows("Idle with 500 entries", start_idle_daemon(box, cli), box.host)
