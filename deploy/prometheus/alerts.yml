@@ -108,6 +108,15 @@ groups:
           summary: Services in {{ $labels.datacenter }} are not registered as their jobs say.
           runbook: docs/monitoring.md#services-differ
 
+      - alert: ConsulReconcilerDeadTaskRegistered
+        expr: sum by (datacenter, instance) (consul_reconciler_entries{reason="allocation_stuck"}) > 0
+        for: 2m
+        labels:
+          severity: warning
+        annotations:
+          summary: Nomad calls a dead task running on {{ $labels.instance }}, so its service stays in Consul.
+          runbook: docs/monitoring.md#dead-task-registered
+
       - alert: ConsulReconcilerMaintenanceForgotten
         expr: sum by (datacenter) (consul_reconciler_entries{verdict="keep", reason="in_maintenance"}) > 0
         for: 2h

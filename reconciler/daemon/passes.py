@@ -68,6 +68,7 @@ async def serve(context: DaemonContext) -> None:
             context.watches.reserve(agents.nomad)
         for api in filter(None, (agents.consul, agents.nomad)):
             tasks.create_task(_restart_watches(context, follower, api), name=f"{api.source} leader")
+        tasks.create_task(passes.sweep.follow_deaths(context.wake.set), name="deaths")
         await passes.on_changes(follower)
 
 
@@ -85,7 +86,7 @@ async def _restart_watches(context: DaemonContext, follower: Follower, api: Api)
 class _Passes:
     def __init__(self, context: DaemonContext, lock: Lock | None) -> None:
         self._context, self._lock = context, lock
-        self._sweep = Sweep(context.settings, context.agents, context.database, context.declared)
+        self.sweep = Sweep(context.settings, context.agents, context.database, context.declared)
 
     async def on_changes(self, follower: Follower) -> None:
         settings = self._context.settings
@@ -122,6 +123,9 @@ class _Passes:
         mode = Mode(read_only=read_only, standby=bool(self._lock and not held_lock), held_lock=held_lock, focus=focus)
         try:
             report = await self._run_logging_progress(mode)
+            while report.observation and report.observation.without_nomad:
+                context.metrics.count(report)
+                report = await self._run_logging_progress(mode)
         except Exception as error:  # A fault in one pass must not end the checks and templates too.
             log.exception("pass crashed")
             cause = f"the pass crashed with {type(error).__name__}"
@@ -146,6 +150,6 @@ class _Passes:
 
         following = asyncio.create_task(follow(), name="progress")
         try:
-            return await self._sweep.run(mode, progress)
+            return await self.sweep.run(mode, progress)
         finally:
             following.cancel()

@@ -4,6 +4,7 @@ from reconciler.model.allocation import AllocationState
 from reconciler.model.entry import Layer, Owner, owner_of
 from reconciler.model.finding import Finding, Kind, Reason, Verdict
 from reconciler.model.observation import NOT_SCANNED, PAUSE_KEY
+from reconciler.model.processes import pid_of
 from reconciler.model.read import Absent, Found, Unknown
 from reconciler.plan.evidence import Evidence
 
@@ -17,6 +18,7 @@ RULES: dict[Reason, tuple[str, str]] = {
         "an entry from an earlier boot is stale until the Nomad client has run in this one",
         "it is judged by its allocation again once the Nomad client is up, or one of its tasks runs",
     ),
+    Reason.TASK_DEAD: ("with no Nomad client on its host, nothing can start a dead task again", _NEXT_PASS),
     Reason.NOMAD_UNAVAILABLE: ("an entry is held while Nomad cannot answer", "it is judged once its leader answers"),
     Reason.ALLOCATION_HIDDEN: (
         "an allocation that the token may not read may be live",
@@ -72,7 +74,10 @@ RULES: dict[Reason, tuple[str, str]] = {
         "a declared service is kept while its task runs",
         "it is removed once the task stops and its port no longer serves, or no job file declares it",
     ),
-    Reason.TASK_STOPPED: ("a declared service is stale while its task is stopped", "starting the task keeps it"),
+    Reason.TASK_STOPPED: (
+        "a declared service, or one that only the catalog has, is stale while its task is stopped",
+        "starting the task keeps it",
+    ),
     Reason.TASK_UNKNOWN: ("a task whose state is unknown may be running", "it is judged once its driver answers"),
     Reason.SERVICE_CHANGED: ("a declared service follows its job file", "it is kept once it is registered again"),
     Reason.NOT_OURS: ("an entry that is neither Nomad's nor the reconciler's is never judged", "`remove` removes it"),
@@ -101,6 +106,10 @@ RULES: dict[Reason, tuple[str, str]] = {
     Reason.HOST_LOST: (
         "an allocation that Nomad has not given up keeps its entries, even on a host that nothing can reach",
         "it is removed after the grace period once you have purged the Nomad node",
+    ),
+    Reason.ALLOCATION_STUCK: (
+        "a dead task's entry is kept while its Nomad client calls it running: the client would register it again",
+        "it is removed once Nomad ends the allocation, as after `nomad alloc stop`",
     ),
     Reason.CHECK_GHOST: ("a check of Nomad's is stale if its agent lacks it", _NEXT_PASS),
     Reason.NODE_DEAD: (
@@ -226,7 +235,10 @@ def _processes(finding: Finding, evidence: Evidence) -> str:
         return ""
     if isinstance(table, Unknown):
         return str(table)
-    if processes := evidence.host.processes(finding.allocation):
-        first = min(int(name.partition(":")[0]) for name in processes)
+    if processes := evidence.host.processes.of(finding.allocation):
+        first = min(map(pid_of, processes))
         return f"runs its tasks, as PID {first}" + f" and {len(processes) - 1} more" * (len(processes) > 1)
-    return "shows no task of it" + ", only an executor or a mount" * (finding.allocation in table.value.traces)
+    if isinstance(doubt := evidence.host.processes.none_runs(finding.allocation), Unknown):
+        return f"shows no task of it, but {doubt}"
+    left = ", only an executor or a mount" if finding.allocation in table.value.traces else ""
+    return f"shows no task of it{left}" + ("; no Nomad client runs here" if evidence.host.no_client else "")

@@ -1,21 +1,30 @@
 """Which allocations have processes on this host. A user with no privilege can read all of this in /proc."""
 
 import errno
+import hashlib
 import os
 import re
 from collections import defaultdict
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from reconciler.model.observation import ProcessTable
+from reconciler.model.processes import NomadAgent, ProcessTable, pid_of
 from reconciler.model.read import Fault, Found, FoundOrUnknown, Unknown
 
 PROC = "/proc"
 _ID = rb"[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}"
-_ALLOCATION, _TASK_CGROUP = re.compile(_ID), re.compile(rb"/(%s)\." % _ID)
+_ALLOCATION = re.compile(_ID)
+# Each of these gives an allocation and a task, which may be empty.
+_CGROUP = re.compile(rb"/(%s)\.([^/\n]*?)(?:\.scope)?(?:/|$)" % _ID, re.MULTILINE)
+_MOUNT = re.compile(rb"(%s)(?:/([^/]+)/local$)?" % _ID)
+_EXECUTOR_LOG = re.compile(rb"(%s)(?:/([^/]+)/executor\.out)?" % _ID)
 _KERNEL_THREAD = 0x00200000
 _ENDED = {errno.ENOENT, errno.ESRCH, errno.EINVAL}  # The process has just ended.
+_LISTINGS = 3
+
+_Tasks = set[tuple[bytes, bytes]]
 
 HIDEPID_FIX = "mount /proc with gid=GROUP beside hidepid=, and add the reconciler's user to that group"
 HIDDEN = Unknown(
@@ -34,16 +43,15 @@ IN_A_CONTAINER = Unknown(
 class _Process:
     name: str  # The PID and the start time, which together are never used twice in a boot.
     parent: int
+    group: int
+    session: int
     argv: list[bytes]
-    allocations: set[bytes]  # As its cgroup or its mounts show.
-
-    def is_agent(self, program: bytes) -> bool:
-        return self.argv[1:2] == [b"agent"] and program in self.argv[0].rpartition(b"/")[2]
+    tasks: _Tasks  # As its cgroup or its mounts show.
 
     @property
-    def executes(self) -> set[bytes]:
-        """The allocation of which it is Nomad's executor."""
-        return set(_ALLOCATION.findall(b" ".join(self.argv[2:]))) if self.argv[1:2] == [b"executor"] else set()
+    def executes(self) -> _Tasks:
+        """The task of which it is Nomad's executor."""
+        return set(_EXECUTOR_LOG.findall(b" ".join(self.argv[2:]))) if self.argv[1:2] == [b"executor"] else set()
 
 
 def read_process_table() -> FoundOrUnknown[ProcessTable]:
@@ -55,28 +63,57 @@ def read_process_table() -> FoundOrUnknown[ProcessTable]:
     except PermissionError:
         return HIDDEN
     except OSError as error:
-        return Unknown(Fault.LOCAL, f"this host's processes cannot be listed: {error.strerror}")
+        return _unreadable(error)
     processes = scan.processes.values()
-    docker = any(process.argv[0].rpartition(b"/")[2] == b"dockerd" for process in processes)
-    nomad = docker or any(process.is_agent(b"nomad") or process.executes for process in processes)
+    docker = any(_program(process.argv) == b"dockerd" for process in processes)
+    nomad = docker or any(_is_agent(process.argv, b"nomad") or process.executes for process in processes)
     # A host may itself be a container, as under LXC. Its table then has both agents, or what Nomad left.
-    if not (scan.sees_the_kernel or (nomad and any(process.is_agent(b"consul") for process in processes))):
+    if not (scan.sees_the_kernel or (nomad and any(_is_agent(process.argv, b"consul") for process in processes))):
         return IN_A_CONTAINER
 
-    tasks: defaultdict[str, set[str]] = defaultdict(set)
+    tasks: defaultdict[str, defaultdict[str, set[str]]] = defaultdict(lambda: defaultdict(set))
+    orphans = set()
     for process in processes:
-        # An executor outlives its task while the client is down.
-        scan.traces |= process.executes
-        for allocation in () if process.executes else process.allocations | scan.executed_for(process):
-            tasks[allocation.decode()].add(process.name)
+        if process.executes:  # It outlives its task while the client is down.
+            scan.traces.update(allocation for allocation, _ in process.executes)
+        elif own := process.tasks | scan.executed_for(process):
+            named = {allocation for allocation, task in own if task}
+            for allocation, task in own:
+                if task or allocation not in named:
+                    tasks[allocation.decode()][task.decode(errors="replace")].add(process.name)
+        elif scan.is_orphan(process):
+            orphans.add(process.name)
     return Found(
         ProcessTable(
-            tasks={allocation: frozenset(names) for allocation, names in tasks.items()},
+            tasks={key: {task: frozenset(names) for task, names in own.items()} for key, own in tasks.items()},
             traces=frozenset(map(bytes.decode, scan.traces)),
-            all=frozenset(process.name for process in processes),
+            orphans=frozenset(orphans),
+            agents={process.name: scan.agent(process) for process in processes if _is_agent(process.argv, b"nomad")},
             has_containers=scan.sees_the_kernel or docker,
         )
     )
+
+
+def has_ended(process: str) -> bool:
+    """False also if that cannot be read."""
+    try:
+        fields = _status(str(pid_of(process)))
+    except OSError as error:
+        return error.errno in _ENDED
+    return not fields or f"{pid_of(process)}:{fields[19].decode()}" != process
+
+
+def nomad_commands() -> FoundOrUnknown[frozenset[str]]:
+    """The commands of the Nomad agents that run now. It takes a fraction of the time of the whole table."""
+    commands = set()
+    try:
+        for pid in _pids():
+            with _unless_ended():
+                if _is_agent(argv := _argv(pid), b"nomad"):
+                    commands.add(_digest(argv))
+    except OSError as error:
+        return _unreadable(error)
+    return Found(frozenset(commands))
 
 
 def hidden_from(groups: Collection[int]) -> bool:
@@ -93,38 +130,53 @@ class _Scan:
         self.processes: dict[int, _Process] = {}
         self.traces: set[bytes] = set()
         self.sees_the_kernel = False  # Its threads show only in the first PID namespace, which has every process.
-        self._by_first_mount: dict[bytes, set[bytes]] = {}
-        for pid in filter(str.isdigit, os.listdir(PROC)):  # noqa: PTH208
-            try:
-                self._read(pid)
-            except OSError as error:
-                if error.errno not in _ENDED:
-                    raise
-
-    def executed_for(self, process: _Process) -> set[bytes]:
-        """Returns the allocation of the process's nearest ancestor that is an executor."""
-        for _ in self.processes:  # Bounded: PIDs that were used again during the scan could form a circle.
-            if (parent := self.processes.get(process.parent)) is None:
+        self._by_first_mount: dict[bytes, _Tasks] = {}
+        listed: set[str] = set()
+        # A process may start another and end before it is read, so the list is taken again.
+        for _ in range(_LISTINGS):
+            if not (new := _pids() - listed):
                 break
-            if parent.executes:
-                return parent.executes
+            listed |= new
+            for pid in new:
+                with _unless_ended():
+                    self._read(pid)
+
+    def executed_for(self, process: _Process) -> _Tasks:
+        """Returns the task of the nearest executor that is the process's ancestor, or leads its session."""
+        for _ in self.processes:  # Bounded: PIDs that were used again during the scan could form a circle.
+            leader, parent = self.processes.get(process.session), self.processes.get(process.parent)
+            if leader and leader.executes:
+                return leader.executes
+            if parent is None:
+                break
             process = parent
         return set()
 
+    def is_orphan(self, process: _Process) -> bool:
+        """A task leads a process group in its executor's session, and a group's leader cannot leave its session."""
+        leaderless = process.session not in {0, process.group} and process.session not in self.processes
+        return leaderless and not _program(process.argv).startswith(b"containerd-shim")
+
+    def agent(self, process: _Process) -> NomadAgent:
+        children = [child for child in self.processes.values() if child.parent == pid_of(process.name)]
+        return NomadAgent(
+            _digest(process.argv),
+            frozenset(allocation.decode() for child in children for allocation, _ in child.executes),
+            runs_tasks=any(child.argv[1:2] in ([b"executor"], [b"logmon"]) for child in children),
+        )
+
     def _read(self, pid: str) -> None:
-        fields = _content(pid, "stat").rpartition(b")")[2].split()
-        if not fields or (fields[0] == b"Z" and fields[17] == b"1"):  # A zombie with threads still runs.
+        if not (fields := _status(pid)):
             return
         if int(fields[6]) & _KERNEL_THREAD:
             self.sees_the_kernel = True
             return
-        allocations = set(_TASK_CGROUP.findall(_content(pid, "cgroup")))
-        argv = _content(pid, "cmdline").split(b"\0")
-        self.processes[int(pid)] = _Process(f"{pid}:{fields[19].decode()}", int(fields[1]), argv, allocations)
-        allocations |= self._mounted(pid)
+        tasks, (parent, group, session) = set(_CGROUP.findall(_content(pid, "cgroup"))), map(int, fields[1:4])
+        self.processes[int(pid)] = _Process(f"{pid}:{fields[19].decode()}", parent, group, session, _argv(pid), tasks)
+        tasks |= self._mounted(pid)
 
-    def _mounted(self, pid: str) -> set[bytes]:
-        """The allocations whose folders it has mounted as its own, as at /alloc and /local."""
+    def _mounted(self, pid: str) -> _Tasks:
+        """The tasks whose folders it has mounted as its own, as at /alloc and /local."""
         with open(f"{PROC}/{pid}/mountinfo", "rb", buffering=512) as mounts:  # noqa: PTH123
             # A mount's ID is its namespace's alone, and a host's thousand processes share a few long tables.
             first = mounts.readline()
@@ -133,10 +185,50 @@ class _Scan:
                 for line in filter(_ALLOCATION.search, (first + mounts.read()).splitlines()):
                     root, point = line.split()[3:5]
                     # Nomad's own mounts on the host show in every process, below the allocation's folder.
-                    own |= {allocation for allocation in _ALLOCATION.findall(root) if allocation not in point}
+                    own |= {(allocation, task) for allocation, task in _MOUNT.findall(root) if allocation not in point}
                     self.traces.update(_ALLOCATION.findall(line))
                 self._by_first_mount[first] = own
         return self._by_first_mount[first]
+
+
+def _pids() -> set[str]:
+    return set(filter(str.isdigit, os.listdir(PROC)))  # noqa: PTH208
+
+
+@contextmanager
+def _unless_ended() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if error.errno not in _ENDED:
+            raise
+
+
+def _unreadable(error: OSError) -> Unknown:
+    return Unknown(Fault.LOCAL, f"this host's processes cannot be listed: {error.strerror}")
+
+
+def _status(pid: str) -> list[bytes]:
+    """The fields of `stat` from the state on, or none if it has ended. A zombie with threads still runs."""
+    fields = _content(pid, "stat").rpartition(b")")[2].split()
+    return [] if fields and fields[0] == b"Z" and fields[17] == b"1" else fields
+
+
+def _argv(pid: str) -> list[bytes]:
+    return _content(pid, "cmdline").split(b"\0")
+
+
+def _program(argv: list[bytes]) -> bytes:
+    return argv[0].rpartition(b"/")[2]
+
+
+def _is_agent(argv: list[bytes], program: bytes) -> bool:
+    return argv[1:2] == [b"agent"] and program in _program(argv)
+
+
+def _digest(argv: list[bytes]) -> str:
+    """Without the program's path, which an upgrade may change."""
+    return hashlib.sha256(b"\0".join(argv[1:])).hexdigest()[:16]
 
 
 def _content(pid: str, name: str) -> bytes:

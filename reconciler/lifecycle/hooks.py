@@ -34,7 +34,7 @@ async def start_up(sweep: Sweep, consul: Consul | None, deadline: float) -> Repo
         async with asyncio.timeout(None if left == math.inf else left - min(left / 5, _RESERVED_FOR_PASS)):
             while consul and not await _in_catalog(consul):
                 await asyncio.sleep(_CATALOG_POLL)
-    return await run_with_retries(sweep, Mode(), deadline)
+    return await run_with_retries(sweep, Mode(before_nomad=True), deadline)
 
 
 async def shut_down(sweep: Sweep, consul: Consul | None, deadline: float, *, force: bool, delay: float) -> Report:

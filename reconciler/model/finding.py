@@ -35,6 +35,7 @@ class Reason(StrEnum):
     HOST_STOPPING = "host_stopping"
     ALLOCATION_FINISHED = "allocation_finished"
     HOST_REBOOTED = "host_rebooted"
+    TASK_DEAD = "task_dead"
     NOMAD_UNAVAILABLE = "nomad_unavailable"
     ALLOCATION_HIDDEN = "allocation_hidden"
     SERVICE_UNDECLARED = "service_undeclared"
@@ -65,13 +66,20 @@ class Reason(StrEnum):
     IN_MAINTENANCE = "in_maintenance"
     SERVICE_DIFFERS = "service_differs"
     HOST_LOST = "host_lost"
+    ALLOCATION_STUCK = "allocation_stuck"
     CHECK_GHOST = "check_ghost"
     NODE_DEAD = "node_dead"
 
 
 # The entry is kept, but it is not what its job says, or cannot be reached.
 NOT_AS_DECLARED = frozenset(
-    {Reason.IN_MAINTENANCE, Reason.SERVICE_UNDECLARED, Reason.SERVICE_DIFFERS, Reason.HOST_LOST}
+    {
+        Reason.IN_MAINTENANCE,
+        Reason.SERVICE_UNDECLARED,
+        Reason.SERVICE_DIFFERS,
+        Reason.HOST_LOST,
+        Reason.ALLOCATION_STUCK,
+    }
 )
 
 

@@ -2,18 +2,30 @@
 
 from dataclasses import dataclass, field, replace
 
+from reconciler.model.processes import Shown
+
+
+@dataclass(frozen=True, slots=True)
+class Placed:
+    """An allocation that Nomad placed on this host."""
+
+    tasks: dict[str, Shown]
+    started: bool  # If not, a container may yet start that its client asked for before it died.
+
 
 @dataclass(frozen=True, slots=True)
 class Memory:
     # Evidence that is true for one boot only.
     boot: str = ""
     timers: dict[str, float] = field(default_factory=dict)  # When each grace period began.
-    had_sockets: frozenset[str] = frozenset()  # Allocations that were seen with an open socket.
-    processes: dict[str, frozenset[str]] = field(default_factory=dict)  # The task processes seen, by allocation.
+    processes: dict[str, frozenset[str]] = field(default_factory=dict)  # By allocation, one for each of its tasks.
+
+    placed: dict[str, Placed] = field(default_factory=dict)  # By allocation.
 
     # Written only while the local Nomad client is up.
     client_boot: str = ""
     client_address: str = ""
+    client_commands: frozenset[str] = frozenset()  # Where other Nomad agents run here too, those of the client.
     recorded: frozenset[str] = frozenset()  # Allocations that had entries here.
     server_urls: tuple[str, ...] = ()  # Nomad servers to ask while that client is down.
 
@@ -31,7 +43,7 @@ class Memory:
     def in_boot(self, boot: str) -> "Memory":
         if boot == self.boot:
             return self
-        return replace(self, boot=boot, timers={}, had_sockets=frozenset(), processes={}, removals={}, cleaned={})
+        return replace(self, boot=boot, timers={}, processes={}, removals={}, cleaned={})
 
     def in_region(self, region: str) -> "Memory":
         """Drops the links and the index if the region has changed: they say nothing about another region."""

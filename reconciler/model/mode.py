@@ -20,6 +20,7 @@ class Mode:
     standby: bool = False  # Another replica holds the lock.
     force: bool = False
     host_stopping: bool = False
+    before_nomad: bool = False  # The `startup` hook, which Nomad waits for.
     held_lock: HeldLock | None = None
     focus: Focus | None = None  # None: read everything afresh.
     only_pass: bool = False  # `sync`: no later pass could confirm a difference.

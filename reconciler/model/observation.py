@@ -1,6 +1,6 @@
 """Everything that one pass read. Node scope is the case of one Consul node, with the host's own evidence."""
 
-from collections.abc import Mapping, Set
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from functools import cached_property
@@ -12,12 +12,14 @@ from reconciler.model.entry import Entry, HealthCheck, Owner
 from reconciler.model.finding import Reason
 from reconciler.model.focus import FleetCount
 from reconciler.model.memory import Memory
+from reconciler.model.processes import ProcessTable
 from reconciler.model.read import Absent, Fault, Found, FoundOrUnknown, Read, Unknown
 from reconciler.model.registry import Registry
 from reconciler.model.this_host import ThisHost
 
 PAUSE_KEY = "consul-reconciler/paused"
 NOT_ASKED = Unknown(Fault.UNREACHABLE, "Nomad was not asked")
+NOT_WAITED_FOR = Unknown(Fault.UNREACHABLE, "this pass did not wait for Nomad")
 NOT_SCANNED = Unknown(Fault.LOCAL, "this host's processes were not read")
 SETTLE_TIME = 3.0  # Far longer than a change takes from Nomad's servers, through the agent, to the catalog.
 
@@ -122,23 +124,6 @@ class Dial(Enum):
 
 
 @dataclass(frozen=True, slots=True)
-class ProcessTable:
-    """The host's whole table. A process is named by its PID and start time."""
-
-    tasks: Mapping[str, frozenset[str]]  # By allocation.
-    traces: frozenset[str]  # Allocations with an executor or a mount.
-    all: frozenset[str]
-    has_containers: bool = True  # False where the container engine runs outside this table.
-
-    def shows(self, drivers: Set[str] | None, *, surely: bool = False) -> bool:
-        """Whether these drivers' tasks appear in the table. With `surely`: even after their executor is killed."""
-        shown = {"exec", *["docker"] * self.has_containers}
-        if not surely:
-            shown |= {"raw_exec", "java", "qemu", *["podman"] * self.has_containers}
-        return drivers is not None and drivers <= shown
-
-
-@dataclass(frozen=True, slots=True)
 class HostView:
     """What was read from this host itself. Cluster scope fills in only `dialled`."""
 
@@ -222,6 +207,11 @@ class Observation:
     registry: Registry | None = None  # None if Nomad's own registry was not read.
     differences: Mapping[Difference, float] = field(default_factory=dict)  # Since when each has been seen.
     this_host: ThisHost = ThisHost()  # Node scope only.
+
+    @property
+    def without_nomad(self) -> bool:
+        """A daemon's pass after a death on this host. It only removes; the next one reports and remembers."""
+        return self.nomad.index is NOT_WAITED_FOR
 
     @property
     def unsettled(self) -> dict[Difference, float]:

@@ -40,11 +40,14 @@ def facts_of(entry: Entry, allocation: str, evidence: Evidence) -> Facts:
         Fact.STOPPING: evidence.stopping(allocation),
         Fact.GIVEN_UP: evidence.given_up(allocation),
         Fact.UNDECLARED: evidence.undeclared(entry.id, allocation),
+        Fact.TASK_ENDED: state is AllocationState.LIVE and evidence.task_ended(entry, allocation),
         Fact.AGENT_LACKS: node.agent_lacks(entry.id),
         Fact.CLIENT_LACKS: evidence.client_has(allocation) == Found(False),
     }
     facts = frozenset(fact for fact, holds in observed.items() if holds)
-    facts |= evidence.host.facts(allocation) if allocation in evidence.in_doubt else set()
+    if allocation in evidence.in_doubt:
+        on_client = evidence.client_has(allocation) not in (None, Found(False))
+        facts |= evidence.host.facts(entry, allocation, on_client=on_client, before_nomad=evidence.before_nomad)
     left = {fact: evidence.timers.left(f"{fact.name}/{node.name}/{allocation}") for fact in facts & TIMED}
     if evidence.dead_in is None or evidence.ready_clients:  # With a ready client, only the Consul agent has died.
         return Facts(facts, left)

@@ -11,6 +11,8 @@ from reconciler.plan.result import Plan
 
 def needs_fresh_reads(focus: Focus, observation: Observation, planned: Plan, scope: Scope) -> Focus | None:
     """Returns the focus without the cached reads that the plan may rest on, or None if it rests on none."""
+    if observation.without_nomad:
+        return None
     # A finished allocation is never cached, and its proof needs no other read.
     findings = [
         finding

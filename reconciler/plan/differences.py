@@ -11,6 +11,7 @@ from reconciler.model.observation import Difference
 from reconciler.plan.allocations import expected
 from reconciler.plan.evidence import Evidence
 from reconciler.plan.leftovers.checks import as_difference, only_in_catalog
+from reconciler.plan.processes import tasks_behind
 
 _WITHOUT_OWN_ADDRESS = {"raw_exec", "exec", "java"}  # Any other driver may advertise its container's.
 _MAX_PORT_DIGITS = 5
@@ -35,6 +36,9 @@ def find_differences(evidence: Evidence) -> Iterator[Difference]:
 def _difference(entry: Entry, allocation: Allocation, evidence: Evidence) -> Difference | None:
     job, index = allocation.job_id, allocation.alloc_modify_index
     stop = f"run `nomad alloc stop -namespace {shlex.quote(allocation.namespace)} {allocation.id}` to replace it"
+    if _stuck(entry, allocation, evidence):
+        cause = "its task is dead, but its Nomad client calls it running, and would register the service again"
+        return Difference(entry.id, allocation.id, Reason.ALLOCATION_STUCK, f"{cause}; {stop}", allocation.modify_index)
     if evidence.undeclared(entry.id, allocation.id):
         cause = f"job {job} no longer declares it, but Nomad has not taken it off the agent"
         cure = "check Nomad's Consul token and its log, or clear the entry with `remove --force ID`"
@@ -51,6 +55,13 @@ def _difference(entry: Entry, allocation: Allocation, evidence: Evidence) -> Dif
         cure = f"if it stays so for a minute, check Nomad's Consul token and what else registers this ID, or {stop}"
         return Difference(entry.id, allocation.id, Reason.SERVICE_DIFFERS, f"{cause}; {cure}", index)
     return None
+
+
+def _stuck(entry: Entry, allocation: Allocation, evidence: Evidence) -> bool:
+    if evidence.host.no_client or not evidence.host.is_dead(entry):
+        return False
+    states = allocation.task_states
+    return any(states[task].state == "running" for task in tasks_behind(entry, states))
 
 
 def _unlike(entry: Entry, registration: Registration, allocation: Allocation) -> Iterator[str]:

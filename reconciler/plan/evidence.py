@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from reconciler.model.allocation import Allocation, AllocationState, NomadNode
-from reconciler.model.entry import Layer
+from reconciler.model.entry import Entry, Layer
 from reconciler.model.jobs.desired import Desired, desired_services
 from reconciler.model.memory import Timers
 from reconciler.model.observation import NOT_ASKED, ConsulNode, Difference, Observation
@@ -12,6 +12,7 @@ from reconciler.model.policy import Policy, Scope
 from reconciler.model.read import Found, FoundOrUnknown, Read, Unknown
 from reconciler.plan.host import HostEvidence
 from reconciler.plan.links import Link, own_servers
+from reconciler.plan.processes import tasks_behind
 
 
 @dataclass(frozen=True)
@@ -22,6 +23,7 @@ class Evidence:
     link: Link | None
     timers: Timers
     host_stopping: bool
+    before_nomad: bool = False
 
     @cached_property
     def local(self) -> bool:
@@ -88,6 +90,8 @@ class Evidence:
         keys = {entry.allocation for entry in self.node.entries if entry.allocation}
         if not self.local:
             return frozenset(filter(self.clients_to_ask, keys & self.observation.nomad.uncertain))
+        if self.host.no_client:
+            return frozenset(keys)
         withdrawn = {entry.allocation for entry in self.node.entries if self.node.agent_lacks(entry.id)}
         stopping = filter(self.stopping, keys & withdrawn)
         return frozenset([*filter(self.given_up, keys), *filter(self.host.from_earlier_boot, keys), *stopping])
@@ -126,6 +130,14 @@ class Evidence:
         if not isinstance(read, Found) or read.value.node_id not in self.ready_clients:
             return None
         return read.value if (read.value.desired_status, read.value.client_status) == ("run", "running") else None
+
+    def task_ended(self, entry: Entry, allocation: str) -> bool:
+        """Whether Nomad calls every task behind the entry dead. Only node scope has the job."""
+        read = self.observation.nomad.allocation(allocation)
+        if not (isinstance(read, Found) and read.value.group):
+            return False
+        dead = {name for name, task in read.value.task_states.items() if task.state == "dead"}
+        return bool(dead) and tasks_behind(entry, [task.name for task in read.value.group.tasks]) <= dead
 
     def undeclared(self, entry_id: str, allocation: str) -> bool:
         if (job := self.desired.get(allocation)) is None or job.unresolved:

@@ -19,6 +19,8 @@ def why_it_stays(entry: Entry, allocation: str, facts: Facts, waiting: str, evid
     nomad, node = evidence.observation.nomad, evidence.node
     read = nomad.allocation(allocation)
     if Fact.LIVE in facts.now:
+        if waiting and Fact.NO_CLIENT in facts.now:
+            return Verdict.HOLD, Reason.UNCONFIRMED, f"{nomad_says(allocation, evidence)}, but {waiting}"
         if unreachable := why_unreachable(entry, evidence):
             return unreachable
         note = "; the agent has not put it in the catalog" * (node.whole and Layer.CATALOG not in entry.layers)
@@ -43,8 +45,8 @@ def why_it_stays(entry: Entry, allocation: str, facts: Facts, waiting: str, evid
         return Verdict.HOLD, Reason.STILL_SERVING, f"{said}, but {sign.value}"
     if has == Found(True):
         return Verdict.HOLD, Reason.STILL_SERVING, f"{said}, but the Nomad client still has it"
-    unread = evidence.observation.host.processes if evidence.local else None
-    doubt = next((str(r) for r in (sign, has, unread) if isinstance(r, Unknown)), None)
+    by_table = evidence.host.processes.none_runs(allocation) if evidence.local else None
+    doubt = next((str(r) for r in (sign, by_table, has) if isinstance(r, Unknown)), None)
     hint = "" if evidence.local else "; node scope there can tell more"
     unseen = f"nothing shows that its tasks have stopped{hint}"
     return Verdict.HOLD, Reason.UNCONFIRMED, f"{said}, but {doubt or unseen}"

@@ -6,12 +6,12 @@ from functools import cached_property
 
 from reconciler.model.address import Address, is_loopback, parse_address
 from reconciler.model.allocation import AllocationState, NomadNode
-from reconciler.model.observation import ConsulNode, Dial, Observation, ProcessTable
+from reconciler.model.entry import Entry
+from reconciler.model.observation import ConsulNode, Dial, Observation
 from reconciler.model.read import Fault, Found, FoundOrUnknown, Unknown
 from reconciler.plan.links import Link, client_addresses
+from reconciler.plan.processes import ProcessEvidence
 from reconciler.plan.proofs import Fact
-
-_PORT_SERVES = "one of its ports still serves"
 
 
 class HostEvidence:
@@ -19,62 +19,61 @@ class HostEvidence:
         self._observation, self._node, self._link, self._local = observation, node, link, local
         self._view, self._memory = observation.host, observation.memory
         self._ports = self._view.ports.value if isinstance(self._view.ports, Found) else frozenset()
-        self._table = self._view.processes.value if isinstance(self._view.processes, Found) else None
+        self.processes = ProcessEvidence(observation, link)
         self._addresses = defaultdict[str | None, set[Address]](set)
         for entry in (entry for entry in node.entries if entry.address.port):
             self._addresses[entry.allocation].add(entry.address)
         last = parse_address(self._memory.client_address)
-        known = [*(client.http_addr for client in (link.ready if link else ())), *client_addresses(node)]
+        own = filter(None, map(observation.nomad.known_nodes.get, observation.this_host.nomad_nodes))
+        known = [*(client.http_addr for client in (*own, *(link.ready if link else ()))), *client_addresses(node)]
         self.clients = {address for address in (last, *map(parse_address, known)) if address}
-        refused = last is not None and self._view.dialled.get(last) is Dial.REFUSED
-        self.client_is_down = refused and self.serves_at(self.clients) == Found(False)
+        closed = self.serves_at(self.clients) == Found(False)
+        self.client_refuses = closed and last is not None and self._view.dialled.get(last) is Dial.REFUSED
+        # A client starts tasks before it listens, so only the process table can show that there is none.
+        self.no_client = closed and self.processes.table is not None and not self.processes.clients
 
-    def facts(self, allocation: str) -> frozenset[Fact]:
-        if self.sign_of_life(allocation) != Found(""):
-            return frozenset()
-        table, memory, addresses = self.table_that_shows(allocation), self._memory, self.addresses(allocation)
-        by_table = table and (allocation in memory.processes or table.shows(self._drivers(allocation), surely=True))
-        by_ports = allocation in memory.had_sockets and self.serves_at(addresses) == Found(False)
-        closed = self.serves_at(self._own_addresses(allocation)) == Found(False)
+    def facts(self, entry: Entry, allocation: str, *, on_client: bool, before_nomad: bool) -> frozenset[Fact]:
+        """`on_client`: a Nomad client here may have the allocation, and so may be about to start it."""
+        placed, table = self.processes.placed(allocation), self.processes.table
+        quiet = self.sign_of_life(allocation) == Found("")
+        started = placed is not None and placed.started
+        none_runs = quiet and self.processes.none_runs(allocation) == Found(True) and (started or not on_client)
+        closed = quiet and self.serves_at(self._own_addresses(allocation)) == Found(False)
+        has_port_here = any(address.host in self._view.reachable for address in self.addresses(allocation))
         observed = {
-            Fact.NO_SIGN_OF_LIFE: True,
-            Fact.OBSERVABLE: table or any(address.host in self._view.reachable for address in addresses),
-            Fact.NO_TASK_RUNS: by_table or by_ports,
-            Fact.NO_TRACE: table and allocation not in table.traces and closed,
+            Fact.NO_CLIENT: self.no_client,
             Fact.EARLIER_BOOT: self.from_earlier_boot(allocation),
-            Fact.NO_CLIENT_YET: self.client_is_down,
+            Fact.NO_SIGN_OF_LIFE: quiet,
+            Fact.NO_TASK_RUNS: none_runs,
+            Fact.TASK_DIED: started and self.is_dead(entry),
+            Fact.NO_TRACE: none_runs and closed and table and allocation not in table.traces,
+            Fact.CLOSED_BEFORE_NOMAD: before_nomad and self.client_refuses and closed and (table or has_port_here),
         }
         return frozenset(fact for fact, holds in observed.items() if holds)
 
+    def is_dead(self, entry: Entry) -> bool:
+        """Whether the tasks behind it are surely gone, and its port does not serve."""
+        if not self.processes.none_serves(entry) or isinstance(self._view.ports, Unknown):
+            return False
+        return self.serves_at(self._own_addresses(entry.allocation or "") & {entry.address}) != Found(True)
+
     def sign_of_life(self, allocation: str) -> FoundOrUnknown[str]:
-        """Describes what shows that a task runs, or "" if nothing does. Unknown if a read that it needs failed."""
-        own, processes, table = self._own_addresses(allocation), self._view.processes, self.table_that_shows(allocation)
+        """Describes what shows that a task runs, or "" if nothing does. Unknown if a read failed for now."""
+        own = self._own_addresses(allocation)
+        if self.processes.of(allocation):
+            return Found("one of its tasks still runs")
+        if any(self._view.dialled.get(a) is Dial.ACCEPTED for a in own) or self.serves_at(own) == Found(True):
+            return Found("one of its ports still serves")
         if not self._local:
-            return Found(_PORT_SERVES * any(self._view.dialled.get(address) is Dial.ACCEPTED for address in own))
-        # With no process table to go by, a port that Nomad has given away may still be this allocation's.
-        serves = self.serves_at(own if table else self.addresses(allocation))
-        if self.processes(allocation) or serves == Found(True):
-            return Found("one of its tasks still runs" if self.processes(allocation) else _PORT_SERVES)
-        if isinstance(self._view.ports, Unknown):
-            return self._view.ports
-        if isinstance(processes, Unknown) and processes.fault is not Fault.DENIED:
-            return processes
+            return Found("")
+        if isinstance(ports := self._view.ports, Unknown):
+            return Found("") if ports.fault is Fault.DENIED else ports
+        if isinstance(table := self._view.processes, Unknown) and table.fault is not Fault.DENIED:
+            return table
         # A dead container's address neither accepts nor refuses, so the table decides where it can.
-        return serves if isinstance(serves, Unknown) and not table else Found("")
-
-    def processes(self, allocation: str) -> frozenset[str]:
-        """The allocation's processes. Those seen earlier count too, because a task outlives its killed executor."""
-        seen = self._memory.processes.get(allocation, frozenset())
-        return (seen & self._table.all).union(self._table.tasks.get(allocation, ())) if self._table else frozenset()
-
-    def table_that_shows(self, allocation: str) -> ProcessTable | None:
-        """The process table. None if it was not read, or the job uses a driver whose tasks have no process here."""
-        drivers = self._drivers(allocation)
-        return self._table if self._table and (drivers is None or self._table.shows(drivers)) else None
-
-    def _drivers(self, allocation: str) -> set[str] | None:
-        group = read.value.group if isinstance(read := self._observation.nomad.allocation(allocation), Found) else None
-        return {task.runs_under for task in group.tasks} if group else None
+        if isinstance(serves := self.serves_at(own), Unknown) and self.processes.none_runs(allocation) != Found(True):
+            return serves
+        return Found("")
 
     def addresses(self, allocation: str) -> set[Address]:
         return self._addresses[allocation]
@@ -106,16 +105,13 @@ class HostEvidence:
                 doubt = Unknown(Fault.LOCAL, f"{address} neither accepted nor refused a connection")
         return doubt or Found(False)
 
-    def has_socket(self, allocation: str) -> bool:
-        return any(a.port in self._ports and a.host in self._view.addresses for a in self._own_addresses(allocation))
-
     def runs(self, client: NomadNode) -> bool:
         """Whether that client is this host's. In cluster scope, loopback would be the reconciler's own host."""
         address = parse_address(client.http_addr)
         if not (address and self._link and client.http_addr in self._link.addresses):
             return False
         if self._local:
-            return self.serves_at([address]) == Found(True)
+            return client.id in self._observation.this_host.nomad_nodes and self.serves_at([address]) == Found(True)
         return is_loopback(self._node.address) or not is_loopback(address.host)
 
     def from_earlier_boot(self, allocation: str) -> bool:

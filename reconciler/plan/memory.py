@@ -42,20 +42,21 @@ def remember(observation: Observation, mode: Mode, nodes: Sequence[Evidence], ti
 
 
 def _remember_host(memory: Memory, evidence: Evidence) -> Memory:
-    node, host, table = evidence.node, evidence.host, evidence.observation.host.processes
-    if memory.client_boot and host.serves_at(host.clients) == Found(True):
+    node, host, processes = evidence.node, evidence.host, evidence.host.processes
+    listens = host.serves_at(host.clients) == Found(True)
+    if memory.client_boot and listens:
         memory = replace(memory, client_boot=memory.boot)
+    allocations = frozenset(node.allocations if node.whole else node.allocations | memory.placed.keys())
+    seen = {key: memory.processes[key] for key in allocations & memory.processes.keys()}
+    seen |= {key: processes.first_of_each_task(key) for key in allocations if processes.all_seen(key)}
+    placed = {key: known for key in allocations if (known := processes.placed(key))}
+    memory = replace(memory, placed=placed, processes=seen)
+    if listens and processes.table:
+        memory = replace(memory, client_commands=processes.client_commands(allocations))
     if not node.whole:
         return memory
     if isinstance(clients := evidence.observation.nomad.nodes, Found):
         memory = replace(memory, nomad_nodes=frozenset(clients.value))
-    allocations = frozenset(node.allocations)
-    # A process that may still run is kept even with no entry: ACLs may hide the entry for a moment.
-    seen = {key: host.processes(key) if isinstance(table, Found) else names for key, names in memory.processes.items()}
-    seen = {key: names for key, names in seen.items() if names or key in allocations}
-    seen |= {key: names for key in allocations if host.table_that_shows(key) and (names := host.processes(key))}
-    had_sockets = frozenset(key for key in allocations if key in memory.had_sockets or host.has_socket(key))
-    memory = replace(memory, had_sockets=had_sockets, processes=seen)
     if client := next(filter(host.runs, evidence.link.ready if evidence.link else ()), None):
         return replace(memory, client_boot=memory.boot, client_address=client.http_addr, recorded=allocations)
     return memory

@@ -26,7 +26,10 @@ def gather_evidence(
     links = find_links(observation)
     timers = timers or Timers(observation.memory.timers, observation.now, policy.grace)
     stopping = mode.host_stopping and policy.scope is Scope.NODE
-    return [Evidence(observation, policy, node, links.get(node.name), timers, stopping) for node in observation.nodes]
+    return [
+        Evidence(observation, policy, node, links.get(node.name), timers, stopping, mode.before_nomad)
+        for node in observation.nodes
+    ]
 
 
 def plan(observation: Observation, policy: Policy, mode: Mode = Mode()) -> Plan:

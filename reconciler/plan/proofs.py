@@ -18,16 +18,18 @@ class Fact(Enum):
     STOPPING = auto()  # Live, and told to stop.
     GIVEN_UP = auto()  # Lost, or not found on a linked node.
     UNDECLARED = auto()  # Its job does not declare this service.
+    TASK_ENDED = auto()  # The tasks behind this entry are dead.
     # The host's agents.
     AGENT_LACKS = auto()
     CLIENT_LACKS = auto()
     # The host.
-    EARLIER_BOOT = auto()  # It had entries here in an earlier boot.
-    NO_CLIENT_YET = auto()  # No Nomad client has started in this boot.
+    EARLIER_BOOT = auto()  # It had entries here in an earlier boot, and no client was seen in this one.
+    NO_CLIENT = auto()  # No process may be this host's Nomad client, and nothing listens at its address.
     NO_SIGN_OF_LIFE = auto()  # None of its processes or ports was found.
-    OBSERVABLE = auto()  # The process table would show its tasks, or it has a port on this host.
-    NO_TASK_RUNS = auto()  # The process table or its ports would show a running task, and show none.
-    NO_TRACE = auto()  # The whole process table has no task, executor or mount of it.
+    NO_TASK_RUNS = auto()  # The process table would surely show its tasks, and there is no sign of life.
+    TASK_DIED = auto()  # The same of the tasks behind this one entry, and they had started.
+    NO_TRACE = auto()  # The process table has no executor or mount of it either, and its ports are closed.
+    CLOSED_BEFORE_NOMAD = auto()  # In the `startup` hook, its ports and its client's are closed.
     HOST_GONE = auto()  # Consul's gossip does not have it alive, and Nomad has no ready client on it.
 
 
@@ -44,15 +46,19 @@ class Proof(NamedTuple):
 
 
 F, R, AT_ONCE = Fact, Reason, set[Fact]()
-_NOT_RUNNING, _NOT_ON_CLIENT = {F.OBSERVABLE, F.NO_SIGN_OF_LIFE}, {F.CLIENT_LACKS, F.NO_SIGN_OF_LIFE}
+_NOT_ON_CLIENT = {F.CLIENT_LACKS, F.NO_SIGN_OF_LIFE}
 PROOFS = (
     Proof(R.HOST_STOPPING, {F.HOST_STOPPING}, AT_ONCE, "the host is going down"),
     Proof(R.ALLOCATION_FINISHED, {F.FINISHED}, AT_ONCE, ""),
-    Proof(R.HOST_REBOOTED, {F.EARLIER_BOOT, F.NO_CLIENT_YET, *_NOT_RUNNING}, AT_ONCE, "the host has rebooted"),
+    Proof(R.HOST_REBOOTED, {F.EARLIER_BOOT, F.NO_CLIENT, F.NO_TASK_RUNS}, AT_ONCE, "the host has rebooted"),
+    Proof(R.HOST_REBOOTED, {F.EARLIER_BOOT, F.CLOSED_BEFORE_NOMAD}, AT_ONCE, "the host has rebooted"),
+    Proof(R.TASK_DEAD, {F.NO_CLIENT, F.TASK_DIED}, AT_ONCE, "its task has died while no Nomad client runs here"),
+    Proof(R.TASK_DEAD, {F.NO_TASK_RUNS}, {F.NO_CLIENT}, "neither its tasks nor a Nomad client run here"),
+    Proof(R.TASK_STOPPED, {F.TASK_ENDED, F.AGENT_LACKS}, AT_ONCE, "its task has ended, and only the catalog has it"),
     Proof(R.SERVICE_UNDECLARED, {F.LIVE, F.AGENT_LACKS, F.UNDECLARED}, AT_ONCE, "its job no longer declares it"),
-    Proof(R.CATALOG_GHOST, {F.GIVEN_UP, F.AGENT_LACKS}, AT_ONCE, "the entry is only in the catalog"),
+    Proof(R.CATALOG_GHOST, {F.GIVEN_UP, F.AGENT_LACKS, F.NO_SIGN_OF_LIFE}, AT_ONCE, "only the catalog has it"),
     Proof(R.ALLOCATION_FORGOTTEN, {F.GIVEN_UP, F.CLIENT_LACKS, F.NO_TRACE}, AT_ONCE, "its host has no trace of it"),
-    Proof(R.ALLOCATION_FORGOTTEN, {F.GIVEN_UP, F.OBSERVABLE}, _NOT_ON_CLIENT, "the Nomad client does not have it"),
+    Proof(R.ALLOCATION_FORGOTTEN, {F.GIVEN_UP, F.CLIENT_LACKS}, {F.NO_TASK_RUNS}, "the Nomad client does not have it"),
     Proof(R.ALLOCATION_FORGOTTEN, {F.GIVEN_UP, F.CLUSTER_SCOPE}, _NOT_ON_CLIENT, "the Nomad client does not have it"),
     Proof(R.ALLOCATION_QUIET, {F.GIVEN_UP}, {F.NO_TASK_RUNS}, "none of its tasks runs"),
     Proof(R.ALLOCATION_QUIET, {F.STOPPING, F.AGENT_LACKS}, {F.NO_TASK_RUNS}, "none of its tasks runs"),

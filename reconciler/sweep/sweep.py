@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, Protocol
 from reconciler.clients.agents import Agents
 from reconciler.clients.consul import Consul, ConsulAgent
 from reconciler.config.settings import Settings
-from reconciler.model.address import parse_address
 from reconciler.model.finding import Finding, Kind, Verdict
 from reconciler.model.memory import Memory
 from reconciler.model.mode import Mode
@@ -23,6 +22,7 @@ from reconciler.plan.planner import plan
 from reconciler.plan.result import Plan
 from reconciler.state.database import Database
 from reconciler.state.journal import Journal
+from reconciler.sweep.apply.client_guard import ClientGuard
 from reconciler.sweep.apply.prune_nodes import prune_nodes
 from reconciler.sweep.apply.remove_checks import remove_checks
 from reconciler.sweep.apply.remove_entries import remove
@@ -82,6 +82,11 @@ class Sweep:
         report = await self._pass(memory_name, observe, mode, progress, started)
         return await note_other_namespaces(self._consul, agent.value, report)
 
+    async def follow_deaths(self, wake: Callable[[], None]) -> None:
+        """For the daemon. The pass that follows a death does not wait for Nomad."""
+        if isinstance(self._scope, NodeObserver):
+            await self._scope.deaths.follow(wake)
+
     async def _pass(
         self, memory_name: str | None, observe: Observe, mode: Mode, progress: Progress, started: float
     ) -> Report:
@@ -105,7 +110,8 @@ class Sweep:
                 progress,
             )
             planned = replace(planned, leftovers=_with_outcomes(planned.leftovers, done))
-        self._memory.save(planned, observation.now, mode)
+        if not observation.without_nomad:
+            self._memory.save(planned, observation.now, mode)
         return self._report(observation, planned, problems, time.monotonic() - started)
 
     async def _apply(
@@ -114,8 +120,7 @@ class Sweep:
         """Carries out the plan, and returns it with the outcome of each removal and registration."""
         journal, done = Journal(self._database), []
         if removals := planned.removals:
-            client = parse_address(observation.memory.client_address)
-            done += await remove(consul, journal, removals, mode.held_lock, progress, client)
+            done += await remove(consul, journal, removals, mode.held_lock, progress, ClientGuard(observation))
         if self._declared and (wanted := [f for f in planned.findings if f.verdict is Verdict.REGISTER]):
             done += await self._declared.register(wanted)
         if done:  # The token of an entry that could not be removed may still be in use.

@@ -87,6 +87,8 @@ CASES = {
     "only the agent has it": (["ServicesMissing"], 11, {'entries{verdict="missing",reason="not_in_catalog"}': 1}),
     "another port": (["ServicesDiffer"], 31, {KEPT % "service_differs": 1}),
     "no longer declared": (["ServicesDiffer"], 31, {KEPT % "service_undeclared": 1}),
+    "a dead task that Nomad calls running": (["DeadTaskRegistered"], 3, {KEPT % "allocation_stuck": 2}),
+    "Nomad notices it soon": ([], 3, {KEPT % "allocation_stuck": "_ _ 2 2"}),
     "maintenance on purpose": ([], 110, {KEPT % "in_maintenance": 2}),
     "maintenance that lasts": (["MaintenanceForgotten"], 121, {KEPT % "in_maintenance": 2}),
     "a lost host": (["HostLost"], 61, {KEPT % "host_lost": 2}),

@@ -5,12 +5,13 @@ import signal
 from pathlib import Path
 
 from reconciler.host.process_table import read_process_table
+from reconciler.model.processes import pid_of
 from tests.support.sandbox.jobs import web_job
 from tests.support.wait import eventually
 
 
 def pids(allocation):
-    return {int(name.partition(":")[0]) for name in read_process_table().value.tasks.get(allocation, ())}
+    return set(map(pid_of, read_process_table().value.tasks.get(allocation, {}).get("server", ())))
 
 
 def test_a_task_shows_and_the_executor_that_outlives_it_is_only_a_trace(new_sandbox):

@@ -4,12 +4,15 @@ from reconciler.model.address import Address
 from reconciler.model.entry import Layer
 from reconciler.model.memory import Memory
 from reconciler.model.mode import Mode
-from reconciler.model.observation import ConsulNode, Dial, HostView, NomadView, Observation, ProcessTable
+from reconciler.model.observation import ConsulNode, Dial, HostView, NomadView, Observation
 from reconciler.model.policy import Policy, Scope
+from reconciler.model.processes import ProcessTable
 from reconciler.model.read import Absent, Found
+from reconciler.model.this_host import ThisHost
 from reconciler.plan.proofs import TIMED
 from tests.plan.world import (
     BOTH,
+    CLIENT_PROCESS,
     HIDDEN,
     IP,
     NOW,
@@ -72,16 +75,17 @@ def observation(rng):
     memory = Memory(
         boot="now",
         timers=dict.fromkeys(_some(rng, timers, 0.8), 0.0),
-        had_sockets=_some(rng, reads),
-        processes={key: frozenset({key}) for key in sorted(_some(rng, reads, 0.3))},
+        processes={key: frozenset({"5:5"}) for key in sorted(_some(rng, reads, 0.3))},
         client_boot=rng.choice(["", "now", "earlier"]),
         client_address=f"{IP}:4646",
         recorded=_some(rng, reads),
         links={n.name: frozenset({f"{IP}:{4646 + i}"}) for i, n in enumerate(nodes) if rng.random() < 0.5},
         highest_index=rng.choice([0, 100, 100, 101]),
     )
-    running = {key: frozenset({key}) for key in sorted(_some(rng, reads, 0.2))}
-    table = ProcessTable(running, _some(rng, reads, 0.3), _some(rng, reads, 0.1).union(running))
+    running = {key: {"server": frozenset({"5:5"})} for key in sorted(_some(rng, reads, 0.2))}
+    table = ProcessTable(
+        running, _some(rng, reads, 0.3), _some(rng, ["4:4", "6:6"], 0.1), rng.choice([{}, CLIENT_PROCESS])
+    )
     host = HostView(
         Found(_some(rng, [address.port for address in addresses], 0.4)),
         frozenset({IP}),
@@ -96,6 +100,5 @@ def observation(rng):
     policy = Policy(
         Scope.NODE if local else Scope.CLUSTER, own_all_nodes=own_all_nodes, breaker_nodes=rng.choice([1, 3])
     )
-    return Observation(
-        NOW, "dc1", nodes, memory, pause, nomad, host if local else HostView(dialled=host.dialled), clients=said
-    ), (policy, mode)
+    host, here = host if local else HostView(dialled=host.dialled), ThisHost(Found("host0"), _some(rng, said, 0.9))
+    return Observation(NOW, "dc1", nodes, memory, pause, nomad, host, clients=said, this_host=here), (policy, mode)

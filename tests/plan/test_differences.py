@@ -12,13 +12,13 @@ from reconciler.model.observation import SETTLE_TIME
 from reconciler.model.read import Absent, Found
 from reconciler.plan.differences import find_differences
 from reconciler.plan.planner import gather_evidence, plan
-from tests.plan.world import CLUSTER, DOWN, IP, NOW, World, allocation, client, entry, entry_id, port
+from tests.plan.world import CLUSTER, DOWN, IP, NOW, RUNS, World, allocation, client, entry, entry_id, port, table
 
 HERE, INSIDE = Address(IP, port()), Address("172.26.64.2", port())
 
 
-def judged(world, lasted=SETTLE_TIME):
-    observation = world.observation()
+def judged(world, lasted=SETTLE_TIME, processes=RUNS):
+    observation = world.but(processes=processes).observation()
     [evidence] = gather_evidence(observation, world.policy)
     observation = replace(observation, differences=dict.fromkeys(find_differences(evidence), NOW - lasted))
     return {f.service: f"{f.verdict} {f.reason}" for f in plan(observation, world.policy).findings}
@@ -100,3 +100,11 @@ def test_a_host_is_lost_only_if_both_say_so_and_its_entries_go_only_once_its_nod
     assert (purged.verdict(), purged.verdict_after_grace()) == ("hold unconfirmed", "remove host_dead")
     for doubt in ({"dead_since": None}, {"clients": DOWN}, {"whole": False}, {"clients": (client(key="n2"),)}):
         assert not purged.but(**doubt).verdict_after_grace().startswith("remove")
+
+
+def test_a_dead_task_that_its_living_client_calls_running_is_reported_once_that_has_lasted():
+    assert judged(World(), processes=table()) == {"web": "keep allocation_stuck"}
+    assert judged(World(), lasted=0, processes=table()) == {"web": "keep allocation_live"}
+    restarting, may_hide = World(allocation(task="pending")), World(allocation(Driver="virt"))
+    for world in (restarting, may_hide, World(ports={4646, port()}), World(elsewhere=("n1",))):
+        assert judged(world, processes=table()) == {"web": "keep allocation_live"}

@@ -11,7 +11,7 @@ from hypothesis.stateful import run_state_machine_as_test
 
 from reconciler.plan.proofs import PROOFS
 from tests.plan.machine import stories
-from tests.plan.machine.limits import BY_REASON, LIMITS
+from tests.plan.machine.limits import LIMITS
 from tests.plan.machine.machine import STEPS, Machine, walk
 from tests.plan.machine.run import TALLY, play
 
@@ -67,8 +67,3 @@ def test_a_stale_entry_goes(story, reason):
 @pytest.mark.parametrize("limit", [limit.__name__ for limit in LIMITS])
 def test_each_stated_limit_is_real(limit):
     assert play(stories.LIMITS[limit]).limits_met == {limit}
-
-
-@pytest.mark.parametrize("limit", [limit.__name__ for limit in BY_REASON])
-def test_each_limit_on_some_reasons_is_real(limit):
-    assert play(stories.LIMITS_BY_REASON[limit], BY_REASON).limits_met == {limit}

@@ -79,11 +79,17 @@ def test_no_observation_removes_a_live_allocations_declared_service(rng):
             if finding.reason == "host_rebooted":  # Nomad has not yet heard of the reboot.
                 assert seen.memory.client_boot == "earlier"
                 assert seen.host.ports.value.isdisjoint({4646})
+            elif finding.reason == "task_dead":  # Nor of the client's death.
+                table = seen.host.processes.value
+                assert not table.agents and finding.allocation not in table.tasks
+                assert 4646 not in seen.host.ports.value
+            elif finding.reason == "task_stopped":
+                assert read.value.task_states["server"].state == "dead"
+                assert Layer.AGENT not in finding.entry.layers
             elif finding.reason == "allocation_quiet":  # Nomad may never hear that it has stopped.
                 assert read.value.desired_status != "run"
                 assert Layer.AGENT not in finding.entry.layers
-                watched = finding.allocation in {*seen.memory.had_sockets, *seen.memory.processes}
-                assert watched or read.value.group.tasks[0].driver == "docker"
+                assert finding.allocation not in seen.host.processes.value.tasks
             elif finding.reason == "host_dead":  # Nomad leaves it as it was when its node is purged.
                 assert read.value.node_id not in seen.nomad.nodes.value
                 assert (
@@ -132,6 +138,8 @@ def test_the_observations_reach_every_reason_that_removes():
     assert reasons == {
         "allocation_finished",
         "host_rebooted",
+        "task_dead",
+        "task_stopped",
         "service_undeclared",
         "catalog_ghost",
         "allocation_forgotten",

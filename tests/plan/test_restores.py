@@ -99,23 +99,23 @@ def test_what_runs_on_after_a_restore_is_held_whatever_befalls_the_memory(world,
 
 
 def test_it_is_held_while_its_client_restarts_its_task():
-    restarting = World(NOT_FOUND, ports=SERVING, client_has=Found(True)).then(ports={CLIENT.port})
+    restarting = World(ports=SERVING).then(read=NOT_FOUND, client_has=Found(True), ports={CLIENT.port})
     assert restarting.verdict() == restarting.then().verdict(LATER - 1) == "hold unconfirmed"
     assert restarting.verdict_after_grace() == "remove allocation_quiet"
 
 
 @pytest.mark.parametrize("processes", [RUNS, HIDDEN], ids=["it shows", "hidden"])
 def test_it_is_held_even_if_nomad_gives_its_port_to_another_allocation(processes):
+    held = "hold still_serving" if processes is RUNS else "hold unconfirmed"
     watched = World(ports=SERVING, processes=processes)
     for before in (watched, watched.then(), watched.then(read=NOT_FOUND).then()):
         reused = before.but(read=NOT_FOUND, other_reads=REUSED)
-        assert reused.verdict() == reused.verdict_after_grace() == "hold still_serving"
+        assert reused.verdict() == reused.verdict_after_grace() == held
 
 
 def test_a_reboot_forgets_what_was_seen():
-    seen = World(NOT_FOUND, ports=SERVING, processes=RUNS).plan().memory
-    assert seen.had_sockets and seen.processes
-    assert not (seen.in_boot("next").had_sockets or seen.in_boot("next").processes)
+    seen = World(ports=SERVING, processes=RUNS).plan().memory
+    assert seen.processes and not seen.in_boot("next").processes
 
 
 def test_one_that_vanishes_before_it_has_an_entry_is_held_once_it_has_one():
@@ -131,9 +131,9 @@ def test_a_purged_jobs_entries_go_though_the_daemon_watched_it_run():
     assert World(policy=CLUSTER).then(read=NOT_FOUND).verdict_after_grace() == "remove allocation_forgotten"
 
 
-@pytest.mark.parametrize("processes", [EXECUTOR_ONLY, HIDDEN], ids=["a trace is left", "hidden"])
-def test_one_that_vanished_goes_once_its_ports_were_quiet_for_the_grace_period(processes):
-    quiet = World(ports=SERVING).then(read=NOT_FOUND, ports={CLIENT.port}, processes=processes)
+def test_one_that_vanished_and_left_a_trace_goes_after_the_grace_period_and_never_by_its_ports_alone():
+    quiet = World(ports=SERVING).then(read=NOT_FOUND, ports={CLIENT.port}, processes=EXECUTOR_ONLY)
+    assert quiet.but(processes=HIDDEN).verdict_after_grace() == "hold unconfirmed"
     assert quiet.verdict() == "hold unconfirmed"
     assert quiet.verdict_after_grace() == "remove allocation_forgotten"
     assert quiet.but(client_answers=False).verdict_after_grace() == "remove allocation_quiet"
@@ -166,7 +166,7 @@ def test_a_ghost_of_an_allocation_that_never_ends_goes_only_once_told_to_stop_an
     later, kept = NOW + Policy().grace, "keep allocation_live"
     assert (quiet.verdict(), quiet.then().verdict(later)) == (kept, "remove allocation_quiet")
 
-    assert ghost.then().verdict(later) == kept
+    assert quiet.but(processes=HIDDEN).then().verdict(later) == kept
     for change in (
         {"read": allocation()},
         {"layers": BOTH, "on_agent": None},
@@ -179,7 +179,7 @@ def test_a_ghost_of_an_allocation_that_never_ends_goes_only_once_told_to_stop_an
 
 
 def test_an_entry_that_is_back_after_a_reboots_removal_shows_that_the_client_has_run():
-    rebooted = World().rebooted()
+    rebooted = World().rebooted().but(processes=HIDDEN, mode=Mode(before_nomad=True))
     assert rebooted.verdict() == "remove host_rebooted"
     done = [rebooted.finding().ended(Outcome.REMOVED)]
     back = rebooted.but(memory=remember_removals(rebooted.plan().memory, done, rebooted.mode, NOW))

@@ -11,11 +11,13 @@ from reconciler.model.memory import Memory
 from reconciler.model.mode import Mode
 from reconciler.model.observation import Dial
 from reconciler.model.policy import Patterns, Policy
+from reconciler.model.processes import NomadAgent
 from reconciler.model.read import Absent, Found
 from reconciler.plan.memory import remember_removals
 from tests.plan.world import (
     CLIENT,
     CLIENT_DOWN,
+    CLIENT_PROCESS,
     CLUSTER,
     DENIED,
     DOWN,
@@ -49,7 +51,14 @@ OWN_CLIENT = entry("_nomad-client-y", "nomad-client", CLIENT)
 
 FORGOTTEN = World(NOT_FOUND)
 REBOOTED = World().rebooted()
-QUIET = World(ports=SERVING).then(read=LOST, clients=CLIENT_DOWN, ports=set())
+QUIET = World(LOST, CLIENT_DOWN)  # Its client runs, and is cut off.
+# It was seen to run. Then its client and its task died, and Nomad's servers cannot be asked.
+DIED = World(processes=RUNS).then(read=DOWN, clients=DOWN, index=DOWN, ports=set(), processes=EXECUTOR_ONLY)
+SERVER = {"3:1": NomadAgent("server")}
+BESIDE_A_SERVER = World(
+    processes=table(["7:1"], agents=SERVER | {"2:1": NomadAgent("client", frozenset({allocation_id()}))})
+).then(ports=set())
+AT_STARTUP = REBOOTED.but(mode=Mode(before_nomad=True), processes=HIDDEN)
 DEAD = World(LOST, CLIENT_DOWN, dead_since=7, policy=CLUSTER)
 CLUSTER_VIEW = World(NOT_FOUND, policy=CLUSTER)
 BRIDGED = FORGOTTEN.but(at=ON_A_BRIDGE, bridged=frozenset({ON_A_BRIDGE.host}), dials={ON_A_BRIDGE: Dial.FAILED})
@@ -61,9 +70,9 @@ STARTING = REBOOTED.but(
 RENAMED = FORGOTTEN.but(clients=(client(consul="old"),), others=(OWN_CLIENT,))
 
 
-def crashed(**spec):
-    """Its client has crashed, and the daemon has never seen its task."""
-    return World(allocation("lost", desired="stop", **spec), CLIENT_DOWN, ports=set(), processes=EXECUTOR_ONLY)
+def cut_off(**spec):
+    """Its client is cut off, and the daemon has never seen its task."""
+    return World(allocation("lost", desired="stop", **spec), CLIENT_DOWN, processes=EXECUTOR_ONLY)
 
 
 AT_ONCE = {
@@ -78,8 +87,44 @@ AT_ONCE = {
     "rebooted": (REBOOTED, "remove host_rebooted"),
     "rebooted, but it serves": (REBOOTED.but(ports={port()}), "hold nomad_unavailable"),
     "rebooted, but a task runs": (REBOOTED.but(processes=RUNS), "hold nomad_unavailable"),
-    "rebooted, with the processes hidden": (REBOOTED.but(processes=HIDDEN), "remove host_rebooted"),
-    "rebooted, and nothing can look": (REBOOTED.but(processes=HIDDEN, at=Address(IP, 0)), "hold nomad_unavailable"),
+    "rebooted, with the processes hidden": (REBOOTED.but(processes=HIDDEN), "hold nomad_unavailable"),
+    "the same in the startup hook": (AT_STARTUP, "remove host_rebooted"),
+    "in the startup hook, it serves": (AT_STARTUP.but(ports={port()}), "hold nomad_unavailable"),
+    "in the startup hook, the client is up": (AT_STARTUP.but(ports={CLIENT.port}), "hold nomad_unavailable"),
+    "in the startup hook, nothing can look": (AT_STARTUP.but(at=Address(IP, 0)), "hold nomad_unavailable"),
+    "the startup hook runs again in the same boot": (
+        World(LOST, CLIENT_DOWN).but(memory=DIED.memory, ports=set(), processes=HIDDEN, mode=AT_STARTUP.mode),
+        "hold unconfirmed",
+    ),
+    "rebooted, but the client's process is up": (
+        REBOOTED.but(processes=table(agents=CLIENT_PROCESS)),
+        "hold nomad_unavailable",
+    ),
+    "died": (DIED, "remove task_dead"),
+    "died, as Nomad's servers tell a first pass": (World(ports=set()), "remove task_dead"),
+    "died, and nothing is remembered": (DIED.but(memory=Memory(boot="now")), "hold nomad_unavailable"),
+    "died, but its port accepts": (DIED.but(dials={HERE: Dial.ACCEPTED}), "hold nomad_unavailable"),
+    "died, but a client is starting": (DIED.but(processes=table(agents=CLIENT_PROCESS)), "hold nomad_unavailable"),
+    "died, but a client listens": (DIED.but(ports={CLIENT.port}), "hold nomad_unavailable"),
+    "died, with the processes hidden": (DIED.but(processes=HIDDEN), "hold nomad_unavailable"),
+    "died, beside an older orphan": (DIED.but(processes=table(orphans={"9:0"})), "remove task_dead"),
+    "died, or is that newer orphan": (DIED.but(processes=table(orphans={"9:2"})), "hold nomad_unavailable"),
+    "died, and a server runs on": (BESIDE_A_SERVER.but(processes=table(agents=SERVER)), "remove task_dead"),
+    "died beside a server, and the client is back": (
+        BESIDE_A_SERVER.but(processes=table(agents=SERVER | {"9:9": NomadAgent("client")})),
+        "keep allocation_live",
+    ),
+    "a process of it runs, of no known task": (DIED.but(processes=table(["7:1"], task="")), "hold nomad_unavailable"),
+    "its client is on another machine": (World(ports=set(), elsewhere=("n1",)), "keep allocation_live"),
+    "its task has ended, and only the catalog has it": (World(allocation(task="dead"), **GHOST), "remove task_stopped"),
+    "its task has ended, and the agent holds it": (World(allocation(task="dead")), "keep allocation_live"),
+    "a ghost whose task runs": (World(LOST, CLIENT_DOWN, processes=RUNS, **GHOST), "hold still_serving"),
+    "forgotten, on a node that offers Kata": (FORGOTTEN.but(clients=(client(kata=True),)), "hold unconfirmed"),
+    "forgotten by the servers alone, after it has run": (
+        World().then(read=NOT_FOUND, client_has=Found(True)),
+        "hold unconfirmed",
+    ),
+    "forgotten, on another machine": (FORGOTTEN.but(elsewhere=("n1",)), "hold unconfirmed"),
     "rebooted, but the scan failed": (REBOOTED.but(processes=SCAN_FAILED), "hold nomad_unavailable"),
     "rebooted, but the client is up": (REBOOTED.but(ports={CLIENT.port}), "hold nomad_unavailable"),
     "rebooted, but a client is up elsewhere": (
@@ -87,18 +132,18 @@ AT_ONCE = {
         "hold nomad_unavailable",
     ),
     "rebooted, but the client only timed out": (REBOOTED.but(dials={CLIENT: Dial.FAILED}), "hold nomad_unavailable"),
-    "rebooted, but the client's address is gone": (
+    "rebooted, and the client's address is gone": (
         REBOOTED.but(memory=replace(REBOOTED.memory, client_address="10.9.9.9:4646")),
-        "hold nomad_unavailable",
+        "remove host_rebooted",
     ),
-    "rebooted, but the client has been up": (
+    "rebooted, and the client has come and gone": (
         REBOOTED.but(ports={CLIENT.port}).then(ports=set()),
-        "hold nomad_unavailable",
+        "remove task_dead",
     ),
     "rebooted, but never recorded": (World(layers=()).rebooted().but(layers=World.layers), "hold nomad_unavailable"),
     "rebooted, in a container": (REBOOTED.but(ports=DOWN), "hold nomad_unavailable"),
-    "no boot ID to be had": (REBOOTED.but(memory=REBOOTED.memory.in_boot("")), "hold nomad_unavailable"),
-    "Nomad restarts in the same boot": (World().then(read=DOWN, ports=set()), "hold nomad_unavailable"),
+    "no boot ID to be had": (AT_STARTUP.but(memory=REBOOTED.memory.in_boot("")), "hold nomad_unavailable"),
+    "Nomad restarts in the same boot": (World().then(read=DOWN, ports=set(), processes=RUNS), "hold nomad_unavailable"),
     "hidden": (World(DENIED), "hold allocation_hidden"),
     "undeclared and only in the catalog": (World(allocation(service="api"), **GHOST), "remove service_undeclared"),
     "undeclared, and the agent holds it": (World(allocation(service="api")), "keep allocation_live"),
@@ -147,18 +192,18 @@ AT_ONCE = {
         "remove allocation_forgotten",
     ),
     "forgotten, but a task runs": (FORGOTTEN.but(processes=RUNS), "hold still_serving"),
-    "forgotten, but a process that was seen outlives its executor": (
-        World(processes=RUNS).then(read=NOT_FOUND, processes=table(others={"7:1"})),
-        "hold still_serving",
+    "forgotten, but a process has outlived its executor": (
+        FORGOTTEN.but(processes=table(orphans={"7:1"})),
+        "hold unconfirmed",
     ),
-    "forgotten, and its PID has passed on": (
-        World(processes=RUNS).then(read=NOT_FOUND, processes=table(others={"7:2"})),
+    "the same where every task has a cgroup": (
+        FORGOTTEN.but(processes=table(orphans={"7:1"}), clients=(client(cgroups=True),)),
         "remove allocation_forgotten",
     ),
     "its port has passed on, but a task runs": (FORGOTTEN.but(processes=RUNS, **GIVEN_AWAY), "hold still_serving"),
     "its port has passed on, with the processes hidden": (
         FORGOTTEN.but(processes=HIDDEN, **GIVEN_AWAY),
-        "hold still_serving",
+        "hold unconfirmed",
     ),
     "it answers on a bridge": (BRIDGED.but(dials={ON_A_BRIDGE: Dial.ACCEPTED}), "hold still_serving"),
     "its bridge address refuses, and another program has the port": (
@@ -220,15 +265,7 @@ AT_ONCE = {
 
 AFTER_GRACE = {
     "quiet": (QUIET, "remove allocation_quiet"),
-    "never seen": (World().then(read=LOST, clients=CLIENT_DOWN, ports=set()), "hold unconfirmed"),
-    "seen in an earlier boot": (
-        QUIET.but(memory=replace(QUIET.memory.in_boot("next"), client_boot="next")),
-        "hold unconfirmed",
-    ),
-    "a container's own port was seen": (
-        World(ports=SERVING, at=Address("172.17.0.2", port())).then(read=LOST, clients=CLIENT_DOWN, ports=set()),
-        "hold unconfirmed",
-    ),
+    "a ghost that is told to stop": (World(allocation(desired="stop"), **GHOST), "remove allocation_quiet"),
     "dead": (DEAD, "remove host_dead"),
     "only its Consul agent is dead": (DEAD.but(read=allocation(), clients=(client(),)), "keep allocation_live"),
     "only cut off from Nomad": (DEAD.but(dead_since=None), "hold unconfirmed"),
@@ -268,11 +305,17 @@ AFTER_GRACE = {
     ),
     "a clone's client is ready, and this host's hangs": (
         FORGOTTEN.but(
-            clients=(client("down"), client(key="n2", address=Address("10.0.0.2", 4646))), others=(OWN_CLIENT,)
+            clients=(client("down"), client(key="n2", address=Address("10.0.0.2", 4646))),
+            others=(OWN_CLIENT,),
+            elsewhere=("n2",),
         ),
         "hold unconfirmed",
     ),
     "dead, but its allocation is hidden": (DEAD.but(read=DENIED), "hold allocation_hidden"),
+    "it ran, and its client still has it": (
+        World().then(read=NOT_FOUND, client_has=Found(True)),
+        "remove allocation_quiet",
+    ),
     "no task yet after a reboot": (STARTING, "keep allocation_live"),
     "no task yet after a reboot, nor an entry on the agent": (STARTING.but(**GHOST), "keep allocation_live"),
     "no task after a reboot, and told to stop": (
@@ -281,7 +324,7 @@ AFTER_GRACE = {
     ),
     "dead, with no serfHealth": (DEAD.but(dead_since=0), "remove host_dead"),
     "forgotten, with its executor left": (FORGOTTEN.but(processes=EXECUTOR_ONLY), "remove allocation_forgotten"),
-    "forgotten, with the processes hidden": (FORGOTTEN.but(processes=HIDDEN), "remove allocation_forgotten"),
+    "forgotten, with the processes hidden": (FORGOTTEN.but(processes=HIDDEN), "hold unconfirmed"),
     "forgotten, with the processes hidden and no port here": (
         FORGOTTEN.but(processes=HIDDEN, at=Address("10.9.9.9", 80)),
         "hold unconfirmed",
@@ -289,25 +332,40 @@ AFTER_GRACE = {
     "forgotten, but the scan failed": (FORGOTTEN.but(processes=SCAN_FAILED), "hold unconfirmed"),
     "its bridge address is silent": (BRIDGED, "remove allocation_forgotten"),
     "its bridge address is silent, with the processes hidden": (BRIDGED.but(processes=HIDDEN), "hold unconfirmed"),
-    "quiet, with the processes hidden": (QUIET.but(processes=HIDDEN), "remove allocation_quiet"),
+    "quiet, with the processes hidden": (QUIET.but(processes=HIDDEN), "hold unconfirmed"),
     "quiet, but the scan failed": (QUIET.but(processes=SCAN_FAILED), "hold unconfirmed"),
     "its socket is closed, but a task runs": (QUIET.but(processes=RUNS), "hold still_serving"),
-    "a container has died": (crashed(Driver="docker"), "remove allocation_quiet"),
-    "an exec task has died": (crashed(Driver="exec"), "remove allocation_quiet"),
-    "a container runs": (crashed(Driver="docker").but(processes=RUNS), "hold still_serving"),
-    "containers are hidden": (crashed(Driver="docker").but(processes=HIDDEN), "hold unconfirmed"),
-    "its runtime hides it": (crashed(Driver="docker", Config={"runtime": "kata"}), "hold unconfirmed"),
+    "a container has died": (cut_off(Driver="docker"), "remove allocation_quiet"),
+    "an exec task has died": (cut_off(Driver="exec"), "remove allocation_quiet"),
+    "a container runs": (cut_off(Driver="docker").but(processes=RUNS), "hold still_serving"),
+    "containers are hidden": (cut_off(Driver="docker").but(processes=HIDDEN), "hold unconfirmed"),
+    "its runtime hides it": (cut_off(Driver="docker", Config={"runtime": "kata"}), "hold unconfirmed"),
     "the engine runs elsewhere": (
-        crashed(Driver="docker").but(processes=table(has_containers=False)),
+        cut_off(Driver="docker").but(processes=table(has_containers=False)),
         "hold unconfirmed",
     ),
-    "a raw_exec task could be hiding": (crashed(), "hold unconfirmed"),
+    "a raw_exec task could be hiding": (cut_off().but(processes=table(orphans={"7:1"})), "hold unconfirmed"),
+    "it has left its node's cgroups": (
+        cut_off(Config={"cgroup_v2_override": "own.slice"}).but(
+            processes=table(orphans={"7:1"}), clients=(client("down", cgroups=True),)
+        ),
+        "hold unconfirmed",
+    ),
+    "Kata may be Docker's default": (
+        cut_off(Driver="docker").but(clients=(client("down", kata=True),)),
+        "hold unconfirmed",
+    ),
+    "a driver that is not known": (cut_off(Driver="virt"), "hold unconfirmed"),
+    "a container may be starting for a client that has died": (
+        World(allocation("pending", "pending", Driver="docker"), ports=set()),
+        "remove task_dead",
+    ),
     "a raw_exec task that was seen has died": (
-        crashed().but(processes=RUNS).then(processes=EXECUTOR_ONLY),
+        cut_off().but(processes=RUNS).then(processes=EXECUTOR_ONLY),
         "remove allocation_quiet",
     ),
     "only the helper of a hidden runtime was seen": (
-        crashed(Driver="docker", Config={"runtime": "kata"}).but(processes=RUNS).then(processes=table()),
+        cut_off(Driver="docker", Config={"runtime": "kata"}).but(processes=RUNS).then(processes=table()),
         "hold unconfirmed",
     ),
 }
@@ -328,6 +386,7 @@ def test_indirect_evidence_must_last_the_whole_grace_period(world, expected):
 @pytest.mark.parametrize(
     ("world", "between"),
     [
+        (AFTER_GRACE["a container may be starting for a client that has died"][0], {"ports": {CLIENT.port}}),
         (QUIET, {"ports": SERVING}),
         (QUIET, {"read": DOWN}),
         (QUIET, {"processes": RUNS}),

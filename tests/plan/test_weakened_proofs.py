@@ -11,12 +11,31 @@ from tests.plan.machine import stories
 from tests.plan.machine.run import LiveEntryRemoved, Run, StaleEntryStayed, play
 from tests.plan.random_observations import observation
 
+_STARTING = "a container may be starting for a client that has died"
 # These remove no running task's entry in the model, and leave no stale one. Each names the planner's case that fails.
 CASES = {
-    # The next row removes it too, after the grace period.
+    # Another row removes it too: later, or for another reason.
+    "host_rebooted 1 without the row": "rebooted",
+    "host_rebooted 1 without EARLIER_BOOT": "died",
+    "host_rebooted 2 without the row": "the same in the startup hook",
+    "task_dead 1 without the row": "died",
+    "allocation_quiet 1 without the row": "quiet",
+    "allocation_forgotten 2 without the row": "forgotten, with its executor left",
+    "allocation_forgotten 2 without CLIENT_LACKS": "it ran, and its client still has it",
     "allocation_forgotten 1 without the row": "forgotten",
+    # No task runs in these, so the model sees no harm. The wait is for a task that may be about to start.
+    "task_dead 2 without the row": _STARTING,
+    "task_dead 2 without the grace of NO_CLIENT": _STARTING,
+    "task_dead 2 without NO_CLIENT": "no task yet after a reboot",
+    "allocation_forgotten 2 without the grace of NO_TASK_RUNS": "forgotten, with its executor left",
+    "allocation_quiet 1 without the grace of NO_TASK_RUNS": "quiet",
+    "allocation_quiet 2 without the grace of NO_TASK_RUNS": "a ghost that is told to stop",
+    # The model's allocations have one task, and its hook runs only after a boot.
+    "task_stopped 1 without the row": "its task has ended, and only the catalog has it",
+    "task_stopped 1 without AGENT_LACKS": "its task has ended, and the agent holds it",
+    "host_rebooted 2 without EARLIER_BOOT": "the startup hook runs again in the same boot",
     # Nomad's mounts are a trace of whatever its client has.
-    "allocation_forgotten 1 without CLIENT_LACKS": "forgotten, but the client runs it",
+    "allocation_forgotten 1 without CLIENT_LACKS": "forgotten by the servers alone, after it has run",
     # What is declared and not live is lost, and `catalog_ghost` takes it unless a list failed.
     "service_undeclared 1 without LIVE": "a lost ghost that is undeclared, but a list failed",
     # With no ready client on a dead host, Nomad gives up its allocations, and the stated limit covers them.
@@ -28,7 +47,6 @@ CASES = {
 }
 # These change nothing, because another fact of the same row is stated only beside the one that is dropped.
 EQUIVALENT = {
-    "host_rebooted 1 without NO_SIGN_OF_LIFE": "the host states no fact at all of what shows a sign of life",
     "allocation_forgotten 1 without GIVEN_UP": "a client is asked only about what is given up",
     "allocation_forgotten 2 without GIVEN_UP": "a client is asked only about what is given up",
     "allocation_forgotten 3 without GIVEN_UP": "a client is asked only about what is given up",
@@ -75,10 +93,15 @@ def test_the_model_fails(name, monkeypatch):
 @pytest.mark.parametrize(("name", "case"), CASES.items(), ids=CASES)
 def test_a_planners_case_fails(name, case, monkeypatch):
     world, expected = (cases.AT_ONCE | cases.AFTER_GRACE)[case]
-    verdict = world.verdict if case in cases.AT_ONCE else world.verdict_after_grace
-    assert verdict() == expected
+    at_once, after_grace = (
+        cases.test_a_direct_proof_removes_at_once,
+        cases.test_indirect_evidence_must_last_the_whole_grace_period,
+    )
+    check = at_once if case in cases.AT_ONCE else after_grace
+    check(world, expected)
     monkeypatch.setattr(proofs, "PROOFS", WEAKENINGS[name])
-    assert verdict().startswith("remove") != expected.startswith("remove")
+    with pytest.raises(AssertionError):
+        check(world, expected)
 
 
 def test_the_equivalent_ones_change_no_finding(monkeypatch):

@@ -8,10 +8,12 @@ from reconciler.model.allocation import Allocation, NomadNode
 from reconciler.model.entry import ConsulService, Entry, Layer
 from reconciler.model.memory import Memory
 from reconciler.model.mode import Mode
-from reconciler.model.observation import ConsulNode, Dial, HostView, NomadView, Observation, ProcessTable
+from reconciler.model.observation import ConsulNode, Dial, HostView, NomadView, Observation
 from reconciler.model.payload import decoder, go_name
 from reconciler.model.policy import Policy, Scope
+from reconciler.model.processes import NomadAgent, ProcessTable
 from reconciler.model.read import Absent, Fault, Found, Unknown
+from reconciler.model.this_host import ThisHost
 from reconciler.plan.planner import plan
 
 IP = "10.0.0.1"
@@ -70,17 +72,26 @@ def allocation(
     )
 
 
-def client(status="ready", key="n1", consul="host", address=CLIENT, datacenter="dc1", **fields):
+def client(
+    status="ready", key="n1", consul="host", address=CLIENT, datacenter="dc1", cgroups=False, kata=False, **fields
+):
     attributes = {"unique.consul.name": consul, "consul.datacenter": datacenter} if consul else {}
+    attributes |= {
+        "driver.raw_exec": "1",
+        "driver.docker": "1",
+        "driver.docker.runtimes": "kata,runc" if kata else "runc",
+    }
+    attributes |= {"os.cgroups.version": "2"} if cgroups else {}
     return NomadNode(id=key, status=status, http_addr=str(address), attributes=attributes, **fields)
 
 
-def table(tasks=(), traces=(), others=(), **fields):
-    """A process table with these processes and traces of the first allocation, and `others` that name none."""
-    named = {allocation_id(): frozenset(tasks)} if tasks else {}
-    return Found(ProcessTable(named, frozenset(traces), frozenset({*tasks, *others}), **fields))
+def table(tasks=(), traces=(), orphans=(), task="server", **fields):
+    """A process table with these processes and traces of the first allocation."""
+    named = {allocation_id(): {task: frozenset(tasks)}} if tasks else {}
+    return Found(ProcessTable(named, frozenset(traces), frozenset(orphans), **fields))
 
 
+CLIENT_PROCESS = {"2:1": NomadAgent("client")}
 LOST = allocation("lost", desired="stop")
 FINISHED = allocation("complete", "dead", "stop")
 NOT_FOUND = Absent(100)
@@ -117,6 +128,7 @@ class World:
     policy: Policy = Policy()
     mode: Mode = Mode()
     at: Address = Address(IP, port())
+    elsewhere: tuple = ()  # The Nomad nodes that are on other machines.
 
     def observation(self, now=NOW):
         entries = (entry(entry_id(), at=self.at, layers=self.layers), *self.others) if self.layers else self.others
@@ -132,7 +144,9 @@ class World:
         # A client is asked only about what its servers do not know.
         has = {allocation_id(): self.client_has} if isinstance(self.read, Absent) else {}
         said = dict.fromkeys(nomad.known_nodes, Found(has) if self.client_answers else DOWN)
-        return Observation(now, "dc1", (node,), self.memory, self.pause, nomad, host, None, said, self.members, now)
+        here = ThisHost(Found("host"), frozenset(nomad.known_nodes).difference(self.elsewhere))
+        seen = Observation(now, "dc1", (node,), self.memory, self.pause, nomad, host, None, said, self.members, now)
+        return replace(seen, this_host=here)
 
     def plan(self, now=NOW):
         return plan(self.observation(now), self.policy, self.mode)

@@ -24,7 +24,7 @@ def test_a_daemon_with_only_its_clients_address_goes_on_judging_after_that_clien
     assert not removals(cli)
 
     host.nomad.power_cut()
-    assert watcher.wait_removed(box, host.name, entries) == {entry: {"allocation_quiet"} for entry in entries}
+    assert watcher.wait_removed(box, host.name, entries) == {entry: {"task_dead"} for entry in entries}
 
 
 def test_bridge_mode_containers_that_die_after_their_client_go_and_the_hold_shows_until_then(new_sandbox, new_cli):
@@ -44,6 +44,6 @@ def test_bridge_mode_containers_that_die_after_their_client_go_and_the_hold_show
 
     # Its group service has no check, and so would take traffic for ever.
     docker.kill()
-    assert docker.once_dead() == {"bridge": {"allocation_quiet"}}
+    assert docker.once_dead() == {"bridge": {"task_dead"}}
     more_passes(daemon)
     assert (daemon.metric("held_entries"), daemon.metric("oldest_hold_seconds")) == (0, 0)

@@ -43,7 +43,7 @@ def test_after_a_client_crash_entries_stay_until_their_tasks_die(docker):
     docker.host.nomad.kill()
     docker.wait_status("lost")
     assert docker.while_running() == {shape: {SERVING} for shape in SHAPES}
-    assert docker.kill_in_two_halves() == {shape: {"allocation_quiet"} for shape in SHAPES}
+    assert docker.kill_in_two_halves() == {shape: {"task_dead"} for shape in SHAPES}
 
 
 def test_beside_a_wiped_client_entries_stay_until_their_tasks_die(docker):

@@ -122,6 +122,8 @@ class Resources(Payload):
 
 class TaskConfig(Payload):
     runtime: Annotated[Any, Field(alias="runtime")] = None
+    cgroup_v1_override: Annotated[Any, Field(alias="cgroup_v1_override")] = None
+    cgroup_v2_override: Annotated[Any, Field(alias="cgroup_v2_override")] = None
 
 
 class TaskTemplate(Payload):
@@ -143,12 +145,6 @@ class Task(Payload):
     consul: ConsulBlock | None = None
     resources: Resources | None = None
     restart_policy: RestartPolicy | None = None
-
-    @property
-    def runs_under(self) -> str:
-        """Its driver. A container under another runtime, such as Kata, has no process on the host."""
-        runtime = self.config.runtime if self.config else None
-        return self.driver if runtime in (None, "", "runc", "crun", "nvidia") else f"{self.driver}/{runtime}"
 
 
 class TaskGroup(Payload):

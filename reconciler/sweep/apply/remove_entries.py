@@ -1,20 +1,17 @@
 """Removes entries and verifies that they are gone. One entry's failure never stops the others."""
 
-import asyncio
 import logging
 from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
 
 from reconciler.clients.consul import TRANSACTION_SIZE, Consul
 from reconciler.clients.http.rate_limits import CONNECTIONS, for_each
-from reconciler.host.ports import dial
-from reconciler.model.address import Address
 from reconciler.model.entry import Entry, Layer
-from reconciler.model.finding import Finding, Outcome, Reason
+from reconciler.model.finding import Finding, Outcome
 from reconciler.model.mode import HeldLock
-from reconciler.model.observation import Dial
 from reconciler.model.read import Fault, Found, FoundOrUnknown, Unknown
 from reconciler.plan.result import Removal
 from reconciler.state.journal import Checks, Journal
+from reconciler.sweep.apply.client_guard import RESTS_ON_NO_CLIENT, ClientGuard
 from reconciler.sweep.apply.read_checks import read_checks
 from reconciler.sweep.apply.transactions import delete, may_exist
 from reconciler.sweep.progress import Progress
@@ -25,7 +22,6 @@ log = logging.getLogger(__name__)
 _CHECKS_WAIT, _CHECKS_WAIT_EACH = 0.5, 0.0002
 
 _STILL_THERE = Unknown(Fault.BAD_ANSWER, "the catalog still has it", "the next pass checks it again")
-_CLIENT_STARTED = Unknown(Fault.LOCAL, "the Nomad client has started meanwhile", "the next pass checks it again")
 
 
 async def remove(
@@ -34,19 +30,17 @@ async def remove(
     removals: Sequence[Removal],
     held_lock: HeldLock | None = None,
     progress: Progress | None = None,
-    client: Address | None = None,
+    guard: ClientGuard | None = None,
     checks: Checks | None = None,
 ) -> list[Finding]:
     """Returns the findings with their outcomes. An entry counts as removed once the catalog no longer has it."""
-    findings, one_at_a_time = [removal.finding for removal in removals], asyncio.Lock()
+    findings = [removal.finding for removal in removals]
 
     async def deregister(removal: Removal) -> FoundOrUnknown[None]:
-        if client is None or removal.finding.reason is not Reason.HOST_REBOOTED:
+        if guard is None or removal.finding.reason not in RESTS_ON_NO_CLIENT:
             return await consul.deregister(removal)
-        # A `client` that starts now registers the same IDs again, and the agent has no compare-and-set.
-        async with one_at_a_time:
-            down = (await dial([client]))[client] is Dial.REFUSED
-            return await consul.deregister(removal) if down else _CLIENT_STARTED
+        async with guard.one_at_a_time:
+            return await guard.objection() or await consul.deregister(removal)
 
     if checks is None:
         seconds = _CHECKS_WAIT + _CHECKS_WAIT_EACH * len(removals)

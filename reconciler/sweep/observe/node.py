@@ -17,6 +17,7 @@ from reconciler.model.memory import Memory
 from reconciler.model.mode import Mode
 from reconciler.model.observation import (
     NOT_ASKED,
+    NOT_WAITED_FOR,
     SETTLE_TIME,
     CheckLists,
     ConsulNode,
@@ -30,6 +31,7 @@ from reconciler.model.read import Absent, Fault, Found, Read, Unknown
 from reconciler.model.this_host import ThisHost
 from reconciler.plan.allocations import expected
 from reconciler.plan.differences import find_differences
+from reconciler.plan.evidence import Evidence
 from reconciler.plan.leftovers.checks import only_in_catalog
 from reconciler.plan.planner import gather_evidence
 from reconciler.sweep.observe.host import HostObserver
@@ -63,7 +65,8 @@ class NodeObserver:
         self._consul, self._nomad, self._policy, self._declared = consul, nomad, policy, declared
         self._nomad_nodes = OwnNodes(nomad) if nomad else None
         self._servers = ServerAddresses(consul, nomad) if nomad else None
-        self._host = HostObserver()
+        self._host = HostObserver(policy)
+        self.deaths = self._host.deaths
         self._differences: dict[Difference, float] = {}
         self._checks_at = -math.inf
 
@@ -97,7 +100,12 @@ class NodeObserver:
         this_host = ThisHost(clash or agent_runs_here(self._consul, agent))
         if mode.host_stopping or clash:
             return replace(observation, this_host=this_host)
-        view = await self._nomad_view(observation, mode.focus, problems)
+        view = await self.deaths.unless_one_comes(self._nomad_view(observation, mode.focus, problems))
+        if view is None:  # Nomad may take seconds to answer or fail, and the host alone can prove a death.
+            self._differences = seen
+            observation = replace(observation, nomad=NomadView(NOT_WAITED_FOR, NOT_WAITED_FOR), this_host=this_host)
+            evidence = await self._host.with_sockets(observation, agent.member.addr)
+            return (await self._host.with_processes(evidence)).observation
         memory = memory.in_region(self._nomad.pinned if self._nomad else "")
         here = problems.note(nodes_of_this_machine(view.known_nodes.values(), memory.client_address))
         this_host = replace(this_host, nomad_nodes=here.value) if isinstance(here, Found) else ThisHost(here)
@@ -113,13 +121,13 @@ class NodeObserver:
             wanted |= observation.declared.services.keys() - {e.id for e in node.entries if Layer.AGENT in e.layers}
         later = await self._ask_agent(wanted - node.on_agent.keys(), problems)
         node = replace(node, on_agent={**node.on_agent, **{key: _without_value(read) for key, read in later.items()}})
+        evidence = await self._with_witnesses(agent, replace(observation, nodes=(node,)), problems)
         self._differences = {
             difference: seen.get(difference, observation.now)
             for difference in find_differences(evidence)
             if difference.reason is not Reason.NOT_REGISTERED or node.agent_lacks(difference.id)
         }
-        observation = replace(observation, nodes=(node,), differences=self._differences)
-        return await self._with_witnesses(agent, observation, problems)
+        return replace(evidence.observation, differences=self._differences)
 
     async def _consul_node(
         self, agent: ConsulAgent, policy: Policy, problems: ReadProblems, all_checks: bool
@@ -212,20 +220,18 @@ class NodeObserver:
         moved = len({entry.address.host for entry in node.entries if entry.id.startswith(SERVER_PREFIX)}) > 1
         return NomadView(index, nodes, allocations, await nomad.servers() if moved else NOT_ASKED)
 
-    async def _with_witnesses(
-        self, agent: ConsulAgent, observation: Observation, problems: ReadProblems
-    ) -> Observation:
+    async def _with_witnesses(self, agent: ConsulAgent, observation: Observation, problems: ReadProblems) -> Evidence:
         """The processes are read last, so that as little as possible can start between that and a removal."""
-        host = await self._host.sockets(agent, observation, self._policy, on_loopback=self._consul.transport.local)
-        [evidence] = gather_evidence(observation := replace(observation, host=host), self._policy)
+        evidence = await self._host.with_sockets(observation, agent.member.addr)
         if self._nomad and self._servers:
             memory = observation.memory
             if client := next(filter(evidence.host.runs, evidence.link.ready if evidence.link else ()), None):
                 memory = replace(memory, server_urls=await self._servers.learn(client, memory.server_urls))
-            elif evidence.host.client_is_down and memory.client_boot == memory.boot and observation.nomad.known_nodes:
+            elif evidence.host.client_refuses and memory.client_boot == memory.boot and observation.nomad.known_nodes:
                 problems.warnings.append(f"this host's Nomad client at {memory.client_address} is down; restart it")
-            observation = replace(observation, memory=memory, clients=await ask_clients(self._nomad, [evidence]))
-        return replace(observation, host=await self._host.processes(evidence))
+            clients = await ask_clients(self._nomad, [evidence])
+            evidence = replace(evidence, observation=replace(evidence.observation, memory=memory, clients=clients))
+        return await self._host.with_processes(evidence)
 
 
 def _without_value(read: Read[ConsulService]) -> Read[None]:

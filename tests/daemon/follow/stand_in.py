@@ -11,7 +11,8 @@ from unittest.mock import patch
 
 from reconciler.clients.http.transport import LEADER_PATH, Response, Transport
 from reconciler.host.waiting import happens
-from reconciler.model.observation import Dial, ProcessTable
+from reconciler.model.observation import Dial
+from reconciler.model.processes import NomadAgent, ProcessTable
 from reconciler.model.read import Fault, Found, Unknown
 from tests.daemon.follow.world import CLIENT_PORT
 
@@ -48,8 +49,8 @@ class StandIn:
             return function()
 
         def process_table():
-            tasks = {key: frozenset({key}) for key in self._home.tasks}
-            return Found(ProcessTable(tasks, frozenset(tasks), frozenset(tasks)))
+            tasks = {key: {"": frozenset({f"{port}:1"})} for key, port in self._home.tasks.items()}
+            return Found(ProcessTable(tasks, frozenset(tasks), agents={"1:1": NomadAgent("nomad")}))
 
         observe = "reconciler.sweep.observe"
         replaced = {
@@ -61,6 +62,8 @@ class StandIn:
             f"{observe}.host.on_own_bridges": lambda hosts: Found(frozenset()),
             f"{observe}.host.open_ports": lambda: Found(self._ports(self._home) | {GOSSIP_PORT}),
             f"{observe}.host.read_process_table": process_table,
+            f"{observe}.host.has_ended": lambda process: False,
+            f"{observe}.deaths.Deaths.watch": lambda *_: None,  # This host's client never dies.
             f"{observe}.this_host.own_addresses": lambda hosts: Found(frozenset({self._home.address})),
             f"{observe}.this_host.on_own_bridges": lambda hosts: Found(frozenset()),
             f"{observe}.own_nodes.listeners": lambda port: self._ports(self._home) & {port},

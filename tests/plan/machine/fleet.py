@@ -5,8 +5,8 @@ from dataclasses import dataclass, field, replace
 HEARTBEAT = 20  # How long the servers wait for a client.
 SWEEP_DELAY = 60  # A client that has just started leaves alone the entries that it does not know.
 
-# `raw_exec` has a cgroup only on newer Nomads. A `kata` container has no process on the host.
-DRIVERS = ("raw_exec", "docker", "exec", "raw_exec+cgroup", "kata")
+# A `kata` container has no process on the host.
+DRIVERS = ("raw_exec", "docker", "exec", "kata")
 # A TCP or UDP socket on the host, either behind NAT, a container's own address, or no port.
 SHAPES = ("tcp", "udp-nat", "none", "nat", "bridge", "udp")
 # Where a deregistered entry stays: Nomad's token cannot remove it, or the agent's token for it is revoked.
@@ -31,6 +31,10 @@ class Host:
     gossip_lost_at: float | None = None
     has_serf_health: bool = True
     hidden: bool = False  # Its process table.
+    cgroups: bool = False  # For `raw_exec`, as on newer Nomads.
+    offers_kata: bool = False
+    client_elsewhere: bool = False  # Its Nomad client and tasks are on another machine than its Consul agent.
+    strays: set = field(default_factory=set)  # Processes that only look like a task whose executor was killed.
     leak: str = "agent"
     agent: set = field(default_factory=set)  # Entries: (task, service), or (None, "nomad-client").
     catalog: set = field(default_factory=set)
@@ -90,7 +94,11 @@ class Task:
     @property
     def named_in_table(self):
         """By its mounts, its cgroup, or the executor above it."""
-        return self.runs and self.driver != "kata" and (self.executor or self.driver != "raw_exec")
+        return self.runs and self.driver != "kata" and (self.executor or self.host.cgroups or self.driver != "raw_exec")
+
+    @property
+    def orphaned(self):
+        return self.runs and self.driver == "raw_exec" and not self.named_in_table
 
 
 @dataclass(frozen=True)
@@ -148,7 +156,8 @@ class Fleet:
         if not (host.client_up if host.foreign else host.connected and self.status(host.node) == "ready"):
             return
         host.ignores_servers = False  # It takes new work only once the index has caught up.
-        if driver.startswith("raw_exec"):  # It has no network of its own.
+        host.offers_kata |= driver == "kata"
+        if driver == "raw_exec":  # It has no network of its own.
             shape = {"nat": "tcp", "bridge": "tcp", "udp-nat": "udp"}.get(shape, shape)
         taken = {task.port for task in self.on(host) if self.live(task) or host.foreign}
         free = [task.port for task in self.on(host) if task.port not in taken and "old-port" in quirks]
@@ -255,7 +264,7 @@ class Fleet:
         self.start_client(host)
 
     def power_cut(self, host):
-        host.on, host.client_since = False, None
+        host.on, host.client_since, host.strays = False, None, set()
         self.lose_gossip(host)
         for task in self.on(host):
             task.process, task.executor, task.mounted = None, False, False
@@ -272,6 +281,19 @@ class Fleet:
 
     def promote(self, host):
         host.consul_server = True
+
+    def use_cgroups(self, host):
+        host.cgroups |= not self.on(host)
+
+    def offer_kata(self, host):
+        host.offers_kata = True
+
+    def share_agent(self, host):
+        host.client_elsewhere |= not self.on(host)
+
+    def nohup(self, host):
+        self._processes += 1
+        host.strays.add(f"{self._processes}:{self._processes}")
 
     def hide(self, host):
         host.hidden = True
@@ -349,7 +371,7 @@ class Fleet:
 
     def _launch(self, task):
         self._processes += 1
-        task.process, task.listens, task.mounted = f"{self._processes}:1", True, True
+        task.process, task.listens, task.mounted = f"{self._processes}:{self._processes}", True, True
         task.executor = task.driver not in {"docker", "kata"}
         self._register(task.host, (task, task.service))
 

@@ -6,19 +6,19 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, rule
 
 from tests.plan.machine.fleet import DRIVERS, LEAKS, SHAPES
-from tests.plan.machine.limits import BY_REASON
 from tests.plan.machine.observe import FAULTS
 from tests.plan.machine.run import Run
 
 STEPS = 20
 WHICH = (" @0", " @0", " @0", " @1", " @2")  # A host or a task. Faults must meet on one to be of interest.
-SETTINGS = ("wake", "hide", "leak catalog", "hide, leak catalog", "sleep", "wait 1")
+SETTINGS = ("wake", "hide", "leak catalog", "hide, leak catalog", "sleep", "use_cgroups", "share_agent", "nohup")
 STARTS = tuple(f"start {d} {s}{q}" for d in DRIVERS for s in SHAPES for q in ("", " old-port", " lingers", " waits"))
 # A run begins with one, since a healthy fleet tests little.
 TROUBLES = (
     "wipe_client, wait 1",
     "partition, wait 30",
     "crash_client, wait 30",
+    "crash_client, kill",
     "restore, wait 1, disown",
     "snapshot",
     "partition, lose_gossip, wait 30",
@@ -36,9 +36,9 @@ RULES = {
     "change_servers": ("collect", "collect_nodes", "snapshot", "restore"),
     "lose_host": ("partition", "partition, wait 30", "lose_gossip", "partition, lose_gossip", "lose_serf_health"),
     "harm_client": ("crash_client", "crash_client, wait 30", "wipe_client", "wipe_client, wait 1", "hang_reports"),
-    "cut_power": ("reboot", "power_cut", "shut_down", "reboot, start_client"),
+    "cut_power": ("reboot", "power_cut", "shut_down", "reboot, start_client", "reboot, start_up"),
     "recover": ("heal", "start_client", "power_on", "heal, power_on, start_client"),
-    "change_host": ("hide", "reveal", "promote", *(f"leak {where}" for where in LEAKS)),
+    "change_host": ("hide", "reveal", "promote", "nohup", "offer_kata", *(f"leak {where}" for where in LEAKS)),
     "fail_read": tuple(f"fail {read}{end}" for read in FAULTS for end in ("", ", mend", ", wait 121, mend")),
     "harm_daemon": ("lose_state", "sleep"),
     "mend_daemon": ("mend", "wake", "mend, wake"),
@@ -55,7 +55,7 @@ def _take(run, choice, which=""):
 class _Machine(RuleBasedStateMachine):
     def __init__(self, place):
         super().__init__()
-        self.run = Run(place, BY_REASON)
+        self.run = Run(place)
 
     @initialize(
         setting=st.sampled_from(SETTINGS),
@@ -89,7 +89,7 @@ Machine = type("Machine", (_Machine,), {name: _rule(name, choices) for name, cho
 
 def walk(place, seed):
     """The same run for a seed, whatever the version of Hypothesis. Each leaves some rules out, as Hypothesis does."""
-    rng, run = random.Random(seed), Run(place, BY_REASON)
+    rng, run = random.Random(seed), Run(place)
     _take(run, rng.choice(SETTINGS))
     for start in rng.choices(STARTS, k=3):
         _take(run, start, rng.choice(WHICH))

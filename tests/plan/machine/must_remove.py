@@ -8,36 +8,26 @@ def finished(visibility, task, service):
 def ghost(visibility, task, service):
     fleet = visibility.fleet
     undeclared = fleet.live(task) and fleet.records[task].service != service
-    return _withdrawn(visibility, task, service) and (undeclared or _given_up(visibility, task))
+    quiet = not (visibility.shows(task) or _port_in_dispute(visibility, task))
+    quiet &= task.shape != "bridge" or _surely_dead(visibility, task)  # Its address does not refuse.
+    return _withdrawn(visibility, task, service) and (undeclared or (_given_up(visibility, task) and quiet))
 
 
-def rebooted(visibility, task, service):
-    home = visibility.home
-    if _hidden(visibility, task) and not _port_refuses(visibility, task):
-        return False
-    return home and not home.client_ran and any(seen is task and boot < home.boot for seen, boot in visibility.recorded)
+def without_a_client(visibility, task, service):
+    return _surely_dead(visibility, task) and not task.host.client_up
 
 
 def forgotten(visibility, task, service):
-    if task.runs or not visibility.disowned(task) or not task.host.connected:
+    if visibility.home or task.runs or not visibility.disowned(task) or not task.host.connected:
         return False
-    if visibility.home and _hidden(visibility, task):
-        return _port_refuses(visibility, task)
     return not _port_in_dispute(visibility, task)
 
 
 def quiet(visibility, task, service):
     fleet = visibility.fleet
     stopping = fleet.live(task) and fleet.records[task].desired != "run" and _withdrawn(visibility, task, service)
-    if task.runs or not visibility.home or not (stopping or _given_up(visibility, task)):
-        return False
-    cannot_hide = task in fleet.records and task.driver in {"docker", "exec"}
-    by_table = (
-        not task.host.hidden
-        and (cannot_hide or task in visibility.processes)
-        and not _port_in_dispute(visibility, task)
-    )
-    return by_table or (task in visibility.sockets and _port_refuses(visibility, task))
+    may_start = task not in fleet.records and task.client_has
+    return _surely_dead(visibility, task) and not may_start and (stopping or _given_up(visibility, task))
 
 
 def dead_host(visibility, task, service):
@@ -51,8 +41,17 @@ def _given_up(visibility, task):
     return fleet.given_up(task) and (task in fleet.records or any(h is task.host for h, _ in fleet.nodes.values()))
 
 
-def _hidden(visibility, task):
-    return task.host.hidden or (task.driver == "kata" and task in visibility.fleet.records)
+def _surely_dead(visibility, task):
+    """The process table would show it to a daemon that remembers nothing, and its port is closed."""
+    fleet, host = visibility.fleet, task.host
+    if not visibility.home or task.runs or host.hidden or host.client_elsewhere or _port_in_dispute(visibility, task):
+        return False
+    drivers = {task.driver} if task in fleet.records else {"raw_exec", "docker"}
+    orphans = host.strays or any(other.orphaned for other in fleet.on(host))
+    may_hide = ("raw_exec" in drivers and orphans and not host.cgroups) or (
+        drivers - {"raw_exec", "exec"} and host.offers_kata
+    )
+    return not may_hide and any(of is host for of, _ in fleet.nodes.values())
 
 
 def _withdrawn(visibility, task, service):
@@ -65,10 +64,6 @@ def _port_is_open(visibility, task):
     )
 
 
-def _port_refuses(visibility, task):
-    return task.shape not in {"none", "bridge"} and not _port_is_open(visibility, task)
-
-
 def _port_in_dispute(visibility, task):
     """Another task has it open, and Nomad does not vouch for that one."""
     return _port_is_open(visibility, task) and (
@@ -76,4 +71,4 @@ def _port_in_dispute(visibility, task):
     )
 
 
-MUST_REMOVE = (finished, ghost, rebooted, forgotten, quiet, dead_host)
+MUST_REMOVE = (finished, ghost, without_a_client, forgotten, quiet, dead_host)

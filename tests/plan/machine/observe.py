@@ -15,9 +15,10 @@ from reconciler.model.observation import (
     Members,
     NomadView,
     Observation,
-    ProcessTable,
 )
+from reconciler.model.processes import NomadAgent, ProcessTable
 from reconciler.model.read import Absent, Found
+from reconciler.model.this_host import ThisHost
 from reconciler.plan.leftovers.checks import as_difference, only_in_catalog
 from tests.plan.world import DENIED, DOWN, HIDDEN, SCAN_FAILED, allocation, allocation_id, client, entry, entry_id
 
@@ -36,10 +37,7 @@ FAULTS = (
     "dials",
     "members",
 )
-_DRIVERS = {
-    "raw_exec+cgroup": {"Driver": "raw_exec"},
-    "kata": {"Driver": "docker", "Config": {"runtime": "kata"}},
-}
+_DRIVERS = {"kata": {"Driver": "docker", "Config": {"runtime": "kata"}}}
 
 
 def id_of(key):
@@ -56,8 +54,10 @@ def observe(fleet, home, faults, memory):
     view = _own_host(fleet, home, faults) if home else HostView(dialled=_dial_remotely(fleet, faults))
     nomad = _nomad(fleet, hosts, tasks, faults)
     seen = Observation(fleet.now, "dc1", nodes, memory, Absent(), nomad, view, clients=said, clock=fleet.now)
-    if home:  # As if each had lasted.
-        return replace(seen, differences={as_difference(check): 0 for check in only_in_catalog(nodes[0])})
+    if home:
+        here = ThisHost(Found(home.name), frozenset(() if home.client_elsewhere else nomad.known_nodes))
+        lasting = {as_difference(check): 0 for check in only_in_catalog(nodes[0])}
+        return replace(seen, differences=lasting, this_host=here)
     return _with_members_and_tokens(seen, fleet, faults)
 
 
@@ -131,7 +131,7 @@ def _nomad(fleet, hosts, tasks, faults):
             read = _allocation(task.number, record, task.driver, Address(*task.address))
         reads[allocation_id(task.number)] = DOWN if "allocations" in faults else read
     nodes = {
-        node: _client(status, node, host.name, Address(host.ip, 4646))
+        node: _client(status, node, host.name, Address(host.ip, 4646), cgroups=host.cgroups, kata=host.offers_kata)
         for node, (host, status) in fleet.nodes.items()
         if host in hosts
     }
@@ -150,18 +150,20 @@ def _ask(fleet, host, home, faults):
 def _own_host(fleet, host, faults):
     if "ports" in faults:
         return HostView()
+    if host.client_elsewhere:
+        return HostView(Found(frozenset()), frozenset({"10.0.0.9"}), processes=Found(ProcessTable()))
     tasks = fleet.on(host)
     ports = {task.port for task in tasks if task.has_socket} | ({4646} if host.client_up else set())
     bridged = frozenset(task.address[0] for task in tasks if task.shape == "bridge")
-    table = HIDDEN if host.hidden else SCAN_FAILED if "scan" in faults else _table(tasks)
+    table = HIDDEN if host.hidden else SCAN_FAILED if "scan" in faults else _table(host, tasks)
     return HostView(Found(frozenset(ports)), frozenset({host.ip}), _dial(fleet, host, faults), table, bridged)
 
 
-def _table(tasks):
-    named = {allocation_id(task.number): frozenset({task.process}) for task in tasks if task.named_in_table}
+def _table(host, tasks):
+    named = {allocation_id(t.number): {"server": frozenset({t.process})} for t in tasks if t.named_in_table}
     traces = frozenset(allocation_id(task.number) for task in tasks if task.executor or task.mounted)
-    everything = frozenset(task.process for task in tasks if task.runs and task.driver != "kata")
-    return Found(ProcessTable(named, traces, everything))
+    orphans = frozenset(host.strays).union(task.process for task in tasks if task.orphaned)
+    return Found(ProcessTable(named, traces, orphans, {"0:0": NomadAgent("nomad")} if host.client_up else {}))
 
 
 def _dial(fleet, host, faults):

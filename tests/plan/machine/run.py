@@ -39,29 +39,29 @@ class StaleEntryStayed(Broken):
     pass
 
 
-def play(story, excused=()):
+def play(story):
     """A story is a place and then steps, with commas between. Every failure is reported as one."""
     place, *steps = story.split(", ")
-    run = Run(place, excused)
+    run = Run(place)
     for step in steps:
         run.step(step)
     run.finish()
     return run
 
 
-def shortest(story, excused=()):
+def shortest(story):
     """Shortens a failing story by dropping each step that the failure does not need."""
     steps = story.split(", ")
     for at in reversed(range(1, len(steps))):
         try:
-            play(", ".join(steps[:at] + steps[at + 1 :]), excused)
+            play(", ".join(steps[:at] + steps[at + 1 :]))
         except Broken:
             del steps[at]
     return ", ".join(steps)
 
 
 class Run:
-    def __init__(self, place, excused=()):
+    def __init__(self, place):
         """`place` is `node`, `cluster`, or `foreign`: node scope on another cluster's host."""
         self.fleet, self.faults, self.story = Fleet(), set(), [place]
         self.home = {"node": self.fleet.hosts[0], "cluster": None, "foreign": self.fleet.hosts[-1]}[place]
@@ -69,7 +69,7 @@ class Run:
         self.mode = Mode(force=True)
         self.visibility = Visibility(self.fleet, self.home, self.faults, GRACE)
         self.memory, self.awake = _BLANK, True
-        self.reasons, self.limits_met, self._excused = set(), set(), excused
+        self.reasons, self.limits_met = set(), set()
         self.pruned, self.revoked, self.unchecked = set(), set(), set()
 
     def step(self, text):
@@ -106,7 +106,6 @@ class Run:
 
     def lose_state(self):
         self.memory = _BLANK
-        self.visibility.forget()
 
     def shut_down(self):
         """The hook takes every allocation's entry that it can read, running or not."""
@@ -117,6 +116,13 @@ class Run:
                 self._fail(StaleEntryStayed, "the shutdown hook left an entry")
             self._apply(removed)
             self.fleet.power_cut(self.home)
+
+    def start_up(self):
+        """The hook, which Nomad waits for."""
+        if self.home and self.home.on and not self.home.client_ran:
+            awake, self.awake, self.mode = self.awake, True, replace(self.mode, before_nomad=True)
+            self._pass()
+            self.awake, self.mode = awake, replace(self.mode, before_nomad=False)
 
     def finish(self):
         """Reads work again and time passes. Crashed clients, hidden tables and other hosts' power cuts stay."""
@@ -152,11 +158,7 @@ class Run:
             else:
                 self._judge_node(name) if kind == "node" else self._judge_check(name)
         if erasing:
-            self._forget_each_field(seen, boot, removed, entries, others)
-
-        [node, *_] = seen.nodes
-        listed = {entries[e.node, e.id][1] for e in node.entries if e.allocation}
-        self.visibility.after_pass(listed if node.whole else None)
+            self._forget_each_field(seen, boot, removed, others)
         done = [finding.ended(Outcome.REMOVED) for finding in removed.values()]
         self.memory = remember_removals(planned.memory, done, self.mode, seen.now)
         self._apply(removed)
@@ -167,8 +169,8 @@ class Run:
         if task is None:
             if host.client_up and not limits.host_looks_dead(self.visibility, host):
                 self._fail(LiveEntryRemoved, f"a running client's entry went as {finding.reason}")
-        elif task.runs:
-            limit = _first(limits.LIMITS, self.visibility, task, service) or self._excuse(task, finding)
+        elif self.visibility.is_live(task, service):
+            limit = _first(limits.LIMITS, self.visibility, task, service)
             if not limit:
                 self._fail(LiveEntryRemoved, f"task {task.number} runs, and its entry went as {finding.reason}")
             self.limits_met.add(limit)
@@ -198,7 +200,7 @@ class Run:
         TALLY["revoked"] += task.number not in self.revoked
         self.revoked.add(task.number)
 
-    def _forget_each_field(self, seen, boot, removed, entries, others):
+    def _forget_each_field(self, seen, boot, removed, others):
         memory = seen.memory
         erased = {name: replace(memory, **{name: getattr(_BLANK, name)}) for name in _FIELDS}
         for name, less in {"everything": _BLANK, **erased}.items():
@@ -209,15 +211,8 @@ class Run:
             if more := _other_removals(planned) - others:
                 self._fail(ForgettingRemoved, f"without {name}, {more} go")
             for key, finding in _removals(planned).items():
-                if key not in removed and not self._may_go_once_forgotten(entries[key][1], finding):
+                if key not in removed:
                     self._fail(ForgettingRemoved, f"without {name}, {finding.id} goes as {finding.reason}")
-
-    def _may_go_once_forgotten(self, task, finding):
-        """The one exception: an orphan is known only by its remembered PID."""
-        return task and ((task.runs and limits.orphan(self.visibility, task)) or self._excuse(task, finding))
-
-    def _excuse(self, task, finding):
-        return _first(self._excused, self.visibility, task, finding.reason)
 
     def _entries(self):
         return {

@@ -43,6 +43,20 @@ MUST_STAY = {
     "its runtime hides it, and its client is wiped": "node, start kata none, wipe_client, wait 1, wait 121",
     "a list comes back empty": "node, start raw_exec none, kill_executor, fail consul-token, mend, wipe_client",
     "it is an orphan that was seen": "node, start raw_exec none, kill_executor, wipe_client, wait 1, wait 121",
+    "it is an orphan, and the state is lost": "node, start raw_exec none, kill_executor, lose_state, wipe_client",
+    "it restarted, and is an orphan": "node, start raw_exec none, sleep, restart, kill_executor, crash_client, wake",
+    "it is an orphan whose port was given away": (
+        "node, sleep, start raw_exec tcp, kill_executor, wipe_client, wait 1, start docker nat old-port, wake"
+    ),
+    "it is disowned, and nothing can look": "node, hide, start docker udp-nat, restore, wait 1, disown, wait 121",
+    "its client disowns it, and its runtime hides it": "node, sleep, start kata none, restore, wait 1, disown, wake",
+    "its client ran unseen after a reboot": (
+        "node, start docker udp-nat, hide, sleep, reboot, start_client, crash_client, wake"
+    ),
+    "its client is on another machine": "node, share_agent, start docker nat, crash_client, wait 30, wait 121",
+    "that machine's client is wiped": "node, share_agent, start docker nat, wipe_client, wait 1, collect, wait 121",
+    "only the catalog has it, and it serves": "node, leak catalog, start docker nat, wipe_client, wait 61",
+    "its client is about to start it": "node, start docker none, sleep, reboot, partition, start_client, wake, wait 0",
 }
 
 # Its entry is stale, and must go. The reason is the one that removes it.
@@ -58,7 +72,14 @@ MUST_GO = {
         "allocation_forgotten",
     ),
     "it is purged, in cluster scope": ("cluster, start docker none, purge", "allocation_forgotten"),
-    "it dies after its client": ("node, start docker bridge, crash_client, wait 30, kill", "allocation_quiet"),
+    "only its port shows the reboot": (
+        "node, hide, start docker nat, reboot, start_up",
+        "host_rebooted",
+    ),
+    "it dies after its client": ("node, start docker bridge, crash_client, kill", "task_dead"),
+    "it dies beside an older orphan": ("node, nohup, start raw_exec none, crash_client, kill", "task_dead"),
+    "it dies in a cgroup": ("node, use_cgroups, sleep, start raw_exec none, nohup, crash_client, kill", "task_dead"),
+    "it dies in a partition": ("node, start docker bridge, partition, wait 30, kill, wait 121", "allocation_quiet"),
     "it stops, and the servers never hear": (
         "node, sleep, leak catalog, start docker none lingers, stop, wait 1, hang_reports, kill",
         "allocation_quiet",
@@ -74,23 +95,10 @@ MUST_GO = {
 LIMITS = {
     "unknown_in_cluster_scope": "cluster, start docker none, restore, wait 1, disown, wait 121",
     "behind_a_partition": "cluster, start docker nat, partition, wait 30, lose_gossip, wait 121",
-    "orphan_never_seen": "node, start raw_exec none, kill_executor, lose_state, wipe_client",
-    "silent_where_processes_are_hidden": "node, hide, start docker udp-nat, restore, wait 1, disown, wait 121",
-    "only_in_the_catalog": "node, leak catalog, start docker nat, wipe_client, wait 61",
 }
 
 # A task runs, and a limit comes to cover it. Its entry must not go until that has lasted for the grace period.
 NOT_YET = {
-    "its client disowns it late": "node, hide, start docker udp-nat, restore, wait 1, wait 121, disown",
     "its client disowns it late, in cluster scope": "cluster, start docker none, restore, wait 1, wait 121, disown",
-    "its port closes late": "node, hide, start docker nat, wipe_client, wait 1, wait 121, close_socket",
     "its port closes late, in cluster scope": "cluster, start docker nat, wipe_client, wait 1, wait 121, close_socket",
-}
-
-LIMITS_BY_REASON = {
-    "client_ran_unseen": "node, hide, start docker udp-nat, sleep, reboot, start_client, crash_client, wake",
-    "runtime_hides": "node, start kata none, restore, wait 1, disown",
-    "orphans_port_given_away": (
-        "node, sleep, start raw_exec tcp, kill_executor, wipe_client, wait 1, start docker nat old-port, wake"
-    ),
 }

@@ -4,41 +4,26 @@
 class Visibility:
     def __init__(self, fleet, home, faults, grace):
         self.fleet, self.home, self.faults, self.grace = fleet, home, faults, grace
-        self._since, self.ever_had_socket = {}, set()
-        self.forget()
-
-    def forget(self):
-        self.processes = {}  # By task, the last one seen.
-        self.sockets = set()  # Tasks seen with one, in this boot.
-        self.recorded = set()  # Tasks that had entries beside a ready client, each with that boot.
-        self._boot = None
+        self._since = {}
 
     def before_pass(self):
-        fleet, home = self.fleet, self.home
-        if home and home.boot != self._boot:
-            self.processes, self.sockets, self._boot = {}, set(), home.boot
+        fleet = self.fleet
         holding = {("silent", task) for task in fleet.tasks if not self.shows(task)}
         holding |= {("disowned", task) for task in fleet.tasks if self.disowned(task)}
         self._since = {key: self._since.get(key, fleet.now) for key in holding}
 
-    def after_pass(self, listed):
-        """`listed` are the tasks that had entries, or None if those could not all be read."""
-        fleet, home = self.fleet, self.home
-        if not home or listed is None:
-            return
-        # Of a task with no entry, only a process that still runs need be remembered.
-        self.processes = {task: seen for task, seen in self.processes.items() if task in listed or seen == task.process}
-        self.sockets &= listed
-        self.recorded = {(task, boot) for task, boot in self.recorded if task in listed}
-        if "ports" in self.faults:
-            return
-        if not (home.hidden or "scan" in self.faults):
-            self.processes |= {task: task.process for task in listed if task.named_in_table}
-        open_ports = {task.address for task in fleet.on(home) if task.has_socket}
-        self.ever_had_socket |= {task for task in listed if task.address in open_ports}
-        self.sockets |= {task for task in listed if task.has_socket and not fleet.port_given_away(task)}
-        if home.client_up and fleet.status(home.node) == "ready" and not self.faults:
-            self.recorded |= {(task, home.boot) for task in listed}
+    def is_live(self, task, service):
+        """Its task runs, or its client is about to start it, and Nomad has not withdrawn the service.
+
+        Nomad withdraws a service by taking it off the agent. One that it has given up still counts while it shows.
+        """
+        fleet, host = self.fleet, task.host
+        starts = host.client_up and task.client_has and not task.ended and fleet.live(task)
+        if (task, service) in host.agent:
+            return task.runs or starts
+        if fleet.live(task):
+            return task.runs and fleet.records[task].service == service
+        return self.shows(task)
 
     def lasted(self, condition, task):
         """At every pass for the grace period."""
@@ -48,10 +33,14 @@ class Visibility:
         return self.fleet.given_up(task) and task.host.client_up and not task.client_has
 
     def port_shows(self, task):
+        """A port that Nomad has given to another allocation shows nothing of this one."""
+        if self.fleet.port_given_away(task):
+            return False
+        accepts = task.accepts and "dials" not in self.faults
         if self.home:
-            return task.has_socket or (task.accepts and "dials" not in self.faults)
-        own = task.shape != "bridge" and not self.fleet.port_given_away(task)
-        return task.accepts and own and "dials" not in self.faults and not task.host.cut_off
+            return not task.host.client_elsewhere and (task.has_socket or accepts)
+        return accepts and task.shape != "bridge" and not task.host.cut_off
 
     def shows(self, task):
-        return self.port_shows(task) or bool(self.home and task.named_in_table and not task.host.hidden)
+        in_table = self.home and task.named_in_table and not (task.host.hidden or task.host.client_elsewhere)
+        return self.port_shows(task) or bool(in_table)
