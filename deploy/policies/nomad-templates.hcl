@@ -1,7 +1,7 @@
 # Templates of declared jobs, in addition to nomad-read. Repeat the namespace rules for each namespace in use.
 # A rule for one namespace replaces the "*" rule there, so each repeats read-job.
 
-# Find this host's client when there is no Consul to name it.
+# Ask this host's client where its tasks' folders are.
 agent { policy = "read" }
 # Signal and restart tasks of the nomad driver.
 namespace "default" { capabilities = ["read-job", "alloc-lifecycle"] }

@@ -186,19 +186,9 @@ class Consul(Api):
         filtered = read.filtered or read.value.services == []
         return Found(NodeServices(read.value.node, services.value), read.index, filtered)
 
-    async def node_services(self, node: str, node_id: str = "") -> Read[dict[str, ConsulService]]:
+    async def node_services(self, node: str) -> Read[dict[str, ConsulService]]:
         read = await self.catalog_node(node)
-        if not isinstance(read, Found):
-            return read
-        if node_id and (listed := read.value.node).id not in {"", node_id}:
-            # The servers refuse a second agent of one name, but it reads that name's entries as if they were its own.
-            cause = (
-                f"the Consul node name {node} belongs to another agent: the catalog has node ID {listed.id} "
-                f"at {listed.address}, and this agent has node ID {node_id}"
-            )
-            fix = "give this agent a node_name of its own, or force-leave the other if it is gone for good"
-            return Unknown(Fault.CLASH, cause, fix, self.source)
-        return Found(read.value.services, read.index, read.filtered)
+        return Found(read.value.services, read.index, read.filtered) if isinstance(read, Found) else read
 
     def _services(
         self, path: str, read: Found[object], texts: Iterable[Raw]

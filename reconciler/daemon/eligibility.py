@@ -10,8 +10,8 @@ from reconciler.clients.watches import Topic
 from reconciler.daemon.context import DaemonContext
 from reconciler.host.waiting import happens
 from reconciler.lifecycle.eligibility import Eligibility, IneligibleCause, can_restore
-from reconciler.lifecycle.this_node import client_sockets, this_node
 from reconciler.model.read import Fault, Found, FoundOrUnknown, Read, Unknown
+from reconciler.sweep.observe.own_client import OwnClient, client_sockets
 
 log = logging.getLogger(__name__)
 
@@ -34,6 +34,7 @@ class _Restorer:
     def __init__(self, context: DaemonContext, nomad: Nomad) -> None:
         self._context, self._nomad = context, nomad
         self._eligibility = Eligibility(context.database)
+        self._own_client = OwnClient(context.agents.consul, nomad)
         self._wake = asyncio.Event()
         self._search_at = time.monotonic() + context.settings.interval
         self._last_logged: tuple[str, str] | None = None
@@ -86,9 +87,9 @@ class _Restorer:
             self._eligibility.update(read.value)
             return _NODE_IS_DOWN
         self._search_at = time.monotonic() + self._context.settings.interval
-        found = await this_node(self._context.agents.consul, self._nomad)
+        found = await self._own_client.running()
         if isinstance(found, Found):
-            read = await self._follow(found.value)
+            read = await self._follow(found.value.id)
         elif isinstance(read, Found):
             self._eligibility.update(read.value)
             return _NODE_IS_DOWN

@@ -22,13 +22,13 @@ from reconciler.doctor.host.systemd import Units, read_units
 from reconciler.doctor.host.units import check_units
 from reconciler.doctor.host.visibility import check_clients_answer, check_host
 from reconciler.doctor.registry import check_registry
-from reconciler.lifecycle.this_node import this_node
 from reconciler.model.allocation import NomadNode
 from reconciler.model.policy import Scope
 from reconciler.model.read import Found, Unknown
 from reconciler.model.report import Report
 from reconciler.plan.planner import gather_evidence
 from reconciler.state.database import Database
+from reconciler.sweep.observe.own_client import OwnClient
 from reconciler.sweep.sweep import Sweep
 
 
@@ -61,6 +61,8 @@ async def run_checks(settings: Settings, agents: Agents, database: Database, swe
     checks += nomad.checks
     if agents.nomad and nomad.usable:
         linked = [client for evidence in nodes if evidence.link for client in evidence.link.ready]
+        if local and report.observation:
+            linked = [client for client in linked if client.id in report.observation.this_host.nomad_nodes]
         clients = linked if agents.consul or not local else await _own_client(agents.nomad)
         own_units = units.value if local and isinstance(units, Found) else None
         checks += await _check_nomad(agents.nomad, nomad.token, settings, clients, own_units)
@@ -91,8 +93,7 @@ async def _access(source: str, api: Api | None, settings: ConsulSettings | Nomad
 
 async def _own_client(nomad: Nomad) -> list[NomadNode]:
     """Finds this host's Nomad client when there is no Consul node to link it to."""
-    node_id = await this_node(None, nomad)
-    node = await nomad.node(node_id.value) if isinstance(node_id, Found) else None
+    node = await OwnClient(None, nomad).running()
     return [node.value] if isinstance(node, Found) else []
 
 

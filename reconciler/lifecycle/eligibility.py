@@ -7,9 +7,9 @@ from dataclasses import dataclass, replace
 from enum import StrEnum
 
 from reconciler.clients.nomad_drain import DrainNode
-from reconciler.lifecycle.this_node import client_sockets
 from reconciler.state.database import Database
 from reconciler.state.documents import Document
+from reconciler.sweep.observe.own_client import client_sockets
 
 SHUTDOWN_META = {"message": "the host is going down", "consul-reconciler": "shutdown"}
 _EVENTS_KEPT = 10  # By Nomad, for each node.

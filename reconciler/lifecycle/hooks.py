@@ -7,16 +7,17 @@ import time
 from contextlib import suppress
 from dataclasses import replace
 
-from yarl import URL
-
-from reconciler.clients.consul import Consul
-from reconciler.host.ports import own_addresses
+from reconciler.clients.consul import Consul, NodeServices
+from reconciler.host.ports import on_own_bridges, own_addresses
 from reconciler.host.stopping import host_stopping
 from reconciler.model.duration import format_duration
+from reconciler.model.entry import Entry, Layer, Owner
 from reconciler.model.finding import Outcome
 from reconciler.model.mode import Mode
 from reconciler.model.read import Fault, Found, FoundOrUnknown, Unknown
 from reconciler.model.report import Report
+from reconciler.model.this_host import ThisHost
+from reconciler.sweep.observe.this_host import agent_runs_here, vote_time
 from reconciler.sweep.sweep import Sweep
 
 log = logging.getLogger(__name__)
@@ -32,13 +33,13 @@ async def start_up(sweep: Sweep, consul: Consul | None, deadline: float) -> Repo
     left = deadline - time.monotonic()
     with suppress(TimeoutError):
         async with asyncio.timeout(None if left == math.inf else left - min(left / 5, _RESERVED_FOR_PASS)):
-            while consul and not await _in_catalog(consul):
-                await asyncio.sleep(_CATALOG_POLL)
+            if consul:
+                await _wait_for_own_node(consul)
     return await run_with_retries(sweep, Mode(before_nomad=True), deadline)
 
 
 async def shut_down(sweep: Sweep, consul: Consul | None, deadline: float, *, force: bool, delay: float) -> Report:
-    stopping = Found(True) if force else await _agents_host_stopping(consul)
+    stopping = Found(True) if force else await _stopping_with_its_agent(consul)
     if isinstance(stopping, Unknown):
         return _warned(await sweep.run(), f"this was an ordinary pass: {stopping}")
     if not stopping.value:
@@ -82,23 +83,46 @@ def combined(earlier: Report, later: Report) -> Report:
     return replace(later, findings=(*done, *later.findings), warnings=warnings)
 
 
-async def _agents_host_stopping(consul: Consul | None) -> FoundOrUnknown[bool]:
+async def _stopping_with_its_agent(consul: Consul | None) -> FoundOrUnknown[bool]:
     """A replica of cluster scope may be configured with another host's agent, whose tasks go on running."""
     stopping = await host_stopping()
-    if stopping != Found(True) or consul is None or consul.transport.local:
+    if stopping != Found(True) or consul is None:
         return stopping
-    if isinstance(agent := await consul.agent(), Unknown):
-        return agent
-    [endpoint] = consul.transport.endpoints
-    own = own_addresses([agent.value.member.addr, URL(endpoint.origin).host or ""])
-    if isinstance(own, Found) and not own.value:
-        return Unknown(Fault.LOCAL, f"the Consul agent at {endpoint.url} is not on this host", "if it is, use --force")
-    return stopping if isinstance(own, Found) else own
-
-
-async def _in_catalog(consul: Consul) -> bool:
     agent = await consul.agent()
-    return isinstance(agent, Found) and isinstance(await consul.node_services(agent.value.config.node_name), Found)
+    for _ in range(_TRIES - 1):
+        if isinstance(agent, Unknown) and agent.fault is Fault.UNREACHABLE:
+            await asyncio.sleep(_BETWEEN_TRIES)
+            agent = await consul.agent()
+    here = agent if isinstance(agent, Unknown) else agent_runs_here(consul, agent.value)
+    if isinstance(here, Unknown) and here.fault is Fault.DENIED and isinstance(agent, Found):
+        return replace(here, fix="if it is, use --force")
+    return here if isinstance(here, Unknown) else stopping
+
+
+async def _wait_for_own_node(consul: Consul) -> None:
+    """Waits until the catalog has the agent at its present address, or the name is plainly another agent's."""
+    while True:
+        if isinstance(read := await consul.agent(), Found):
+            agent = read.value
+            if isinstance(listed := await consul.catalog_node(agent.config.node_name), Found):
+                node = listed.value.node
+                if node.id not in {"", agent.config.node_id} or ThisHost(agent_runs_here(consul, agent)).clash:
+                    return
+                if node.address == agent.member.addr or not node.id:
+                    break
+        await asyncio.sleep(_CATALOG_POLL)
+    if _has_entries_elsewhere(listed.value):  # This host has moved, or is a clone. The pass will see which.
+        log.info("waiting to see whether another agent has this node name")
+        await asyncio.sleep(vote_time(agent))
+
+
+def _has_entries_elsewhere(listed: NodeServices) -> bool:
+    node = listed.node
+    entries = (Entry.of(node.node, node.address, service, (Layer.CATALOG,)) for service in listed.services.values())
+    hosts = {entry.address.host for entry in entries if entry.owner is not Owner.OTHER} - {node.address}
+    for read in (own_addresses(hosts), on_own_bridges(hosts)):
+        hosts -= read.value if isinstance(read, Found) else set()
+    return bool(hosts)
 
 
 def _warned(report: Report, warning: str) -> Report:

@@ -9,20 +9,23 @@ from reconciler.clients.diagnosis import nomad_agent, separate_client
 from reconciler.clients.nomad import Nomad
 from reconciler.config.settings import Endpoint
 from reconciler.host.ports import own_addresses
-from reconciler.lifecycle.this_node import this_node
 from reconciler.lifecycle.units import CONFIG
 from reconciler.model.errors import ReconcilerError
 from reconciler.model.read import Fault, Found, Unknown, require
+from reconciler.sweep.observe.own_client import OwnClient
 from reconciler.sweep.observe.own_region import ServerAddresses, reached_only_through
+from reconciler.sweep.observe.this_host import agent_runs_here
 
 
 async def require_local_agent(consul: Consul) -> None:
-    """With another host's agent, the shutdown hook would remove that host's live services."""
+    """With another host's agent, node scope would see none of that host's tasks."""
     [endpoint] = consul.transport.endpoints
     agent = require(await consul.agent())
+    here, host = agent_runs_here(consul, agent), URL(endpoint.origin).host or ""
+    if isinstance(here, Unknown) and here.fault is not Fault.DENIED:
+        raise ReconcilerError(str(here))
     # A name is refused even if it leads here today: it may be a load balancer's.
-    hosts = {URL(endpoint.origin).host or "", agent.member.addr}
-    if require(own_addresses(hosts)) != hosts:
+    if isinstance(here, Unknown) or not require(own_addresses([host])):
         raise ReconcilerError(
             f"node scope needs this host's Consul agent, and {endpoint.url} (node {agent.config.node_name} at "
             f"{agent.member.addr}) may be another's; set CONSUL_HTTP_ADDR to the local agent's IP address, or use "
@@ -32,14 +35,11 @@ async def require_local_agent(consul: Consul) -> None:
 
 async def client_and_servers(consul: Consul | None, nomad: Nomad) -> Sequence[Endpoint]:
     """This host's Nomad client, then the shell's address if that is another, or else the region's servers."""
-    node_id = await this_node(consul, nomad)
-    if isinstance(node_id, Unknown) and node_id.fault is Fault.LOCAL:
+    node = await OwnClient(consul, nomad).running()
+    if isinstance(node, Unknown) and node.fault is Fault.LOCAL:
         fix = "start it, or check that CONSUL_HTTP_ADDR is the agent that it uses, or use --scope cluster"
-        raise ReconcilerError(f"{node_id.cause}; {fix}, or set nomad.addresses in {CONFIG}")
-    read = await nomad.node(require(node_id))
-    if not isinstance(read, Found):
-        raise ReconcilerError(str(read) if isinstance(read, Unknown) else "this host's Nomad node has just gone")
-    client, region = read.value, require(await nomad.region()).name
+        raise ReconcilerError(f"{node.cause}; {fix}, or set nomad.addresses in {CONFIG}")
+    client, region = require(node), require(await nomad.region()).name
 
     def at(url: str, role: str) -> Endpoint:
         return Endpoint(url=url, tls_server_name=f"{role}.{region}.nomad" if client.tls_enabled else "")

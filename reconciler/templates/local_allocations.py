@@ -2,7 +2,6 @@
 
 import logging
 import os
-import platform
 from collections.abc import Collection
 from pathlib import Path
 
@@ -18,6 +17,7 @@ from reconciler.model.jobs.job import Job
 from reconciler.model.jobs.placed_allocation import PlacedAllocation
 from reconciler.model.payload import Map, Payload
 from reconciler.model.read import Absent, Fault, Found, FoundOrUnknown, Read, Unknown
+from reconciler.sweep.observe.own_client import OwnClient
 from reconciler.templates.render import destination
 from reconciler.templates.render.outputs import (
     OutputFile,
@@ -62,6 +62,8 @@ class LocalAllocations:
 
     def __init__(self, agents: Agents, pending: PendingChanges) -> None:
         self._agents, self._pending = agents, pending
+        self._own_client: OwnClient | None = None
+        self._node_id = ""  # Kept even if its allocations cannot be read, which spares a search.
         self._node: NomadNode | None = None
         self._allocations: list[PlacedAllocation] = []
         self._folder: FoundOrUnknown[str] = _NO_CLIENT  # Where the client keeps its allocations' folders.
@@ -111,7 +113,7 @@ class LocalAllocations:
         if nomad is None or not configs:
             self._node, self._allocations, self.problems = None, [], {}
             return
-        node = await self._this_node(nomad)
+        node = await self._read_node(nomad)
         listed = node if isinstance(node, Unknown) else await _allocations_on(nomad, node.value)
         if isinstance(listed, Unknown):
             self.problems = dict.fromkeys(configs, str(listed))
@@ -173,27 +175,16 @@ class LocalAllocations:
             query={"namespace": config.namespace},
         )
 
-    async def _this_node(self, nomad: Nomad) -> FoundOrUnknown[NomadNode]:
-        known = await nomad.node(self._node.id) if self._node else None
+    async def _read_node(self, nomad: Nomad) -> FoundOrUnknown[NomadNode]:
+        known = await nomad.node(self._node_id) if self._node_id else None
         if isinstance(known, Unknown) or (isinstance(known, Found) and known.value.status != "down"):
             return known
         # A reinstalled host has a new node ID.
-        found = await self._by_consul(nomad) or await _by_agent(nomad)
+        self._own_client = self._own_client or OwnClient(self._agents.consul, nomad)
+        found = await self._own_client.ready()
+        if isinstance(found, Found):
+            self._node_id = found.value.id
         return known if isinstance(found, Unknown) and isinstance(known, Found) else found
-
-    async def _by_consul(self, nomad: Nomad) -> FoundOrUnknown[NomadNode] | None:
-        """Finds the node by its Consul name. This needs no extra ACL rule, and works when NOMAD_ADDR is a server."""
-        agent = self._agents.consul and await self._agents.consul.agent()
-        if not isinstance(agent, Found):
-            return None
-        name, datacenter = agent.value.config.node_name, agent.value.config.datacenter
-        named = f'"unique.consul.name" in Attributes and Attributes["unique.consul.name"] == {quoted(name)}'
-        stubs = await nomad.nodes(f'Status == "ready" and {named}')
-        if isinstance(stubs, Unknown):
-            return stubs
-        reads = [await nomad.node(stub.id) for stub in stubs.value]
-        here = [read for read in reads if isinstance(read, Found) and read.value.consul_node == (datacenter, name)]
-        return here[0] if len(here) == 1 else None
 
 
 def _problem(config: NomadConfig, job: Read[Job]) -> str:
@@ -214,12 +205,8 @@ async def _allocations_on(nomad: Nomad, node: NomadNode) -> FoundOrUnknown[list[
     return await nomad.get(f"/v1/node/{segment(node.id)}/allocations", list[PlacedAllocation], needs=NODE_READ)
 
 
-async def _agent(nomad: Nomad) -> FoundOrUnknown[_Agent]:
-    return await nomad.get("/v1/agent/self", _Agent, needs='agent { policy = "read" }')
-
-
 async def _allocations_folder(nomad: Nomad, node: NomadNode) -> FoundOrUnknown[str]:
-    agent = await _agent(nomad)
+    agent = await nomad.get("/v1/agent/self", _Agent, needs='agent { policy = "read" }')
     if isinstance(agent, Unknown):
         return agent
     if agent.value.node_id != node.id:
@@ -228,17 +215,3 @@ async def _allocations_folder(nomad: Nomad, node: NomadNode) -> FoundOrUnknown[s
     if folder := (config.client and config.client.alloc_dir) or (config.data_dir and f"{config.data_dir}/alloc"):
         return Found(os.path.normpath(folder))
     return Unknown(Fault.LOCAL, "the Nomad client has no data_dir, as under -dev", "start it with -data-dir", "nomad")
-
-
-async def _by_agent(nomad: Nomad) -> FoundOrUnknown[NomadNode]:
-    agent = await _agent(nomad)
-    if isinstance(agent, Unknown):
-        return agent
-    node = await nomad.node(agent.value.node_id) if agent.value.node_id else None
-    if isinstance(node, Unknown):
-        return node
-    # With several addresses, another host's client may have answered.
-    alone = len(nomad.transport.urls) == 1
-    if isinstance(node, Found) and (alone or node.value.attributes.get("unique.hostname") == platform.node()):
-        return node
-    return _NO_CLIENT

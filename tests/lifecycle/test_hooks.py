@@ -1,28 +1,16 @@
 """`startup` and `shutdown` on real agents, with the faults of a host that is going down."""
 
-import asyncio
 import itertools
-import math
-import os
 import re
 import socket
 import sqlite3
 import subprocess
 import time
 from contextlib import ExitStack, closing
-from pathlib import Path
-from unittest.mock import AsyncMock
 from uuid import uuid4
 
 import pytest
 
-from reconciler.clients.agents import connect
-from reconciler.clients.http.transport import Transport
-from reconciler.config.loading import load_settings
-from reconciler.lifecycle import hooks
-from reconciler.model.read import Found
-from reconciler.state.database import Database
-from reconciler.sweep.sweep import Sweep
 from tests.support.needs import needs
 from tests.support.observer import Observer
 from tests.support.proxy import Proxy, hang_up, respond
@@ -74,24 +62,6 @@ def test_shutdown_removes_what_dies_with_the_host_and_asks_nomad_nothing(box, ho
     assert result.code == 0 and result.verdicts(going) == {("remove", "host_stopping")}
     assert nomad.connections == 0
     assert not going & seen.anywhere() and others.keys() <= seen.everywhere()
-
-
-@pytest.mark.parametrize("agent_is_here", [False, True])
-def test_a_host_that_goes_down_leaves_another_hosts_entries(box, seen, entries, monkeypatch, agent_is_here):
-    """Every agent of a sandbox is on loopback, so its addresses are made to look like another host's."""
-    monkeypatch.setattr(hooks, "host_stopping", AsyncMock(return_value=Found(True)))
-    monkeypatch.setattr(hooks, "own_addresses", lambda hosts: Found(frozenset(hosts if agent_is_here else ())))
-    monkeypatch.setattr(Transport, "local", False)
-    settings = load_settings(Path(os.devnull), {"no_nomad": True}, box.environment())
-
-    async def shut_down():
-        async with connect(settings) as agents:
-            sweep = Sweep(settings, agents, Database(box.folder / "other-host"))
-            return await hooks.shut_down(sweep, agents.consul, math.inf, force=False, delay=0)
-
-    warnings = " ".join(asyncio.run(shut_down()).warnings)
-    assert entries & seen.anywhere() == (set() if agent_is_here else entries)
-    assert ("is not on this host" in warnings) != agent_is_here
 
 
 def test_nomad_being_down_is_no_fault_for_the_hooks_and_no_reason_to_remove(hook, seen, entries):

@@ -103,6 +103,25 @@ def test_the_daemon_logs_a_job_that_nomad_lacks_and_stays_well(without_consul, n
     reports(daemon)
 
 
+@pytest.mark.parametrize("fault", ["no node", "no allocations"])
+def test_templates_do_not_scan_nomads_nodes_at_every_retry(without_consul, new_cli, tmp_path, fault):
+    box = without_consul
+    jobs = declare(tmp_path / "jobs", "a", "nomad", {"job": "any", "task": "t"}, hup(tmp_path / "out", data="x"))
+    with Proxy(box.host.nomad) as proxy:
+        if fault == "no node":
+            proxy.on("^GET /v1/nodes", rewrite(lambda _: []))
+        else:
+            proxy.on("^GET /v1/node/.*/allocations", respond(500, "No cluster leader"))
+        env = {"NOMAD_ADDR": proxy.url, **tokens(box)}
+        daemon = new_cli(box, env=env).daemon("--no-consul", "--jobs", jobs, wait=False)
+        eventually(lambda: "cannot follow a Nomad task" in daemon.log, "the first try")
+        # Searches that find nothing come after 0, 2, 6 and 14 seconds, with two requests each.
+        most = 6 if fault == "no node" else 1
+        consistently(lambda: proxy.count("^GET /v1/nodes") <= most, "few scans", seconds=5)
+        proxy.clear()
+        eventually(lambda: "Nomad has no job any" in daemon.log, "the node to be found")
+
+
 def test_an_allocation_gives_its_upstreams_as_soon_as_it_is_placed(box, new_cli, submit, tmp_path):
     """A sidecar needs Envoy and CNI, so a proxy adds the upstream to the real allocation."""
     spec, config = sleeper()
@@ -148,6 +167,7 @@ def test_each_nomad_rule_is_needed(without_consul, new_cli, submit, tmp_path, ru
     blocks = [
         template(tmp_path / "out", data="new", change_mode="restart"),
         template(tmp_path / "v", data="{{ nomadVarExists `a` }}"),
+        template("local/in-the-tasks-folder", data="x", change_mode="noop"),
     ]
     jobs = declare(tmp_path / "jobs", "a", "nomad", config, *blocks)
     submit(box, spec)

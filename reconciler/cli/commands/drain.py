@@ -45,19 +45,19 @@ def command(
     from reconciler.host.stopping import host_stopping
     from reconciler.lifecycle.drain import Drain, DrainRequest
     from reconciler.lifecycle.eligibility import Eligibility
-    from reconciler.lifecycle.this_node import this_node
     from reconciler.model.read import require
     from reconciler.model.report import Report
+    from reconciler.sweep.observe.own_client import OwnClient
 
     async def drain(context: "CommandContext") -> "Report | None":
         if if_host_stopping and not require(await host_stopping()):
             return None
         if (nomad := context.agents.nomad) is None:
             raise ConfigError("drain needs Nomad; unset no_nomad")
-        node_id, sweep = require(await this_node(context.agents.consul, nomad)), context.sweep(with_jobs=False)
+        node, sweep = require(await OwnClient(context.agents.consul, nomad).running()), context.sweep(with_jobs=False)
         eligibility = Eligibility(context.database) if if_host_stopping else None
         request = DrainRequest(drain_deadline, ignore_system, eligibility)
-        running = Drain(nomad, node_id, sweep, context.deadline)
+        running = Drain(nomad, node.id, sweep, context.deadline)
         if not await running.begin(request, dry_run=context.settings.dry_run):
             return await sweep.run()
         with _bar() if sys.stderr.isatty() else _lines() as progress:

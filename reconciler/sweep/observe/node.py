@@ -44,7 +44,7 @@ from reconciler.sweep.observe.shared_reads import (
     token_reads_all_services,
     with_health,
 )
-from reconciler.sweep.observe.this_host import agent_runs_here, nodes_of_this_machine
+from reconciler.sweep.observe.this_host import OwnAgent, nodes_of_this_machine
 from reconciler.sweep.observe.witnesses import ask_clients, with_renamed_nodes
 from reconciler.sweep.progress import Progress
 
@@ -65,6 +65,7 @@ class NodeObserver:
         self._consul, self._nomad, self._policy, self._declared = consul, nomad, policy, declared
         self._nomad_nodes = OwnNodes(nomad) if nomad else None
         self._servers = ServerAddresses(consul, nomad) if nomad else None
+        self._own_agent = OwnAgent(consul)
         self._host = HostObserver(policy)
         self.deaths = self._host.deaths
         self._differences: dict[Difference, float] = {}
@@ -89,16 +90,14 @@ class NodeObserver:
     async def _look(self, agent: ConsulAgent, memory: Memory, mode: Mode, problems: ReadProblems) -> Observation:
         policy, seen, self._differences = self._policy, self._differences, {}
         all_checks = not mode.host_stopping and (mode.focus is None or time.monotonic() >= self._checks_at)
-        node, pause = await asyncio.gather(
+        (node, this_host), pause = await asyncio.gather(
             self._consul_node(agent, policy, problems, all_checks), read_pause(self._consul, problems)
         )
         if all_checks:
             self._checks_at = time.monotonic() + (0 if only_in_catalog(node) else _CHECKS_GAP)
         observation = Observation(time.monotonic(), agent.config.datacenter, (node,), memory, pause, clock=time.time())
         observation = replace(observation, hosts=agent.stats.serf_lan.members)
-        clash = next((problem for problem in problems.failures if problem.fault is Fault.CLASH), None)
-        this_host = ThisHost(clash or agent_runs_here(self._consul, agent))
-        if mode.host_stopping or clash:
+        if mode.host_stopping or this_host.clash:
             return replace(observation, this_host=this_host)
         view = await self.deaths.unless_one_comes(self._nomad_view(observation, mode.focus, problems))
         if view is None:  # Nomad may take seconds to answer or fail, and the host alone can prove a death.
@@ -131,24 +130,24 @@ class NodeObserver:
 
     async def _consul_node(
         self, agent: ConsulAgent, policy: Policy, problems: ReadProblems, all_checks: bool
-    ) -> ConsulNode:
+    ) -> tuple[ConsulNode, ThisHost]:
         consul, name = self._consul, agent.config.node_name
-        catalog, held, checks, reads_all = await asyncio.gather(
-            consul.node_services(name, agent.config.node_id),
+        listed, held, checks, reads_all = await asyncio.gather(
+            consul.catalog_node(name),
             consul.agent_services(),
             consul.node_checks(name) if all_checks else consul.critical_checks(name),
             token_reads_all_services(consul, policy),
         )
-        if isinstance(catalog, Unknown) and catalog.fault is Fault.CLASH:
+        this_host = ThisHost(self._own_agent.node(agent, listed.value.node if isinstance(listed, Found) else None))
+        if this_host.clash:
             # Not even the agent's own entries may go: it would pass each removal on to the other's catalog node.
-            problems.note(catalog)
-            return ConsulNode(name, whole=False)
-        if isinstance(catalog, Absent):
-            catalog = await self._why_no_node(name)
+            problems.note(this_host.clash)
+            return ConsulNode(name, whole=False), this_host
+        catalog = await self._why_no_node(name) if isinstance(listed, Absent) else listed
         filtered = any(isinstance(read, Found) and read.filtered for read in map(problems.note, (catalog, held)))
         report_hidden_services(consul, policy, problems, reads_all, filtered=filtered)
 
-        in_catalog = catalog.value if isinstance(catalog, Found) else {}
+        in_catalog = catalog.value.services if isinstance(catalog, Found) else {}
         on_agent = dict(held.value) if isinstance(held, Found) else {}
         by_id = await self._ask_agent(in_catalog.keys() - on_agent.keys(), problems)
         on_agent |= {key: read.value for key, read in by_id.items() if isinstance(read, Found)}
@@ -159,10 +158,10 @@ class NodeObserver:
         whole = isinstance(catalog, Found) and isinstance(held, Found)
         node = ConsulNode(name, tuple(entries), whole, {key: _without_value(r) for key, r in by_id.items()})
         if isinstance(checks := problems.note(checks), Unknown):
-            return replace(node, failing=None)
+            return replace(node, failing=None), this_host
         lists = await self._check_lists(checks.value, problems) if all_checks and whole else None
         # The agent answers, so its host is alive whatever `serfHealth` says.
-        return replace(with_health(node, checks.value), dead_since=None, checks=lists)
+        return replace(with_health(node, checks.value), dead_since=None, checks=lists), this_host
 
     async def _check_lists(self, checks: list[HealthCheck], problems: ReadProblems) -> CheckLists:
         in_catalog = tuple(check for check in checks if check.check_id != "serfHealth")  # The servers keep that one.
