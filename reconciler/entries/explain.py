@@ -179,6 +179,8 @@ def _nomad(finding: Finding, evidence: Evidence) -> str:
 
 def _agent(finding: Finding, evidence: Evidence) -> str:
     if not evidence.local:
+        if finding.entry and finding.entry.registration.mark:
+            return "has not erased the mark on the catalog's copy"
         return f"was not asked: only node scope on {finding.node} can ask it"
     if finding.entry and Layer.AGENT in finding.entry.layers:
         return "holds it"

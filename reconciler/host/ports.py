@@ -16,7 +16,7 @@ from reconciler.model.read import Fault, Found, FoundOrUnknown, Unknown
 _NET = Path("/proc/thread-self/net")
 _NO_ANSWER = {errno.EHOSTUNREACH, errno.EHOSTDOWN}  # As for a dead host on the same network.
 _DIAL_TIMEOUT = 1.0
-_DIALS_AT_ONCE = 64
+DIALS_AT_ONCE = 256  # A quarter of the usual limit on open files.
 
 
 def own_addresses(hosts: Iterable[str]) -> FoundOrUnknown[frozenset[str]]:
@@ -68,7 +68,7 @@ def on_own_bridges(hosts: Iterable[str]) -> FoundOrUnknown[frozenset[str]]:
 async def dial(addresses: Iterable[Address], timeout: float = _DIAL_TIMEOUT, udp: bool = False) -> dict[Address, Dial]:
     """With `udp` it sends an empty datagram. A closed port refuses that, and an open one need not answer."""
     loop, kind = asyncio.get_running_loop(), socket.SOCK_DGRAM if udp else socket.SOCK_STREAM
-    slots = asyncio.Semaphore(_DIALS_AT_ONCE)
+    slots = asyncio.Semaphore(DIALS_AT_ONCE)
 
     async def one(address: Address) -> tuple[Address, Dial]:
         async with slots:

@@ -2,7 +2,7 @@
 
 import re
 from enum import StrEnum
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 
@@ -16,6 +16,7 @@ DECLARED_PREFIX = "_reconciler-"  # Nomad removes any `_nomad-task-*` that it do
 SIDECAR_SUFFIX = "-sidecar-proxy"
 NODE_MAINTENANCE = "_node_maintenance"  # The IDs of the checks by which Consul keeps maintenance mode.
 SERVICE_MAINTENANCE = "_service_maintenance:"
+MARK_KEY = "reconciler-mark"  # In Meta, where Consul reserves `consul-`.
 
 # Nothing after the allocation ID is escaped, so nothing else can be parsed out.
 _ALLOCATION = re.compile(ALLOCATION_PREFIX + r"([0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12})-")
@@ -31,6 +32,16 @@ class Owner(StrEnum):
     NOMAD_AGENT = "Nomad agent"
     DECLARED = "declared job"
     OTHER = "someone else"
+
+
+class Mark(NamedTuple):
+    """What cluster scope writes on the catalog's copy of an entry, to see whether the agent erases it."""
+
+    replaces: int  # The entry's index before it was marked.
+    control: str  # The ID of the Nomad client's entry, if the same transaction marked that.
+
+    def __str__(self) -> str:
+        return f"{self.replaces} {self.control}".strip()
 
 
 class _Proxy(FastPayload):
@@ -59,9 +70,18 @@ class ConsulService(FastPayload):
 
     @property
     def whole(self) -> dict[str, Any]:
-        """The full registration, under Consul's field names. It has the fields above even if Consul omits them."""
+        """The full registration but for a mark, in Consul's names. It has the fields above, which Consul may omit."""
         named = {go_name(name): getattr(self, name) for name in self.__struct_fields__ if name != "json"}
-        return named | {"Proxy": None} | msgspec.json.decode(self.json, type=dict[str, Any])
+        fields = named | {"Proxy": None} | msgspec.json.decode(self.json, type=dict[str, Any])
+        if isinstance(meta := fields.get("Meta"), dict):
+            meta.pop(MARK_KEY, None)
+        return fields
+
+    @property
+    def mark(self) -> Mark | None:
+        meta = msgspec.json.decode(self.json, type=dict[str, Any]).get("Meta")
+        written = re.fullmatch(r"([0-9]{1,20}) ?(.*)", str(meta.get(MARK_KEY))) if isinstance(meta, dict) else None
+        return Mark(int(written[1]), written[2]) if written else None
 
 
 class HealthCheck(Payload):

@@ -96,6 +96,7 @@ class Finding:
     outcome: Outcome | None = None
     kind: Kind = Kind.SERVICE
     record: Mapping[str, Any] | None = None  # What was read of another kind of object.
+    wants_mark: bool = False  # It is held until its agent has been asked by a mark.
 
     @classmethod
     def on(cls, entry: Entry, verdict: Verdict, reason: Reason, detail: str) -> "Finding":

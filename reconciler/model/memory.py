@@ -64,13 +64,21 @@ class Timers:
     def __init__(self, started: dict[str, float], now: float, grace: float) -> None:
         self._started, self._now, self._grace = started, now, grace
         self.running: dict[str, float] = {}
+        self._left: dict[str, float] = {}
 
-    def left(self, key: str) -> float:
+    def was_running(self, key: str) -> bool:
+        return key in self._started
+
+    def began(self, key: str) -> float:
         self.running[key] = min(self._started.get(key, self._now), self._now)
-        return max(0.0, self.running[key] + self._grace - self._now)
+        return self.running[key]
+
+    def left(self, key: str, period: float | None = None) -> float:
+        self._left[key] = max(0.0, self.began(key) + (self._grace if period is None else period) - self._now)
+        return self._left[key]
 
     @property
     def next_ends(self) -> dict[str | None, float]:
         """The time until the next grace period ends, by Consul node."""
-        waiting = sorted(((left, key) for key in self.running if (left := self.left(key))), reverse=True)
+        waiting = sorted(((left, key) for key, left in self._left.items() if left), reverse=True)
         return {node_of_timer(key): left for left, key in waiting}

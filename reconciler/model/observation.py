@@ -55,6 +55,7 @@ class ConsulNode:
     address: str = ""
     maintenance: Mapping[str, str] = field(default_factory=dict)  # The operator's reason by entry ID; "" is the node.
     checks: CheckLists | None = None  # None if this pass did not compare them.
+    check_indexes: Mapping[str, int] | None = None  # By entry ID, its checks' last change. Read only beside a mark.
 
     @cached_property
     def agent_entries(self) -> list[Entry]:
@@ -201,7 +202,7 @@ class Observation:
     clock: float = 0.0  # Unix time at `now`. For a brake only.
     tokens: IdentityTokens | None = None  # None if they were not listed.
     others: FleetCount | None = None  # The rest of the fleet, if the pass was given only some nodes.
-    hosts: int = 0  # How many Consul's gossip has. Node scope spreads its reads by it.
+    hosts: int = 0  # How many Consul's gossip has.
     # Read only when a node may be pruned. Unknown also if a node could hold services that the pass cannot see.
     for_pruning: FoundOrUnknown[Members] = Unknown(Fault.LOCAL, "Consul's members were not read")
     registry: Registry | None = None  # None if Nomad's own registry was not read.

@@ -32,8 +32,9 @@ class Policy:
 
     @property
     def how_to_force(self) -> str:
-        flags = "--scope cluster --force --grace 0" if self.scope is Scope.CLUSTER else "--force"
-        return f"if the tasks have really stopped, run `sync {flags}`"
+        if self.scope is Scope.NODE:
+            return "if the tasks have really stopped, run `sync --force`"
+        return "if the tasks have really stopped, run `sync --scope cluster --force --grace 0` until their entries go"
 
     @property
     def warnings(self) -> tuple[str, ...]:

@@ -1,6 +1,7 @@
 """The verdict on an allocation's entry, and the entries that an allocation lacks."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from math import ceil
 
 from reconciler.model.allocation import Allocation, AllocationState
@@ -10,6 +11,7 @@ from reconciler.model.finding import Finding, Reason, Verdict
 from reconciler.model.read import Found
 from reconciler.plan.evidence import Evidence
 from reconciler.plan.holds import nomad_says, why_it_stays
+from reconciler.plan.marks import agents_word
 from reconciler.plan.proofs import TIMED, Fact, Facts, nearest_proof
 
 
@@ -19,6 +21,11 @@ def judge(entry: Entry, allocation: str, evidence: Evidence) -> Finding:
         # A shortcut for nearly all of a fleet's entries: no proof applies, and nothing hides them.
         return Finding.on(entry, Verdict.KEEP, Reason.ALLOCATION_LIVE, f"allocation {read.value.client_status}")
     facts = facts_of(entry, allocation, evidence)
+    if word := agents_word(entry, facts, evidence):
+        if word.detail:
+            held = Finding.on(entry, Verdict.HOLD, word.reason, f"{nomad_says(allocation, evidence)}, {word.detail}")
+            return replace(held, wants_mark=word.wants_mark)
+        facts = facts.adding(Fact.MARK_STAYED)
     proof, left = nearest_proof(facts) or (None, 0)
     if proof and not left:
         detail = ", and ".join(filter(None, (nomad_says(allocation, evidence), proof.detail)))
@@ -34,7 +41,6 @@ def facts_of(entry: Entry, allocation: str, evidence: Evidence) -> Facts:
         return Facts(frozenset({Fact.FINISHED}), {})
     observed = {
         Fact.HOST_STOPPING: evidence.host_stopping,
-        Fact.CLUSTER_SCOPE: not evidence.local,
         Fact.FINISHED: state is AllocationState.FINISHED,
         Fact.LIVE: state is AllocationState.LIVE and allocation not in evidence.on_purged_nodes,
         Fact.STOPPING: evidence.stopping(allocation),

@@ -1,6 +1,7 @@
 """What stops a removal that has a proof: the pause key, the breaker, and an entry that keeps returning."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from reconciler.model.allocation import AllocationState
 from reconciler.model.finding import Finding, Kind, Outcome, Reason, Verdict
@@ -25,15 +26,14 @@ HELD_BY_BREAKER = {
 
 
 def brake(finding: Finding, observation: Observation, policy: Policy, breaker: str, link: Link | None) -> Finding:
+    if finding.wants_mark and (cause := breaker or _paused(observation)):
+        return replace(finding, wants_mark=False, detail=f"{finding.detail}; nothing is marked now: {cause}")
     if finding.verdict is not Verdict.REMOVE:
         return finding
-    pause = observation.pause
-    if isinstance(pause, Found):
-        return finding.held(Reason.PAUSED, f"delete the key {PAUSE_KEY} to resume")
     # At boot and at shutdown Consul's servers are often out of reach, and the host's own evidence is enough.
     hook = finding.reason in {Reason.HOST_STOPPING, Reason.HOST_REBOOTED}
-    if isinstance(pause, Unknown) and pause.fault is not Fault.DENIED and not hook:
-        return finding.held(Reason.PAUSED, f"the key {PAUSE_KEY} could not be read")
+    if (cause := _paused(observation)) and not (hook and isinstance(observation.pause, Unknown)):
+        return finding.held(Reason.PAUSED, cause)
     if breaker and finding.reason in HELD_BY_BREAKER:
         return finding.held(Reason.BREAKER, breaker)
     if finding.kind not in {Kind.SERVICE, Kind.CHECK}:  # Only an agent puts things back.
@@ -43,11 +43,19 @@ def brake(finding: Finding, observation: Observation, policy: Policy, breaker: s
     tries = sum(observation.now - at < min([WINDOW, *uptimes]) for at in removed)
     if tries >= TRIES and finding.reason is not Reason.HOST_STOPPING:
         return finding.ended(Outcome.RETURNED, f"it came back {tries} times; {_likely_cause(finding, policy)}")
-    if finding.entry and policy.scope is Scope.CLUSTER and finding.reason is not Reason.HOST_DEAD:
-        # Cluster scope cannot tell an entry that is only in the catalog from one that its agent will put back.
+    lasts = finding.reason in {Reason.HOST_DEAD, Reason.ALLOCATION_FORGOTTEN}
+    if finding.entry and policy.scope is Scope.CLUSTER and not lasts:
+        # With no mark, cluster scope cannot tell a ghost from an entry that its agent will put back.
         caveat = f"its removal may not last: if the Consul agent on {finding.node} holds it, run node scope there"
         return Finding.on(finding.entry, finding.verdict, finding.reason, f"{finding.detail}; {caveat}")
     return finding
+
+
+def _paused(observation: Observation) -> str:
+    if isinstance(pause := observation.pause, Found):
+        return f"delete the key {PAUSE_KEY} to resume"
+    unread = isinstance(pause, Unknown) and pause.fault is not Fault.DENIED
+    return f"the key {PAUSE_KEY} could not be read" if unread else ""
 
 
 def _likely_cause(finding: Finding, policy: Policy) -> str:

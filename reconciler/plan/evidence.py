@@ -89,6 +89,8 @@ class Evidence:
         """The allocations whose verdict depends on whether their tasks run."""
         keys = {entry.allocation for entry in self.node.entries if entry.allocation}
         if not self.local:
+            if self.node.dead_since is not None and not self.ready_clients:
+                return frozenset(filter(self.given_up, keys))
             return frozenset(filter(self.clients_to_ask, keys & self.observation.nomad.uncertain))
         if self.host.no_client:
             return frozenset(keys)

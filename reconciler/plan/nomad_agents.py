@@ -15,7 +15,8 @@ def judge(entry: Entry, evidence: Evidence) -> Finding:
         if (newer := successor(entry, evidence)) and _old_address_is_unused(entry.address, newer.address, evidence):
             detail = f"the Nomad agent has moved from {entry.address} to {newer.address}"
             return Finding.on(entry, Verdict.REMOVE, Reason.AGENT_SUPERSEDED, detail)
-        if evidence.dead_in == 0 and given_up(entry, evidence):
+        answers = evidence.observation.host.dialled.get(entry.address) is Dial.ACCEPTED
+        if evidence.dead_in == 0 and given_up(entry, evidence) and not answers:
             detail = "its Nomad agent is down, and its host is not alive in Consul"
             return Finding.on(entry, Verdict.REMOVE, Reason.HOST_DEAD, detail)
     return Finding.on(entry, Verdict.KEEP, Reason.NOMAD_AGENT, "a Nomad agent's own entry")

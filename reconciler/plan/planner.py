@@ -1,6 +1,7 @@
 """Turns an observation into one finding per entry, and into the memory for the next pass."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 from reconciler.model.entry import Entry, Owner
 from reconciler.model.finding import Finding, Reason, Verdict
@@ -16,6 +17,7 @@ from reconciler.plan.leftovers.dead_nodes import judge_nodes
 from reconciler.plan.leftovers.registry import judge_registry
 from reconciler.plan.leftovers.tokens import judge_tokens
 from reconciler.plan.links import find_links
+from reconciler.plan.marks import markings
 from reconciler.plan.memory import remember
 from reconciler.plan.result import Plan
 
@@ -41,6 +43,7 @@ def plan(observation: Observation, policy: Policy, mode: Mode = Mode()) -> Plan:
     leftovers = tuple(brake(f, observation, policy, breaker, node.link) for node in nodes for f in judge_checks(node))
     memory = remember(observation, mode, nodes, timers)
     planned = Plan(findings, memory, breaker, timers.next_ends, fleet, leftovers=leftovers)
+    planned = replace(planned, markings=markings(nodes, findings))
     planned = judge_registry(observation, policy, planned, mode)
     return judge_tokens(observation, policy, judge_nodes(observation, policy, nodes, planned))
 

@@ -11,7 +11,6 @@ class Fact(Enum):
     """Stated only if observed, never after a failed read. The names of timed facts are stored in `Memory.timers`."""
 
     HOST_STOPPING = auto()  # The shutdown hook runs, and systemd says that the host is going down.
-    CLUSTER_SCOPE = auto()  # The pass cannot see the host's processes.
     # Nomad's leader.
     FINISHED = auto()
     LIVE = auto()
@@ -21,6 +20,7 @@ class Fact(Enum):
     TASK_ENDED = auto()  # The tasks behind this entry are dead.
     # The host's agents.
     AGENT_LACKS = auto()
+    MARK_STAYED = auto()  # Cluster scope: the agent has synced with the catalog, and left the entry's mark there.
     CLIENT_LACKS = auto()
     # The host.
     EARLIER_BOOT = auto()  # It had entries here in an earlier boot, and no client was seen in this one.
@@ -36,6 +36,9 @@ class Fact(Enum):
 class Facts(NamedTuple):
     now: frozenset[Fact]
     grace_left: Mapping[Fact, float]  # For the facts that must last for the grace period.
+
+    def adding(self, fact: Fact) -> "Facts":
+        return Facts(self.now | {fact}, self.grace_left)
 
 
 class Proof(NamedTuple):
@@ -59,10 +62,10 @@ PROOFS = (
     Proof(R.CATALOG_GHOST, {F.GIVEN_UP, F.AGENT_LACKS, F.NO_SIGN_OF_LIFE}, AT_ONCE, "only the catalog has it"),
     Proof(R.ALLOCATION_FORGOTTEN, {F.GIVEN_UP, F.CLIENT_LACKS, F.NO_TRACE}, AT_ONCE, "its host has no trace of it"),
     Proof(R.ALLOCATION_FORGOTTEN, {F.GIVEN_UP, F.CLIENT_LACKS}, {F.NO_TASK_RUNS}, "the Nomad client does not have it"),
-    Proof(R.ALLOCATION_FORGOTTEN, {F.GIVEN_UP, F.CLUSTER_SCOPE}, _NOT_ON_CLIENT, "the Nomad client does not have it"),
+    Proof(R.ALLOCATION_FORGOTTEN, {F.GIVEN_UP, F.MARK_STAYED}, _NOT_ON_CLIENT, "the Nomad client does not have it"),
     Proof(R.ALLOCATION_QUIET, {F.GIVEN_UP}, {F.NO_TASK_RUNS}, "none of its tasks runs"),
     Proof(R.ALLOCATION_QUIET, {F.STOPPING, F.AGENT_LACKS}, {F.NO_TASK_RUNS}, "none of its tasks runs"),
-    Proof(R.HOST_DEAD, {F.GIVEN_UP}, {F.HOST_GONE}, "its host is not alive in Consul"),
+    Proof(R.HOST_DEAD, {F.GIVEN_UP}, {F.HOST_GONE, F.NO_SIGN_OF_LIFE}, "its host is not alive in Consul"),
 )
 TIMED = frozenset(fact for proof in PROOFS for fact in proof.for_the_grace_period)
 

@@ -22,6 +22,14 @@ class Removal:
 
 
 @dataclass(frozen=True, slots=True)
+class Marking:
+    """The entries to mark on one node."""
+
+    entries: tuple[Entry, ...]
+    control: Entry | None
+
+
+@dataclass(frozen=True, slots=True)
 class Plan:
     findings: tuple[Finding, ...]
     memory: Memory
@@ -30,6 +38,7 @@ class Plan:
     fleet: FleetCount
     tokens: tuple[Finding, ...] | None = None  # Nomad's service identity tokens; None if they were not listed.
     leftovers: tuple[Finding, ...] = ()  # Checks, nodes, and the records of Nomad's own registry.
+    markings: tuple[Marking, ...] = ()
 
     @property
     def removals(self) -> list[Removal]:

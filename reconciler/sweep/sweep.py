@@ -23,6 +23,7 @@ from reconciler.plan.result import Plan
 from reconciler.state.database import Database
 from reconciler.state.journal import Journal
 from reconciler.sweep.apply.client_guard import ClientGuard
+from reconciler.sweep.apply.mark_entries import mark
 from reconciler.sweep.apply.prune_nodes import prune_nodes
 from reconciler.sweep.apply.remove_checks import remove_checks
 from reconciler.sweep.apply.remove_entries import remove
@@ -99,6 +100,8 @@ class Sweep:
             planned = plan(observation, self._policy, mode)
         if mode.acts and self._consul:
             planned = await self._apply(self._consul, planned, observation, mode, progress)
+            for failure in await mark(self._consul, planned.markings, mode.held_lock, progress):
+                problems.note(failure)
         if mode.acts and self._nomad and observation.registry and (stale := planned.removals_of(Kind.NOMAD_SERVICE)):
             done = await remove_nomad_services(
                 self._nomad,

@@ -128,7 +128,8 @@ def test_a_purged_jobs_entries_go_though_the_daemon_watched_it_run():
     running = World(ports=SERVING, processes=RUNS)
     purged = running.then(read=NOT_FOUND, ports={CLIENT.port}, processes=table())
     assert purged.verdict() == "remove allocation_forgotten"
-    assert World(policy=CLUSTER).then(read=NOT_FOUND).verdict_after_grace() == "remove allocation_forgotten"
+    from_afar = World(policy=CLUSTER).then(read=NOT_FOUND).after_a_mark()
+    assert from_afar.verdict_after_grace() == "remove allocation_forgotten"
 
 
 def test_one_that_vanished_and_left_a_trace_goes_after_the_grace_period_and_never_by_its_ports_alone():
@@ -157,7 +158,8 @@ def test_in_cluster_scope_one_that_was_lost_and_collected_is_held_while_its_clie
         assert held.but(mode=Mode(force=True)).verdict() == "hold still_serving"
 
     replaced = cut_off.then(clients=(client("down"), client(key="n2")))
-    assert back.verdict() == replaced.verdict() == "remove allocation_forgotten"
+    for gone in (back, replaced):
+        assert gone.after_a_mark().verdict_after_grace() == "remove allocation_forgotten"
 
 
 def test_a_ghost_of_an_allocation_that_never_ends_goes_only_once_told_to_stop_and_quiet_for_the_grace_period():

@@ -61,6 +61,7 @@ BESIDE_A_SERVER = World(
 AT_STARTUP = REBOOTED.but(mode=Mode(before_nomad=True), processes=HIDDEN)
 DEAD = World(LOST, CLIENT_DOWN, dead_since=7, policy=CLUSTER)
 CLUSTER_VIEW = World(NOT_FOUND, policy=CLUSTER)
+GHOST_FROM_AFAR = CLUSTER_VIEW.after_a_mark()
 BRIDGED = FORGOTTEN.but(at=ON_A_BRIDGE, bridged=frozenset({ON_A_BRIDGE.host}), dials={ON_A_BRIDGE: Dial.FAILED})
 GIVEN_AWAY = {"ports": SERVING, "other_reads": {allocation_id(2): allocation(number=2, on_port=port())}}
 # Its client may be starting: it neither accepts nor refuses.
@@ -166,6 +167,10 @@ AT_ONCE = {
     ),
     "linked as remembered": (World().then(read=NOT_FOUND, clients=(), **GHOST), "remove catalog_ghost"),
     "own_all_nodes": (FORGOTTEN.but(clients=(), policy=Policy(own_all_nodes=True), **GHOST), "remove catalog_ghost"),
+    "marked, and its port has just closed": (
+        CLUSTER_VIEW.but(dials={HERE: Dial.ACCEPTED}).then(NOW - 200, dials={}).after_a_mark(NOW - 60).then(NOW - 60),
+        "hold unconfirmed",
+    ),
     "another cluster's": (CLUSTER_VIEW.but(clients=()), "keep other_cluster"),
     "a lost ghost": (World(LOST, CLIENT_DOWN, **GHOST), "remove catalog_ghost"),
     "a lost ghost, but a list failed": (World(LOST, CLIENT_DOWN, whole=False, **GHOST), "hold unconfirmed"),
@@ -270,9 +275,15 @@ AFTER_GRACE = {
     "only its Consul agent is dead": (DEAD.but(read=allocation(), clients=(client(),)), "keep allocation_live"),
     "only cut off from Nomad": (DEAD.but(dead_since=None), "hold unconfirmed"),
     "another cluster's dead host": (DEAD.but(read=NOT_FOUND, clients=()), "keep other_cluster"),
-    "forgotten, in cluster scope": (CLUSTER_VIEW, "remove allocation_forgotten"),
-    "forgotten, whatever its check says": (CLUSTER_VIEW.but(failing={entry_id()}), "remove allocation_forgotten"),
-    "forgotten, and its checks were not read": (CLUSTER_VIEW.but(failing=None), "remove allocation_forgotten"),
+    "forgotten, in cluster scope": (GHOST_FROM_AFAR, "remove allocation_forgotten"),
+    "forgotten, and its agent is silent": (CLUSTER_VIEW, "hold unconfirmed"),
+    "dead, but its port answers": (DEAD.but(dials={HERE: Dial.ACCEPTED}), "hold still_serving"),
+    "dead, and its port answers for another": (
+        DEAD.but(dials={HERE: Dial.ACCEPTED}, others=(entry(entry_id(2)),), other_reads=GIVEN_AWAY["other_reads"]),
+        "remove host_dead",
+    ),
+    "forgotten, whatever its check says": (GHOST_FROM_AFAR.but(failing={entry_id()}), "remove allocation_forgotten"),
+    "forgotten, and its checks were not read": (GHOST_FROM_AFAR.but(failing=None), "remove allocation_forgotten"),
     "in cluster scope, the client has it": (
         CLUSTER_VIEW.but(client_has=Found(True), failing={entry_id()}),
         "hold still_serving",
@@ -282,7 +293,7 @@ AFTER_GRACE = {
     "in cluster scope, its port answers for another": (
         CLUSTER_VIEW.but(
             dials={HERE: Dial.ACCEPTED}, others=(entry(entry_id(2)),), other_reads=GIVEN_AWAY["other_reads"]
-        ),
+        ).after_a_mark(),
         "remove allocation_forgotten",
     ),
     "in cluster scope, loopback is not that host's": (
@@ -290,7 +301,7 @@ AFTER_GRACE = {
         "hold unconfirmed",
     ),
     "the whole cluster is on loopback": (
-        CLUSTER_VIEW.but(clients=(client(address=LOOPBACK),), node_address=LOOPBACK.host),
+        CLUSTER_VIEW.but(clients=(client(address=LOOPBACK),), node_address=LOOPBACK.host).after_a_mark(),
         "remove allocation_forgotten",
     ),
     "the client that lacks it is a clone's": (
@@ -391,9 +402,10 @@ def test_indirect_evidence_must_last_the_whole_grace_period(world, expected):
         (QUIET, {"read": DOWN}),
         (QUIET, {"processes": RUNS}),
         (QUIET, {"processes": SCAN_FAILED}),
-        (CLUSTER_VIEW, {"client_answers": False}),
-        (CLUSTER_VIEW, {"dials": {HERE: Dial.ACCEPTED}}),
+        (GHOST_FROM_AFAR, {"client_answers": False}),
+        (GHOST_FROM_AFAR, {"dials": {HERE: Dial.ACCEPTED}}),
         (DEAD, {"dead_since": None}),
+        (DEAD, {"dials": {HERE: Dial.ACCEPTED}}),
     ],
 )
 def test_grace_starts_again_when_its_evidence_is_broken(world, between):

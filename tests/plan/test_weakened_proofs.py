@@ -14,6 +14,8 @@ from tests.plan.random_observations import observation
 _STARTING = "a container may be starting for a client that has died"
 # These remove no running task's entry in the model, and leave no stale one. Each names the planner's case that fails.
 CASES = {
+    # Once its agent has dropped it and its port is closed, an entry is no longer live.
+    "allocation_forgotten 3 without the grace of NO_SIGN_OF_LIFE": "marked, and its port has just closed",
     # Another row removes it too: later, or for another reason.
     "host_rebooted 1 without the row": "rebooted",
     "host_rebooted 1 without EARLIER_BOOT": "died",
@@ -38,8 +40,6 @@ CASES = {
     "allocation_forgotten 1 without CLIENT_LACKS": "forgotten by the servers alone, after it has run",
     # What is declared and not live is lost, and `catalog_ghost` takes it unless a list failed.
     "service_undeclared 1 without LIVE": "a lost ghost that is undeclared, but a list failed",
-    # With no ready client on a dead host, Nomad gives up its allocations, and the stated limit covers them.
-    "host_dead 1 without GIVEN_UP": "dead, but its allocation is hidden",
     # The host speaks only of an allocation in doubt. These facts add to that only after a reboot.
     "allocation_quiet 1 without GIVEN_UP": "no task yet after a reboot",
     "allocation_quiet 2 without STOPPING": "no task yet after a reboot, nor an entry on the agent",
@@ -47,6 +47,7 @@ CASES = {
 }
 # These change nothing, because another fact of the same row is stated only beside the one that is dropped.
 EQUIVALENT = {
+    "host_dead 1 without GIVEN_UP": "a dead host's ports speak only of what is given up",
     "allocation_forgotten 1 without GIVEN_UP": "a client is asked only about what is given up",
     "allocation_forgotten 2 without GIVEN_UP": "a client is asked only about what is given up",
     "allocation_forgotten 3 without GIVEN_UP": "a client is asked only about what is given up",

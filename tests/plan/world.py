@@ -3,9 +3,9 @@
 import json
 from dataclasses import dataclass, field, replace
 
-from reconciler.model.address import Address
+from reconciler.model.address import Address, parse_address
 from reconciler.model.allocation import Allocation, NomadNode
-from reconciler.model.entry import ConsulService, Entry, Layer
+from reconciler.model.entry import MARK_KEY, ConsulService, Entry, Layer
 from reconciler.model.memory import Memory
 from reconciler.model.mode import Mode
 from reconciler.model.observation import ConsulNode, Dial, HostView, NomadView, Observation
@@ -23,6 +23,7 @@ DOWN = Unknown(Fault.UNREACHABLE, "no answer", source="nomad")
 DENIED = Unknown(Fault.DENIED, "denied")
 SCAN_FAILED = Unknown(Fault.LOCAL, "too many open files")
 HIDDEN = Unknown(Fault.DENIED, "other users' processes are hidden")
+CONTROL = "_nomad-client-control"
 NOW = 10_000.0
 LATER = NOW + Policy().grace
 CLUSTER = Policy(scope=Scope.CLUSTER)
@@ -41,9 +42,11 @@ def port(number=1):
     return 20000 + number
 
 
-def entry(key, service="web", at=None, layers=BOTH, node="host", **fields):
+def entry(key, service="web", at=None, layers=BOTH, node="host", mark="", **fields):
     at = at or Address(IP, port())
     fields |= {"id": key, "service": service, "address": at.host, "port": at.port}
+    if mark:
+        fields["meta"] = {MARK_KEY: mark}
     return Entry.of(node, IP, ConsulService.of(json.dumps({go_name(k): v for k, v in fields.items()})), layers)
 
 
@@ -129,11 +132,15 @@ class World:
     mode: Mode = Mode()
     at: Address = Address(IP, port())
     elsewhere: tuple = ()  # The Nomad nodes that are on other machines.
+    fields: dict = field(default_factory=dict)  # More of the entry's.
+    check_indexes: object = field(default_factory=dict)
 
     def observation(self, now=NOW):
-        entries = (entry(entry_id(), at=self.at, layers=self.layers), *self.others) if self.layers else self.others
+        own = entry(entry_id(), at=self.at, layers=self.layers, **self.fields)
+        entries = (own, *self.others) if self.layers else self.others
         on_agent = {entry_id(): self.on_agent} if self.on_agent else {}
         node = ConsulNode("host", entries, self.whole, on_agent, self.dead_since, self.failing, self.node_address)
+        node = replace(node, check_indexes=self.check_indexes)
         nodes = self.clients if isinstance(self.clients, Unknown) else Found({c.id: c for c in self.clients})
         nomad = NomadView(self.index, nodes, {allocation_id(): self.read, **self.other_reads})
         dials = {address: Dial.REFUSED for address in (CLIENT, *(e.address for e in entries)) if address.host == IP}
@@ -164,6 +171,13 @@ class World:
     def then(self, now=NOW, **changes):
         """The world after one pass in this one."""
         return replace(self, memory=self.plan(now).memory, **changes)
+
+    def after_a_mark(self, now=NOW):
+        """A pass has marked the entry and the client's, and the agent has then written only the client's."""
+        address = parse_address(self.clients[-1].http_addr)
+        control = entry(CONTROL, "nomad-client", address, create_index=1, modify_index=30)
+        marked = self.fields | {"mark": f"0 {CONTROL}", "modify_index": 20}
+        return self.then(now, fields=marked, others=(*self.others, control))
 
     def but(self, **changes):
         return replace(self, **changes)

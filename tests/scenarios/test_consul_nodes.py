@@ -62,8 +62,9 @@ def test_a_renamed_consul_agent_stays_linked_to_its_running_client(new_sandbox, 
     disarm_nomad(box, host)
     host.consul.register(stale := entry_id(), "web")
     planned = new_cli(box, env=fleet_env(box))("plan", *CLUSTER, "--json", "--grace", "0")
-    for result in (planned, cli("sync", "--json")):
-        assert (result.verdicts(live), result.verdicts([stale])) == ({LIVE}, {("remove", "allocation_forgotten")})
+    assert planned.verdicts(live) == {LIVE} and "marks it" in planned.findings[stale]["detail"]
+    result = cli("sync", "--json")
+    assert (result.verdicts(live), result.verdicts([stale])) == ({LIVE}, {("remove", "allocation_forgotten")})
     assert stale not in box.consul.catalog("renamed").keys() | host.consul.services().keys()
 
 

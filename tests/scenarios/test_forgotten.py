@@ -31,11 +31,10 @@ def test_tasks_that_fail_their_checks_are_held_by_stateless_cluster_scope_after_
     assert entries <= box.consul.catalog(box.host.name).keys() and len(box.host.tasks()) == 4
 
 
-@pytest.mark.parametrize("scope", ["node", "cluster"])
-def test_a_purged_running_jobs_entries_go_with_no_breaker(new_sandbox, new_cli, scope):
+def test_a_purged_running_jobs_entries_go_with_no_breaker(new_sandbox, new_cli):
     box, jobs = new_sandbox(), [web_job(), portless_job()]
     entries = box.entries(*(allocation for each in jobs for allocation in box.run_job(each)))
-    watcher = Watcher(*in_scope(scope, box, new_cli))
+    watcher = Watcher(new_cli(box))
     watcher.wait_for(entries, LIVE)
 
     disarm_nomad(box, box.host)
@@ -79,5 +78,8 @@ def test_the_client_is_asked_under_mutual_tls(new_sandbox, new_cli, tmp_path, sc
     if scope == "cluster":
         cli.env["NOMAD_TLS_SERVER_NAME"] = "server.global.nomad"
     result = cli("sync", *flags, "--json", "--grace", "0")
-    assert (result.verdicts(running), result.verdicts([stale])) == ({SERVING}, {("remove", "allocation_forgotten")})
-    assert result.code == 0
+    assert (result.code, result.verdicts(running)) == (0, {SERVING})
+    if scope == "node":
+        assert result.verdicts([stale]) == {("remove", "allocation_forgotten")}
+    else:  # It is marked only once the client has said that it lacks the allocation.
+        assert "marks it" in result.findings[stale]["detail"]

@@ -3,6 +3,7 @@
 import json
 from uuid import uuid4
 
+from reconciler.model.entry import MARK_KEY
 from tests.support.policies import policy
 from tests.support.sandbox.jobs import group, job, task
 from tests.support.wait import eventually
@@ -62,6 +63,20 @@ def wake_anti_entropy(box, host):
     """An agent that is given a new token compares itself with the catalog at once, not within a minute or two."""
     token = box.consul.create_token('node_prefix "" { policy = "write" }\nservice_prefix "" { policy = "write" }')
     host.consul.api.put("/v1/agent/token/agent", {"Token": token.secret})
+
+
+def marked(box, host):
+    return {key for key, service in box.consul.catalog(host.name).items() if MARK_KEY in (service["Meta"] or {})}
+
+
+def wait_for_client_check(box, host):
+    """If it changes after a mark, the removal waits for minutes."""
+
+    def passing():
+        checks = box.consul.api.get(f"/v1/health/node/{host.name}")
+        return {c["Status"] for c in checks if c["ServiceID"].startswith("_nomad-client-")} == {"passing"}
+
+    eventually(passing, "the Nomad client's check to pass")
 
 
 def passes(daemon):

@@ -42,11 +42,11 @@ async def delete(consul: Consul, removals: Sequence[Removal], held_lock: HeldLoc
         if isinstance(answer, Response) and answer.status == 200:
             return failures
         # One refused operation rolls all back, so the others are sent again without it.
-        refused = _refusals(consul, answer)
+        refused = refusals(consul, answer)
         if held_lock and 0 in refused:
-            return failures | {entry.key: _lock_lost(consul, held_lock, refused[0]) for entry in left}
+            return failures | {entry.key: lock_lost(consul, held_lock, refused[0]) for entry in left}
         named = {
-            entry.key: _refusal(consul, rule("service", entry.service, "write"), refused[number])
+            entry.key: refusal(consul, rule("service", entry.service, "write"), refused[number])
             for number, entry in enumerate(left, len(guards))
             if number in refused
         }
@@ -63,11 +63,11 @@ async def delete_check(consul: Consul, removal: Removal, held_lock: HeldLock | N
     if isinstance(answer, Response) and answer.status == 200:
         return None
     needs = rule("service", check.service_name, "write") if check.service_id else rule("node", check.node, "write")
-    refused = _refusals(consul, answer)
+    refused = refusals(consul, answer)
     if held_lock and 0 in refused:
-        return _lock_lost(consul, held_lock, refused[0])
+        return lock_lost(consul, held_lock, refused[0])
     what = refused.get(len(guards))
-    return _refusal(consul, needs, what) if what else consul.failure(answer, "/v1/txn", needs)
+    return refusal(consul, needs, what) if what else consul.failure(answer, "/v1/txn", needs)
 
 
 async def may_exist(consul: Consul, entries: Sequence[Entry]) -> list[Entry]:
@@ -75,8 +75,8 @@ async def may_exist(consul: Consul, entries: Sequence[Entry]) -> list[Entry]:
     gets = [
         {"Service": {"Verb": "get", "Node": e.node, "Service": {"ID": e.id, "Service": e.service}}} for e in entries
     ]
-    refusals = _refusals(consul, await consul.send("PUT", "/v1/txn", FROM_THE_LEADER, gets))
-    return [entry for number, entry in enumerate(entries) if not refusals.get(number, "").endswith("doesn't exist")]
+    refused = refusals(consul, await consul.send("PUT", "/v1/txn", FROM_THE_LEADER, gets))
+    return [entry for number, entry in enumerate(entries) if not refused.get(number, "").endswith("doesn't exist")]
 
 
 async def _on_returned_hosts(consul: Consul, removals: Sequence[Removal]) -> dict[str, Unknown]:
@@ -90,7 +90,7 @@ async def _on_returned_hosts(consul: Consul, removals: Sequence[Removal]) -> dic
     }
 
 
-def _lock_lost(consul: Consul, held_lock: HeldLock, what: str) -> Unknown:
+def lock_lost(consul: Consul, held_lock: HeldLock, what: str) -> Unknown:
     cause = f"the lock {held_lock.key} is no longer held ({what})"
     return Unknown(Fault.DENIED, cause, "its new holder takes over", consul.source)
 
@@ -104,14 +104,14 @@ def _unless_changed(kind: str, **fields: object) -> dict[str, Any]:
     return {kind: {"Verb": "delete-cas", **fields}}
 
 
-def _refusals(consul: Consul, answer: Response | Unknown) -> dict[int, str]:
+def refusals(consul: Consul, answer: Response | Unknown) -> dict[int, str]:
     if isinstance(answer, Unknown) or answer.status != 409:
         return {}
     read = consul.decode(Response(200, answer.headers, answer.body), "/v1/txn", _Rollback, "")
     return {error.op_index: error.what for error in read.value.errors} if isinstance(read, Found) else {}
 
 
-def _refusal(consul: Consul, needs: str, what: str) -> Unknown:
+def refusal(consul: Consul, needs: str, what: str) -> Unknown:
     if "Permission denied" in what:
         return consul.denied(needs)
     cause = "it changed after it was read" if "index is stale" in what else f"Consul refused: {what}"

@@ -8,7 +8,6 @@ from reconciler.clients.consul import Consul, ConsulAgent
 from reconciler.clients.nomad import Nomad, Region
 from reconciler.config.settings import Settings
 from reconciler.host.ports import dial
-from reconciler.model.address import Address, parse_address
 from reconciler.model.allocation import NomadNode
 from reconciler.model.focus import Focus
 from reconciler.model.memory import Memory
@@ -16,18 +15,18 @@ from reconciler.model.mode import Mode
 from reconciler.model.observation import NOT_ASKED, ConsulNode, HostView, IdentityTokens, NomadView, Observation
 from reconciler.model.read import Found, FoundOrUnknown, Unknown
 from reconciler.model.registry import Registry
-from reconciler.plan import nomad_agents
-from reconciler.plan.evidence import Evidence
 from reconciler.plan.links import client_addresses, server_addresses
 from reconciler.plan.planner import gather_evidence
 from reconciler.state.database import Database
 from reconciler.sweep.observe.catalog import Catalog
 from reconciler.sweep.observe.nomad_tables import RegionNodes, list_allocations
 from reconciler.sweep.observe.registry import RegistryReader
+from reconciler.sweep.observe.remote_ports import addresses_to_dial
 from reconciler.sweep.observe.shared_reads import ReadProblems, read_pause
 from reconciler.sweep.observe.tokens import TokenReader
 from reconciler.sweep.observe.witnesses import (
     ask_clients,
+    with_checks_beside_marks,
     with_departed_hosts,
     with_hosts_of_tokens,
     with_members_for_pruning,
@@ -71,8 +70,9 @@ class ClusterObserver:
             nomad=view,
             clock=time.time(),
             others=focus.others if focus else None,
+            hosts=agent.stats.serf_lan.members,
         )
-        observation = await self._with_witnesses(agent, observation, problems, progress)
+        observation = await self._with_witnesses(agent, observation, mode, problems, progress)
         if not mode.standby and (focus is None or focus.registry):
             answers = isinstance(view.index, Found)
             registry = await self._registry.read(problems, progress) if answers else Registry(whole=False)
@@ -87,17 +87,19 @@ class ClusterObserver:
         return await with_hosts_of_tokens(self._consul, replace(observation, tokens=listed), tokens.logins)
 
     async def _with_witnesses(
-        self, agent: ConsulAgent, observation: Observation, problems: ReadProblems, progress: Progress
+        self, agent: ConsulAgent, observation: Observation, mode: Mode, problems: ReadProblems, progress: Progress
     ) -> Observation:
         observation, policy = await with_renamed_nodes(self._consul, observation), self._policy
         evidence = gather_evidence(observation, policy)
         observation = await with_departed_hosts(self._consul, observation, evidence, problems)
         observation = await with_members_for_pruning(self._consul, agent, observation, evidence, problems)
         progress.begin("Asking Nomad's clients")
-        if clients := await ask_clients(self._nomad, evidence):
+        clients = await ask_clients(self._nomad, evidence)
+        observation = await with_checks_beside_marks(self._consul, observation, evidence)
+        if clients or any(node.dead_since is not None for node in observation.nodes):
             evidence = gather_evidence(observation := replace(observation, clients=clients), policy)
-        host = HostView(dialled=await dial({address for node in evidence for address in _to_dial(node)}))
-        return replace(observation, host=host)
+        progress.begin("Trying the hosts' ports")
+        return replace(observation, host=HostView(dialled=await dial(addresses_to_dial(evidence, mode))))
 
     async def _nomad_view(
         self,
@@ -141,16 +143,3 @@ def _concerning(
         for key, client in clients.items()
         if key in ids or client.http_addr in addresses or client.attributes.get("unique.consul.name") in names
     }
-
-
-def _to_dial(evidence: Evidence) -> set[Address]:
-    """Returns only that host's own addresses. A container's address would reach one on the reconciler's host."""
-    node, link = evidence.node, evidence.link
-    addresses = {entry.address for entry in node.agent_entries if nomad_agents.successor(entry, evidence)}
-    not_on_client = (allocation for allocation in evidence.in_doubt if evidence.client_has(allocation) == Found(False))
-    addresses.update(address for allocation in not_on_client for address in evidence.host.addresses(allocation))
-    if not addresses:
-        return addresses
-    clients = (parse_address(client.http_addr) for client in (link.ready if link else ()) if evidence.host.runs(client))
-    hosts = {node.address, *(client.host for client in clients if client)}
-    return {address for address in addresses if address.host in hosts}

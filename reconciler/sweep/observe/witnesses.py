@@ -59,6 +59,25 @@ async def with_departed_hosts(
     return replace(observation, nodes=marked)
 
 
+async def with_checks_beside_marks(consul: Consul, observation: Observation, nodes: Sequence[Evidence]) -> Observation:
+    """They tell a full sync from a check's change. Without them a removal only waits longer."""
+    marked = [
+        evidence.node.name
+        for evidence in nodes
+        if evidence.in_doubt
+        and any(entry.allocation in evidence.in_doubt and entry.registration.mark for entry in evidence.node.entries)
+    ]
+    if not marked:
+        return observation
+    indexes = {
+        name: {check.service_id: check.modify_index for check in sorted(read.value, key=lambda c: c.modify_index)}
+        for name, read in (await for_each(marked, consul.node_checks)).items()
+        if isinstance(read, Found)
+    }
+    read_nodes = tuple(replace(n, check_indexes=indexes[n.name]) if n.name in indexes else n for n in observation.nodes)
+    return replace(observation, nodes=read_nodes)
+
+
 async def with_members_for_pruning(
     consul: Consul, agent: ConsulAgent, observation: Observation, nodes: Sequence[Evidence], problems: ReadProblems
 ) -> Observation:

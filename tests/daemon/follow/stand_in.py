@@ -223,16 +223,20 @@ class StandIn:
         raise NotImplementedError(f"{method} {path}")
 
     def _transaction(self, operations):
-        errors, deletes = [], []
+        errors, deletes, marks = [], [], []
         for number, operation in enumerate(operations):
             if asked := operation.get("Service"):
                 node, key = asked["Node"], asked["Service"]["ID"]
                 if not (held := self._world.consul.catalog.get(node, {}).get(key)):
                     errors.append({"OpIndex": number, "What": "service doesn't exist"})
-                elif asked["Verb"] == "delete-cas" and held["ModifyIndex"] != asked["Service"]["ModifyIndex"]:
+                elif asked["Verb"] != "get" and held["ModifyIndex"] != asked["Service"]["ModifyIndex"]:
                     errors.append({"OpIndex": number, "What": "index is stale"})
+                elif asked["Verb"] == "cas":
+                    marks.append((node, asked["Service"]))
                 elif asked["Verb"] != "get":
                     deletes.append((node, key))
+        if marks and not errors:
+            self._world.mark(marks)
         for node, key in () if errors else deletes:
             self.deleting(node, key)
             self._world.delete(node, key)

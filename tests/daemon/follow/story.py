@@ -34,6 +34,7 @@ from tests.daemon.follow.world import DELAYING, World, ended, entry_id
 INTERVAL, GRACE = 5, 8
 HOSTS = {"node": 1, "cluster": 5}
 AUDIT = {"node": 11 * INTERVAL, "cluster": INTERVAL + 1}  # The longest time until an audit has begun and ended.
+MARK = {"node": 0, "cluster": 2 + GRACE}  # From a mark to the removal.
 
 
 def play(story):
@@ -118,7 +119,7 @@ class Run:
     async def _audit(self):
         """The event stream stays as it is. What the audit finds may wait for the grace period, and is then removed."""
         self.world.reconnect(0)
-        await asyncio.sleep(AUDIT[self._scope] + GRACE + INTERVAL + 1)
+        await asyncio.sleep(AUDIT[self._scope] + GRACE + MARK[self._scope] + INTERVAL + 1)
         async with connect(self._settings) as agents:
             full = await Sweep(self._settings, agents, Database(self._folder)).run(Mode(read_only=True), None)
         ours, theirs = _verdicts(self.status.report), _verdicts(full)

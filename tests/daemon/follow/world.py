@@ -117,6 +117,22 @@ class World:
         host, port = self.placed[allocation["ID"]]
         self._register(host, entry_id(allocation), allocation["Service"], port)
 
+    def mark(self, marks):
+        """Each agent's next full sync comes a second later."""
+        index = self.consul.services_index = next(self.raft)
+        for node, service in marks:
+            listed = self.consul.catalog[node]
+            listed[service["ID"]] = listed[service["ID"]] | {"Meta": service["Meta"], "ModifyIndex": index}
+        asyncio.get_running_loop().call_later(1, self._erase_marks)
+
+    def _erase_marks(self):
+        for host in self.hosts:
+            listed = self.consul.catalog.get(host.name, {})
+            for key in [key for key in listed if host.alive and key in host.agent and listed[key].get("Meta")]:
+                self.consul.services_index = next(self.raft)
+                listed[key] = listed[key] | {"Meta": None, "ModifyIndex": self.consul.services_index}
+        self.announce()
+
     def delete(self, node, key):
         if self.consul.catalog.get(node, {}).pop(key, None):
             self.consul.services_index = next(self.raft)
@@ -195,8 +211,10 @@ class World:
             self.delete(self.host_of(allocation).name, entry_id(allocation))
 
     def stray(self, n):
-        """Registers the entry of an allocation that Nomad has never had."""
-        self._register(self._host(n), entry_id({"ID": UUID(int=next(self.raft)), "Service": "web"}), "web", 19999)
+        """Leaves in the catalog the entry of an allocation that Nomad has never had."""
+        key = entry_id({"ID": UUID(int=next(self.raft)), "Service": "web"})
+        self._register(self._host(n), key, "web", 19999)
+        del self._host(n).agent[key]
 
     # Hosts.
 

@@ -38,6 +38,8 @@ class Host:
     leak: str = "agent"
     agent: set = field(default_factory=set)  # Entries: (task, service), or (None, "nomad-client").
     catalog: set = field(default_factory=set)
+    token_works: bool = True  # Nomad's for Consul.
+    revoked: set = field(default_factory=set)  # Entries that the agent cannot write or delete in the catalog.
 
     @property
     def node(self):
@@ -304,6 +306,17 @@ class Fleet:
     def leak(self, host, where):
         host.leak = where
 
+    def revoke(self, host):
+        host.token_works = False
+        host.revoked |= host.agent
+
+    def renew(self, host, *quirks):
+        """The agent keeps the old token for what it already has."""
+        host.token_works = True
+        if "client-too" in quirks:
+            host.revoked.discard(CLIENT_ENTRY)
+        self._sweep(host)
+
     # Time.
 
     def wait(self, seconds):
@@ -314,7 +327,8 @@ class Fleet:
             self._sync(host)
             self._sweep(host)
             if host.gossip_lost_at is None:  # Anti-entropy.
-                host.catalog = host.agent | (host.catalog if host.leak == "catalog" else set())
+                ghosts = host.catalog if host.leak == "catalog" else host.catalog & host.revoked
+                host.catalog = (host.agent - host.revoked) | ghosts
         for node, (host, _) in self.nodes.items():
             if node != host.node or self.now - host.heard_at >= HEARTBEAT:
                 self.nodes[node] = (host, "down")
@@ -384,12 +398,18 @@ class Fleet:
             self.records[task] = replace(self.records[task], **changes)
 
     def _register(self, host, entry):
+        if not host.token_works:
+            return
+        if entry not in host.agent:
+            host.revoked.discard(entry)
         host.agent.add(entry)
-        if host.gossip_lost_at is None:
+        if host.gossip_lost_at is None and entry not in host.revoked:
             host.catalog.add(entry)
 
     def _deregister(self, host, entry):
-        if host.leak != "agent":
+        if not host.token_works:
+            return
+        if host.leak != "agent" or entry in host.revoked:
             host.agent.discard(entry)
-        if host.leak == "nowhere" and host.gossip_lost_at is None:
+        if host.leak == "nowhere" and host.gossip_lost_at is None and entry not in host.revoked:
             host.catalog.discard(entry)

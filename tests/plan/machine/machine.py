@@ -39,6 +39,7 @@ RULES = {
     "cut_power": ("reboot", "power_cut", "shut_down", "reboot, start_client", "reboot, start_up"),
     "recover": ("heal", "start_client", "power_on", "heal, power_on, start_client"),
     "change_host": ("hide", "reveal", "promote", "nohup", "offer_kata", *(f"leak {where}" for where in LEAKS)),
+    "change_token": ("revoke_token", "revoke_token, renew", "renew", "renew client-too", "flap_client_check"),
     "fail_read": tuple(f"fail {read}{end}" for read in FAULTS for end in ("", ", mend", ", wait 121, mend")),
     "harm_daemon": ("lose_state", "sleep"),
     "mend_daemon": ("mend", "wake", "mend, wake"),

@@ -1,5 +1,7 @@
 """The stale entries that must be removed once every read works. Each is a predicate on the truth."""
 
+from tests.plan.machine.fleet import CLIENT_ENTRY
+
 
 def finished(visibility, task, service):
     return task in visibility.fleet.records and visibility.fleet.records[task].finished
@@ -20,7 +22,9 @@ def without_a_client(visibility, task, service):
 def forgotten(visibility, task, service):
     if visibility.home or task.runs or not visibility.disowned(task) or not task.host.connected:
         return False
-    return not _port_in_dispute(visibility, task)
+    # Cluster scope needs the agent's word, which it gives by writing the Nomad client's entry.
+    says_so = (task, service) not in task.host.agent and CLIENT_ENTRY in task.host.agent - task.host.revoked
+    return says_so and not _port_in_dispute(visibility, task)
 
 
 def quiet(visibility, task, service):

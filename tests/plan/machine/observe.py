@@ -20,6 +20,7 @@ from reconciler.model.processes import NomadAgent, ProcessTable
 from reconciler.model.read import Absent, Found
 from reconciler.model.this_host import ThisHost
 from reconciler.plan.leftovers.checks import as_difference, only_in_catalog
+from tests.plan.machine.fleet import CLIENT_ENTRY
 from tests.plan.world import DENIED, DOWN, HIDDEN, SCAN_FAILED, allocation, allocation_id, client, entry, entry_id
 
 FAULTS = (
@@ -45,10 +46,10 @@ def id_of(key):
     return entry_id(task.number, service) if task else "_nomad-client-own"
 
 
-def observe(fleet, home, faults, memory):
+def observe(fleet, home, faults, memory, copies=None):
     """`home` is the host of a daemon in node scope, and None in cluster scope."""
     hosts = [home] if home else fleet.hosts
-    nodes = tuple(_own_node(host, faults) if home else _catalog_node(host, faults) for host in hosts)
+    nodes = tuple(_own_node(host, faults) if home else _catalog_node(host, faults, copies) for host in hosts)
     tasks = [task for task in fleet.tasks if task.host in hosts]
     said = {node: _ask(fleet, host, home, faults) for node, (host, _) in fleet.nodes.items() if host in hosts}
     view = _own_host(fleet, home, faults) if home else HostView(dialled=_dial_remotely(fleet, faults))
@@ -103,18 +104,20 @@ def _check(node, check, service):
     return HealthCheck(node=node, check_id=check, status="critical", service_id=service)
 
 
-def _catalog_node(host, faults):
+def _catalog_node(host, faults, copies):
     if "catalog" in faults:
         return ConsulNode(host.name, whole=False)
     keys = () if "consul-token" in faults else sorted(host.catalog, key=id_of)
     dead_since = None if host.gossip_lost_at is None else int(host.gossip_lost_at) * host.has_serf_health
-    entries = tuple(_entry_of(host, key, (Layer.CATALOG,)) for key in keys)
-    return ConsulNode(host.name, entries, dead_since=dead_since, address=host.ip)
+    entries = tuple(_entry_of(host, key, (Layer.CATALOG,), **copies.fields(host, key)) for key in keys)
+    checks = None if "agent-checks" in faults else {id_of(CLIENT_ENTRY): copies.check_index.get(host, 0)}
+    return ConsulNode(host.name, entries, dead_since=dead_since, address=host.ip, check_indexes=checks)
 
 
-def _entry_of(host, key, layers):
+def _entry_of(host, key, layers, **fields):
     task, service = key
-    return _entry(id_of(key), service, Address(*task.address) if task else Address(host.ip, 4646), layers, host.name)
+    address = Address(*task.address) if task else Address(host.ip, 4646)
+    return _entry(id_of(key), service, address, layers, host.name, **fields)
 
 
 def _nomad(fleet, hosts, tasks, faults):

@@ -4,6 +4,7 @@ from collections import Counter
 from dataclasses import fields, replace
 from inspect import signature
 
+from reconciler.model.entry import Mark
 from reconciler.model.finding import Outcome
 from reconciler.model.memory import Memory
 from reconciler.model.mode import Mode
@@ -12,6 +13,7 @@ from reconciler.plan.memory import remember_removals
 from reconciler.plan.planner import plan
 from tests.plan.machine import limits
 from tests.plan.machine.fleet import Fleet
+from tests.plan.machine.marks import FULL_SYNC, CatalogCopies
 from tests.plan.machine.must_remove import MUST_REMOVE
 from tests.plan.machine.observe import check_id, id_of, observe
 from tests.plan.machine.visibility import Visibility
@@ -66,7 +68,7 @@ class Run:
         self.fleet, self.faults, self.story = Fleet(), set(), [place]
         self.home = {"node": self.fleet.hosts[0], "cluster": None, "foreign": self.fleet.hosts[-1]}[place]
         self.policy = Policy() if self.home else Policy(Scope.CLUSTER, revoke_tokens=True, prune_nodes=PRUNE_AFTER)
-        self.mode = Mode(force=True)
+        self.mode, self.copies = Mode(force=True), CatalogCopies(self.fleet)
         self.visibility = Visibility(self.fleet, self.home, self.faults, GRACE)
         self.memory, self.awake = _BLANK, True
         self.reasons, self.limits_met = set(), set()
@@ -89,6 +91,15 @@ class Run:
                 action(*words)
         TALLY["steps"] += 1
         self._pass()
+
+    # What matters only to cluster scope's marks.
+
+    def revoke_token(self, host):
+        if not self.home:
+            self.fleet.revoke(host)
+
+    def flap_client_check(self, host):
+        self.copies.flap_client_check(host)
 
     # What happens to the daemon.
 
@@ -133,7 +144,7 @@ class Run:
         if self.home:
             self.fleet.power_on(self.home)
         removed = set()  # In cluster scope, an entry that its agent holds is put back.
-        for seconds in (0, 70, 1, GRACE, 1):
+        for seconds in (0, 70, 1, GRACE, 1, *(() if self.home else (FULL_SYNC, FULL_SYNC, 2 * FULL_SYNC))):
             self.fleet.wait(seconds)
             removed |= self._pass(erasing=seconds == GRACE)
         for key, (_, task, service) in self._entries().items():
@@ -142,10 +153,11 @@ class Run:
         TALLY["examples"] += 1
 
     def _pass(self, erasing=True):
+        self.copies.follow()
         if not self.awake or (self.home and not self.home.on):
             return set()
         boot = str(self.home.boot) if self.home else "1"
-        seen = observe(self.fleet, self.home, self.faults, self.memory.in_boot(boot))
+        seen = observe(self.fleet, self.home, self.faults, self.memory.in_boot(boot), self.copies)
         self.visibility.before_pass()
         planned = plan(seen, self.policy, self.mode)
         removed, entries = _removals(planned), self._entries()
@@ -162,8 +174,17 @@ class Run:
         done = [finding.ended(Outcome.REMOVED) for finding in removed.values()]
         self.memory = remember_removals(planned.memory, done, self.mode, seen.now)
         self._apply(removed)
+        for marking in planned.markings:
+            self._mark(marking, entries)
         TALLY["passes"] += 1
         return set(removed)
+
+    def _mark(self, marking, entries):
+        control = marking.control.id if marking.control else ""
+        marked = filter(None, (*marking.entries, marking.control))
+        marks = {entries[e.node, e.id][1:]: Mark(e.catalog_index, control) for e in marked}
+        self.copies.mark(entries[marking.entries[0].node, marking.entries[0].id][0], marks)
+        TALLY["marked"] += len(marking.entries)
 
     def _judge(self, finding, host, task, service):
         if task is None:

@@ -20,6 +20,22 @@ MUST_STAY = {
     "the servers are rebuilt": "node, hide, start docker udp-nat, restore, wait 1, wait 121",
     "the servers are rebuilt, in cluster scope": "cluster, start docker none, restore, wait 1, wait 121",
     "the servers are rebuilt, and it hides": "node, start kata none, restore, wait 1, wait 121",
+    "its client disowns it, and its agent has it": "cluster, start docker none, restore, wait 1, disown, wait 121",
+    "its agent has it, and cannot write": "cluster, start docker none, revoke_token, restore, wait 1, disown, wait 121",
+    "its agent has it, and writes one check": (
+        "cluster, start docker none, restore, wait 1, disown, wait 121, flap_client_check, wait 31"
+    ),
+    "its agent cannot write it, and its client has it": (
+        "cluster, start docker none, revoke_token, renew client-too, restore, wait 1"
+    ),
+    "its agent cannot write it, and its client has just lost it": (
+        "cluster, start docker none, revoke_token, renew client-too, restore, wait 1, wait 121, wait 110, "
+        "wipe_client, wait 10, wait 31"
+    ),
+    "its agent has dropped it, and its port answers": "cluster, leak catalog, start docker nat, wipe_client, wait 61",
+    "both agents have crashed, and its port answers": (
+        "cluster, start docker nat, crash_client, lose_gossip, wait 30, wait 121"
+    ),
     "its Consul agent alone is dead": "cluster, start docker none, lose_gossip, wait 121",
     "Nomad waits for its host": "cluster, start docker none waits, partition, lose_gossip, wait 30, wait 121",
     "its node is purged while Nomad waits": (
@@ -71,7 +87,11 @@ MUST_GO = {
         "node, sleep, start docker bridge, purge, wait 1",
         "allocation_forgotten",
     ),
-    "it is purged, in cluster scope": ("cluster, start docker none, purge", "allocation_forgotten"),
+    "it is purged, in cluster scope": ("cluster, leak catalog, start docker none, purge", "allocation_forgotten"),
+    "it is an old ghost, and its agent writes another entry": (
+        "cluster, start docker none, revoke_token, renew, purge, wait 1, wait 121, start docker none",
+        "allocation_forgotten",
+    ),
     "only its port shows the reboot": (
         "node, hide, start docker nat, reboot, start_up",
         "host_rebooted",
@@ -93,12 +113,16 @@ MUST_GO = {
 
 # A task runs, and its entry goes all the same. The name is the limit's.
 LIMITS = {
-    "unknown_in_cluster_scope": "cluster, start docker none, restore, wait 1, disown, wait 121",
     "behind_a_partition": "cluster, start docker nat, partition, wait 30, lose_gossip, wait 121",
 }
 
 # A task runs, and a limit comes to cover it. Its entry must not go until that has lasted for the grace period.
 NOT_YET = {
-    "its client disowns it late, in cluster scope": "cluster, start docker none, restore, wait 1, wait 121, disown",
-    "its port closes late, in cluster scope": "cluster, start docker nat, wipe_client, wait 1, wait 121, close_socket",
+    "its port closes late, on a dead host": (
+        "cluster, start docker nat, crash_client, lose_gossip, wait 30, wait 121, close_socket, wait 121"
+    ),
+    "its Consul agent was back between two passes": (
+        "cluster, start docker none, crash_client, lose_gossip, wait 30, wait 100, "
+        "sleep, heal, lose_gossip, wake, wait 30, wait 121"
+    ),
 }

@@ -125,6 +125,22 @@ def test_a_standby_keeps_its_own_links_and_as_leader_starts_the_grace_afresh(dea
     assert time.monotonic() - released >= GRACE
 
 
+def test_a_task_that_accepts_connections_is_held_although_both_agents_of_its_host_have_crashed(new_sandbox, new_cli):
+    box, job = new_sandbox(separate_consul_server=True, heartbeat="3s"), web_job()
+    [allocation] = box.run_job(job)
+    host, entries, cli = box.host, box.entries(allocation), new_cli(box, env=fleet_env(box))
+    host.nomad.kill()
+    host.consul.kill()
+    wait_dead(box, host)
+    box.nomad.wait_for(job, "lost")
+    sync = ("sync", *CLUSTER, "--json", "--grace", "0")
+    assert cli(*sync).verdicts(entries) == {("hold", "still_serving")}
+    assert entries <= box.consul.catalog(host.name).keys()
+
+    host.kill_tasks(allocation["ID"])
+    assert cli(*sync).verdicts(entries) == {("remove", "host_dead")}
+
+
 @pytest.mark.full
 def test_the_breaker_holds_when_half_of_the_fleet_fails_and_is_noticed_host_by_host(new_sandbox, new_cli):
     box = new_sandbox(hosts=4, heartbeat=HEARTBEAT)

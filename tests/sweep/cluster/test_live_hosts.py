@@ -10,6 +10,7 @@ from tests.support.cluster_scope import (
     entry_id,
     finished_allocation,
     fleet_env,
+    wait_for_client_check,
     wake_anti_entropy,
 )
 from tests.support.observer import Observer
@@ -48,8 +49,11 @@ def test_ghosts_on_other_hosts_go_and_their_live_neighbours_stay(box, fleet, fin
     assert (first.code, first.findings[ended]["outcome"]) == (0, "removed")
     assert first.verdicts([forgotten]) == {("hold", "unconfirmed")}
     assert first.json["tokens"] is None
-    second = fleet("sync", *CLUSTER, "--json", "--grace", "0")
-    assert second.verdicts([forgotten]) == {("remove", "allocation_forgotten")}
+    wait_for_client_check(box, box.hosts[2])
+    forced = ("sync", *CLUSTER, "--json", "--force", "--grace", "0")
+    assert fleet(*forced).verdicts([forgotten]) == {("hold", "unconfirmed")}
+    wake_anti_entropy(box, box.hosts[2])
+    eventually(lambda: fleet(*forced).verdicts([forgotten]) == {("remove", "allocation_forgotten")}, "it to go")
     observer = Observer(box.hosts[1].consul)
     assert live <= observer.everywhere() and ended not in observer.catalog()
     assert forgotten not in observer.catalog("host3")

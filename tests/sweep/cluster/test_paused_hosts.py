@@ -26,8 +26,9 @@ def test_a_paused_host_ends_with_exactly_its_live_services_and_a_paused_consul_a
     for agent in paused:
         agent.pause()
     wait_dead(box, frozen, muted)
-    eventually(lambda: not observer.catalog(frozen.name), "the frozen host's entries to go")
+    eventually(lambda: daemon.metric("entries", reason="still_serving") == len(lost), "its task's entries to be held")
     more_passes(daemon, 4)
+    assert observer.catalog(frozen.name).keys() == lost | others  # The kernel accepts for a frozen process too.
     assert observer.catalog(muted.name) == untouched  # With their indexes, so none was removed and put back.
 
     for agent in paused:
@@ -39,6 +40,5 @@ def test_a_paused_host_ends_with_exactly_its_live_services_and_a_paused_consul_a
         own = Observer(frozen.consul)
         return len(live) == 2 and own.agent().keys() == own.catalog().keys() == live | others
 
-    # The agent's anti-entropy brings back the Nomad client's own entry.
     eventually(exactly_the_live_ones, "the host to have exactly its live services", timeout=180, interval=0.5)
     assert observer.catalog(muted.name) == untouched
