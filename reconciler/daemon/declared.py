@@ -70,7 +70,8 @@ async def _follow_folder(context: DaemonContext, jobs: Jobs, tasks: asyncio.Task
         if snapshot is not seen:
             for error in (error for error in snapshot.errors if error not in seen.errors):
                 log.error("a job file cannot be used", extra={"cause": error})
-            log.info("job files read", extra={"jobs": len(snapshot.jobs), "errors": len(snapshot.errors)})
+            if (snapshot.jobs, snapshot.errors) != (seen.jobs, seen.errors):
+                log.info("job files read", extra={"jobs": len(snapshot.jobs), "errors": len(snapshot.errors)})
             metrics.errors.set(len(snapshot.errors))
             if jobs.registrar:
                 followed.sync({task.key: task for entry in snapshot.entries for task in entry.tasks})
@@ -105,12 +106,15 @@ async def _follow_checks(
     attempts = RestartAttempts(context.database)
     restarts = CheckRestarts(tasks, consul, attempts, last, jobs.going_down, lambda o: metrics.restarts.labels(o).inc())
     known_checks: set[tuple[str, str, str]] = set()
+    running: dict[str, DeclaredCheck] = {}
     while True:
         jobs.registered.clear()
-        held = await declared_checks(consul) if jobs.snapshot and jobs.snapshot.entries else Found({})
+        held = await declared_checks(consul) if running or (jobs.snapshot and jobs.snapshot.entries) else Found({})
         checks = _covered_checks(context, jobs)
         if isinstance(held, Found):
-            scripts.sync(checks, held.value)
+            # A deleted job's scripts run for as long as its entries stay, or their checks would lapse.
+            running = {check.id: check for check in (*running.values(), *checks) if check.id in held.value}
+            scripts.sync(running.values(), held.value)
             # Deleting a check does not move the index that the pass watches.
             if known_checks != (known_checks := {(c.check_id, c.name, c.type) for c in held.value.values()}):
                 context.wake.set()

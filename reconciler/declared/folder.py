@@ -1,32 +1,33 @@
 """Reads the folder of job files. A file that cannot be read never makes its services count as undeclared."""
 
 import errno
-import hashlib
-import json
-import logging
-import os
+import re
 import stat
-from collections.abc import Iterable, Iterator
+import time
+from collections.abc import Iterable, Iterator, Set
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
 
 from reconciler.config.files import Stamp, read_text, stamp
+from reconciler.declared.last_good import LastGood, Version
+from reconciler.declared.marks import Mark, Marks, has_moved, is_same, marked, name_of
 from reconciler.declared.parse.errors import BrokenFileError, quoted
 from reconciler.declared.parse.syntax import VAR_FILE_SUFFIX
 from reconciler.declared.parse.translate import translate
-from reconciler.declared.private_files import private_folder, require_trusted
+from reconciler.declared.private_files import require_trusted
 from reconciler.model.allocation import NomadNode
 from reconciler.model.errors import ConfigError
 from reconciler.model.jobs.declared_job import DeclaredJob, Snapshot
 from reconciler.model.jobs.declared_task import NomadConfig, Origin
-
-log = logging.getLogger(__name__)
+from reconciler.model.plural import plural
 
 MAX_SIZE = 256 * 1024
 MAX_FILES = 1000
 _SUFFIXES = {".hcl", ".nomad", ".json"}
-_WITH_INPUTS = "\0"  # Begins a saved copy that is more than a text. No job file begins with it.
+NO_JOBS = "no-jobs"  # A file of this name says that the folder is meant to have no job files.
+_COMMENTS = re.compile(r"(?:#|//)[^\r\n]*|/\*.*?(?:\*/|\Z)", re.DOTALL)
+_RESTORE_VARS = "restore it, or write just a comment in it, such as `# defaults`, to use the defaults"
 
 
 def _names(folder: Path) -> list[str]:
@@ -41,6 +42,25 @@ def _names(folder: Path) -> list[str]:
     if len(names) > MAX_FILES:
         raise ConfigError(f"{folder}: it has more than {MAX_FILES} job files; is this the right folder?")
     return names
+
+
+def _empty(folder: Path, names: list[str]) -> str:
+    """The error of a folder that has no job files and does not say that this is meant."""
+    if names or stamp(folder / NO_JOBS)[1:]:
+        return ""
+    fix = f"mount or restore it, or run `touch {folder / NO_JOBS}` if this host is to have no jobs"
+    return f"{folder}: the jobs folder has no job files (*.hcl, *.nomad, *.json); {fix}"
+
+
+def _var_file(job_file: Path) -> Path:
+    return job_file.with_suffix(VAR_FILE_SUFFIX).absolute()
+
+
+def _warnings(folder: Path, names: list[str]) -> tuple[str, ...]:
+    stray = _stray_var_files(folder, names)
+    if names and stamp(folder / NO_JOBS)[1:]:
+        return (*stray, f"{folder / NO_JOBS}: with this file, losing every job file would count as meant; delete it")
+    return stray
 
 
 def _stray_var_files(folder: Path, names: Iterable[str]) -> tuple[str, ...]:
@@ -89,7 +109,8 @@ def _trusted(path: Path, *, any_folder: bool = False) -> Iterator[None]:
 class _Inputs:
     """Reads a job file's var file, and the files that it names in `file()`."""
 
-    def __init__(self, stamps: dict[Path, Stamp]) -> None:
+    def __init__(self, job_file: Path, stamps: dict[Path, Stamp]) -> None:
+        self._var_file = _var_file(job_file)
         self.texts: dict[str, str | None] = {}
         self._stamps = stamps
 
@@ -103,8 +124,7 @@ class _Inputs:
                 raise
         return self.texts[str(path)]
 
-    @staticmethod
-    def _read(path: Path) -> str | None:
+    def _read(self, path: Path) -> str | None:
         # A var file that cannot be read must not count as absent: the defaults may name other services.
         if stamp(path) == (errno.ENOENT,) and not path.is_symlink():
             return None
@@ -112,32 +132,12 @@ class _Inputs:
             if len(data := file.read(MAX_SIZE + 1)) > MAX_SIZE:
                 raise ValueError(f"it is larger than {MAX_SIZE // 1024} KiB; give a long template as `source`")
             try:
-                return data.decode()  # As in Nomad, line ends stay as they are.
+                text = data.decode()  # As in Nomad, line ends stay as they are.
             except UnicodeDecodeError:
                 raise ValueError("it is not UTF-8 text; save it as UTF-8") from None
-
-
-class _Version(NamedTuple):
-    """A job file, with the files that it read. A file that did not exist has no text."""
-
-    text: str
-    inputs: tuple[tuple[str, str | None], ...] = ()
-
-    def read_file(self, path: Path) -> str | None:
-        if str(path) not in (texts := dict(self.inputs)):
-            raise ConfigError(f"{path}: it could not be read")
-        return texts[str(path)]
-
-    def saved(self) -> str:
-        return _WITH_INPUTS + json.dumps(self) if self.inputs else self.text
-
-    @classmethod
-    def load(cls, saved: str) -> "_Version":
-        with suppress(ValueError, TypeError):
-            if saved.startswith(_WITH_INPUTS):
-                text, inputs = json.loads(saved.removeprefix(_WITH_INPUTS))
-                return cls(text, tuple((path, content) for path, content in inputs))
-        return cls(saved)
+            if path == self._var_file and not text.removeprefix("\ufeff").strip():
+                raise ValueError(f"this var file is blank; {_RESTORE_VARS}")
+            return text
 
 
 class Stamps(NamedTuple):
@@ -174,22 +174,31 @@ class UniqueNames:
 
 
 class JobFolder:
-    """Keeps a copy of each file's last good version under `state`, if that is given."""
+    """Uses a file's last good version while the file is broken. They are kept under `state`, if that is given."""
 
     def __init__(self, path: Path, state: Path | None = None) -> None:
         self.path = path
-        digest = hashlib.sha256(os.fsencode(path.absolute())).hexdigest()[:12]
-        self._copies = state and state / f"jobs-{digest}"
-        self._good: dict[str, _Version] | None = None  # By file name.
-        self._translated: dict[tuple[str, _Version], DeclaredJob] = {}
+        self._copies = LastGood(path, state) if state else None
+        self._good: dict[str, Version] | None = None  # By file name.
+        self._unmarked: set[str] = set()  # Entries with no mark that a version of these files has declared.
+        self._translated: dict[tuple[str, Version], DeclaredJob] = {}
         self._inputs: dict[Path, Stamp] = {}  # Each as it was just before it was last read.
         self._node: NomadNode | None = None
+
+    def age(self) -> float:
+        """The seconds since the folder or a file in it last changed, by the file system's times."""
+        paths = [self.path, *self._inputs]
+        with suppress(ConfigError):
+            paths += [self.path / name for name in _names(self.path)]
+        changed = [each[-1] for each in map(stamp, paths) if each[1:]]
+        return time.time() - max(changed, default=0) / 1e9
 
     def stamps(self) -> Stamps:
         """Returns a value that changes whenever the job files, or the files that they read, may have changed."""
         try:
             names = _names(self.path)
-            job_files: object = [(name, stamp(self.path / name)) for name in names], _stray_var_files(self.path, names)
+            files = [(name, stamp(self.path / name)) for name in (*names, NO_JOBS)]
+            job_files: object = files, _stray_var_files(self.path, names)
         except ConfigError as error:
             job_files = str(error)
         return Stamps(job_files, {path: stamp(path) for path in self._inputs})
@@ -198,20 +207,72 @@ class JobFolder:
         """Given the stamps from before a read, returns what they are after it if nothing has changed."""
         return Stamps(before.job_files, {path: before.inputs.get(path, own) for path, own in self._inputs.items()})
 
-    def read(self, node: NomadNode, *, remember: bool = False) -> Snapshot:
+    def read(
+        self, node: NomadNode, marks: Marks | None = None, *, settled: bool = True, remember: bool = False
+    ) -> Snapshot:
+        """`marks` is None if Consul's entries were not read. Until the folder has `settled`, no file counts as gone."""
         if node != self._node:
             self._node, self._translated = node, {}
-        before = self._load_copies() if self._good is None else self._good
-        versions: dict[str, _Version] = {}
-        inputs: dict[Path, Stamp] = {}
+        if self._good is None:
+            self._good, self._unmarked = self._copies.load() if self._copies else ({}, set())
+        before, last_jobs, seen = self._good, self._jobs(self._good, node), marks or {}
+        folder = name_of(self.path, {mark.folder for mark in seen.values()})
+        with_vars = {job.name for name, job in last_jobs.items() if self._has_values(name, before[name])}
+        with_vars |= {mark.vars_of for mark in seen.values()}
         errors: dict[str, str] = {}
         try:
-            names, whole = _names(self.path), True
+            names = _names(self.path)
+            problem = _empty(self.path, names)
+            if problem and (before or seen):  # Otherwise nothing is at stake, as just after the install.
+                errors[""] = problem
         except ConfigError as error:
-            names, whole, errors[""] = [], False, str(error)
+            names, problem = [], str(error)
+            errors[""] = problem
+        good, whole = self._choose(names, with_vars, node, errors, complete=not problem and settled)
+        jobs = self._jobs(good, node)
+
+        declared = _entry_ids(jobs.values())
+        self._unmarked |= declared | _entry_ids(last_jobs.values())
+        if marks is not None:
+            self._unmarked &= {key for key, mark in marks.items() if not mark.folder}
+        foreign = {key: mark for key, mark in seen.items() if not self._owns(folder, key, mark, declared)}
+        # Where all that is registered is another folder's, this is the wrong one, and none of it may be used.
+        wrong = bool(foreign) and len(foreign) == len(seen) and not before
+        usable = {name: job for name, job in jobs.items() if not wrong and not _entry_ids([job]) & foreign.keys()}
+        whole = whole and not wrong and len(usable) == len(jobs)
+        if not wrong:
+            self._good = good
+            if remember and self._copies:
+                self._copies.save(good, self._unmarked)
+        # A broken file may be the one that declares an entry with no mark.
+        reported = {key: mark for key, mark in foreign.items() if mark.folder or not errors}
+        vars_of = {name: job.name for name, job in usable.items() if self._has_values(name, good[name])}
+        return Snapshot(
+            tuple(marked(job, Mark(folder, vars_of.get(name, ""))) for name, job in usable.items()),
+            (*(errors[name] for name in sorted(errors)), *_foreign_errors(self.path, reported)),
+            whole,
+            () if "" in errors else (*filter(None, [problem]), *_warnings(self.path, names)),
+            frozenset(foreign),
+            waits=not (settled or problem) and bool(good.keys() - names or seen.keys() - foreign.keys() - declared),
+        )
+
+    def _owns(self, folder: str, entry_id: str, mark: Mark, declared: Set[str]) -> bool:
+        if not mark.folder:
+            return entry_id in self._unmarked
+        if mark.folder == folder or is_same(mark.folder, self.path):
+            return True
+        return entry_id in declared and has_moved(mark.folder)
+
+    def _choose(
+        self, names: list[str], with_vars: Set[str], node: NomadNode, errors: dict[str, str], *, complete: bool
+    ) -> tuple[dict[str, Version], bool]:
+        """Returns the version of each file to use, and whether they account for everything. Adds to `errors`."""
+        before = self._good or {}
+        versions: dict[str, Version] = {}
+        inputs: dict[Path, Stamp] = {}
         for name in names:
             try:
-                versions[name] = self._current(name, before.get(name), node, _Inputs(inputs))
+                versions[name] = self._current(name, before.get(name), node, _Inputs(self.path / name, inputs))
             except ConfigError as error:
                 first, *more = _messages(error)
                 errors[name] = first + (f" (`validate` lists {len(more)} more)" if more else "")
@@ -219,8 +280,11 @@ class JobFolder:
 
         unique, good = UniqueNames(), {}
 
-        def accept(name: str, version: _Version) -> None:
-            unique.add(self._job(name, version, node))
+        def accept(name: str, version: Version) -> None:
+            job = self._job(name, version, node)
+            if job.name in with_vars:
+                self._require_var_file(name, version, node)
+            unique.add(job)
             good[name] = version
 
         def fall_back(name: str) -> None:
@@ -238,21 +302,38 @@ class JobFolder:
                 except ConfigError as error:
                     errors[name] = str(error)
             fall_back(name)
-        whole = whole and len(good) == len(names)
-        # A missing file may have been renamed to the one that cannot be read, so keep its last good version.
+        whole = complete and len(good) == len(names)
+        # A missing file may be about to return, or have been renamed to the one that cannot be read.
         for name in sorted(before.keys() - names) if not whole else ():
             fall_back(name)
-
-        jobs = tuple(self._job(name, good[name], node) for name in sorted(good))
         in_use = {*versions.items(), *good.items()}
         self._translated = {key: job for key, job in self._translated.items() if key in in_use}
-        self._good = good
-        if remember:
-            self._save_copies({name: version.saved() for name, version in good.items()})
-        stray = () if "" in errors else _stray_var_files(self.path, names)
-        return Snapshot(jobs, tuple(errors[name] for name in sorted(errors)), whole, stray)
+        return good, whole
 
-    def _current(self, name: str, last: _Version | None, node: NomadNode, inputs: _Inputs) -> _Version:
+    def _has_values(self, name: str, version: Version) -> bool:
+        text = dict(version.inputs).get(str(_var_file(self.path / name))) or ""
+        return bool(_COMMENTS.sub("", text.removeprefix("\ufeff")).strip())
+
+    def _require_var_file(self, name: str, version: Version, node: NomadNode) -> None:
+        """Raises ConfigError if the job has variables and no var file."""
+        var_file = _var_file(self.path / name)
+
+        def read_file(path: Path) -> str | None:
+            if path == var_file:
+                raise ConfigError(f"{path}: this var file is missing, and the job had one; {_RESTORE_VARS}")
+            return version.read_file(path)
+
+        if (str(var_file), None) in version.inputs:
+            translate(version.text, self.path / name, node, read_file)
+
+    def _jobs(self, versions: dict[str, Version], node: NomadNode) -> dict[str, DeclaredJob]:
+        jobs = {}
+        for name in sorted(versions):
+            with suppress(ConfigError):  # A saved copy may be damaged.
+                jobs[name] = self._job(name, versions[name], node)
+        return jobs
+
+    def _current(self, name: str, last: Version | None, node: NomadNode, inputs: _Inputs) -> Version:
         """Returns the file as it is now, or raises ConfigError if that is not a good version."""
         text = read_job_text(self.path / name)
         with suppress(ConfigError):
@@ -260,63 +341,62 @@ class JobFolder:
                 self._job(name, last, node)
                 return last
         job = translate(text, self.path / name, node, inputs)
-        version = _Version(text, tuple(inputs.texts.items()))
+        version = Version(text, tuple(inputs.texts.items()))
         self._translated[name, version] = job
         return version
 
-    def _job(self, name: str, version: _Version, node: NomadNode) -> DeclaredJob:
+    def _job(self, name: str, version: Version, node: NomadNode) -> DeclaredJob:
         if (name, version) not in self._translated:
             self._translated[name, version] = translate(version.text, self.path / name, node, version.read_file)
         return self._translated[name, version]
 
-    def _load_copies(self) -> dict[str, _Version]:
-        if self._copies is None:
-            return {}
-        try:
-            with private_folder(self._copies) as folder:
-                return {name: _Version.load(folder.read(name)) for name in folder.names()}
-        except OSError:
-            return {}
 
-    def _save_copies(self, good: dict[str, str]) -> None:
-        if self._copies is None:
-            return
-        try:
-            with private_folder(self._copies, create=True) as folder:
-                # Delete first, as a write may fail. An outdated copy would make newer services look undeclared.
-                for name in folder.names():
-                    if folder.read(name) != good.get(name):
-                        folder.delete(name)
-                for name in good.keys() - folder.names():
-                    folder.write(name, good[name])
-        except OSError as error:
-            fields = {"path": str(self._copies), "cause": error.strerror}
-            if isinstance(error, PermissionError):
-                fields["fix"] = "delete that folder if the daemon has run as another user"
-            log.warning("cannot keep the last good job files", extra=fields)
+def _entry_ids(jobs: Iterable[DeclaredJob]) -> set[str]:
+    return {key for job in jobs for entry in job.entries for key in entry.names}
+
+
+def _foreign_errors(folder: Path, foreign: Marks) -> Iterator[str]:
+    for other in sorted({mark.folder for mark in foreign.values()}):
+        ids = sorted(key for key, mark in foreign.items() if mark.folder == other)
+        what = f"{plural(len(ids), 'entry', 'entries')}, starting with {ids[0]}"
+        remove = "or clear each with `consul-reconciler remove --force ID`"
+        if not other:
+            yield f"{folder}: nothing shows that this folder registered {what}; correct --jobs, {remove}"
+        elif has_moved(other):
+            yield f"{folder}: {other}, which is gone, registered {what}; restore it, put its job files here, {remove}"
+        else:
+            fix = f"use --jobs {other}, or move that folder away if this one replaces it"
+            yield f"{folder}: another jobs folder, {other}, registered {what}; {fix}"
 
 
 def read_paths(paths: Iterable[Path], node: NomadNode) -> Snapshot:
     """Reads files and folders as if they were one folder. It uses no last good versions."""
     files: dict[Path, None] = {}
-    unique, jobs, errors, stray = UniqueNames(), [], [], list[str]()
+    unique, jobs, errors, stray = UniqueNames(), [], list[str](), list[str]()
     for path in paths:
         try:
             if path.is_dir():
-                files |= {path / name: None for name in _names(path)}
-                stray += _stray_var_files(path, _names(path))
+                names = _names(path)
+                files |= {path / name: None for name in names}
+                stray += _warnings(path, names)
+                errors += filter(None, [_empty(path, names)])
             else:
                 files[path] = None
         except (ConfigError, OSError) as error:
             errors.append(str(error))
     for file in files:
         try:
-            job = translate(read_job_text(file), file, node, _Inputs({}))
+            job = translate(read_job_text(file), file, node, _Inputs(file, {}))
             unique.add(job)
             jobs.append(job)
         except ConfigError as error:
             errors += _messages(error)
     return Snapshot(tuple(jobs), tuple(errors), not errors, tuple(stray))
+
+
+def errors_since_last_good(folder: Path, state: Path, node: NomadNode) -> tuple[str, ...]:
+    """Includes what only the last good versions show: that a var file has vanished."""
+    return JobFolder(folder, state).read(node).errors if LastGood(folder, state).load()[0] else ()
 
 
 def _messages(error: ConfigError) -> tuple[str, ...]:

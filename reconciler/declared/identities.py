@@ -8,6 +8,8 @@ from typing import NamedTuple
 
 from reconciler.clients import consul_identities as acl
 from reconciler.clients.consul import Consul
+from reconciler.declared.last_good import LastGood
+from reconciler.declared.marks import has_moved, is_same, name_of
 from reconciler.declared.private_files import private_folder
 from reconciler.model.allocation import NomadNode
 from reconciler.model.errors import ReconcilerError
@@ -16,6 +18,7 @@ from reconciler.model.read import Absent, require
 from reconciler.state.database import Database
 
 _SUFFIX = ".token"
+_OWNER = ".jobs-folder"  # Beside the tokens' files. It names the jobs folder that they were issued for.
 
 
 class TokenAction(StrEnum):
@@ -52,8 +55,10 @@ def stored_secret(file: Path) -> tuple[str, bool]:
 class Identities:
     """Finds this node's tokens by their description, so no token is forgotten if the state is lost."""
 
-    def __init__(self, consul: Consul, node: NomadNode, database: Database, *, acts: bool) -> None:
-        self._consul, self._database, self._acts = consul, database, acts
+    def __init__(self, consul: Consul, node: NomadNode, database: Database, jobs: Path, *, acts: bool) -> None:
+        self._consul, self._database, self._jobs, self._acts = consul, database, jobs, acts
+        self._files = token_file(database, "").parent
+        self.errors: list[str] = []  # Why tokens are held, if the job files do not say.
         self._description_prefix = f"consul-reconciler identity on {node.datacenter}/{node.name}:"
 
     async def reconcile(self, snapshot: Snapshot) -> list[TokenStep] | None:
@@ -68,13 +73,38 @@ class Identities:
                 ours[identity].append(token)
 
         wanted, steps = declared_identities(snapshot), []
+        undeclared = sorted(ours.keys() - wanted.keys())
+        owner, files = self._stored()
+        folder = name_of(self._jobs, [owner])
+        owns = snapshot.whole and self._owns(folder, owner, declares_all=not undeclared)
         for identity, service in wanted.items():
             steps += await self._ensure_token(identity, service, ours[identity])
-        for identity in sorted(ours.keys() - wanted.keys()):
-            steps += [await self._revoke(identity, token, hold=not snapshot.whole) for token in ours[identity]]
-        if self._acts and snapshot.whole:
-            self._delete_files(keep={*wanted, *(step.identity for step in steps if step.error)})
+        held = [identity for identity in undeclared if not owns or identity not in files]
+        for identity in undeclared:
+            steps += [await self._revoke(identity, token, hold=identity in held) for token in ours[identity]]
+        if held and not snapshot.errors:
+            cause = (
+                "nothing shows that they were issued for this folder" if snapshot.whole else "it is empty or changing"
+            )
+            fix = "check --jobs and --state-dir, or delete those tokens in Consul"
+            self.errors.append(f"{self._jobs}: it does not declare the tokens of {', '.join(held)}, but {cause}; {fix}")
+        if self._acts and owns:
+            self._tidy_files(folder, keep={*wanted, *(step.identity for step in steps if step.error)})
         return steps
+
+    def _stored(self) -> tuple[str, set[str]]:
+        """Returns the jobs folder that the tokens' files are for, if it is known, and their identities."""
+        owner, identities = "", set()
+        with suppress(OSError), private_folder(self._files) as folder:
+            identities = {name.removesuffix(_SUFFIX) for name in folder.names()}
+            owner = folder.read(_OWNER)
+        return owner, identities
+
+    def _owns(self, folder: str, owner: str, *, declares_all: bool) -> bool:
+        if owner and not has_moved(owner):
+            return owner == folder or is_same(owner, self._jobs)
+        # A pass keeps copies only of a folder whose services it may register.
+        return declares_all or LastGood(self._jobs, self._database.path.parent).path.is_dir()
 
     async def _ensure_token(self, identity: str, service: str, tokens: list[acl.ServiceToken]) -> list[TokenStep]:
         file, stored, private = token_file(self._database, identity), "", False
@@ -109,9 +139,10 @@ class Identities:
             return TokenStep(TokenAction.REVOKE, identity, service, None, str(error))
         return TokenStep(TokenAction.HOLD if hold else TokenAction.REVOKE, identity, service, None)
 
-    def _delete_files(self, keep: set[str]) -> None:
+    def _tidy_files(self, owner: str, keep: set[str]) -> None:
         # A failure is harmless: the file holds a revoked token.
-        with suppress(OSError), private_folder(token_file(self._database, "").parent) as folder:
+        with suppress(OSError, UnicodeError), private_folder(self._files) as folder:
             for name in folder.names():
                 if name.endswith(_SUFFIX) and name.removesuffix(_SUFFIX) not in keep:
                     folder.delete(name)
+            folder.write(_OWNER, owner)

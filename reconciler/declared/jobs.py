@@ -8,6 +8,7 @@ from reconciler.clients.consul import Consul, ConsulAgent
 from reconciler.config.settings import Settings
 from reconciler.declared.folder import JobFolder, Stamps
 from reconciler.declared.host_node import host_node
+from reconciler.declared.marks import Marks, marks_of
 from reconciler.declared.registrar import Registrar
 from reconciler.declared.task_states import TaskStates, any_runs
 from reconciler.host.stopping import host_stopping
@@ -15,14 +16,14 @@ from reconciler.model.allocation import NomadNode
 from reconciler.model.errors import ConfigError
 from reconciler.model.finding import Finding, Reason, Verdict
 from reconciler.model.jobs.declared_job import DeclaredEntry, Snapshot
-from reconciler.model.observation import ConsulNode, Declared, DeclaredService
+from reconciler.model.observation import SETTLE_TIME, ConsulNode, Declared, DeclaredService
 from reconciler.model.read import Found, require
 from reconciler.state.database import Database
 from reconciler.state.journal import Journal
 from reconciler.sweep.observe.shared_reads import ReadProblems
 
-_SETTLE = 0.2  # An editor or a deployment tool may move a file away before it writes the new one.
-_SETTLE_TRIES = 10
+_WRITE_GAP = 0.2  # An editor or a deployment tool may move a file away before it writes the new one.
+_TRIES = 10
 _SHUTDOWN_SECONDS = 600.0  # A host that is still up this long after `shutdown --force` is not going down.
 
 
@@ -35,6 +36,9 @@ class Jobs:
         self._journal, self._started = Journal(database), time.time()
         self._reading = asyncio.Lock()
         self._read_as: object = None
+        self._stamps: Stamps | None = None  # As of the last read, unless the folder changed during it.
+        self._settles_at = 0.0  # When it will have stayed unchanged for long enough to say that something is gone.
+        self.marks: Marks | None = None
         self._subscribers: list[asyncio.Event] = []
         self.registrar = Registrar(consul, database) if consul else None
         self.states = TaskStates()
@@ -46,37 +50,54 @@ class Jobs:
         """Sets `event` whenever there is a new snapshot."""
         self._subscribers.append(event)
 
-    async def refresh(self, node: NomadNode, *, remember: bool) -> Snapshot:
+    async def refresh(self, node: NomadNode, *, remember: bool, wait: bool = False) -> Snapshot:
+        """A first read may be the only one, so it waits for the folder to settle if that matters, or with `wait`."""
         async with self._reading:
             self.node = node
-            if self.snapshot is not None and (node, self._folder.stamps()) == self._read_as:
-                return self.snapshot
-            stamps = await self._settled() if self.snapshot else self._folder.stamps()
-            snapshot = await asyncio.to_thread(self._folder.read, node, remember=remember)
-            if stamps and (stamps := self._folder.as_read(stamps)) == self._folder.stamps():
-                self._read_as = (node, stamps)
-            else:  # The folder changed during the read, so a missing file may be about to return.
-                self._read_as, snapshot = None, replace(snapshot, whole=False)
+            snapshot = await self._read(node, remember)
+            if self.snapshot is None and (snapshot.waits or (wait and not snapshot.whole)):
+                await asyncio.sleep(self._settles_at - time.monotonic())
+                snapshot = await self._read(node, remember)
             if snapshot != self.snapshot:
+                self.snapshot = snapshot
                 for event in self._subscribers:
                     event.set()
-            self.snapshot = snapshot
-            return snapshot
+            return self.snapshot or snapshot
 
-    async def _settled(self) -> Stamps | None:
+    async def _read(self, node: NomadNode, remember: bool) -> Snapshot:
+        stamps: Stamps | None = self._folder.stamps()
+        if stamps != self._stamps:
+            stamps = await self._between_writes() if self.snapshot else stamps
+            # Only the first read goes by the files' times: a mount or a swapped link changes none of them.
+            age = 0.0 if self._read_as else max(0.0, self._folder.age())
+            self._settles_at = time.monotonic() + SETTLE_TIME - age
+        settled, marks = time.monotonic() >= self._settles_at, self.marks
+        read_as = (node, marks, settled, remember)
+        if self.snapshot and stamps and (stamps, read_as) == (self._stamps, self._read_as):
+            return self.snapshot
+        snapshot = await asyncio.to_thread(self._folder.read, node, marks, settled=settled, remember=remember)
+        self._read_as, self._stamps = read_as, stamps and self._folder.as_read(stamps)
+        if (
+            self._stamps != self._folder.stamps()
+        ):  # It changed during the read, so a missing file may be about to return.
+            self._stamps, snapshot = None, replace(snapshot, whole=False)
+        return snapshot
+
+    async def _between_writes(self) -> Stamps | None:
         """Returns the folder's stamps once they stop changing, or None if they keep changing."""
-        for _ in range(_SETTLE_TRIES):
+        for _ in range(_TRIES):
             stamps = self._folder.stamps()
-            await asyncio.sleep(_SETTLE)
+            await asyncio.sleep(_WRITE_GAP)
             if stamps == self._folder.stamps():
                 return stamps
         return None
 
     async def observe(self, agent: ConsulAgent, node: ConsulNode, problems: ReadProblems, acts: bool) -> Declared:
         assert self.registrar is not None
+        marks = marks_of(entry.registration for entry in node.entries)
+        if node.whole or marks:
+            self.marks = marks if node.whole else {**(self.marks or {}), **marks}
         snapshot = await self.refresh(host_node(agent), remember=acts)
-        if snapshot.whole and not snapshot.jobs:
-            problems.warnings.append(f"{self._folder.path} has no job files, so this host declares no services")
         problems.warnings.extend(snapshot.warnings)
         entries, present = snapshot.entries, {entry.id for entry in node.entries}
         changes = await self.registrar.changes(entries, node, problems, acts)
@@ -90,7 +111,7 @@ class Jobs:
             absent = node.whole and entry.id not in present
             if absent and runs == Found(False) and self._policy.covers(node.name, entry.service.name):
                 problems.warnings.append(_stopped(entry))  # It has no entry, so no verdict would mention it.
-        return Declared(services, snapshot.whole, snapshot.errors)
+        return Declared(services, snapshot.whole, snapshot.errors, snapshot.foreign)
 
     async def register(self, findings: list[Finding]) -> list[Finding]:
         assert self.registrar is not None
@@ -120,7 +141,11 @@ async def read_host_node(consul: Consul | None) -> NomadNode:
     return host_node(require(await consul.agent()) if consul else None)
 
 
-async def read_jobs(settings: Settings, consul: Consul | None, database: Database) -> Snapshot:
-    """Reads the job files once, and writes nothing."""
-    jobs = Jobs(settings, consul, database)
-    return await jobs.refresh(await read_host_node(consul), remember=False)
+async def read_jobs(
+    settings: Settings, consul: Consul | None, database: Database, *, any_folder: bool = False, wait: bool = False
+) -> Snapshot:
+    """Reads the job files once, and writes nothing. With `any_folder`, it need not be the one that the host uses."""
+    jobs, node = Jobs(settings, consul, database), await read_host_node(consul)
+    if consul and not any_folder and isinstance(services := await consul.agent_services(), Found):
+        jobs.marks = marks_of(services.value.values())
+    return await jobs.refresh(node, remember=False, wait=wait)

@@ -151,6 +151,7 @@ class Declared:
     services: Mapping[str, DeclaredService]  # By entry ID, sidecars included.
     whole: bool  # The folder and all its files were read, so what they lack is undeclared.
     errors: tuple[str, ...] = ()  # Errors in job files, each with file, line and fix.
+    foreign: frozenset[str] = frozenset()  # The entries that this folder did not register.
 
 
 @dataclass(frozen=True, slots=True)

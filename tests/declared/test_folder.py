@@ -3,6 +3,7 @@
 import asyncio
 import errno
 import os
+from pathlib import Path
 
 import pytest
 
@@ -96,7 +97,17 @@ def test_a_folder_that_is_missing_or_that_others_can_write_keeps_everything(jobs
     jobs.rmdir()
     assert summary(read(jobs)) == (["a"], 1, False)
     jobs.mkdir(mode=0o755)
-    assert summary(read(jobs)) == ([], 0, True)
+    assert summary(read(jobs)) == (["a"], 1, False)
+    assert read(jobs).errors == read_paths([jobs], NODE).errors
+    write(jobs / "no-jobs", "")
+    assert summary(read(jobs)) == summary(read_paths([jobs], NODE)) == ([], 0, True)
+    declare(jobs, "a")
+    assert "no-jobs: with this file" in read(jobs).warnings[0]
+
+
+def test_an_empty_folder_that_never_had_a_job_is_only_a_warning_and_proves_nothing(jobs):
+    snapshot = read(jobs)
+    assert summary(snapshot) == ([], 0, False) and "has no job files" in snapshot.warnings[0]
 
 
 def test_copies_that_the_hooks_user_could_have_written_are_not_used(jobs):
@@ -146,14 +157,17 @@ def test_a_folder_that_is_still_changing_proves_nothing_undeclared(jobs):
         while not reading.done():
             declare(jobs, "b")
             await asyncio.sleep(0.01)
-        assert reading.result() == (["b"], 0, False)
-        assert await refresh() == (["b"], 0, True)
+        assert reading.result() == (["a", "b"], 0, False)
+        assert await refresh() == (["a", "b"], 0, False)
+        async with asyncio.timeout(60):
+            while await refresh() != (["b"], 0, True):
+                await asyncio.sleep(0.1)
 
     asyncio.run(story())
 
 
 def test_a_file_that_is_moved_away_just_as_the_folder_is_read_is_not_undeclared(jobs, monkeypatch):
-    file, real = declare(jobs, "a"), JobFolder.read
+    file, _, real = declare(jobs, "a"), declare(jobs, "b"), JobFolder.read
 
     def read_in_mid_deployment(*args, **options):
         file.unlink()
@@ -161,8 +175,9 @@ def test_a_file_that_is_moved_away_just_as_the_folder_is_read_is_not_undeclared(
         declare(jobs, "a")
         return snapshot
 
+    monkeypatch.setattr("reconciler.declared.jobs.SETTLE_TIME", 0)
     monkeypatch.setattr(JobFolder, "read", read_in_mid_deployment)
-    assert asyncio.run(following(jobs)()) == ([], 0, False)
+    assert asyncio.run(following(jobs)()) == (["b"], 0, False)
 
 
 WITH_INPUTS = 'variable "name" { default = "usual" }\n' + job("a", service('${var.name}-${file("more/end")}'), TASK)
@@ -173,7 +188,8 @@ def declare_with_inputs(jobs):
     return write(jobs / "a.hcl", WITH_INPUTS), write(jobs / "a.vars", 'name = "own"'), write(jobs / "more/end", "1")
 
 
-def test_an_edit_of_a_var_file_or_of_a_file_that_was_read_is_noticed(jobs):
+def test_an_edit_of_a_var_file_or_of_a_file_that_was_read_is_noticed(jobs, monkeypatch):
+    monkeypatch.setattr("reconciler.declared.jobs.SETTLE_TIME", 0)
     _, var_file, end = declare_with_inputs(jobs)
 
     async def story():
@@ -181,6 +197,10 @@ def test_an_edit_of_a_var_file_or_of_a_file_that_was_read_is_noticed(jobs):
         assert await refresh() == (["own-1"], 0, True)
         write(end, "2")
         assert await refresh() == (["own-2"], 0, True)
+        var_file.unlink()
+        assert await refresh() == (["own-2"], 1, True)
+        write(var_file, "# defaults")
+        assert await refresh() == (["usual-2"], 0, True)
         var_file.unlink()
         assert await refresh() == (["usual-2"], 0, True)
         var_file.write_bytes(b'\xef\xbb\xbfname = "new"\r\n')
@@ -199,6 +219,10 @@ def test_an_edit_of_a_var_file_or_of_a_file_that_was_read_is_noticed(jobs):
         (lambda var_file, _: write(var_file, 'name = "own'), "a.vars:1: syntax error"),
         (lambda var_file, _: write(var_file, '\nnaem = "own"'), 'a.vars:2: unknown variable "naem"; did you mean'),
         (lambda var_file, _: write(var_file, "name = []"), "a.vars:1: this does not fit the type"),
+        (lambda var_file, _: write(var_file, ""), "a.vars: this var file is blank"),
+        (lambda var_file, _: var_file.write_bytes(b"\xef\xbb\xbf \t\r\n"), "a.vars: this var file is blank"),
+        (lambda var_file, _: var_file.write_bytes(bytes(12)), "a.vars:1: syntax error"),
+        (lambda var_file, _: var_file.unlink(), "a.vars: this var file is missing"),
         (lambda var_file, _: var_file.chmod(0o666), "chmod go-w"),
         (lambda var_file, _: (var_file.unlink(), var_file.symlink_to("gone")), "cannot be read"),
         (lambda _, end: end.unlink(), "there is no file"),
@@ -216,6 +240,30 @@ def test_the_last_good_version_has_the_values_that_it_was_read_with(jobs, damage
     assert summary(snapshot) == (["own-1"], 1, True) and words in snapshot.errors[0]
     write(file, "job {")
     assert summary(read(jobs)) == (["own-1"], 1, True)
+
+
+def test_a_job_file_that_is_renamed_without_its_var_file_keeps_its_values(jobs):
+    file, *_ = declare_with_inputs(jobs)
+    read(jobs)
+    file.rename(jobs / "b.hcl")
+    assert summary(read(jobs)) == (["own-1"], 1, False)
+
+
+def test_a_job_that_loses_its_variables_needs_no_var_file(jobs):
+    _, var_file, _ = declare_with_inputs(jobs)
+    read(jobs)
+    var_file.unlink()
+    declare(jobs, "a")
+    assert summary(read(jobs)) == (["a"], 0, True)
+
+
+def test_a_relative_path_keeps_the_link_that_the_shell_came_through(jobs, monkeypatch):
+    declare(jobs, "a")
+    (current := jobs.parent / "current").symlink_to(jobs.parent)
+    monkeypatch.chdir(current)
+    monkeypatch.setenv("PWD", str(current))
+    [entry] = JobFolder(Path("jobs")).read(NODE).entries
+    assert entry.request["Meta"] == {"reconciler-folder": str(current / "jobs")}
 
 
 def test_a_last_good_version_that_was_saved_as_plain_text_stays_in_use(jobs):
@@ -249,7 +297,7 @@ def test_a_var_file_with_a_wrong_name_is_named_with_the_right_one(jobs):
         assert "a.hcl.vars: it is not read" in misnamed and "name it a.vars," in misnamed and "gone.VARS" in orphan
         assert summary(snapshot) == (["own-1"], 0, True)
     var_file.rename(jobs / "a.vars.hcl")
-    assert read(jobs).errors[0].endswith("name it a.vars")
+    assert read(jobs).errors[-1].endswith("name it a.vars")
 
 
 def test_a_var_file_that_is_moved_away_just_as_it_is_read_proves_nothing_undeclared(jobs, monkeypatch):
@@ -261,5 +309,6 @@ def test_a_var_file_that_is_moved_away_just_as_it_is_read_proves_nothing_undecla
         write(var_file, 'name = "own"')
         return snapshot
 
+    monkeypatch.setattr("reconciler.declared.jobs.SETTLE_TIME", 0)
     monkeypatch.setattr(JobFolder, "read", read_in_mid_deployment)
     assert asyncio.run(following(jobs)()) == (["usual-1"], 0, False)

@@ -110,6 +110,7 @@ def seen(declared_host, prefix):
     for key, entry in declared_host.observer.agent().items():
         if key.startswith(prefix):
             entry["Meta"].pop("external-source", None)
+            entry["Meta"].pop("reconciler-folder", None)
             checks = [
                 check for check in declared_host.observer.client.agent.checks().values() if check["ServiceID"] == key
             ]

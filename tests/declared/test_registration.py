@@ -118,7 +118,10 @@ def test_a_broken_file_or_a_missing_folder_removes_nothing_and_a_deleted_file_do
 
     write(a, a.read_text().replace("driver", "drivr"))
     b.unlink()
-    assert declared_host.verdicts(code=2) == {"a": KEPT, "b": ("removed", "service_undeclared")}
+    assert declared_host.verdicts("sync", "--grace", "0s", code=2) == {
+        "a": KEPT,
+        "b": ("removed", "service_undeclared"),
+    }
     assert f'{a}:6: unknown attribute "drivr"' in declared_host("plan").stderr
 
     shutil.rmtree(declared_host.cli.state_dir)
@@ -139,7 +142,7 @@ def test_a_changed_file_changes_the_entry_and_keeps_maintenance_mode_and_the_sid
     before = declared_host.catalog()
     declared_host.api.put(f"/v1/agent/service/maintenance/{before['web']['ID']}", enable=True)
     (declared_host.jobs / "first.hcl").unlink()
-    assert declared_host.verdicts()["web"] == ("keep", "in_maintenance")
+    assert declared_host.verdicts("sync", "--grace", "0s")["web"] == ("keep", "in_maintenance")
 
     write(file, file.read_text().replace('name     = "tcp"', 'name = "new"').replace('"b", ', ""))
     assert declared_host.verdicts()["web"] == CHANGED
@@ -210,7 +213,7 @@ def test_the_daemon_follows_the_folder_and_the_tasks_and_a_broken_file_outlasts_
     assert json.loads(daemon.health()[1])["status"] == "degraded" and daemon.metric("job_file_errors") == 1
     assert daemon.stop() == 0
 
-    daemon = declared_host.daemon()
+    daemon = declared_host.daemon("--grace", "1s")
     declared_host.set("two", 0)
     declared_host.set("probe", 1)
     declared_host.wait_for_services("a", "b")
@@ -218,6 +221,7 @@ def test_the_daemon_follows_the_folder_and_the_tasks_and_a_broken_file_outlasts_
     b.unlink()
     declared_host.wait_for_services("a")
     a.unlink()
+    write(declared_host.jobs / "no-jobs", "")
     declared_host.wait_for_services()
     eventually(lambda: json.loads(daemon.health()[1])["status"] == "ok")
 

@@ -22,26 +22,29 @@ def command(as_json: bool, deadline: float | None, **flags: Any) -> None:
     from reconciler.declared.identities import Identities, TokenAction, TokenStep
     from reconciler.declared.jobs import read_host_node, read_jobs
     from reconciler.model.errors import ConfigError
-    from reconciler.model.jobs.declared_job import Snapshot
     from reconciler.model.report import JSON_VERSION
 
-    async def reconcile(context: CommandContext) -> tuple[Snapshot, list[TokenStep] | None]:
+    async def reconcile(context: CommandContext) -> tuple[list[str], list[TokenStep] | None]:
         consul = context.agents.consul
         if consul is None:
             raise ConfigError("identities needs Consul; unset no_consul")
-        snapshot, node = await read_jobs(settings, consul, context.database), await read_host_node(consul)
-        return snapshot, await Identities(consul, node, context.database, acts=not settings.dry_run).reconcile(snapshot)
+        snapshot = await read_jobs(settings, consul, context.database, wait=True)
+        assert settings.jobs is not None
+        node = await read_host_node(consul)
+        identities = Identities(consul, node, context.database, settings.jobs, acts=not settings.dry_run)
+        steps = await identities.reconcile(snapshot)
+        return [*snapshot.errors, *identities.errors], steps
 
     settings = settings_from(flags)
-    snapshot, found = execute(settings, reconcile, deadline)
+    errors, found = execute(settings, reconcile, deadline)
     steps = found or []
     failures = [f"{step.identity}: {step.error}" for step in steps if step.error]
-    for error in (*snapshot.errors, *failures):
+    for error in (*errors, *failures):
         say(f"error: {printable(error)}", err=True)
     changes = sum(step.action not in {TokenAction.KEEP, TokenAction.HOLD} and not step.error for step in steps)
     if as_json:
         rows = [step._asdict() | {"file": step.file and str(step.file)} for step in steps]
-        say_json({"version": JSON_VERSION, "problems": [*snapshot.errors, *failures], "identities": rows})
+        say_json({"version": JSON_VERSION, "problems": [*errors, *failures], "identities": rows})
     elif found is None:
         say("Consul's ACLs are off, so services need no tokens.")
     else:
@@ -49,4 +52,4 @@ def command(as_json: bool, deadline: float | None, **flags: Any) -> None:
         for line in columns([["ACTION", "SERVICE", "TOKEN"], *table]) if steps else ():
             say(line)
         say(f"{changes} {'to change' if settings.dry_run else 'changed'}." if changes else "Nothing was changed.")
-    sys.exit(2 if snapshot.errors else 1 if failures else 3 if changes and settings.dry_run else 0)
+    sys.exit(2 if errors else 1 if failures else 3 if changes and settings.dry_run else 0)

@@ -31,7 +31,7 @@ def command(as_json: bool, deadline: float | None, **flags: Any) -> None:
 
     async def work(context: CommandContext) -> tuple[tuple[str, ...], list["RenderResult"], set[str]]:
         agents, database = context.agents, context.database
-        snapshot = await read_jobs(context.settings, agents.consul, database)
+        snapshot = await read_jobs(context.settings, agents.consul, database, any_folder=context.settings.dry_run)
         results = await render_once(snapshot.tasks, agents, database, dry_run=context.settings.dry_run)
         return snapshot.errors, results, database.warnings
 

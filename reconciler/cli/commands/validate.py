@@ -12,7 +12,7 @@ if TYPE_CHECKING:
 
 @click.command()
 @click.argument("paths", nargs=-1, type=click.Path(path_type=Path, readable=False), metavar="[FILE|DIR]...")
-@options("json", "jobs")
+@options("json", "state_dir", "jobs")
 def command(paths: tuple[Path, ...], as_json: bool, **flags: Any) -> None:
     """Check job files and their templates, and list what they declare.
 
@@ -25,24 +25,29 @@ def command(paths: tuple[Path, ...], as_json: bool, **flags: Any) -> None:
     """
     from reconciler.cli.context import settings_from
     from reconciler.cli.output import printable, say, say_json
-    from reconciler.declared.folder import read_paths
+    from reconciler.declared.folder import errors_since_last_good, read_paths
     from reconciler.declared.host_node import host_node
     from reconciler.model.errors import ConfigError
     from reconciler.model.report import JSON_VERSION
+    from reconciler.state.database import Database
     from reconciler.templates.syntax_check import syntax_errors
 
-    folder = settings_from(flags).jobs
-    if not paths and folder is None:
+    settings, node = settings_from(flags), host_node()
+    paths = paths or ((settings.jobs,) if settings.jobs else ())
+    if not paths:
         raise ConfigError("there is nothing to check; name job files, or add --jobs DIR")
-    snapshot = read_paths(paths or ([folder] if folder else []), host_node())
+    snapshot = read_paths(paths, node)
     errors = [*snapshot.errors, *syntax_errors(snapshot.tasks)]
+    if not snapshot.errors:
+        state = Database(settings.state_dir).path.parent
+        errors += [error for path in paths for error in errors_since_last_good(path, state, node)]
     if as_json:
         say_json({"version": JSON_VERSION, "problems": errors, "jobs": [_described(job) for job in snapshot.jobs]})
     else:
         for line in (line for job in snapshot.jobs for line in _lines(job)):
             say(printable(line))
         if not errors:
-            say("The job files are valid." if snapshot.jobs else "There are no job files (*.hcl, *.nomad, *.json).")
+            say("The job files are valid." if snapshot.jobs else "There are no job files, as `no-jobs` says.")
     for warning in snapshot.warnings:
         say(f"warning: {printable(warning)}", err=True)
     for error in errors:

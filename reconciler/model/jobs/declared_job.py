@@ -49,6 +49,8 @@ class Snapshot:
     errors: tuple[str, ...] = ()  # Each with file, line and fix.
     whole: bool = False  # Every file is accounted for, so what these jobs lack is undeclared.
     folder_warnings: tuple[str, ...] = ()
+    foreign: frozenset[str] = frozenset()  # The declared entries in Consul that this folder did not register.
+    waits: bool = False  # Something is missing from a folder that has only just changed.
 
     @property
     def tasks(self) -> tuple[DeclaredTask, ...]:
