@@ -9,7 +9,7 @@ from pydantic import Field
 from reconciler.clients.api import Api, quoted, segment
 from reconciler.clients.http.transport import Query, Response
 from reconciler.model.address import Address, parse_address
-from reconciler.model.allocation import Allocation, NomadNode
+from reconciler.model.allocation import Allocation, AllocationState, NomadNode, state_of
 from reconciler.model.observation import Server
 from reconciler.model.payload import Map, Payload, Slice
 from reconciler.model.read import Absent, Fault, Found, FoundOrUnknown, Read, Unknown
@@ -89,6 +89,13 @@ class Nomad(Api):
         if isinstance(read, Found) and read.value.id != allocation_id:
             return self.bad_answer(path, "another allocation")
         return read
+
+    async def state_of(self, allocation_id: str) -> AllocationState:
+        read, nodes = await self.allocation(allocation_id), {}
+        if isinstance(read, Found) and read.value.ended_by_itself:
+            node = await self.node(read.value.node_id)
+            nodes = {node.value.id: node.value} if isinstance(node, Found) else {}
+        return state_of(read, nodes)
 
     async def allocations_index(self) -> FoundOrUnknown[int]:
         """Returns the allocations table's index. It comes with any 404, and needs no ACL rule."""

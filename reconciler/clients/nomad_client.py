@@ -12,19 +12,16 @@ from reconciler.model.read import Fault, Found, FoundOrUnknown, Unknown
 
 _TIMEOUT = 2.0  # A client that hangs must not hold up the removals that do not need it.
 _HEALTH = "/v1/agent/health"
+_PEERS = "/v1/status/peers"  # It needs no token, and a client passes it on to its servers.
 
 
 async def ask_client(
-    nomad: Nomad, node: NomadNode, allocations: Collection[str]
+    nomad: Nomad, node: NomadNode, allocations: Collection[str], *, in_region: bool = True
 ) -> FoundOrUnknown[Mapping[str, FoundOrUnknown[bool]]]:
     """Whether it has each of these allocations, which its servers do not know. Unknown if no client answers there."""
-    try:
-        url = f"{'https' if node.tls_enabled else 'http'}://{node.http_addr}"
-        endpoint = Endpoint(url=url, tls_server_name=f"client.{nomad.pinned}.nomad")
-    except ValueError:
-        return Unknown(Fault.BAD_ANSWER, f"the Nomad client {node.name} has no usable address", source="nomad")
-    client = Api(Transport("nomad", [endpoint], nomad.transport.credentials.anonymous))
-    client.transport.deadline, client.always = nomad.transport.deadline, nomad.always
+    if isinstance(client := _connect(nomad, node), Unknown):
+        return client
+    client.always = nomad.always if in_region else {}
     try:
         health = client.decode(await client.send("GET", _HEALTH, timeout=_TIMEOUT), _HEALTH, dict[str, Any], "")
         if isinstance(health, Unknown) or "client" not in health.value:
@@ -36,6 +33,36 @@ async def ask_client(
         return Found(answers)
     finally:
         await client.transport.close()
+
+
+async def is_another_clusters(nomad: Nomad, node: NomadNode) -> bool:
+    """Whether the agent at that address has other servers than this region's, or does not share its TLS."""
+    if isinstance(client := _connect(nomad, node), Unknown):
+        return False
+    try:
+        answer = await client.send("GET", _PEERS, timeout=_TIMEOUT)
+    finally:
+        await client.transport.close()
+    if isinstance(answer, Unknown):
+        return answer.fault is Fault.TLS
+    if answer.status == 400 and "HTTPS server" in answer.text:
+        return True
+    # A client that is cut off from its servers cannot name them.
+    if isinstance(theirs := client.decode(answer, _PEERS, list[str], ""), Unknown) or not theirs.value:
+        return False
+    ours = await nomad.get(_PEERS, list[str], needs="")
+    return isinstance(ours, Unknown) or set(theirs.value).isdisjoint(ours.value)
+
+
+def _connect(nomad: Nomad, node: NomadNode) -> Api | Unknown:
+    try:
+        url = f"{'https' if node.tls_enabled else 'http'}://{node.http_addr}"
+        endpoint = Endpoint(url=url, tls_server_name=f"client.{nomad.pinned}.nomad")
+    except ValueError:
+        return Unknown(Fault.BAD_ANSWER, f"the Nomad client {node.name} has no usable address", source="nomad")
+    client = Api(Transport("nomad", [endpoint], nomad.transport.credentials.anonymous))
+    client.transport.deadline = nomad.transport.deadline
+    return client
 
 
 async def _has(client: Api, node: NomadNode, allocation: str) -> FoundOrUnknown[bool]:

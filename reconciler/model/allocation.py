@@ -85,6 +85,15 @@ class Allocation(FastPayload, kw_only=True):
         return self.desired_status == "run" and not self.ended and self.client_status != "lost"
 
     @property
+    def tasks_ended(self) -> bool:
+        """`failed` comes with the first failed task, while others may still run."""
+        return self.ended and all(task.state == "dead" for task in self.task_states.values())
+
+    @property
+    def ended_by_itself(self) -> bool:
+        return self.ended and self.desired_status == "run"
+
+    @property
     def dropped_by_its_client(self) -> bool:
         """A service never completes by itself. After a node purge, its client may start it again."""
         lasting = (self.job.type if self.job else self.job_type) in {"service", "system"}
@@ -103,6 +112,7 @@ class NomadNode(Payload):
     status_updated_at: int = 0
     attributes: Map[str] = Field(default_factory=dict)
     meta: Map[str] = Field(default_factory=dict)
+    create_index: int = 0
     modify_index: int = 0
 
     @property
@@ -125,17 +135,18 @@ IN_DOUBT = frozenset({AllocationState.LOST, AllocationState.NOT_FOUND})
 
 
 def state_of(read: Read[Allocation], nodes: Mapping[str, NomadNode]) -> AllocationState:
+    """Only with its node, read after it, can an allocation that ended by itself count as finished."""
     if isinstance(read, Unknown):
         return AllocationState.UNKNOWN
     if isinstance(read, Absent):
         return AllocationState.NOT_FOUND
-    allocation = read.value
-    # `failed` comes with the first failed task, while others may still run.
-    if allocation.ended and all(task.state == "dead" for task in allocation.task_states.values()):
-        return AllocationState.LOST if allocation.dropped_by_its_client else AllocationState.FINISHED
+    allocation, node = read.value, nodes.get(read.value.node_id)
+    if allocation.tasks_ended:
+        # A client whose node is purged ends its allocations, registers again, and then starts them again.
+        purged = allocation.ended_by_itself and (node is None or node.create_index > allocation.create_index)
+        return AllocationState.LOST if purged or allocation.dropped_by_its_client else AllocationState.FINISHED
     if allocation.client_status == "lost":
         return AllocationState.LOST
-    node = nodes.get(allocation.node_id)
     cut_off = node is not None and node.status in {"down", "disconnected"}
     if cut_off and (allocation.ended or allocation.desired_status in {"stop", "evict"}):
         return AllocationState.LOST

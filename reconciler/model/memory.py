@@ -1,5 +1,6 @@
 """What one pass saves for the next. Times are monotonic, so a jump of the wall clock cannot end a grace period."""
 
+from collections.abc import Set
 from dataclasses import dataclass, field, replace
 
 from reconciler.model.processes import Shown
@@ -44,6 +45,12 @@ class Memory:
         if boot == self.boot:
             return self
         return replace(self, boot=boot, timers={}, processes={}, removals={}, cleaned={})
+
+    def without_links(self, names: Set[str]) -> "Memory":
+        """Forgets that this region had clients on these Consul nodes."""
+        links = {name: addresses for name, addresses in self.links.items() if name not in names}
+        hosts = {key: name for key, name in self.token_nodes.items() if name not in names}
+        return replace(self, links=links, token_nodes=hosts)
 
     def in_region(self, region: str) -> "Memory":
         """Drops the links and the index if the region has changed: they say nothing about another region."""

@@ -99,6 +99,9 @@ class NomadView:
     def known_nodes(self) -> Mapping[str, NomadNode]:
         return self.nodes.value if isinstance(self.nodes, Found) else {}
 
+    def is_up(self, node_id: str) -> bool:
+        return node_id in self.known_nodes and self.known_nodes[node_id].status != "down"
+
     def allocation(self, allocation_id: str) -> Read[Allocation]:
         return self.allocations.get(allocation_id) or (self.index if isinstance(self.index, Unknown) else NOT_ASKED)
 
@@ -206,6 +209,9 @@ class Observation:
     hosts: int = 0  # How many Consul's gossip has.
     # Read only when a node may be pruned. Unknown also if a node could hold services that the pass cannot see.
     for_pruning: FoundOrUnknown[Members] = Unknown(Fault.LOCAL, "Consul's members were not read")
+    # The Consul nodes with no ready client where a client's port accepts, and those where it is another cluster's.
+    answering: frozenset[str] = frozenset()
+    other_clusters: frozenset[str] = frozenset()
     registry: Registry | None = None  # None if Nomad's own registry was not read.
     differences: Mapping[Difference, float] = field(default_factory=dict)  # Since when each has been seen.
     this_host: ThisHost = ThisHost()  # Node scope only.

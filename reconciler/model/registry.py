@@ -3,6 +3,7 @@
 import ipaddress
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from enum import Enum
 
 from reconciler.model.address import Address
 from reconciler.model.allocation import Allocation, NomadNode
@@ -35,6 +36,16 @@ class ServiceRecord(FastPayload, kw_only=True):
             return None
 
 
+class PortState(Enum):
+    """The value says it after the address."""
+
+    OPEN = "accepts connections"
+    CLOSED = "is closed"
+    NO_TCP = "may serve UDP"  # A record does not name its protocol.
+    SILENT = "does not answer"
+    UNTRIED = "could not be tried from here"
+
+
 @dataclass(frozen=True)
 class Registry:
     """The records, and what was read about them afterwards."""
@@ -42,10 +53,13 @@ class Registry:
     records: tuple[ServiceRecord, ...] = ()
     allocations: Mapping[str, Read[Allocation]] = field(default_factory=dict)  # Of every record.
     nodes: FoundOrUnknown[Mapping[str, NomadNode]] = field(default_factory=lambda: Found({}))
-    accepts: Mapping[Address, bool] = field(default_factory=dict)  # Whether each address took a connection.
+    ports: Mapping[Address, PortState] = field(default_factory=dict)  # Of what is in doubt, and of its clients.
     client_has: Mapping[str, FoundOrUnknown[bool]] = field(default_factory=dict)  # By allocation.
     whole: bool = True  # False if a read failed.
     warning: str = ""  # Why, where that does not make the pass incomplete.
+
+    def port(self, address: Address) -> PortState:
+        return self.ports.get(address, PortState.UNTRIED)
 
     @property
     def known_nodes(self) -> Mapping[str, NomadNode]:

@@ -13,7 +13,7 @@ def needs_fresh_reads(focus: Focus, observation: Observation, planned: Plan, sco
     """Returns the focus without the cached reads that the plan may rest on, or None if it rests on none."""
     if observation.without_nomad:
         return None
-    # A finished allocation is never cached, and its proof needs no other read.
+    # A finished allocation is never cached, and nor is its node where the proof needs that.
     findings = [
         finding
         for finding in planned.findings

@@ -101,7 +101,9 @@ class Evidence:
     def clients_to_ask(self, allocation: str) -> tuple[NomadNode, ...]:
         """The ready clients to ask. Empty if the allocation is placed on one: it will report the end itself."""
         read, clients = self.observation.nomad.allocation(allocation), self.link.ready if self.link else ()
-        placed_here = isinstance(read, Found) and read.value.node_id in self.ready_clients
+        # After a purge it has reported the end already. Cluster scope has no process table to confirm that with.
+        reported = not self.local and isinstance(read, Found) and read.value.tasks_ended
+        placed_here = isinstance(read, Found) and read.value.node_id in self.ready_clients and not reported
         return clients if self.given_up(allocation) and not placed_here and any(map(self.host.runs, clients)) else ()
 
     def client_has(self, allocation: str) -> FoundOrUnknown[bool] | None:

@@ -83,7 +83,8 @@ def nomad_says(allocation: str, evidence: Evidence) -> str:
     if allocation in evidence.on_purged_nodes:
         return f"allocation {read.value.client_status}, on a node that Nomad no longer has"
     if state is AllocationState.LOST:
-        return "allocation complete, though not told to stop" if read.value.dropped_by_its_client else "allocation lost"
+        untold = f"allocation {read.value.client_status}, though not told to stop"
+        return untold if read.value.ended_by_itself else "allocation lost"
     return f"allocation {read.value.client_status}{_since(read.value) if state is AllocationState.FINISHED else ''}"
 
 

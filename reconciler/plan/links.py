@@ -57,6 +57,8 @@ def find_links(observation: Observation) -> dict[str, Link]:
     for node in observation.nodes:
         if not node.whole:
             continue  # The entry that shows a coincidence may be among those unread.
+        if node.name in observation.other_clusters:
+            continue
         advertised = client_addresses(node)
         clients = by_name[observation.datacenter, node.name] + [c for a in sorted(advertised) for c in by_address[a]]
         addresses = {client.http_addr for client in clients} | observation.memory.links.get(node.name, frozenset())

@@ -138,10 +138,7 @@ class LocalAllocations:
         for allocation in {*pending.files_to_remove().values(), *with_changes} - {
             live.id for live in self._allocations
         }:
-            if state_of(await nomad.allocation(allocation), {}) not in {
-                AllocationState.FINISHED,
-                AllocationState.NOT_FOUND,
-            }:
+            if await nomad.state_of(allocation) not in {AllocationState.FINISHED, AllocationState.NOT_FOUND}:
                 continue
             for key, due in pending.by_target().items():
                 if task_and_allocation(key)[1] == allocation:

@@ -6,15 +6,25 @@ import pytest
 
 from reconciler.model.focus import FleetCount
 from reconciler.model.memory import Memory
-from reconciler.model.observation import ConsulNode, Members, NomadView, Observation
+from reconciler.model.observation import (
+    ConsulNode,
+    IdentityToken,
+    IdentityTokens,
+    LoginToken,
+    Members,
+    NomadView,
+    Observation,
+)
 from reconciler.model.policy import Patterns, Policy, Scope
-from reconciler.model.read import Found
+from reconciler.model.read import Absent, Found
+from reconciler.model.registry import PortState, Registry
 from reconciler.plan.leftovers import dead_nodes, login_tokens
 from reconciler.plan.leftovers.dead_nodes import NodeFact
 from reconciler.plan.leftovers.login_tokens import TokenFact
 from reconciler.plan.planner import plan
 from tests.plan.machine.run import LiveEntryRemoved, play
-from tests.plan.world import CLIENT, DOWN, client
+from tests.plan.test_registry import PORT, record
+from tests.plan.world import CLIENT, DOWN, LOST, client
 
 DEAD = "cluster, start docker none, power_cut, wait 30"
 CUT_OFF = "cluster, start docker nat, partition, wait 30"
@@ -26,9 +36,11 @@ def test_a_dead_hosts_node_and_tokens_go(after):
     assert (run.pruned, run.revoked) == ({"a"}, {0})
 
 
-def test_a_replaced_clients_tokens_go_and_its_node_and_the_new_tokens_stay():
-    run = play("cluster, leak nowhere, start docker none, kill, wipe_client, wait 1, start docker none, wait 121")
-    assert (run.pruned, run.revoked) == (set(), {0})
+def test_a_replaced_clients_tokens_stay_until_its_host_is_dead():
+    """Its task runs on, and the new client has taken its entry away."""
+    replaced = "cluster, leak nowhere, start docker none, wipe_client, wait 61, wait 121, wait 121"
+    assert play(replaced).revoked == set()
+    assert play(f"{replaced}, power_cut, wait 30, wait 121, wait 121").revoked == {0}
 
 
 @pytest.mark.parametrize(
@@ -69,16 +81,14 @@ def test_a_node_goes_wrongly_without(fact, monkeypatch):
 WITHDRAWN = "cluster, leak nowhere, start docker nat lingers, stop"  # It runs on, with no entry.
 TOKEN_STORIES = {
     TokenFact.HOST_DEAD: f"{WITHDRAWN}, wait 1, crash_client, wait 30, wait 121",
-    TokenFact.HOST_REPLACED: f"{WITHDRAWN}, wait 1, crash_client, wait 30, wait 121",
-    TokenFact.NODE_GONE: f"{WITHDRAWN}, wait 121",
-    TokenFact.NO_ENTRIES: "cluster, start docker nat, wipe_client, wait 1, wait 121",
+    TokenFact.NO_ENTRIES: "cluster, start docker none waits, partition, lose_gossip, wait 30, wait 121",
 }
 
 
-@pytest.mark.parametrize("fact", TokenFact)
+@pytest.mark.parametrize("fact", TOKEN_STORIES)
 def test_a_token_goes_wrongly_without(fact, monkeypatch):
     play(TOKEN_STORIES[fact])
-    monkeypatch.setattr(login_tokens, "PROOFS", [(r, facts - {fact}, d) for r, facts, d in login_tokens.PROOFS])
+    monkeypatch.setattr(login_tokens, "PROOF", login_tokens.PROOF - {fact})
     with pytest.raises(LiveEntryRemoved, match="its token was revoked"):
         play(TOKEN_STORIES[fact])
 
@@ -145,3 +155,40 @@ def test_a_new_host_at_the_same_address_does_not_keep_it():
 def test_a_failed_read_does_not_start_the_wait_again(failed):
     memory = plan(seen(now=DAY / 2, **failed), POLICY).memory
     assert pruned(seen(memory=memory))
+
+
+def revoked(token, *clients, read=Absent(1), living=(), **fields):
+    """With no entry left anywhere, and no grace period."""
+    tokens = IdentityTokens((token,), "own", True) if isinstance(token, IdentityToken) else None
+    nomad = NomadView(Found(1), Found({c.id: c for c in clients}), {"a": read})
+    fields = {"members": Found(frozenset(living)), "tokens": tokens or IdentityTokens((), "", True, (token,))} | fields
+    [finding] = plan(seen(nomad=nomad, **fields), Policy(Scope.CLUSTER, 0, revoke_tokens=True)).tokens
+    return finding.verdict == "remove"
+
+
+IDENTITY, LOGIN = IdentityToken("t", "web", "own", "a"), LoginToken("t", "web", "n1")
+
+
+@pytest.mark.parametrize(("token", "read"), [(IDENTITY, LOST), (IDENTITY, Absent(1)), (LOGIN, LOST)])
+def test_a_token_stays_while_its_task_may_run_where_the_catalog_does_not_show_it(token, read):
+    down = client("down")
+    assert revoked(token, down, read=read)
+    assert not revoked(token, down, read=read, living=["host"])
+    assert not revoked(token, down, client(key="new"), read=read, living=["host"])
+    assert not revoked(token, down, read=read, answering=frozenset({"host"}))
+    assert not revoked(token, down, read=read, members=DOWN)
+    assert not revoked(token, client("down", datacenter="dc2"), read=read)
+
+
+def test_a_forgotten_allocations_token_stays_while_a_ready_client_has_no_living_consul_agent():
+    assert revoked(IDENTITY, client(), living=["host"]) and not revoked(IDENTITY, client())
+
+
+def test_a_login_token_stays_while_a_record_of_its_node_accepts_connections():
+    registry = Registry((record(node="n1"),), {"a": Absent(1)}, ports={PORT: PortState.OPEN})
+    assert not revoked(LOGIN, client("down"), registry=registry)
+
+
+def test_a_login_token_stays_while_its_node_is_ready_and_has_lost_its_consul_attributes():
+    remembered = Memory(token_nodes={"n1": "host"})
+    assert revoked(LOGIN, memory=remembered) and not revoked(LOGIN, client(consul=""), memory=remembered)

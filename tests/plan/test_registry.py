@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+import msgspec
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -15,7 +16,7 @@ from reconciler.model.mode import Mode
 from reconciler.model.observation import NomadView, Observation
 from reconciler.model.policy import Patterns, Policy, Scope
 from reconciler.model.read import Absent, Fault, Found, Unknown
-from reconciler.model.registry import Registry, ServiceRecord
+from reconciler.model.registry import PortState, Registry, ServiceRecord
 from reconciler.model.report import Report
 from reconciler.plan.leftovers import registry as proofs
 from reconciler.plan.planner import plan
@@ -52,8 +53,9 @@ def observation(registry, memory=Memory(), now=0.0, **fields):
 class Model:
     """One host with one task, whose record only the reconciler removes. A pass follows each step, a second later."""
 
-    def __init__(self, has_port):
-        self.has_port = has_port
+    def __init__(self, port):
+        self.port = port  # "tcp", "udp" or "none".
+        self.can_dial, self.registered_again = True, False
         self.powered = self.client_up = self.task_runs = self.client_has = self.connected = self.reachable = True
         self.status, self.node, self.changed_at = "running", "ready", 0
         self.hidden = self.nodes_fail = self.removed = False
@@ -84,7 +86,7 @@ class Model:
 
     def heal(self):
         self.powered = self.client_up = self.connected = self.reachable = True
-        self.hidden = self.nodes_fail = False
+        self.hidden, self.nodes_fail, self.can_dial = False, False, True
         self._node_is("ready")
 
     def miss_heartbeats(self, status="lost", node="down"):
@@ -97,6 +99,7 @@ class Model:
 
     def purge_node(self):
         self._node_is(None)
+        self.registered_again = True
         self.status = "lost" if self.status in {"running", "unknown"} else self.status
 
     def forget(self):
@@ -114,6 +117,14 @@ class Model:
         if self._heard():
             self.client_has, self.status = False, self.status and "complete"
 
+    def end_unasked(self):
+        """After a purge of its node a client reports the end, though it then runs the task again."""
+        if self._heard() and self.registered_again and self.node == "ready":
+            self.status = self.status and "dropped"
+
+    def lose_route(self):
+        self.can_dial = False
+
     def hide(self):
         self.hidden = True
 
@@ -128,37 +139,47 @@ class Model:
 
     def _registry(self):
         """Every witness speaks of every record, so that the table alone must keep the live ones."""
-        answers = self.reachable and not self.glitch
         told_to_stop = self.status in {"complete", "lost"}
         read = allocation(
             self.status, "dead" if self.status == "complete" else "running", "stop" if told_to_stop else "run"
         )
-        node = NomadNode(
-            id="n", name="n", status=self.node or "", http_addr=str(CLIENT), status_updated_at=self.changed_at
-        )
+        if self.status == "dropped":
+            read = allocation("failed", "dead")
+        fields = {"status_updated_at": self.changed_at, "create_index": int(self.registered_again)}
+        node = NomadNode(id="n", name="n", status=self.node or "", http_addr=str(CLIENT), **fields)
+        serving = PortState.OPEN if self.port == "tcp" else PortState.NO_TCP
         asked = self.client_up and self.reachable and self.node is not None
         return Registry(
-            (record(port=PORT.port * self.has_port),),
+            (record(port=0 if self.port == "none" else PORT.port),),
             {"a": FAILED if self.hidden else read if self.status else Absent(100)},
             FAILED if self.nodes_fail else Found({"n": node} if self.node else {}),
-            {CLIENT: answers and self.client_up, PORT: answers and self.task_runs},
+            {CLIENT: self._dial(self.client_up, PortState.OPEN), PORT: self._dial(self.task_runs, serving)},
             {"a": Found(self.client_has and not self.glitch)} if asked else {},
         )
+
+    def _dial(self, listens, state):
+        if not self.can_dial:
+            return PortState.UNTRIED
+        if not (self.powered and self.reachable):
+            return PortState.SILENT
+        return state if listens and not self.glitch else PortState.CLOSED
 
     def _must_stay(self):
         if self.hidden or self.status in {"pending", "running", "unknown"}:
             return True
-        # The stated limit: Nomad has given the task up, and nothing that the reconciler can reach shows it.
-        client_shows_it = self.client_up and self.client_has and self.node is not None
-        shown = self.reachable and (self.has_port or client_shows_it)
-        return self.task_runs and (shown or (self.node == "ready" and self.client_has))
+        # The stated limit: the host is cut off from Nomad's servers and from the reconciler.
+        return self.task_runs and (self.reachable or self.node == "ready" or not self.can_dial)
 
     def _must_go(self):
         if self.task_runs or self.hidden or self.nodes_fail:
             return False
-        dead = self.status in {"lost", None} and self.node != "ready" and not self.client_up
-        dropped = self.status is None and self.node and self.client_up and self.reachable and not self.client_has
-        return self.status == "complete" or dead or dropped
+        answers = self.powered and self.reachable
+        closed = self.can_dial and answers and self.port != "none"
+        silent = self.can_dial and not answers and (self.port != "none" or self.node)
+        dead = self.status in {"lost", None} and self.node != "ready" and not self.client_up and (closed or silent)
+        forgotten = self.status is None and self.node and self.client_up and not self.client_has
+        ended = self.status == "dropped" and self.node == "ready"
+        return self.status == "complete" or dead or ((forgotten or ended) and closed)
 
     def _pass(self):
         self.now += 1
@@ -180,24 +201,34 @@ class Model:
 
 STEPS = [name for name in vars(Model) if not name.startswith("_") and name != "play"]
 STORIES = [
-    (True, "end_task"),
-    (True, "forget end_task"),
-    (True, "power_cut forget miss_heartbeats"),
-    (True, "power_cut disconnect"),
-    (True, "hide wipe_client end_task"),
-    (True, "forget wipe_client"),
-    (True, "forget wipe_client flicker"),
-    (True, "crash_client miss_heartbeats"),
-    (True, "crash_client miss_heartbeats wait flicker"),
-    (True, "power_cut miss_heartbeats hide"),
-    (False, "forget wait flicker"),
-    (False, "cut_off miss_heartbeats wait flicker"),
+    ("tcp", "end_task"),
+    ("tcp", "forget end_task"),
+    ("tcp", "power_cut forget miss_heartbeats"),
+    ("tcp", "power_cut disconnect"),
+    ("tcp", "hide wipe_client end_task"),
+    ("tcp", "forget wipe_client"),
+    ("tcp", "forget wipe_client flicker"),
+    ("tcp", "crash_client miss_heartbeats"),
+    ("tcp", "crash_client miss_heartbeats wait flicker"),
+    ("tcp", "power_cut miss_heartbeats hide"),
+    ("tcp", "forget wait flicker"),
+    ("tcp", "cut_off miss_heartbeats wait flicker"),
+    ("tcp", "crash_client miss_heartbeats lose_route"),
+    ("tcp", "purge_node heal end_unasked"),
+    ("tcp", "purge_node heal end_task end_unasked"),
+    ("udp", "forget wipe_client"),
+    ("udp", "crash_client miss_heartbeats"),
+    ("none", "forget wipe_client"),
+    ("none", "crash_client miss_heartbeats"),
+    ("none", "forget crash_client purge_node"),
+    ("none", "power_cut forget miss_heartbeats"),
+    ("tcp", "forget unreachable"),
 ]
 
 
 def play_stories():
-    for has_port, story in STORIES:
-        Model(has_port).play(story.split())
+    for port, story in STORIES:
+        Model(port).play(story.split())
 
 
 def test_the_stories_hold():
@@ -205,9 +236,9 @@ def test_the_stories_hold():
 
 
 @settings(max_examples=600, derandomize=True, deadline=None, database=None)
-@given(st.booleans(), st.lists(st.sampled_from(STEPS), max_size=GRACE))
-def test_no_live_record_goes_and_stale_ones_do(has_port, steps):
-    Model(has_port).play(steps)
+@given(st.sampled_from(["tcp", "udp", "none"]), st.lists(st.sampled_from(STEPS), max_size=GRACE))
+def test_no_live_record_goes_and_stale_ones_do(port, steps):
+    Model(port).play(steps)
 
 
 def weakenings():
@@ -233,7 +264,7 @@ def test_the_model_fails_with_a_weakened_proof(name, monkeypatch):
 
 
 FINISHED = Registry((record(),), {"a": allocation("complete", "dead", "stop")})
-PURGED = Registry((record(),), {"a": Absent(100)}, accepts={PORT: False})
+PURGED = Registry((record(),), {"a": Absent(100)}, ports={PORT: PortState.CLOSED})
 AT_ONCE = replace(POLICY, grace=0)
 
 
@@ -270,19 +301,23 @@ def test_exclude_keeps_a_record_by_its_service_or_either_name_of_its_node(exclud
     assert reasons(replace(FINISHED, nodes=Found({"n": node})), policy) == reasons(PURGED, policy) == [Reason.EXCLUDED]
 
 
-def test_a_port_that_a_live_record_has_is_no_sign_of_life():
-    serving = replace(PURGED, accepts={PORT: True})
+def test_a_port_that_a_live_record_of_the_same_service_has_is_no_sign_of_life():
+    serving = replace(PURGED, ports={PORT: PortState.OPEN})
     reused = replace(
         serving, records=(record(), record("b")), allocations={"a": Absent(100), "b": allocation("running")}
     )
     assert reasons(serving) == [Reason.STILL_SERVING]
     assert reasons(reused) == [Reason.HOST_DEAD, Reason.ALLOCATION_LIVE]
+    another = replace(reused, records=(record(), msgspec.structs.replace(record("b"), service_name="db")))
+    assert reasons(another) == [Reason.STILL_SERVING, Reason.ALLOCATION_LIVE]
 
 
 def test_a_client_on_loopback_proves_nothing_about_a_service_elsewhere():
     nodes = Found({"n": NomadNode(id="n", status="ready", http_addr="127.0.0.1:4646")})
     lacking = replace(PURGED, nodes=nodes, client_has={"a": Found(False)})
-    here = replace(lacking, records=(record(address="127.0.0.1", port=0),))
+    here = replace(
+        lacking, records=(record(address="127.0.0.1"),), ports={Address("127.0.0.1", PORT.port): PortState.CLOSED}
+    )
     assert (reasons(lacking), reasons(here)) == ([Reason.UNCONFIRMED], [Reason.ALLOCATION_FORGOTTEN])
 
 

@@ -1,5 +1,6 @@
 """Judges the records of Nomad's own registry. A record is removed only if one row of this table holds."""
 
+import shlex
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -16,14 +17,14 @@ from reconciler.model.mode import Mode
 from reconciler.model.observation import Observation
 from reconciler.model.policy import Policy
 from reconciler.model.read import Absent, Fault, Found, Read, Unknown
-from reconciler.model.registry import GRACE_KEY, Registry, ServiceRecord
+from reconciler.model.registry import GRACE_KEY, PortState, Registry, ServiceRecord
 from reconciler.plan.brakes import WINDOW, brake
 from reconciler.plan.proofs import AT_ONCE, F, Fact, Proof, R
 from reconciler.plan.result import Plan
 
 PROOFS = (
     Proof(R.ALLOCATION_FINISHED, {F.FINISHED}, AT_ONCE, "its tasks have ended"),
-    Proof(R.ALLOCATION_FORGOTTEN, {F.GIVEN_UP}, {F.CLIENT_LACKS, F.NO_SIGN_OF_LIFE}, "its Nomad client lacks it"),
+    Proof(R.ALLOCATION_FORGOTTEN, {F.GIVEN_UP}, {F.CLIENT_LACKS, F.NO_SIGN_OF_LIFE}, "its client does not run it"),
     Proof(R.HOST_DEAD, {F.GIVEN_UP}, {F.HOST_GONE, F.NO_SIGN_OF_LIFE}, "its Nomad node is down or purged"),
 )
 _TIMER = "registry/"
@@ -31,6 +32,8 @@ _MAY_RUN = {"pending", "running", "unknown"}
 _CUT_OFF = {"down", "disconnected"}
 
 Decision = tuple[Verdict, Reason, str]
+Place = tuple[str, str, Address | None]  # A namespace, a service, and an address at which readers are told to find it.
+Reused = set[Place]
 
 
 def may_run(read: Read[Allocation]) -> bool:
@@ -60,6 +63,12 @@ class Registered:
     @property
     def given_up(self) -> bool:
         return self.state in IN_DOUBT and isinstance(self.registry.nodes, Found)
+
+    @property
+    def ended_on_its_client(self) -> bool:
+        """Its ready client reports every task dead. One that starts them again reports that within seconds."""
+        ready = self.node is not None and self.node.status == "ready"
+        return ready and isinstance(self.read, Found) and self.read.value.tasks_ended
 
     @property
     def endpoints(self) -> set[Address]:
@@ -92,9 +101,10 @@ def judge_registry(observation: Observation, policy: Policy, planned: Plan, mode
         return replace(planned, memory=replace(planned.memory, timers=others | started))
     timers, allocations = Timers(started, observation.now, policy.grace), by_allocation(registry)
     breaker = "" if mode.force else planned.breaker or _breaker_cause(allocations, registry, observation.clock, policy)
-    doubted = {endpoint for one in allocations if one.given_up for endpoint in one.endpoints}
-    # A port that a live allocation has since been given says nothing of the one that had it before.
-    reused = {e for one in allocations if doubted and one.state is AllocationState.LIVE for e in one.endpoints}
+    doubted = {record.service_name for one in allocations if one.given_up for record in one.records}
+    # Where a live record gives the same service the same address, readers lose nothing, whoever answers there.
+    live = (record for one in allocations if doubted and one.state is AllocationState.LIVE for record in one.records)
+    reused = {_place(record) for record in live if record.service_name in doubted}
     findings = []
     for one in allocations:
         decision = _decide(one, reused, timers)
@@ -128,7 +138,7 @@ def _finding(record: ServiceRecord, one: Registered, decision: Decision, policy:
     return finding
 
 
-def _decide(one: Registered, reused: set[Address], timers: Timers) -> Decision:
+def _decide(one: Registered, reused: Reused, timers: Timers) -> Decision:
     if one.state is AllocationState.LIVE:
         return Verdict.KEEP, Reason.ALLOCATION_LIVE, _nomad_says(one.read)
     facts = set(_facts(one, reused))
@@ -148,34 +158,55 @@ def _decide(one: Registered, reused: set[Address], timers: Timers) -> Decision:
     return Verdict.REMOVE, proof.reason, detail
 
 
-def _facts(one: Registered, reused: set[Address]) -> Iterator[Fact]:
+def _facts(one: Registered, reused: Reused) -> Iterator[Fact]:
     registry = one.registry
     if one.state is AllocationState.FINISHED:
         yield F.FINISHED
     if one.given_up:
         yield F.GIVEN_UP
-    if registry.client_has.get(one.allocation) == Found(False) and not one.client_may_be_another:
+    lacks = registry.client_has.get(one.allocation) == Found(False) and not one.client_may_be_another
+    if lacks or one.ended_on_its_client:
         yield F.CLIENT_LACKS
-    if all(registry.accepts.get(endpoint) is False for endpoint in one.endpoints - reused):
+    ports = set(_own_ports(one, reused).values())
+    client = {registry.port(one.client)} if one.client else set()
+    # Silence counts only if it is the whole host's. On a host that answers, only closed ports show that a task is gone.
+    if ports == {PortState.CLOSED} or ports | client == {PortState.SILENT} or (one.endpoints and not ports):
         yield F.NO_SIGN_OF_LIFE
-    silent = one.client is None or registry.accepts.get(one.client) is False
-    if isinstance(registry.nodes, Found) and (one.node is None or one.node.status in _CUT_OFF) and silent:
+    no_client = client <= {PortState.CLOSED, PortState.SILENT}
+    if isinstance(registry.nodes, Found) and (one.node is None or one.node.status in _CUT_OFF) and no_client:
         yield F.HOST_GONE
 
 
-def _why_it_is_held(one: Registered, reused: set[Address]) -> tuple[Reason, str]:
+def _own_ports(one: Registered, reused: Reused) -> dict[Address, PortState]:
+    own = {record.endpoint for record in one.records if record.endpoint and _place(record) not in reused}
+    return {endpoint: one.registry.port(endpoint) for endpoint in sorted(own)}
+
+
+def _place(record: ServiceRecord) -> Place:
+    return record.namespace, record.service_name, record.endpoint
+
+
+def _why_it_is_held(one: Registered, reused: Reused) -> tuple[Reason, str]:
     registry, read = one.registry, one.read
     if failure := next((r for r in (read, registry.nodes) if isinstance(r, Unknown)), None):
         hidden = failure is read and failure.fault is Fault.DENIED
         return Reason.ALLOCATION_HIDDEN if hidden else Reason.NOMAD_UNAVAILABLE, str(failure)
-    said, has = _nomad_says(read), registry.client_has.get(one.allocation)
-    if serving := sorted(filter(registry.accepts.get, one.endpoints - reused)):
+    said, has, ports = _nomad_says(read), registry.client_has.get(one.allocation), _own_ports(one, reused)
+    if serving := [address for address, state in ports.items() if state is PortState.OPEN]:
         return Reason.STILL_SERVING, f"{said}, but {serving[0]} accepts connections"
     if has == Found(True):
         return Reason.STILL_SERVING, f"{said}, but the Nomad client still has it"
     if isinstance(has, Unknown):
         return Reason.UNCONFIRMED, f"{said}, but {has}"
-    if isinstance(read, Absent) and one.node:
+    if Fact.NO_SIGN_OF_LIFE not in _facts(one, reused):
+        doubts = (f"{address} {state.value}" for address, state in ports.items() if state is not PortState.CLOSED)
+        record = one.records[0]
+        delete = shlex.join(
+            ["nomad", "service", "delete", "-namespace", record.namespace, record.service_name, record.id]
+        )
+        doubt = next(doubts, "it has no port to try")
+        return Reason.UNCONFIRMED, f"{said}, but {doubt}; if its task has stopped, run `{delete}`"
+    if one.node and one.client and (isinstance(read, Absent) or registry.port(one.client) is PortState.UNTRIED):
         return Reason.UNCONFIRMED, f"{said}, but its Nomad client cannot be reached from here at {one.node.http_addr}"
     return Reason.UNCONFIRMED, f"{said}, but its Nomad client is up, and may still run it"
 

@@ -3,17 +3,18 @@
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 
-from reconciler.model.allocation import AllocationState
+from reconciler.model.allocation import Allocation, AllocationState
 from reconciler.model.duration import format_duration
 from reconciler.model.finding import Finding, Kind, Outcome, Reason, Verdict
 from reconciler.model.memory import Timers
 from reconciler.model.observation import IdentityToken, LoginToken, NomadView, Observation
 from reconciler.model.payload import Payload, Slice
 from reconciler.model.policy import Policy
-from reconciler.model.read import Fault, Found, Unknown
+from reconciler.model.read import Fault, Found, Read, Unknown
 from reconciler.plan.brakes import brake
-from reconciler.plan.leftovers.login_tokens import LoginTokenJudge
+from reconciler.plan.leftovers.login_tokens import LoginTokenJudge, dead_hosts, host_of, how_to_revoke
 from reconciler.plan.result import Plan
 
 _DESCRIPTION = re.compile(r"_nomad_si \[([^\]]+)\] \[([0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12})\] \[.*\]")
@@ -85,7 +86,7 @@ def judge_tokens(observation: Observation, policy: Policy, planned: Plan) -> Pla
     return replace(planned, tokens=braked, memory=memory, grace_ends={**planned.grace_ends, **timers.next_ends})
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class _TokenEvidence:
     observation: Observation
     policy: Policy
@@ -121,6 +122,34 @@ class _TokenEvidence:
             return Verdict.HOLD, Reason.UNCONFIRMED, f"{said}, but it still has entries"
         if not self.complete or datacenter != self.observation.datacenter:
             return Verdict.HOLD, Reason.UNCONFIRMED, f"{said}, but it may have entries that were not seen"
+        if where := self._where_it_may_run(read):
+            return Verdict.HOLD, Reason.UNCONFIRMED, f"{said}, but {where}; {how_to_revoke(token.accessor)}"
         if left := self.timers.left(f"token/{token.accessor}"):
             return Verdict.HOLD, Reason.UNCONFIRMED, f"{said}; {format_duration(left)} of grace left"
         return Verdict.REMOVE, Reason.ALLOCATION_FORGOTTEN, f"{said}, and it had no entries for the grace period"
+
+    def _where_it_may_run(self, read: Read[Allocation]) -> str:
+        """A lost allocation's host must be dead. One that Nomad does not know may run on any."""
+        if isinstance(members := self.observation.members, Unknown):
+            return str(members)
+        if not isinstance(read, Found):
+            return f"the catalog would not show its task on {self._unwatched[0]}" if self._unwatched else ""
+        client = self.observation.nomad.known_nodes.get(read.value.node_id)
+        dead = client and host_of(client, self.observation) in self._dead
+        return "" if dead else "nothing shows that its host is dead"
+
+    @cached_property
+    def _dead(self) -> set[str]:
+        clients = self.observation.nomad.known_nodes.values()
+        return dead_hosts(self.observation, {host_of(client, self.observation) for client in clients})
+
+    @cached_property
+    def _unwatched(self) -> list[str]:
+        """The Nomad nodes whose tasks may have no entry: neither dead, nor ready beside a living Consul agent."""
+        members = self.observation.members
+        living = members.value if isinstance(members, Found) else frozenset()
+        return sorted(
+            client.name
+            for client in self.observation.nomad.known_nodes.values()
+            if host_of(client, self.observation) not in (living if client.status == "ready" else self._dead)
+        )

@@ -19,7 +19,8 @@ from reconciler.plan.links import client_addresses, server_addresses
 from reconciler.plan.planner import gather_evidence
 from reconciler.state.database import Database
 from reconciler.sweep.observe.catalog import Catalog
-from reconciler.sweep.observe.nomad_tables import RegionNodes, list_allocations
+from reconciler.sweep.observe.nomad_tables import RegionNodes, list_allocations, with_nodes_of_ended
+from reconciler.sweep.observe.other_clusters import with_other_clusters
 from reconciler.sweep.observe.registry import RegistryReader
 from reconciler.sweep.observe.remote_ports import addresses_to_dial
 from reconciler.sweep.observe.shared_reads import ReadProblems, read_pause
@@ -82,14 +83,15 @@ class ClusterObserver:
             return observation
         remembers = mode.remembers and isinstance(self._region, Found)
         cluster = self._tokens.own_cluster(self._document_key(agent), tokens.identities, observation, remembers)
-        await self._tokens.check_rights(tokens.identities, view, problems)
+        await self._tokens.check_rights(tokens, view, problems)
         listed = IdentityTokens(tuple(tokens.identities), cluster, problems.all_entries_seen, tuple(tokens.logins))
-        return await with_hosts_of_tokens(self._consul, replace(observation, tokens=listed), tokens.logins)
+        return await with_hosts_of_tokens(self._consul, replace(observation, tokens=listed), listed)
 
     async def _with_witnesses(
         self, agent: ConsulAgent, observation: Observation, mode: Mode, problems: ReadProblems, progress: Progress
     ) -> Observation:
         observation, policy = await with_renamed_nodes(self._consul, observation), self._policy
+        observation = await with_other_clusters(self._nomad, observation)
         evidence = gather_evidence(observation, policy)
         observation = await with_departed_hosts(self._consul, observation, evidence, problems)
         observation = await with_members_for_pruning(self._consul, agent, observation, evidence, problems)
@@ -125,6 +127,7 @@ class ClusterObserver:
             allocations = listed.value if isinstance(listed, Found) else {}
         rest = await progress.for_each("Looking up allocations", wanted - allocations.keys(), self._nomad.allocation)
         allocations |= {key: problems.note(read) for key, read in rest.items()}
+        clients = problems.note(await with_nodes_of_ended(self._nomad, clients, allocations))
         if focus and isinstance(clients, Found):
             placed_on = {read.value.node_id for read in allocations.values() if isinstance(read, Found)}
             clients = Found(_concerning(nodes, memory, placed_on, clients.value))

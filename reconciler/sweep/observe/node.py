@@ -35,6 +35,7 @@ from reconciler.plan.evidence import Evidence
 from reconciler.plan.leftovers.checks import only_in_catalog
 from reconciler.plan.planner import gather_evidence
 from reconciler.sweep.observe.host import HostObserver
+from reconciler.sweep.observe.other_clusters import with_other_clusters
 from reconciler.sweep.observe.own_nodes import OwnNodes
 from reconciler.sweep.observe.own_region import ServerAddresses, pin_region
 from reconciler.sweep.observe.shared_reads import (
@@ -110,6 +111,8 @@ class NodeObserver:
         this_host = replace(this_host, nomad_nodes=here.value) if isinstance(here, Found) else ThisHost(here)
         observation = replace(observation, nomad=view, memory=memory, this_host=this_host)
         observation = await with_renamed_nodes(self._consul, observation)
+        if self._nomad:
+            observation = await with_other_clusters(self._nomad, observation)
         if self._declared:
             observation = replace(observation, declared=await self._declared.observe(agent, node, problems, mode.acts))
 

@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Mapping, Set
 
+from reconciler.clients.http.rate_limits import for_each
 from reconciler.clients.nomad import READ_JOB, Nomad
 from reconciler.model.allocation import ENDED, Allocation, NomadNode
 from reconciler.model.read import Found, FoundOrUnknown, Read, Unknown
@@ -32,6 +33,19 @@ class RegionNodes:
             if isinstance(nodes := await self._each_node.read(), Found):
                 self._unchanged.keep(nodes)
             return nodes
+
+
+async def with_nodes_of_ended(
+    nomad: Nomad, nodes: FoundOrUnknown[Mapping[str, NomadNode]], allocations: Allocations
+) -> FoundOrUnknown[Mapping[str, NomadNode]]:
+    """Reads again the nodes of allocations that ended by themselves: an earlier read may be from before a purge."""
+    found = (read.value for read in allocations.values() if isinstance(read, Found))
+    if isinstance(nodes, Unknown) or not (wanted := {one.node_id for one in found if one.ended_by_itself}):
+        return nodes
+    reads = await for_each(wanted, nomad.node)
+    fresh = {key: read.value for key, read in reads.items() if isinstance(read, Found)}
+    failure = next((read for read in reads.values() if isinstance(read, Unknown)), None)
+    return failure or Found({key: node for key, node in nodes.value.items() if key not in wanted} | fresh, nodes.index)
 
 
 async def list_allocations(nomad: Nomad, wanted: Set[str]) -> FoundOrUnknown[Allocations]:

@@ -10,11 +10,12 @@ from reconciler.clients.nomad import Nomad, Region
 from reconciler.clients.nomad_client import ask_client
 from reconciler.config.settings import Settings
 from reconciler.host.ports import dial
+from reconciler.model.address import Address
 from reconciler.model.memory import Memory
 from reconciler.model.mode import Mode
 from reconciler.model.observation import NOT_ASKED, Dial, NomadView, Observation
 from reconciler.model.read import Absent, Found, FoundOrUnknown, Unknown
-from reconciler.model.registry import Registry, ServiceRecord
+from reconciler.model.registry import PortState, Registry, ServiceRecord
 from reconciler.plan.leftovers.registry import by_allocation, may_run
 from reconciler.sweep.observe.index_cache import IndexCache
 from reconciler.sweep.observe.nomad_tables import Allocations, RegionNodes, list_allocations
@@ -22,6 +23,12 @@ from reconciler.sweep.observe.shared_reads import ReadProblems
 from reconciler.sweep.progress import Progress
 
 _MIN_TO_LIST = 20  # Fewer allocations are looked up by ID.
+_AS_PORT = {
+    Dial.ACCEPTED: PortState.OPEN,
+    Dial.REFUSED: PortState.CLOSED,
+    Dial.FAILED: PortState.SILENT,
+    Dial.UNTRIED: PortState.UNTRIED,
+}
 
 
 class RegistryReader:
@@ -76,11 +83,11 @@ class RegistryReader:
     async def _with_witnesses(self, registry: Registry) -> Registry:
         """Tries the addresses of what Nomad has given up, and asks their clients about what it does not know."""
         doubted = [one for one in by_allocation(registry) if one.given_up]
-        dialled = await dial({address for one in doubted for address in (*one.endpoints, one.client) if address})
-        accepts = {address: result is Dial.ACCEPTED for address, result in dialled.items()}
+        endpoints = {endpoint for one in doubted for endpoint in one.endpoints}
+        ports = await _try_ports(endpoints, {one.client for one in doubted if one.client})
         questions = defaultdict[str, list[str]](list)
         for one in doubted:
-            if one.node and one.client and accepts[one.client] and isinstance(one.read, Absent):
+            if one.node and one.client and ports[one.client] is PortState.OPEN and isinstance(one.read, Absent):
                 questions[one.node.id].append(one.allocation)
         client_has: dict[str, FoundOrUnknown[bool]] = {}
 
@@ -89,7 +96,14 @@ class RegistryReader:
             client_has.update(said.value if isinstance(said, Found) else dict.fromkeys(questions[key], said))
 
         await for_each(questions, ask)
-        return replace(registry, accepts=accepts, client_has=client_has)
+        return replace(registry, ports=ports, client_has=client_has)
+
+
+async def _try_ports(endpoints: Set[Address], clients: Set[Address]) -> dict[Address, PortState]:
+    ports = {address: _AS_PORT[result] for address, result in (await dial({*endpoints, *clients})).items()}
+    # In order: a host refuses only a few datagrams a second, and the same ones must be refused in every pass.
+    udp = await dial(sorted(address for address in endpoints if ports[address] is PortState.CLOSED), udp=True)
+    return ports | {address: PortState.NO_TCP for address, result in udp.items() if result is not Dial.REFUSED}
 
 
 class RegistryObserver:

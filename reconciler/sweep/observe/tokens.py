@@ -49,9 +49,10 @@ class TokenReader:
             problems.warnings.append(f"could not check for leaked tokens: {read}")
         return None
 
-    async def check_rights(self, tokens: list[IdentityToken], nomad: NomadView, problems: ReadProblems) -> None:
+    async def check_rights(self, tokens: WorkloadTokens, nomad: NomadView, problems: ReadProblems) -> None:
         """Before 1.11 nothing marks a list from which a `deny` rule took a service, so ask for each that matters."""
-        services = {token.service for token in tokens if token.allocation in nomad.uncertain}
+        services = {token.service for token in tokens.identities if token.allocation in nomad.uncertain}
+        services |= {token.service for token in tokens.logins if not nomad.is_up(token.node_id)}
         rights = [("service", name + suffix, "read") for name in sorted(services) for suffix in ("", SIDECAR_SUFFIX)]
         problems.entries_may_be_hidden |= await self._consul.allowed(rights) != Found([True] * len(rights))
 

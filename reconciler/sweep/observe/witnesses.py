@@ -9,7 +9,7 @@ from reconciler.clients.http.rate_limits import for_each
 from reconciler.clients.nomad import Nomad
 from reconciler.clients.nomad_client import ask_client
 from reconciler.model.allocation import AllocationState
-from reconciler.model.observation import LoginToken, Observation
+from reconciler.model.observation import IdentityTokens, Observation
 from reconciler.model.read import Fault, Found, FoundOrUnknown, Unknown
 from reconciler.plan import nomad_agents
 from reconciler.plan.evidence import Evidence
@@ -95,9 +95,11 @@ async def with_members_for_pruning(
     return replace(observation, for_pruning=problems.note(await consul.members()))
 
 
-async def with_hosts_of_tokens(consul: Consul, observation: Observation, tokens: Sequence[LoginToken]) -> Observation:
-    clients = observation.nomad.known_nodes
-    if all(token.node_id in clients and clients[token.node_id].status != "down" for token in tokens):
+async def with_hosts_of_tokens(consul: Consul, observation: Observation, tokens: IdentityTokens) -> Observation:
+    nomad = observation.nomad
+    if all(nomad.is_up(t.node_id) for t in tokens.logins) and nomad.uncertain.isdisjoint(
+        t.allocation for t in tokens.listed
+    ):
         return observation
     return replace(observation, members=await consul.living_members())
 

@@ -58,6 +58,7 @@ class StandIn:
             "reconciler.sweep.apply.remove_entries.dial": dial,
             f"{observe}.cluster.dial": dial,
             f"{observe}.host.dial": dial,
+            f"{observe}.other_clusters.dial": dial,
             f"{observe}.host.own_addresses": lambda hosts: Found(frozenset({self._home.address})),
             f"{observe}.host.on_own_bridges": lambda hosts: Found(frozenset()),
             f"{observe}.host.open_ports": lambda: Found(self._ports(self._home) | {GOSSIP_PORT}),
@@ -130,6 +131,8 @@ class StandIn:
     def _client(self, host, path):
         if path == "/v1/agent/health":
             return 200, {"client": {"ok": True}}, 1
+        if path == "/v1/status/peers":
+            return 200, ["server"], 1
         return (200, {}, 1) if path.split("/")[4] in host.tasks else (404, b"Unknown allocation", 1)
 
     def _nomad(self, method, path, query, body):
@@ -138,6 +141,8 @@ class StandIn:
         match path.split("/")[2:]:
             case ["status", "leader"]:
                 return 200, "server", 1
+            case ["status", "peers"]:
+                return 200, ["server"], 1
             case ["services"]:
                 return 200, [], 1
             case ["regions"]:

@@ -212,11 +212,10 @@ class Run:
         self.pruned.add(name)
 
     def _judge_token(self, task, removed):
-        """A running task's token may go only where its entry has, or where its host looks dead."""
+        """A running task's token may go only where its host looks dead, and its entry has gone."""
         host = task.host
         listed = any(key[0] is task and (host.name, id_of(key)) not in removed for key in host.catalog)
-        given_up = not task.client_has or limits.host_looks_dead(self.visibility, host)
-        if task.runs and (listed or host.foreign or not given_up):
+        if task.runs and (listed or not limits.host_looks_dead(self.visibility, host)):
             self._fail(LiveEntryRemoved, f"task {task.number} runs, and its token was revoked")
         TALLY["revoked"] += task.number not in self.revoked
         self.revoked.add(task.number)

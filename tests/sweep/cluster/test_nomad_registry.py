@@ -223,3 +223,36 @@ def test_old_nomad_leaves_the_record_of_a_task_that_ends_while_its_server_is_dow
 
     assert (result.code, said(result, "ended")) == (0, ("remove", "allocation_finished", "removed"))
     assert not records(box, "ended") and records(box, "live")
+
+
+def test_a_record_goes_from_a_host_that_answers_only_once_its_port_is_closed(own_network, new_sandbox, new_cli):
+    box = new_sandbox(consul=False, heartbeat="2s")
+    if box.nomad.version < (1, 10, 4):
+        pytest.skip("this Nomad deletes the records of a node that goes down")
+    tasks = {
+        "tcp": task(services=[service("tcp", Provider="nomad")]),
+        "udp": task(services=[service("udp", Provider="nomad")], tcp=(), udp=["http"]),
+        "no-port": task(services=[service("no-port", None, Provider="nomad")]),
+        "no-route": task(services=[service("no-route", Provider="nomad", Address="192.0.2.1")]),
+    }
+    jobs = [job(name, group(tasks=[one])) for name, one in tasks.items()]
+    for spec in jobs:
+        run(box, spec)
+    cli = new_cli(box, env=may_delete(box) | {"NOMAD_ADDR": box.nomad.server.url})
+    box.host.nomad.kill()
+    for spec in jobs:
+        box.nomad.stop_job(spec, purge=True)
+    eventually(lambda: box.nomad.api.get("/v1/nodes")[0]["Status"] == "down", "the node to go down")
+
+    def left_after_a_sweep(*details):
+        result = cli("sync", *SWEEP, *NOW, "--no-consul")
+        left = {name for name in tasks if records(box, name)}
+        return left, [detail for detail in details if detail not in result.stdout]
+
+    doubts = ("accepts connections", "may serve UDP", "no port to try", "could not be tried")
+    assert left_after_a_sweep(*doubts) == (set(tasks), [])
+    box.host.nomad.forget()
+    box.host.nomad.start()  # It lacks every allocation, and their tasks run on.
+    assert left_after_a_sweep(*doubts) == (set(tasks), []) and len(box.host.tasks()) == len(tasks)
+    box.host.nomad.power_cut()
+    assert left_after_a_sweep("nomad service delete") == ({"no-port", "no-route"}, [])

@@ -1,15 +1,24 @@
 """Dead nodes, and the login tokens that name them."""
 
-import json
 from types import SimpleNamespace
 from uuid import uuid4
 
 import pytest
 
-from tests.support.cluster_scope import CLUSTER, HEARTBEAT, QUICK, config, fleet_env, put_in_catalog, wait_dead
+from tests.support.cluster_scope import (
+    CLUSTER,
+    HEARTBEAT,
+    QUICK,
+    as_logins,
+    config,
+    fleet_env,
+    login,
+    put_in_catalog,
+    wait_dead,
+)
 from tests.support.policies import policy
-from tests.support.proxy import Proxy, rewrite
-from tests.support.sandbox.jobs import web_job
+from tests.support.proxy import Proxy
+from tests.support.sandbox.jobs import group, job, web_job
 from tests.support.wait import eventually
 
 PRUNE = (*CLUSTER, "--grace", "0", "--prune-nodes", "1s")
@@ -23,8 +32,8 @@ def world(new_module_sandbox):
     bare = box.add_host("bare", nomad=False)
     living = box.add_host("living", nomad=False)
     jobs = [web_job(host=host.name) for host in box.hosts[:2]]
-    for job in jobs:
-        box.run_job(job)
+    for spec in jobs:
+        box.run_job(spec)
     ids = {host.name: host.nomad.node_id for host in box.hosts[:3]}
     dead = [*box.hosts[1:3], bare]
     for host in dead:
@@ -55,16 +64,6 @@ def until_tried(cli, name, *flags, **how):
     return eventually(tried, f"{name} to be due")
 
 
-def login(box, **meta):
-    text = json.dumps(meta | {"requested_by": "nomad_service_web"}, separators=(",", ":"))
-    return box.consul.api.put("/v1/acl/token", {"Description": f"token created via login: {text}"})["AccessorID"]
-
-
-def as_logins(but=None):
-    """Consul 1.7 has no JWT auth method, so a proxy marks real tokens as a login's."""
-    return rewrite(lambda tokens: [t | {"AuthMethod": "jwt" * (t["AccessorID"] != but)} for t in tokens or ()])
-
-
 def verdicts(result):
     return {token["id"]: (token["outcome"] or token["verdict"], token["reason"]) for token in result.json["tokens"]}
 
@@ -81,6 +80,46 @@ def test_the_login_token_of_a_living_host_stays_with_no_entries_and_with_its_cli
         box.host.nomad.kill()
         eventually(lambda: box.nomad.api.get(f"/v1/node/{node_id}")["Status"] == "down", "the node to be down")
         assert verdicts(held := cli(*sync)) == {token: ("hold", "unconfirmed")} and "host1 is alive" in held.stdout
+
+
+@pytest.mark.full
+def test_the_tokens_of_a_task_that_outlives_its_wiped_client_stay_until_the_host_is_dead(new_sandbox, new_cli):
+    box = new_sandbox(heartbeat="2s", separate_consul_server=True)
+    cli, node_id = new_cli(box, env=fleet_env(box, "consul-revoke-tokens")), box.host.nomad.node_id
+    [allocation] = box.nomad.run(job("orphan", group()))
+    identity = {"Description": f"_nomad_si [own] [{allocation['ID']}] [t]", "ServiceIdentities": [{"ServiceName": "a"}]}
+    imitated = box.consul.api.put("/v1/acl/token", identity)["AccessorID"]
+    tokens, own = {login(box, node_id=node_id), imitated}, config(cli, 'cluster.nomad_cluster_id = "own"')
+    sync = ("sync", *CLUSTER, "--json", "--grace", "0", "--revoke-tokens", *own)
+    box.host.nomad.forget()
+    box.host.nomad.start()
+    box.nomad.wait_for({"ID": "orphan"}, "lost")
+    with Proxy(box.consul.server) as proxy:
+        proxy.on("^GET /v1/acl/tokens", as_logins(but=imitated))
+        cli.env["CONSUL_HTTP_ADDR"] = proxy.url
+        assert verdicts(cli(*sync)) == dict.fromkeys(tokens, ("hold", "unconfirmed"))
+        box.nomad.stop_job({"ID": "orphan"}, purge=True)
+        assert verdicts(cli(*sync)) == dict.fromkeys(tokens, ("hold", "unconfirmed"))
+        assert allocation["ID"] in box.host.tasks()
+
+        box.host.power_cut()
+        wait_dead(box, box.host)
+        eventually(lambda: {n["Status"] for n in box.nomad.api.get("/v1/nodes")} == {"down"}, "the node to be down")
+        assert {key: outcome for key, (outcome, _) in verdicts(cli(*sync)).items()} == dict.fromkeys(tokens, "removed")
+
+
+@pytest.mark.full
+def test_a_node_stays_while_a_task_outlives_both_its_agents(new_sandbox, new_cli):
+    box = new_sandbox(heartbeat="2s", separate_consul_server=True)
+    cli, [allocation] = new_cli(box, env=fleet_env(box, "consul-prune-nodes")), box.run_job(web := web_job())
+    for agent in box.host.agents:
+        agent.kill()
+    wait_dead(box, box.host)
+    box.nomad.wait_for(web, "lost")
+    assert [nodes(cli("sync", *PRUNE, "--json"))["host1"]["verdict"] for _ in range(3)] == ["hold"] * 3
+    assert len(box.entries(allocation)) == 2
+    box.host.power_cut()
+    assert nodes(until_tried(cli, "host1"))["host1"]["outcome"] == "removed"
 
 
 def test_login_tokens_that_name_a_dead_node_are_reported_and_revoked_only_when_asked(world, new_cli):
