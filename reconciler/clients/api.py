@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import TypeVar
 from urllib.parse import quote
 
+from reconciler.clients.http.bodies import MAX_BODY
 from reconciler.clients.http.transport import TIMEOUT, Query, Response, Transport
 from reconciler.model.payload import decoder
 from reconciler.model.read import Absent, Fault, Found, FoundOrUnknown, Read, Unknown
@@ -39,9 +40,18 @@ class Api:
         self.always: dict[str, str] = {}  # Sent in every query.
 
     async def send(
-        self, method: str, path: str, query: Query | None = None, body: object = None, timeout: float = TIMEOUT
+        self,
+        method: str,
+        path: str,
+        query: Query | None = None,
+        body: object = None,
+        timeout: float = TIMEOUT,
+        *,
+        limit: int = MAX_BODY,
     ) -> Response | Unknown:
-        answer = await self.transport.request(method, path, {**self.always, **(query or {})}, body, timeout)
+        answer = await self.transport.request(
+            method, path, {**self.always, **(query or {})}, body, timeout, limit=limit
+        )
         if isinstance(answer, Response) and not _INDEX.fullmatch(answer.headers.get(f"X-{self.name}-Index", "0")):
             return self.bad_answer(path, "an index that is not a number of at most 20 digits")
         return answer

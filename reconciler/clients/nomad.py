@@ -1,13 +1,13 @@
 """The part of Nomad's API that a pass uses. No read is `stale`: a follower gives 404 for a new allocation."""
 
-import asyncio
 from dataclasses import dataclass
 from typing import TypeVar
 
 from pydantic import Field
 
 from reconciler.clients.api import Api, quoted, segment
-from reconciler.clients.http.transport import Query, Response
+from reconciler.clients.http.transport import Query, Response, Transport
+from reconciler.clients.pages import PageReader
 from reconciler.model.address import Address, parse_address
 from reconciler.model.allocation import Allocation, AllocationState, NomadNode, state_of
 from reconciler.model.observation import Server
@@ -24,8 +24,6 @@ DELETE_RECORDS = (
 )
 _NO_ALLOCATION = "00000000-0000-0000-0000-000000000000"
 _HIDDEN = """may not read some allocations' namespace (a rule for one namespace replaces the rule for "*")"""
-_PAGE = 1000
-_MAX_PAGES = 1000
 
 
 class NodeStub(Payload):
@@ -69,6 +67,10 @@ class Region:
 
 class Nomad(Api):
     pin_is_tentative = False  # No region had a ready client on this host, so the next pass chooses again.
+
+    def __init__(self, transport: Transport) -> None:
+        super().__init__(transport)
+        self._pages = PageReader(self)
 
     @property
     def pinned(self) -> str:
@@ -164,34 +166,4 @@ class Nomad(Api):
         return Found(Region(name, frozenset(t["id"] for t in tags if t.get("region") == name and "id" in t)))
 
     async def pages(self, path: str, shape: type[list[T]], *, needs: str, query: Query) -> FoundOrUnknown[list[T]]:
-        """Reads every page. The result has the first page's index, because pages are separate snapshots."""
-
-        def ask(token: str) -> asyncio.Task[Response | Unknown]:
-            return asyncio.create_task(
-                self.send("GET", path, {**query, "per_page": _PAGE, "next_token": token}, timeout=30), name="page"
-            )
-
-        items: list[T] = []
-        indexes, tokens = [], {""}
-        asked = ask("")
-        try:
-            while True:
-                answer = await asked
-                following = answer.headers.get("X-Nomad-NextToken", "") if isinstance(answer, Response) else ""
-                if following not in tokens:
-                    asked = ask(following)
-                    await asyncio.sleep(0)  # Sends it, so that the servers prepare it while this page is decoded.
-                page = self.decode(answer, path, shape, needs)
-                if isinstance(page, Unknown):
-                    return page
-                items += page.value
-                indexes.append(page.index)
-                if not following:
-                    return Found(items, indexes[0])
-                if following in tokens:
-                    return self.bad_answer(path, "the same page again")
-                if len(indexes) >= _MAX_PAGES or len(items) >= _MAX_PAGES * _PAGE:
-                    return self.bad_answer(path, f"more than {_MAX_PAGES:,} pages or {_MAX_PAGES * _PAGE:,} items")
-                tokens.add(following)
-        finally:
-            asked.cancel()
+        return await self._pages.read(path, shape, needs, query)

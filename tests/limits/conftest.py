@@ -2,7 +2,7 @@ from contextlib import closing
 
 import pytest
 
-from tests.support.capped import CappedCli
+from tests.support.capped import CappedCli, MeasuredCli
 from tests.sweep.conftest import _bare_host, bare_host
 
 __all__ = ["_bare_host", "bare_host"]
@@ -11,6 +11,12 @@ __all__ = ["_bare_host", "bare_host"]
 @pytest.fixture
 def capped(cluster):
     with closing(CappedCli(cluster)) as cli:
+        yield cli
+
+
+@pytest.fixture
+def measured(cluster):
+    with closing(MeasuredCli(cluster)) as cli:
         yield cli
 
 

@@ -8,12 +8,13 @@ import socketserver
 import threading
 import zlib
 from contextlib import suppress
+from urllib.parse import parse_qsl, urlsplit
 
 import pytest
 
 from reconciler.clients.http.rate_limits import CONNECTIONS
 from tests.support.capped import MIB
-from tests.support.cluster_scope import CLUSTER
+from tests.support.cluster_scope import CLUSTER, entry_id, put_in_catalog
 from tests.support.proxy import Proxy, Response, respond, rewrite
 from tests.sweep.test_failed_reads import refused
 
@@ -91,11 +92,75 @@ def test_page_tokens_in_a_circle_are_refused(capped, nomad):
     refused(capped("plan", *CLUSTER), "/v1/nodes with the same page again")
 
 
-@pytest.mark.parametrize("size", [0, *(pytest.param(size, marks=pytest.mark.full) for size in (1000, 20_000))])
-def test_endless_pages_are_refused(capped, nomad, size):
-    capped.memory = 1024 * MIB
-    nomad.on(r"^GET /v1/nodes\?", pages(itertools.count(), [{"ID": "a" * 36, "ModifyIndex": 1}] * size))
-    refused(capped("plan", *CLUSTER), "more than 1,000 pages or 1,000,000 items")
+NODE = {"ID": "a" * 36, "ModifyIndex": 1}
+STUB = {
+    **dict.fromkeys(["ID", "NodeID"], "a" * 36),
+    **dict.fromkeys(["Name", "JobID", "TaskGroup"], "checkout-frontend"),
+    **dict.fromkeys(["CreateIndex", "ModifyIndex"], 1_000_000),
+    "Namespace": "default",
+    "JobType": "service",
+    "DesiredStatus": "run",
+    "ClientStatus": "running",
+}
+RECORD = dict.fromkeys(["ID", "ServiceName", "Namespace", "NodeID", "AllocID"], "web") | {"ModifyIndex": 1}
+JOB = {"ID": "a", "Name": "a", "TaskGroups": [{"Name": "a"}] * 40}
+ENDLESS, TOO_LARGE = "more than 1,000 pages or 128 MiB of items", "a page that is too large"
+# The list, an item, how many a page has, and the refusal.
+LISTS = {
+    "empty pages": ("nodes", NODE, 0, ENDLESS),
+    "nodes": ("nodes", NODE, 1000, ENDLESS),
+    "more nodes than were asked for": ("nodes", NODE, 40_000, ENDLESS),
+    "far more": ("nodes", NODE, 1_000_000, TOO_LARGE),
+    "long nodes": ("nodes", NODE | {"ID": "a" * 7 * MIB}, 1, ENDLESS),
+    "wide characters": ("nodes", NODE | {"ID": "a" * 7 * MIB + "\N{GHOST}"}, 1, ENDLESS),
+    "numbers": ("nodes", 0, 2_000_000, TOO_LARGE),
+    "allocations": ("allocations", STUB, 1000, ENDLESS),
+    "many tasks": ("allocations", STUB | {"TaskStates": {n: {"State": "dead"} for n in range(40)}}, 1000, ENDLESS),
+    "whole jobs": ("allocations", STUB | {"Job": JOB}, 1000, ENDLESS),
+    "many lists at once": ("service/", RECORD | {"Tags": ["ab"] * 200}, 1000, ENDLESS),
+}
+QUICK = ("empty pages", "long nodes", "far more")
+
+
+@pytest.fixture
+def listed(cluster):
+    """An allocation's entry, which gives a pass cause to list the allocations."""
+    put_in_catalog(cluster, "listed", entry_id())
+    yield
+    cluster.consul.api.put("/v1/catalog/deregister", {"Node": "listed"})
+
+
+@pytest.mark.parametrize("case", [c if c in QUICK else pytest.param(c, marks=pytest.mark.full) for c in LISTS])
+def test_endless_pages_are_refused_within_300_mb(measured, nomad, listed, case):
+    path, item, size, refusal = LISTS[case]
+    if path == "service/":
+        names = [{"ServiceName": f"web-{n}"} for n in range(CONNECTIONS)]
+        nomad.on(r"^GET /v1/services\?", rewrite(lambda _: [{"Namespace": "default", "Services": names}]))
+    nomad.on(rf"^GET /v1/{path}.*next_token", pages(itertools.count(), [item] * size))
+    refused(measured("plan", *CLUSTER, "--sweep-nomad-registry", env={"NOMAD_ADDR": nomad.url}), refusal)
+    assert measured.peak < 300e6
+
+
+def paged(item, count):
+    """Nomad's paging, over a list that is too long to make on real agents."""
+
+    def page(request, forward):
+        query = dict(parse_qsl(urlsplit(request.target).query))
+        start = int(query.get("next_token", 0))
+        end = min(start + int(query["per_page"]), count)
+        following = {"X-Nomad-NextToken": end} if end < count else {}
+        served.update(range(start, end))
+        return Response(200, json.dumps([item] * (end - start)).encode(), {"X-Nomad-Index": 1, **following})
+
+    page.served = served = set()
+    return page
+
+
+@pytest.mark.parametrize(("padding", "count"), [(0, 150_000), (40_000, 1100)], ids=["a large fleet", "large items"])
+def test_a_long_list_that_ends_is_read_whole(capped, nomad, listed, padding, count):
+    nomad.on(r"^GET /v1/allocations.*next_token", page := paged(STUB | {"Unused": "a" * padding}, count))
+    assert capped("plan", *CLUSTER, "--json").json["complete"]
+    assert len(page.served) == count
 
 
 def test_an_index_of_5000_digits_in_a_header_is_refused(capped, consul, nomad):

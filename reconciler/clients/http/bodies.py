@@ -15,21 +15,21 @@ _LARGE = 8 * MIB
 
 
 class TooLarge(Unknown):
-    """An answer was dropped at MAX_BODY."""
+    """An answer was dropped at its limit."""
 
 
 class BodyReader:
     def __init__(self) -> None:
         self._one_large = asyncio.Lock()  # Or each connection could hold MAX_BODY at once.
 
-    async def read(self, response: aiohttp.ClientResponse) -> bytes | None:
-        """Returns None past MAX_BODY. `response.read()` would decompress without a limit."""
+    async def read(self, response: aiohttp.ClientResponse, limit: int) -> bytes | None:
+        """Returns None past `limit`. `response.read()` would decompress without a limit."""
         body = io.BytesIO()
         async with AsyncExitStack() as stack:
             async for chunk in response.content.iter_any():
                 if body.tell() <= _LARGE < body.tell() + len(chunk):
                     await stack.enter_async_context(self._one_large)
-                if body.tell() + len(chunk) > MAX_BODY:
+                if body.tell() + len(chunk) > limit:
                     return None
                 body.write(chunk)
         return body.getvalue()

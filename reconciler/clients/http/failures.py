@@ -5,7 +5,7 @@ import ssl
 
 import aiohttp
 
-from reconciler.clients.http.bodies import MAX_BODY, MIB, TooLarge
+from reconciler.clients.http.bodies import MIB, TooLarge
 from reconciler.model.read import Fault, Unknown
 
 _ADDRESS = {
@@ -49,8 +49,8 @@ def connection_failure(source: str, url: str, error: Exception) -> Unknown:
     return unknown(Fault.UNREACHABLE, "closed the connection", fix)
 
 
-def too_large(source: str, url: str) -> TooLarge:
-    cause = f"{source.capitalize()} at {url} sent an answer of more than {MAX_BODY // MIB} MiB"
+def too_large(source: str, url: str, limit: int) -> TooLarge:
+    cause = f"{source.capitalize()} at {url} sent an answer of more than {limit // MIB} MiB"
     return TooLarge(Fault.BAD_ANSWER, cause, f"check that {_ADDRESS[source]} is right, and any proxy before it", source)
 
 

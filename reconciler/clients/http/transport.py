@@ -15,7 +15,7 @@ import aiohttp
 from yarl import URL
 
 from reconciler import __version__
-from reconciler.clients.http.bodies import BodyReader
+from reconciler.clients.http.bodies import MAX_BODY, BodyReader
 from reconciler.clients.http.failures import connection_failure, too_large
 from reconciler.clients.http.rate_limits import CONNECTIONS, RateLimiter
 from reconciler.config.credentials import Credentials
@@ -82,9 +82,14 @@ async def _send_once(request: aiohttp.ClientRequest, send: aiohttp.ClientHandler
 
 
 async def _stream(response: aiohttp.ClientResponse, receive: Receive) -> bytes:
-    with suppress(aiohttp.ClientError):  # The caller must learn of the break, so no other address takes over.
-        async for chunk in response.content.iter_any():
-            receive(chunk)
+    try:
+        with suppress(aiohttp.ClientError):  # The caller must learn of the break, so no other address takes over.
+            async for chunk in response.content.iter_any():
+                receive(chunk)
+    finally:
+        # Nomad does not answer TLS's goodbye on a stream. Waiting for it would hold 300 kB and a connection for 30 s.
+        if response.connection and response.connection.transport:
+            response.connection.transport.abort()
     return b""
 
 
@@ -159,6 +164,8 @@ class Transport:
         body: object = None,
         timeout: float = TIMEOUT,
         receive: Receive | None = None,
+        *,
+        limit: int = MAX_BODY,
     ) -> Response | Unknown:
         """`path` is already percent-encoded, and is sent as it is. `receive` is given a 200's body as it arrives."""
         target = f"{path}?{urlencode(query, doseq=True, quote_via=quote)}" if query else path
@@ -169,7 +176,7 @@ class Transport:
         for _ in range(_TRIES_WHEN_LIMITED):
             await self._rate_limiter.wait_for_turn()
             async with self._connections:
-                answer = await self._any_route(method, target, data, token.value, timeout, receive)
+                answer = await self._any_route(method, target, data, token.value, timeout, receive, limit)
             if isinstance(answer, Unknown):
                 break
             if answer.rate_limited:
@@ -187,13 +194,20 @@ class Transport:
             await route.close()
 
     async def _any_route(
-        self, method: str, target: str, data: bytes | None, token: str, timeout: float, receive: Receive | None
+        self,
+        method: str,
+        target: str,
+        data: bytes | None,
+        token: str,
+        timeout: float,
+        receive: Receive | None,
+        limit: int,
     ) -> Response | Unknown:
         failures: list[Response | Unknown] = []
         # The leader's probe keeps the configured order, so that an address stays last for as long as it fails.
         recently = math.inf if target.startswith(LEADER_PATH) else time.monotonic() - _DEMOTION_TIME
         for route in sorted(self._routes, key=lambda route: route.failed_at > recently):
-            answer, sent = await self._send(route, method, target, data, token, timeout, receive)
+            answer, sent = await self._send(route, method, target, data, token, timeout, receive, limit)
             if isinstance(answer, Response) and not answer.outage:
                 return answer
             route.failed_at = time.monotonic()
@@ -212,6 +226,7 @@ class Transport:
         token: str,
         timeout: float,
         receive: Receive | None,
+        limit: int,
     ) -> tuple[Response | Unknown, bool]:
         # One agent that hangs must leave time for the work that does not need it.
         timeout = min(timeout, (self.deadline - time.monotonic()) / 2)
@@ -237,12 +252,13 @@ class Transport:
                     middlewares=(_send_once,) if method == "PUT" and not target.startswith(_REPEATABLE_PUTS) else (),
                 ) as response,
             ):
-                body = await (_stream(response, receive) if receive and response.ok else self._bodies.read(response))
+                streamed = _stream(response, receive) if receive and response.ok else None
+                body = await (streamed or self._bodies.read(response, limit))
         except (aiohttp.ClientError, OSError) as error:
             unsent = isinstance(error, aiohttp.ClientConnectorError | aiohttp.ConnectionTimeoutError)
             return connection_failure(self.source, route.endpoint.url, error), not unsent
         if body is None:
-            return too_large(self.source, route.endpoint.url), True
+            return too_large(self.source, route.endpoint.url, limit), True
         answer = Response(response.status, response.headers, body)
         path = target if self.logs_paths else "[redacted]"
         log.debug("request", extra={"to": self.source, "method": method, "path": path, "status": answer.status})

@@ -42,7 +42,7 @@ class StandIn:
             ports = {host.address: self._ports(host) for host in self._world.hosts}
             return {a: Dial.ACCEPTED if a.port in ports[a.host] else Dial.REFUSED for a in addresses}
 
-        async def request(transport, *arguments):
+        async def request(transport, *arguments, limit=None):
             return await self._request(transport, *arguments)
 
         async def in_this_thread(function):
