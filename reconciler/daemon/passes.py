@@ -4,6 +4,7 @@ import asyncio
 import logging
 import math
 import time
+from contextlib import AsyncExitStack
 from dataclasses import asdict, replace
 from typing import Protocol
 
@@ -47,7 +48,7 @@ class Follower(Protocol):
 async def serve(context: DaemonContext) -> None:
     settings, agents = context.settings, context.agents
     cluster = settings.scope is Scope.CLUSTER
-    async with asyncio.TaskGroup() as tasks:
+    async with AsyncExitStack() as stack, asyncio.TaskGroup() as tasks:
         lock = None
         # A dry run takes no lock: it would keep a replica that acts from acting.
         if cluster and agents.consul and agents.nomad and not settings.dry_run:
@@ -55,6 +56,7 @@ async def serve(context: DaemonContext) -> None:
             tasks.create_task(lock.keep(), name="lock")
             await lock.tried.wait()
         passes = _Passes(context, lock)
+        stack.callback(passes.sweep.close)
         if cluster and settings.cluster.schedule:
             await passes.on_schedule(settings.cluster.schedule)
         if cluster and not agents.consul:
@@ -86,7 +88,7 @@ async def _restart_watches(context: DaemonContext, follower: Follower, api: Api)
 class _Passes:
     def __init__(self, context: DaemonContext, lock: Lock | None) -> None:
         self._context, self._lock = context, lock
-        self.sweep = Sweep(context.settings, context.agents, context.database, context.declared)
+        self.sweep = Sweep(context.settings, context.agents, context.database, context.declared, daemon=True)
 
     async def on_changes(self, follower: Follower) -> None:
         settings = self._context.settings

@@ -2,6 +2,7 @@
 
 from collections.abc import Set
 from dataclasses import dataclass, field, replace
+from typing import Self
 
 from reconciler.model.processes import Shown
 
@@ -41,7 +42,7 @@ class Memory:
     cleaned: dict[str, float] = field(default_factory=dict)  # Time of the last removal, by Consul node.
     highest_index: int = 0
 
-    def in_boot(self, boot: str) -> "Memory":
+    def in_boot(self, boot: str) -> Self:
         if boot == self.boot:
             return self
         return replace(self, boot=boot, timers={}, processes={}, removals={}, cleaned={})

@@ -3,6 +3,8 @@
 import dataclasses
 import json
 import sqlite3
+from collections.abc import Callable
+from contextlib import suppress
 from typing import Any, Generic, TypeVar
 
 from pydantic import TypeAdapter, ValidationError
@@ -60,20 +62,38 @@ class Document(Generic[T]):
 
     def save(self, value: T | None, *, always: bool = False) -> bool:
         """None clears it. Writes only a change, unless `always`. Returns False if the write failed."""
+        return self._write(lambda _: value, always=always)
+
+    def update(self, change: Callable[[T | None], T], *, always: bool = False) -> bool:
+        """Saves a change to the latest value, so that it never undoes another process's write."""
+        self.load()
+        return self._write(change, always=always)
+
+    def _write(self, change: Callable[[T | None], T | None], *, always: bool) -> bool:
+        value = change(self._value)
         if value == self._value and self._stored is not None and not (self.unsaved or self._unread or always):
             return True
-        content = "null" if value is None else self._adapter.dump_json(value).decode()
-        if self._unknown_fields and value is not None:
-            content = json.dumps(self._unknown_fields | json.loads(content))
 
-        def write(connection: sqlite3.Connection) -> bool:
+        def write(connection: sqlite3.Connection) -> str | None:
+            nonlocal value
             # After a failed read there may be nothing to lose, as in the file that replaces a corrupt one.
-            if self._unread and self._select(connection) not in {None, self._stored}:
-                return False
+            if (latest := self._select(connection)) and latest != self._stored:
+                if self._unread:
+                    return None
+                with suppress(ValidationError):
+                    value = change(self._adapter.validate_json(latest))
+            content = self._encode(value)
             connection.execute("INSERT OR REPLACE INTO documents VALUES (?, ?)", [self._name, content])
-            return True
+            return content
 
-        self._value, self.unsaved = value, self._database.write(write) != Found(True)
-        if not self.unsaved:
-            self._stored, self._unread = content, False
+        written = self._database.write(write)
+        self._value, self.unsaved = value, True
+        if isinstance(written, Found) and written.value:
+            self._stored, self._unread, self.unsaved = written.value, False, False
         return not self.unsaved
+
+    def _encode(self, value: T | None) -> str:
+        if value is None:
+            return "null"
+        content = self._adapter.dump_json(value).decode()
+        return json.dumps(self._unknown_fields | json.loads(content)) if self._unknown_fields else content

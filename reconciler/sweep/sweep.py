@@ -29,7 +29,7 @@ from reconciler.sweep.apply.remove_checks import remove_checks
 from reconciler.sweep.apply.remove_entries import remove
 from reconciler.sweep.apply.remove_nomad_services import remove_nomad_services
 from reconciler.sweep.apply.revoke_tokens import revoke
-from reconciler.sweep.memory import MemoryStore
+from reconciler.sweep.memory import MemoryStore, coverage_of
 from reconciler.sweep.observe.node import DeclaredJobs, NodeObserver
 from reconciler.sweep.observe.other_namespaces import note_other_namespaces
 from reconciler.sweep.observe.shared_reads import ReadProblems
@@ -53,10 +53,17 @@ class Observer(Protocol):
 
 class Sweep:
     def __init__(
-        self, settings: Settings, agents: Agents, database: Database, declared: DeclaredJobs | None = None
+        self,
+        settings: Settings,
+        agents: Agents,
+        database: Database,
+        declared: DeclaredJobs | None = None,
+        *,
+        daemon: bool = False,
     ) -> None:
         self._settings, self._consul, self._database, self._declared = settings, agents.consul, database, declared
-        self._policy, self._memory = settings.policy, MemoryStore(database)
+        self._policy = settings.policy
+        self._memory = MemoryStore(database, coverage_of(settings, with_jobs=declared is not None), daemon=daemon)
         self._nomad = agents.nomad
         self._scope: Observer | None = None
         self._without_consul: RegistryObserver | None = None
@@ -69,6 +76,9 @@ class Sweep:
                 self._without_consul = registry.RegistryObserver(agents.nomad, settings)
         elif agents.consul:
             self._scope = NodeObserver(agents.consul, agents.nomad, settings.policy, declared)
+
+    def close(self) -> None:
+        self._memory.close()
 
     async def run(self, mode: Mode = Mode(), progress: Progress | None = None) -> Report:
         mode, progress = replace(mode, dry_run=self._settings.dry_run), progress or Progress()
@@ -114,7 +124,7 @@ class Sweep:
             )
             planned = replace(planned, leftovers=_with_outcomes(planned.leftovers, done))
         if not observation.without_nomad:
-            self._memory.save(planned, observation.now, mode)
+            self._memory.save(planned, observation.now, mode, complete=not problems.failures)
         return self._report(observation, planned, problems, time.monotonic() - started)
 
     async def _apply(

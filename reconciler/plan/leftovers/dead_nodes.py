@@ -66,10 +66,15 @@ def judge_nodes(observation: Observation, policy: Policy, nodes: Sequence[Eviden
     )
 
 
+def outlasts_a_gap(timer: str) -> bool:
+    """Whether it is a wait that nobody need watch: the index in its key shows if the host was back meanwhile."""
+    return timer.startswith(_TIMER) and not timer.endswith("/0")
+
+
 def _unread_timers(observation: Observation, nodes: Sequence[Evidence]) -> dict[str, float]:
-    """A failed read does not start a wait of days again: the index in the key shows if the host was back meanwhile."""
+    """A failed read does not start a wait of days again."""
     unread = {e.node.name for e in nodes if not e.node.whole or isinstance(observation.nomad.nodes, Unknown)}
-    waits = {k: at for k, at in observation.memory.timers.items() if k.startswith(_TIMER) and not k.endswith("/0")}
+    waits = {key: since for key, since in observation.memory.timers.items() if outlasts_a_gap(key)}
     no_catalog = not nodes and observation.others is None
     return {key: since for key, since in waits.items() if no_catalog or node_of_timer(key) in unread}
 
