@@ -186,6 +186,15 @@ groups:
           summary: A template on {{ $labels.node }} fails, so its file no longer follows Consul.
           runbook: docs/monitoring.md#template-failing
 
+      - alert: ConsulReconcilerJournalBehind
+        expr: consul_reconciler_journal_behind == 1
+        for: 5m
+        labels:
+          severity: warning
+        annotations:
+          summary: The reconciler on {{ $labels.node }} cannot write its state file, so its journal lacks removals.
+          runbook: docs/monitoring.md#journal-behind
+
       - alert: ConsulReconcilerDegraded
         expr: |
           consul_reconciler_degraded == 1
@@ -195,6 +204,7 @@ groups:
             unless on (instance) consul_reconciler_stale_entries > 0
             unless on (instance) consul_reconciler_leftovers{kind="nomad_service", verdict="remove"} > 0
             unless on (instance) consul_reconciler_templates{state="failing"} > 0
+            unless on (instance) consul_reconciler_journal_behind == 1
         for: 1h
         labels:
           severity: warning

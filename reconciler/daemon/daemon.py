@@ -13,7 +13,7 @@ from reconciler.clients.watches import Watches
 from reconciler.config.credentials import Credentials
 from reconciler.config.logs import configure_logging
 from reconciler.config.settings import Settings
-from reconciler.daemon import passes
+from reconciler.daemon import journal, passes
 from reconciler.daemon.context import DaemonContext
 from reconciler.daemon.status import DaemonStatus
 from reconciler.daemon.systemd_notify import feed_watchdog, notify
@@ -59,7 +59,7 @@ class Daemon:
             parts = list(_parts(settings))
             agents, wake = await stack.enter_async_context(connect(settings)), asyncio.Event()
             await stack.enter_async_context(endpoints(settings, self._status, self._metrics, agents.consul, wake))
-            database = Database(settings.state_dir)
+            database = Database(settings.state_dir, self._status.unjournalled)
             declared = self._open_jobs(settings, agents, database)
 
             tasks = await stack.enter_async_context(asyncio.TaskGroup())
@@ -128,6 +128,7 @@ def _try_credentials(new: Settings, old: Settings) -> None:
 def _parts(settings: Settings) -> Iterator[Part]:
     """Each part is imported only if it is used: the job parser and the template engine are large."""
     yield passes.serve
+    yield journal.serve
     if settings.restore_eligibility:
         from reconciler.daemon import eligibility
 

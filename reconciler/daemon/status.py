@@ -9,6 +9,12 @@ from reconciler.model.duration import format_duration
 from reconciler.model.finding import Reason
 from reconciler.model.read import Unknown
 from reconciler.model.report import Report
+from reconciler.state.backlog import Backlog
+
+_UNJOURNALLED = (
+    "the journal lacks the latest removals or registrations, because the state file cannot be written;"
+    " free or repair its folder, and do not restart the daemon until it has written them"
+)
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,6 +40,7 @@ class DaemonStatus:
     held_since: dict[tuple[str, str], float] = field(default_factory=dict)  # By node and ID, on the monotonic clock.
     templates: tuple[TemplateState, ...] = ()
     part_problems: dict[str, tuple[str, ...]] = field(default_factory=dict)  # By part of the daemon.
+    unjournalled: Backlog = field(default_factory=Backlog)  # Here, so that it outlasts a reload.
 
     @property
     def report(self) -> Report | None:
@@ -91,6 +98,7 @@ class DaemonStatus:
         return (
             *(self.report.degraded if self.report else ()),
             *(f"template {state.destination}: {state.error}" for state in self.templates if state.error),
+            *([_UNJOURNALLED] if self.unjournalled else []),
             *(cause for causes in self.part_problems.values() for cause in causes),
         )
 
@@ -114,6 +122,7 @@ class DaemonStatus:
             "the breaker is open": self.breaker_open,
             "entries could not be reconciled": report and report.failures,
             "a template is failing": any(state.error for state in self.templates),
+            "the journal cannot be written": self.unjournalled,
             "another part needs attention": any(self.part_problems.values()),
         }
         return [f"{kind}; see the log" for kind, holds in kinds.items() if holds]

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from reconciler.model.read import Absent, Fault, Found, FoundOrUnknown, Read, Unknown
+from reconciler.state.backlog import Backlog
 
 T = TypeVar("T")
 SHARED_FOLDER = Path("/var/lib/consul-reconciler")
@@ -42,9 +43,10 @@ class _NewerFormatError(Exception):
 class Database:
     """Opened for each use, so that a file that is deleted, repaired or remounted meanwhile just works. Never raises."""
 
-    def __init__(self, folder: Path | None) -> None:
+    def __init__(self, folder: Path | None, backlog: Backlog | None = None) -> None:
         self.path = (folder or default_folder()).absolute() / "state.db"
         self.warnings: set[str] = set()  # For the next report.
+        self.backlog = Backlog() if backlog is None else backlog
 
     def read(self, query: Callable[[sqlite3.Connection], T]) -> Read[T]:
         """Returns Absent if the file does not exist, and does not create it."""

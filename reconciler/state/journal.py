@@ -11,6 +11,7 @@ from typing import Any
 from reconciler.config.redaction import redact
 from reconciler.model.finding import Finding, Kind, Outcome, Reason
 from reconciler.model.read import Absent, Found, FoundOrUnknown
+from reconciler.state.backlog import Write
 from reconciler.state.database import Database
 
 LIMIT = 50_000  # Records, of about 1 kB each.
@@ -64,7 +65,7 @@ class Journal:
             )
             connection.execute("DELETE FROM journal WHERE number <= (SELECT max(number) FROM journal) - ?", [LIMIT])
 
-        self._database.write(insert)
+        self._write(insert, len(rows))
 
     def finish(self, findings: Sequence[Finding], checks_in_doubt: Container[str] = ()) -> None:
         """The records of the entries whose keys are in `checks_in_doubt` will not say what checks they had."""
@@ -73,7 +74,25 @@ class Journal:
             "UPDATE journal SET outcome = :outcome, detail = :detail,"
             f" registration = coalesce(:registration, registration) WHERE number = ({_LAST}) AND outcome IS NULL"
         )
-        self._database.write(lambda connection: connection.executemany(update, rows))
+        self._write(lambda connection: connection.executemany(update, rows), len(rows))
+
+    def catch_up(self) -> bool:
+        """Repeats the writes that failed. Returns False if they fail again."""
+        return self._write(lambda _: None, 0)
+
+    def _write(self, write: Write, rows: int) -> bool:
+        backlog = self._database.backlog
+
+        def in_order(connection: sqlite3.Connection) -> None:
+            backlog.replay(connection)
+            write(connection)
+
+        written = isinstance(self._database.write(in_order), Found)
+        if written:
+            backlog.clear()
+        elif rows:
+            backlog.add(write, rows)
+        return written
 
     def records(
         self,

@@ -130,6 +130,7 @@ class Metrics(Collector):
             ("last_attempt_timestamp_seconds", "When the last pass ended.", status.last_attempt),
             ("healthy", "Whether /health answers 200.", not status.failures),
             ("degraded", "Whether something needs a person although passes complete.", bool(status.degraded)),
+            ("journal_behind", "Whether the journal lacks records that it could not take.", bool(status.unjournalled)),
             ("standby", "Whether this daemon waits for the cluster's lock.", status.standby),
             ("paused", "Whether the pause key exists.", bool(report and report.paused)),
             ("breaker_open", "Whether the breaker holds removals.", status.breaker_open),
