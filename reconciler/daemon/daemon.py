@@ -19,7 +19,9 @@ from reconciler.daemon.status import DaemonStatus
 from reconciler.daemon.systemd_notify import feed_watchdog, notify
 from reconciler.daemon.web.endpoints import endpoints
 from reconciler.daemon.web.metrics import Metrics
+from reconciler.host.allocator import return_large_buffers
 from reconciler.model.errors import ReconcilerError
+from reconciler.model.policy import Scope
 from reconciler.model.read import require
 from reconciler.state.database import Database
 from reconciler.sweep.observe.node import DeclaredJobs
@@ -42,6 +44,8 @@ class Daemon:
             asyncio.get_running_loop().add_signal_handler(number, self._signals.put_nowait, number)
         if (blank := self._settings.blank_file) and blank.is_file():
             log.warning("the configuration file is empty, so the defaults apply", extra={"file": str(blank)})
+        if self._settings.scope is Scope.NODE:  # It costs system calls for each read, and a fleet takes many.
+            return_large_buffers()
         settings: Settings | None = self._settings
         while settings:
             try:
