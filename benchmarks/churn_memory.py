@@ -75,7 +75,11 @@ def _churn(box, daemons, minutes, rounds_a_minute):
     """Yields the minute and each daemon's resident size, after every round."""
     started, printed = time.monotonic(), -1
     for rounds in paced(count(1), rounds_a_minute / 60):
-        _round(box, box.hosts[0])
+        try:
+            _round(box, box.hosts[0])
+        finally:
+            for daemon in daemons:
+                assert daemon.running, f"a daemon has exited:\n{daemon.log[-5000:]}"
         removed, _ = (daemon.metric("removals_total") for daemon in daemons)
         minute, (busy, idle) = (time.monotonic() - started) / 60, (_resident_megabytes(d.pid) for d in daemons)
         yield minute, busy, idle
