@@ -128,9 +128,9 @@ OTHERS = {
 @pytest.mark.parametrize("coverage", ["all", "some"])
 @pytest.mark.parametrize("other", OTHERS.values(), ids=OTHERS)
 def test_nothing_resets_a_running_daemons_timers_or_drops_its_evidence(start, other, coverage):
-    daemon, evidence = start(daemon=True), {"links": {"host2": frozenset("a")}, "had_sockets": frozenset("a")}
+    daemon, evidence = start(daemon=True), {"links": {"host2": frozenset("a")}, "recorded": frozenset("a")}
     began = daemon.sees(QUIET, PRUNE, **evidence)
-    start(coverage, **other).sees(links={}, had_sockets=frozenset())
+    start(coverage, **other).sees(links={}, recorded=frozenset())
     assert daemon.sees(QUIET, PRUNE) == began
     assert {name: getattr(daemon.memory, name) for name in evidence} == evidence
 
