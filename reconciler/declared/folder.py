@@ -281,9 +281,14 @@ class JobFolder:
         unique, good = UniqueNames(), {}
 
         def accept(name: str, version: Version) -> None:
+            nonlocal complete
             job = self._job(name, version, node)
-            if job.name in with_vars:
-                self._require_var_file(name, version, node)
+            try:
+                if job.name in with_vars:
+                    self._require_var_file(name, version, node)
+            except ConfigError:
+                complete = False  # The folder has lost one file, so it may have lost others.
+                raise
             unique.add(job)
             good[name] = version
 

@@ -198,7 +198,7 @@ def test_an_edit_of_a_var_file_or_of_a_file_that_was_read_is_noticed(jobs, monke
         write(end, "2")
         assert await refresh() == (["own-2"], 0, True)
         var_file.unlink()
-        assert await refresh() == (["own-2"], 1, True)
+        assert await refresh() == (["own-2"], 1, False)
         write(var_file, "# defaults")
         assert await refresh() == (["usual-2"], 0, True)
         var_file.unlink()
@@ -222,7 +222,6 @@ def test_an_edit_of_a_var_file_or_of_a_file_that_was_read_is_noticed(jobs, monke
         (lambda var_file, _: write(var_file, ""), "a.vars: this var file is blank"),
         (lambda var_file, _: var_file.write_bytes(b"\xef\xbb\xbf \t\r\n"), "a.vars: this var file is blank"),
         (lambda var_file, _: var_file.write_bytes(bytes(12)), "a.vars:1: syntax error"),
-        (lambda var_file, _: var_file.unlink(), "a.vars: this var file is missing"),
         (lambda var_file, _: var_file.chmod(0o666), "chmod go-w"),
         (lambda var_file, _: (var_file.unlink(), var_file.symlink_to("gone")), "cannot be read"),
         (lambda _, end: end.unlink(), "there is no file"),
@@ -240,6 +239,15 @@ def test_the_last_good_version_has_the_values_that_it_was_read_with(jobs, damage
     assert summary(snapshot) == (["own-1"], 1, True) and words in snapshot.errors[0]
     write(file, "job {")
     assert summary(read(jobs)) == (["own-1"], 1, True)
+
+
+def test_while_a_var_file_is_missing_no_job_file_counts_as_deleted(jobs):
+    (_, var_file, _), other = declare_with_inputs(jobs), declare(jobs, "b")
+    read(jobs)
+    var_file.unlink()
+    other.unlink()
+    snapshot = read(jobs)
+    assert summary(snapshot) == (["own-1", "b"], 1, False) and "a.vars: this var file is missing" in snapshot.errors[0]
 
 
 def test_a_job_file_that_is_renamed_without_its_var_file_keeps_its_values(jobs):
