@@ -113,6 +113,7 @@ def test_each_of_nomads_folders_is_reached_and_nothing_beyond_them(app, tmp_path
     assert "-first\n+mine" in dry.stdout and text_of(app.file) == "first"
     denied = app.render(env={"NOMAD_TOKEN": app.box.nomad.create_token(policy("nomad-read")).secret})
     assert denied.code == 1 and 'agent { policy = "read" }' in denied.stderr
+    assert not list(outside.iterdir())
 
     result = app.render()
     assert [text_of(folder / path) for path in (*good[:-1], "../alloc/t")] == ["mine"] * 5

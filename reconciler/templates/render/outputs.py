@@ -121,7 +121,8 @@ def in_nomad(
             try:
                 filled = _interpolated(template, known.values)
                 output = OutputFile(task.key, filled, (), config.namespace, allocations_folder=top)
-                if template.in_task_folder and isinstance(allocations_folder, Unknown):
+                needs_folder = template.in_task_folder or _may_be_in_folder_of(allocation, filled)
+                if needs_folder and isinstance(allocations_folder, Unknown):
                     raise TemplateError(f"the task's folder was not found: {allocations_folder}")
                 if template.in_task_folder or (top and filled.destination.startswith(f"{top}/")):
                     path, place = locate(filled, allocation, running, folder, known.values)
@@ -133,6 +134,12 @@ def in_nomad(
             key = number, output.template.destination
             outputs[key] = replace(output, targets=(*outputs.get(key, output).targets, target))
     return list(outputs.values())
+
+
+def _may_be_in_folder_of(allocation: PlacedAllocation, template: Template) -> bool:
+    """A task could put a symlink there, so such a path must not pass for a host's file while the folder is unknown."""
+    own = [f"/{allocation.id}/{name}/" for name in ("alloc", *allocation.tasks)]
+    return any(part in path for path in (template.destination, template.source or "") for part in own)
 
 
 def each_file_once(outputs: Iterable[OutputFile]) -> Iterator[OutputFile]:
