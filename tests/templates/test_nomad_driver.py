@@ -104,20 +104,18 @@ def test_the_daemon_logs_a_job_that_nomad_lacks_and_stays_well(without_consul, n
 
 
 @pytest.mark.parametrize("fault", ["no node", "no allocations"])
-def test_templates_do_not_scan_nomads_nodes_at_every_retry(without_consul, new_cli, tmp_path, fault):
-    box = without_consul
+def test_templates_do_not_scan_nomads_nodes_at_every_retry(box, new_cli, tmp_path, fault):
     jobs = declare(tmp_path / "jobs", "a", "nomad", {"job": "any", "task": "t"}, hup(tmp_path / "out", data="x"))
-    with Proxy(box.host.nomad) as proxy:
+    with Proxy(box.nomad.server) as proxy:
         if fault == "no node":
             proxy.on("^GET /v1/nodes", rewrite(lambda _: []))
         else:
             proxy.on("^GET /v1/node/.*/allocations", respond(500, "No cluster leader"))
         env = {"NOMAD_ADDR": proxy.url, **tokens(box)}
-        daemon = new_cli(box, env=env).daemon("--no-consul", "--jobs", jobs, wait=False)
+        daemon = new_cli(box, env=env).daemon("--jobs", jobs, wait=False)
         eventually(lambda: "cannot follow a Nomad task" in daemon.log, "the first try")
-        # Searches that find nothing come after 0, 2, 6 and 14 seconds, with two requests each.
-        most = 6 if fault == "no node" else 1
-        consistently(lambda: proxy.count("^GET /v1/nodes") <= most, "few scans", seconds=5)
+        # Templates retry every second, and search after 0, 2, 6 and 14 seconds. The pass searches too.
+        consistently(lambda: proxy.count("^GET /v1/nodes.*filter=") <= 6, "few scans", seconds=8)
         proxy.clear()
         eventually(lambda: "Nomad has no job any" in daemon.log, "the node to be found")
 
