@@ -1,22 +1,35 @@
 """What a daemon lets go of. benchmarks/churn_memory.py measures the whole."""
 
+import asyncio
 from pathlib import Path
 
-from reconciler.clients.http.rate_limits import CONNECTIONS
+from reconciler.clients.agents import connect
+from reconciler.clients.nomad_events import EventStream
+from reconciler.config.loading import load_settings
 from tests.support.certificates import make_tls
-from tests.support.cluster_scope import entry_id
-from tests.support.wait import eventually
+
+STREAMS = 10
 
 
-def test_an_event_stream_that_is_replaced_leaves_no_tls_connection_open(new_sandbox, new_cli, tmp_path):
-    box = new_sandbox(tls=make_tls(tmp_path))
-    daemon, agent = new_cli(box).daemon("--dry-run"), box.host.consul
+def open_files():
+    return len(list(Path("/proc/self/fd").iterdir()))
 
-    def open_files():
-        return len(list(Path(f"/proc/{daemon.pid}/fd").iterdir()))
 
-    before = open_files()
-    for count in range(1, 4 * CONNECTIONS):  # Each new allocation needs a new subscription.
-        agent.register(entry_id(), "web")
-        eventually(lambda count=count: daemon.metric("held_entries") + daemon.metric("stale_entries") == count)
-    assert open_files() <= before + 2 * CONNECTIONS
+def test_an_event_stream_that_is_replaced_leaves_no_tls_connection_open(new_sandbox, tmp_path, monkeypatch):
+    for name, value in new_sandbox(tls=make_tls(tmp_path)).environment().items():
+        monkeypatch.setenv(name, value)
+
+    async def left_open():
+        async with connect(load_settings(None, {})) as agents, asyncio.timeout(60), asyncio.TaskGroup() as tasks:
+            opened, before = asyncio.Event(), open_files()
+            stream = EventStream(agents.nomad, tasks, lambda _: None, lambda: stream.failed or opened.set())
+            stream.follow(["Job:web"])
+            for _ in range(STREAMS):
+                opened.clear()
+                stream.restart()
+                await opened.wait()
+            count = open_files() - before
+            stream.follow([])
+        return count
+
+    assert asyncio.run(left_open()) < STREAMS / 2
