@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from reconciler.model.processes import NomadAgent, ProcessTable, pid_of
+from reconciler.model.processes import NomadAgent, ProcessTable, pid_of, start_of
 from reconciler.model.read import Fault, Found, FoundOrUnknown, Unknown
 
 PROC = "/proc"
@@ -23,8 +23,13 @@ _EXECUTOR_LOG = re.compile(rb"(%s)(?:/([^/]+)/executor\.out)?" % _ID)
 _KERNEL_THREAD = 0x00200000
 _ENDED = {errno.ENOENT, errno.ESRCH, errno.EINVAL}  # The process has just ended.
 _LISTINGS = 3
+_LONGEST_FILE = 32768  # The rest of a longer command line is not needed.
+_YOUNG = 50  # Processes. A script that is about to become the Nomad client is among the newest.
 
 _Tasks = set[tuple[bytes, bytes]]
+# The first two arguments of each process that has nothing to do with Nomad, by its name and its program's. A process
+# becomes a task or an agent only by starting another program.
+Unrelated = dict[tuple[str, bytes], list[bytes]]
 
 HIDEPID_FIX = "mount /proc with gid=GROUP beside hidepid=, and add the reconciler's user to that group"
 HIDDEN = Unknown(
@@ -54,10 +59,13 @@ class _Process:
         return set(_EXECUTOR_LOG.findall(b" ".join(self.argv[2:]))) if self.argv[1:2] == [b"executor"] else set()
 
 
-def read_process_table() -> FoundOrUnknown[ProcessTable]:
-    """Fails with DENIED if only part of the host's table is visible, which lasts. Other failures may be temporary."""
+def read_process_table(unrelated: Unrelated | None = None) -> FoundOrUnknown[ProcessTable]:
+    """Fails with DENIED if only part of the host's table is visible, which lasts. Other failures may be temporary.
+
+    Given the same `unrelated` again, it reads one file of most processes, in place of four.
+    """
     try:
-        scan = _Scan()
+        scan = _Scan({} if unrelated is None else unrelated)
         if not scan.sees_the_kernel and hidden_from({os.getegid(), *os.getgroups()}):
             return HIDDEN
     except PermissionError:
@@ -89,6 +97,7 @@ def read_process_table() -> FoundOrUnknown[ProcessTable]:
             traces=frozenset(map(bytes.decode, scan.traces)),
             orphans=frozenset(orphans),
             agents={process.name: scan.agent(process) for process in processes if _is_agent(process.argv, b"nomad")},
+            settled=frozenset(sorted(scan.processes, key=lambda pid: start_of(scan.processes[pid].name))[:-_YOUNG]),
             has_containers=scan.sees_the_kernel or docker,
         )
     )
@@ -97,17 +106,17 @@ def read_process_table() -> FoundOrUnknown[ProcessTable]:
 def has_ended(process: str) -> bool:
     """False also if that cannot be read."""
     try:
-        fields = _status(str(pid_of(process)))
+        _, fields = _status(str(pid_of(process)))
     except OSError as error:
         return error.errno in _ENDED
     return not fields or f"{pid_of(process)}:{fields[19].decode()}" != process
 
 
-def nomad_commands() -> FoundOrUnknown[frozenset[str]]:
-    """The commands of the Nomad agents that run now. It takes a fraction of the time of the whole table."""
+def nomad_commands(skipped: Collection[int]) -> FoundOrUnknown[frozenset[str]]:
+    """The commands of the Nomad agents that run now, under any PID but these."""
     commands = set()
     try:
-        for pid in _pids():
+        for pid in (pid for pid in _pids() if int(pid) not in skipped):
             with _unless_ended():
                 if _is_agent(argv := _argv(pid), b"nomad"):
                     commands.add(_digest(argv))
@@ -126,7 +135,9 @@ def hidden_from(groups: Collection[int]) -> bool:
 
 
 class _Scan:
-    def __init__(self) -> None:
+    def __init__(self, unrelated: Unrelated) -> None:
+        self._earlier, self._unrelated = dict(unrelated), unrelated
+        unrelated.clear()
         self.processes: dict[int, _Process] = {}
         self.traces: set[bytes] = set()
         self.sees_the_kernel = False  # Its threads show only in the first PID namespace, which has every process.
@@ -166,14 +177,21 @@ class _Scan:
         )
 
     def _read(self, pid: str) -> None:
-        if not (fields := _status(pid)):
+        program, fields = _status(pid)
+        if not fields:
             return
         if int(fields[6]) & _KERNEL_THREAD:
             self.sees_the_kernel = True
             return
-        tasks, (parent, group, session) = set(_CGROUP.findall(_content(pid, "cgroup"))), map(int, fields[1:4])
-        self.processes[int(pid)] = _Process(f"{pid}:{fields[19].decode()}", parent, group, session, _argv(pid), tasks)
-        tasks |= self._mounted(pid)
+        name, (parent, group, session) = f"{pid}:{fields[19].decode()}", map(int, fields[1:4])
+        earlier = self._earlier.get((name, program))
+        tasks = set() if earlier else set(_CGROUP.findall(_content(pid, "cgroup")))
+        process = self.processes[int(pid)] = _Process(name, parent, group, session, earlier or _argv(pid), tasks)
+        if not earlier:
+            tasks |= self._mounted(pid)
+        # This process is always read, so that the host's own mounts are.
+        if not (tasks or process.executes or b"nomad" in program + _program(process.argv) or int(pid) == os.getpid()):
+            self._unrelated[name, program] = process.argv[:2]
 
     def _mounted(self, pid: str) -> _Tasks:
         """The tasks whose folders it has mounted as its own, as at /alloc and /local."""
@@ -208,10 +226,11 @@ def _unreadable(error: OSError) -> Unknown:
     return Unknown(Fault.LOCAL, f"this host's processes cannot be listed: {error.strerror}")
 
 
-def _status(pid: str) -> list[bytes]:
-    """The fields of `stat` from the state on, or none if it has ended. A zombie with threads still runs."""
-    fields = _content(pid, "stat").rpartition(b")")[2].split()
-    return [] if fields and fields[0] == b"Z" and fields[17] == b"1" else fields
+def _status(pid: str) -> tuple[bytes, list[bytes]]:
+    """Its program's name, and the fields of `stat` after it: none if it has ended. A zombie with threads still runs."""
+    start, _, rest = _content(pid, "stat").rpartition(b")")
+    fields = rest.split()
+    return start.partition(b"(")[2], [] if fields and fields[0] == b"Z" and fields[17] == b"1" else fields
 
 
 def _argv(pid: str) -> list[bytes]:
@@ -232,5 +251,8 @@ def _digest(argv: list[bytes]) -> str:
 
 
 def _content(pid: str, name: str) -> bytes:
-    with open(f"{PROC}/{pid}/{name}", "rb", buffering=0) as file:  # noqa: PTH123  A Path costs as much as the read.
-        return file.read()
+    file = os.open(f"{PROC}/{pid}/{name}", os.O_RDONLY)  # A file object costs as much as the read.
+    try:
+        return os.read(file, _LONGEST_FILE)
+    finally:
+        os.close(file)

@@ -35,6 +35,7 @@ class ProcessTable:
     traces: frozenset[str] = frozenset()  # Allocations with an executor or a mount.
     orphans: frozenset[str] = frozenset()  # Processes that look like a task whose executor was killed.
     agents: Mapping[str, NomadAgent] = field(default_factory=dict)
+    settled: frozenset[int] = frozenset()  # The PIDs of all but the newest processes.
     has_containers: bool = True  # False where the container engine runs outside this table.
 
 

@@ -23,15 +23,15 @@ class ClientGuard:
         self.one_at_a_time = asyncio.Lock()
 
     async def objection(self) -> Unknown | None:
-        address = parse_address(self._memory.client_address)
-        if address and not isinstance(self._table, Found):  # The `startup` hook, where processes are hidden.
-            return None if (await dial([address]))[address] is Dial.REFUSED else _STARTED
+        if not isinstance(table := self._table, Found):  # The `startup` hook, where processes are hidden.
+            address = parse_address(self._memory.client_address)
+            return None if address and (await dial([address]))[address] is Dial.REFUSED else _STARTED
         if time.monotonic() - self._looked_at < _LOOK_LASTS:
             return None
-        if isinstance(running := nomad_commands(), Unknown):
+        if isinstance(running := nomad_commands(table.value.settled), Unknown):
             return running
-        before = self._table.value.agents.values() if isinstance(self._table, Found) else ()
-        new, of_client = running.value - {agent.command for agent in before}, self._memory.client_commands
+        new = running.value - {agent.command for agent in table.value.agents.values()}
+        of_client = self._memory.client_commands
         if new & of_client if of_client else new:
             return _STARTED
         self._looked_at = time.monotonic()

@@ -4,7 +4,7 @@ import asyncio
 from dataclasses import replace
 
 from reconciler.host.ports import dial, on_own_bridges, own_addresses
-from reconciler.host.process_table import has_ended, read_process_table
+from reconciler.host.process_table import Unrelated, has_ended, read_process_table
 from reconciler.host.sockets import open_ports
 from reconciler.model.address import Address, is_loopback, parse_address
 from reconciler.model.allocation import AllocationState
@@ -26,6 +26,7 @@ class HostObserver:
         self._scanned: set[tuple[str, int]] = set()  # Allocations, each with its index at the last scan.
         self._running: frozenset[str] | None = None  # The client and the tasks at that scan. None if one was missing.
         self._waited = _MOST_WAITS  # A single pass, as of `sync`, has none to follow it.
+        self._unrelated: Unrelated = {}
         self.deaths = Deaths()
 
     async def with_sockets(self, observation: Observation, agent_address: str) -> Evidence:
@@ -48,7 +49,7 @@ class HostObserver:
         live = _live_allocations(evidence)
         if isinstance(host.ports, Unknown) or not self._must_scan(evidence, live):
             return evidence
-        table = await asyncio.to_thread(read_process_table)
+        table = await asyncio.to_thread(read_process_table, self._unrelated)
         evidence = await self._with_dials(self._evidence(observation, replace(host, processes=table)))
         if isinstance(table, Found):
             self._running = _running(evidence)

@@ -45,10 +45,10 @@ class StandIn:
         async def request(transport, *arguments, limit=None):
             return await self._request(transport, *arguments)
 
-        async def in_this_thread(function):
-            return function()
+        async def in_this_thread(function, *arguments):
+            return function(*arguments)
 
-        def process_table():
+        def process_table(_):
             tasks = {key: {"": frozenset({f"{port}:1"})} for key, port in self._home.tasks.items()}
             return Found(ProcessTable(tasks, frozenset(tasks), agents={"1:1": NomadAgent("nomad")}))
 
