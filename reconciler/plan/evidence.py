@@ -138,7 +138,7 @@ class Evidence:
     def task_ended(self, entry: Entry, allocation: str) -> bool:
         """Whether Nomad calls every task behind the entry dead. Only node scope has the job."""
         read = self.observation.nomad.allocation(allocation)
-        if not (isinstance(read, Found) and read.value.group):
+        if not (isinstance(read, Found) and read.value.group and self._all_read):
             return False
         dead = {name for name, task in read.value.task_states.items() if task.state == "dead"}
         return bool(dead) and tasks_behind(entry, [task.name for task in read.value.group.tasks]) <= dead

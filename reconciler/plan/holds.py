@@ -45,8 +45,8 @@ def why_it_stays(entry: Entry, allocation: str, facts: Facts, waiting: str, evid
         return Verdict.HOLD, Reason.STILL_SERVING, f"{said}, but {sign.value}"
     if has == Found(True):
         return Verdict.HOLD, Reason.STILL_SERVING, f"{said}, but the Nomad client still has it"
-    by_table = evidence.host.processes.none_runs(allocation) if evidence.local else None
-    doubt = next((str(r) for r in (sign, by_table, has) if isinstance(r, Unknown)), None)
+    host = (evidence.observation.host.ports, evidence.host.processes.none_runs(allocation)) if evidence.local else ()
+    doubt = next((str(r) for r in (sign, *host, has) if isinstance(r, Unknown)), None)
     hint = "" if evidence.local else "; node scope there can tell more"
     unseen = f"nothing shows that its tasks have stopped{hint}"
     return Verdict.HOLD, Reason.UNCONFIRMED, f"{said}, but {doubt or unseen}"

@@ -69,7 +69,7 @@ class Sides:
     def in_the_container(self, *, rebooted=False):
         result = self._namespace.take(self._cli(self._sockets, rebooted))("sync", "--json", "--grace", "0")
         assert self.entries <= self._box.host.consul.services().keys()
-        assert all("ports are not visible" in result.findings[entry]["detail"] for entry in self.entries)
+        assert all("is not on this host" in result.findings[entry]["detail"] for entry in self.entries)
         return result.verdicts(self.entries)
 
 
@@ -90,7 +90,7 @@ def test_what_needs_the_host_as_a_witness_is_held_in_a_container(new_sandbox, ne
     assert sides.in_the_container(rebooted=True) == HELD
 
     client.power_cut()
-    assert sides.on_the_host() == {("remove", "allocation_quiet")}
+    assert sides.on_the_host() == {("remove", "task_dead")}
     assert sides.in_the_container() == HELD
     assert sides.on_the_host(rebooted=True) == {("remove", "host_rebooted")}
     assert sides.in_the_container(rebooted=True) == HELD

@@ -116,18 +116,18 @@ def test_ghosts_of_a_revoked_token_go_when_the_job_stops_or_drops_the_service(ne
     assert (result.code, stopped & observer.anywhere()) == (0, set())
 
 
-def test_when_nomad_stays_down_entries_go_once_their_ports_were_quiet_for_the_grace_period(new_sandbox, new_cli):
+def test_when_nomad_is_cut_off_entries_go_once_their_tasks_were_dead_for_the_grace_period(new_sandbox, new_cli):
     box, web = new_sandbox(heartbeat="5s"), web_job()
-    stale, cli = box.entries(*box.run_job(web)), new_cli(box, env={"NOMAD_ADDR": box.nomad.server.url})
+    [allocation] = box.run_job(web)
+    stale, cli = box.entries(allocation), new_cli(box, env={"NOMAD_ADDR": box.nomad.server.url})
     observer = Observer(box.host.consul)
     eventually(lambda: observer.client.health.service(web["ID"], passing=True)[1], "the task to listen")
     assert cli("sync").code == 0
-    box.host.nomad.power_cut()
+    box.host.nomad.pause()
+    box.host.kill_tasks(allocation["ID"])
     box.nomad.wait_for(web, "lost")
 
     assert cli("sync", "--json", "--grace", "1h").verdicts(stale) == {("hold", "unconfirmed")}
-    never_saw_them = new_cli(box, env=cli.env)
-    assert never_saw_them("sync", "--json", "--grace", "0").verdicts(stale) == {("hold", "unconfirmed")}
     # The timer that the earlier run started has been running since.
     assert cli("sync", "--json", "--grace", "100ms").verdicts(stale) == {("remove", "allocation_quiet")}
     assert not stale & observer.anywhere()

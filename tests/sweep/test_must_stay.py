@@ -184,4 +184,4 @@ def test_a_service_that_is_complete_though_not_told_to_stop_is_held_while_it_run
     with Proxy(cluster.nomad.server) as proxy:
         proxy.on("^GET /v1/(node/[^/]+/)?allocation", rewrite(ended))
         result = cli(*SYNC, "--scope", scope, env={"NOMAD_ADDR": proxy.url})
-    assert result.verdicts(entries) == {("hold", "still_serving" if scope == "node" else "unconfirmed")}
+    assert result.verdicts(entries) == {("hold", "still_serving")}

@@ -35,6 +35,7 @@ from reconciler.plan.evidence import Evidence
 from reconciler.plan.leftovers.checks import only_in_catalog
 from reconciler.plan.planner import gather_evidence
 from reconciler.sweep.observe.host import HostObserver
+from reconciler.sweep.observe.nomad_tables import with_nodes_of_ended
 from reconciler.sweep.observe.other_clusters import with_other_clusters
 from reconciler.sweep.observe.own_nodes import OwnNodes
 from reconciler.sweep.observe.own_region import ServerAddresses, pin_region
@@ -216,7 +217,7 @@ class NodeObserver:
         placed_on = {read.value.node_id for read in map(problems.note, allocations.values()) if isinstance(read, Found)}
         if isinstance(nodes, Found) and placed_on - nodes.value.keys():  # As on a client that was reinstalled.
             nodes = await self._nomad_nodes.read(node, placed_on.union(nodes.value))
-        problems.note(nodes)
+        nodes = problems.note(await with_nodes_of_ended(nomad, nodes, {k: allocations[k] for k in node.allocations}))
         if not (allocations or focus):  # Either the node is idle, or the token may read no namespace.
             problems.note(await nomad.reads_some_namespace())
         moved = len({entry.address.host for entry in node.entries if entry.id.startswith(SERVER_PREFIX)}) > 1

@@ -55,7 +55,7 @@ class StandIn:
         observe = "reconciler.sweep.observe"
         replaced = {
             "asyncio.to_thread": in_this_thread,
-            "reconciler.sweep.apply.remove_entries.dial": dial,
+            "reconciler.sweep.apply.client_guard.dial": dial,
             f"{observe}.cluster.dial": dial,
             f"{observe}.host.dial": dial,
             f"{observe}.other_clusters.dial": dial,
