@@ -22,6 +22,9 @@ def without_a_client(visibility, task, service):
 def forgotten(visibility, task, service):
     if visibility.home or task.runs or not visibility.disowned(task) or not task.host.connected:
         return False
+    record = visibility.fleet.records.get(task)
+    if record and record.node == task.host.node:  # A ready client is left to report the end of what is placed on it.
+        return False
     # Cluster scope needs the agent's word, which it gives by writing the Nomad client's entry.
     says_so = (task, service) not in task.host.agent and CLIENT_ENTRY in task.host.agent - task.host.revoked
     return says_so and not _port_in_dispute(visibility, task)
