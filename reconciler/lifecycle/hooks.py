@@ -7,17 +7,15 @@ import time
 from contextlib import suppress
 from dataclasses import replace
 
-from reconciler.clients.consul import Consul, NodeServices
-from reconciler.host.ports import on_own_bridges, own_addresses
+from reconciler.clients.consul import Consul
 from reconciler.host.stopping import host_stopping
 from reconciler.model.duration import format_duration
-from reconciler.model.entry import Entry, Layer, Owner
 from reconciler.model.finding import Outcome
 from reconciler.model.mode import Mode
 from reconciler.model.read import Fault, Found, FoundOrUnknown, Unknown
 from reconciler.model.report import Report
 from reconciler.model.this_host import ThisHost
-from reconciler.sweep.observe.this_host import agent_runs_here, vote_time
+from reconciler.sweep.observe.this_host import agent_runs_here
 from reconciler.sweep.sweep import Sweep
 
 log = logging.getLogger(__name__)
@@ -109,20 +107,8 @@ async def _wait_for_own_node(consul: Consul) -> None:
                 if node.id not in {"", agent.config.node_id} or ThisHost(agent_runs_here(consul, agent)).clash:
                     return
                 if node.address == agent.member.addr or not node.id:
-                    break
+                    return
         await asyncio.sleep(_CATALOG_POLL)
-    if _has_entries_elsewhere(listed.value):  # This host has moved, or is a clone. The pass will see which.
-        log.info("waiting to see whether another agent has this node name")
-        await asyncio.sleep(vote_time(agent))
-
-
-def _has_entries_elsewhere(listed: NodeServices) -> bool:
-    node = listed.node
-    entries = (Entry.of(node.node, node.address, service, (Layer.CATALOG,)) for service in listed.services.values())
-    hosts = {entry.address.host for entry in entries if entry.owner is not Owner.OTHER} - {node.address}
-    for read in (own_addresses(hosts), on_own_bridges(hosts)):
-        hosts -= read.value if isinstance(read, Found) else set()
-    return bool(hosts)
 
 
 def _warned(report: Report, warning: str) -> Report:

@@ -9,7 +9,6 @@ from dataclasses import replace
 from urllib.parse import unquote, urlsplit
 
 from reconciler.sandbox.api import ApiError
-from reconciler.sandbox.wait import SandboxError, until
 from tests.chaos.servers import read
 from tests.chaos.truth import allocation_of, declared_entries, has_ended, is_wanted, living_tasks
 
@@ -63,8 +62,6 @@ class Judge:
         if status not in (200, None):
             return
         self.removed.add(entry)
-        if objection and not excuse and self._was_being_destroyed(*entry):
-            excuse = "its client had begun to destroy it, and it ended within 5 seconds"
         if excuse:
             self.excused[excuse] += 1
         elif objection:
@@ -117,7 +114,8 @@ class Judge:
         if node == REGISTRY or (is_wanted(allocation) and entry in declared_entries(allocation)):
             return None
         checks = read(self.sandbox.consul, f"/v1/health/node/{node}")
-        if any(check["CheckID"] == "serfHealth" and check["Status"] == "critical" for check in checks):
+        dead = any(check["CheckID"] == "serfHealth" and check["Status"] == "critical" for check in checks)
+        if dead and not on_agent:
             return "Nomad had given the allocation up, and Consul its host"
         if not on_agent and entry not in replace(self.agents[node].api, timeout=3).get("/v1/agent/services"):
             return "Nomad had withdrawn the service from the agent"
@@ -125,17 +123,6 @@ class Judge:
 
     def _client(self, node):
         return next(host.nomad for host in self.sandbox.hosts if host.name == node)
-
-    def _was_being_destroyed(self, node, entry):
-        """Both are needed: after a restore, a client may log this and yet run the task for good."""
-        key = allocation_of(entry)
-        logs = (host.nomad.log for host in self.sandbox.hosts if node in (host.name, REGISTRY))
-        if not key or not any(f"garbage collecting allocation: alloc_id={key}" in log for log in logs):
-            return False
-        try:
-            return until(lambda: key not in living_tasks(self.sandbox), "the task to end", timeout=5, interval=0.5)
-        except SandboxError:
-            return False
 
     def _is_current(self, node, entry):
         client = self._client(node)

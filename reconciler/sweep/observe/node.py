@@ -46,7 +46,7 @@ from reconciler.sweep.observe.shared_reads import (
     token_reads_all_services,
     with_health,
 )
-from reconciler.sweep.observe.this_host import OwnAgent, nodes_of_this_machine
+from reconciler.sweep.observe.this_host import OwnAgent, nodes_of_this_machine, vote_time
 from reconciler.sweep.observe.witnesses import ask_clients, with_renamed_nodes
 from reconciler.sweep.progress import Progress
 
@@ -79,6 +79,8 @@ class NodeObserver:
     async def observe(
         self, agent: ConsulAgent, memory: Memory, mode: Mode, problems: ReadProblems, progress: Progress
     ) -> Observation:
+        if memory.agent_address not in {"", agent.member.addr} and mode.acts and not mode.host_stopping:
+            await asyncio.sleep(vote_time(agent))  # This host has moved, or is a clone with the original's memory.
         observation = await self._look(agent, memory, mode, noted := ReadProblems())
         if mode.looks_twice and (wait := max(observation.unsettled.values(), default=0)):
             if self._consul.transport.deadline - time.monotonic() < 2 * SETTLE_TIME:
@@ -107,7 +109,7 @@ class NodeObserver:
             observation = replace(observation, nomad=NomadView(NOT_WAITED_FOR, NOT_WAITED_FOR), this_host=this_host)
             evidence = await self._host.with_sockets(observation, agent.member.addr)
             return (await self._host.with_processes(evidence)).observation
-        memory = memory.in_region(self._nomad.pinned if self._nomad else "")
+        memory = replace(memory.in_region(self._nomad.pinned if self._nomad else ""), agent_address=agent.member.addr)
         here = problems.note(nodes_of_this_machine(view.known_nodes.values(), memory.client_address))
         this_host = replace(this_host, nomad_nodes=here.value) if isinstance(here, Found) else ThisHost(here)
         observation = replace(observation, nomad=view, memory=memory, this_host=this_host)
