@@ -96,6 +96,8 @@ def read_process_table(unrelated: Unrelated | None = None) -> FoundOrUnknown[Pro
             tasks={key: {task: frozenset(names) for task, names in own.items()} for key, own in tasks.items()},
             traces=frozenset(map(bytes.decode, scan.traces)),
             orphans=frozenset(orphans),
+            moved_orphans=frozenset(filter(_has_other_cgroups, orphans)),
+            chrooted=frozenset(process.name for process in processes if scan.hides_its_container(process)),
             agents={process.name: scan.agent(process) for process in processes if _is_agent(process.argv, b"nomad")},
             settled=frozenset(sorted(scan.processes, key=lambda pid: start_of(scan.processes[pid].name))[:-_YOUNG]),
             has_containers=scan.sees_the_kernel or docker,
@@ -141,7 +143,8 @@ class _Scan:
         self.processes: dict[int, _Process] = {}
         self.traces: set[bytes] = set()
         self.sees_the_kernel = False  # Its threads show only in the first PID namespace, which has every process.
-        self._by_first_mount: dict[bytes, _Tasks] = {}
+        self._by_first_mount: dict[bytes, _Tasks | None] = {}
+        self._chrooted: set[str] = set()
         listed: set[str] = set()
         # A process may start another and end before it is read, so the list is taken again.
         for _ in range(_LISTINGS):
@@ -168,6 +171,12 @@ class _Scan:
         leaderless = process.session not in {0, process.group} and process.session not in self.processes
         return leaderless and not _program(process.argv).startswith(b"containerd-shim")
 
+    def hides_its_container(self, process: _Process) -> bool:
+        """A process shows only the mounts below its root. If a container's first one is chrooted, all of them are."""
+        if process.name not in self._chrooted or process.tasks or process.parent not in self.processes:
+            return False
+        return _program(self.processes[process.parent].argv).startswith((b"containerd-shim", b"conmon"))
+
     def agent(self, process: _Process) -> NomadAgent:
         children = [child for child in self.processes.values() if child.parent == pid_of(process.name)]
         return NomadAgent(
@@ -188,25 +197,35 @@ class _Scan:
         tasks = set() if earlier else set(_CGROUP.findall(_content(pid, "cgroup")))
         process = self.processes[int(pid)] = _Process(name, parent, group, session, earlier or _argv(pid), tasks)
         if not earlier:
-            tasks |= self._mounted(pid)
+            if (mounted := self._mounted(pid)) is None:
+                self._chrooted.add(name)
+                return
+            tasks |= mounted
         # This process is always read, so that the host's own mounts are.
         if not (tasks or process.executes or b"nomad" in program + _program(process.argv) or int(pid) == os.getpid()):
             self._unrelated[name, program] = process.argv[:2]
 
-    def _mounted(self, pid: str) -> _Tasks:
-        """The tasks whose folders it has mounted as its own, as at /alloc and /local."""
+    def _mounted(self, pid: str) -> _Tasks | None:
+        """The tasks whose folders it has mounted as its own, as at /alloc and /local. None if it is chrooted."""
         with open(f"{PROC}/{pid}/mountinfo", "rb", buffering=512) as mounts:  # noqa: PTH123
             # A mount's ID is its namespace's alone, and a host's thousand processes share a few long tables.
             first = mounts.readline()
             if first not in self._by_first_mount:
-                own = set()
-                for line in filter(_ALLOCATION.search, (first + mounts.read()).splitlines()):
+                own, lines = set(), first + mounts.read()
+                for line in filter(_ALLOCATION.search, lines.splitlines()):
                     root, point = line.split()[3:5]
                     # Nomad's own mounts on the host show in every process, below the allocation's folder.
                     own |= {(allocation, task) for allocation, task in _MOUNT.findall(root) if allocation not in point}
                     self.traces.update(_ALLOCATION.findall(line))
-                self._by_first_mount[first] = own
+                self._by_first_mount[first] = own if own or b" /proc " in lines else None
         return self._by_first_mount[first]
+
+
+def _has_other_cgroups(process: str) -> bool:
+    try:
+        return _content(str(pid_of(process)), "cgroup") not in {_content("1", "cgroup"), _content("self", "cgroup")}
+    except OSError as error:
+        return error.errno not in _ENDED
 
 
 def _pids() -> set[str]:

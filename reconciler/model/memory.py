@@ -32,7 +32,7 @@ class Memory:
     server_urls: tuple[str, ...] = ()  # Nomad servers to ask while that client is down.
 
     region: str = ""
-    agent_address: str = ""  # Node scope: the Consul agent's. What is remembered of this host was true there.
+    agent_address: str = ""  # Node scope: the Consul agent's. It changes when the host moves, or is cloned.
     nomad_nodes: frozenset[str] = frozenset()  # Node scope: the IDs of the Nomad nodes that have run on this host.
     links: dict[str, frozenset[str]] = field(default_factory=dict)  # Nomad clients' HTTP addresses, by Consul node.
     servers: dict[str, frozenset[str]] = field(default_factory=dict)  # Nomad servers' addresses, by Consul node.

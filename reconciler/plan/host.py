@@ -19,7 +19,7 @@ class HostEvidence:
         self._observation, self._node, self._link, self._local = observation, node, link, local
         self._view, self._memory = observation.host, observation.memory
         self._ports = self._view.ports.value if isinstance(self._view.ports, Found) else frozenset()
-        self.processes = ProcessEvidence(observation, link)
+        self.processes = ProcessEvidence(observation, node, link)
         self._addresses = defaultdict[str | None, set[Address]](set)
         for entry in (entry for entry in node.entries if entry.address.port):
             self._addresses[entry.allocation].add(entry.address)
@@ -64,6 +64,8 @@ class HostEvidence:
             return Found("one of its tasks still runs")
         if any(self._view.dialled.get(a) is Dial.ACCEPTED for a in own) or self.serves_at(own) == Found(True):
             return Found("one of its ports still serves")
+        if untried := sorted(a for a in own if self._view.dialled.get(a) is Dial.UNTRIED):
+            return Unknown(Fault.LOCAL, f"{untried[0]} could not be tried from here", "check this host's routes")
         if not self._local:
             return Found("")
         if isinstance(ports := self._view.ports, Unknown):

@@ -4,10 +4,10 @@ from collections.abc import Collection, Mapping
 from functools import cached_property
 
 from reconciler.model.allocation import Allocation
-from reconciler.model.entry import ALLOCATION_PREFIX, Entry
+from reconciler.model.entry import ALLOCATION_PREFIX, CLIENT_PREFIX, Entry
 from reconciler.model.memory import Placed
-from reconciler.model.observation import Observation
-from reconciler.model.processes import ProcessTable, Shown, how_any_is_shown, how_shown, pid_of, start_of
+from reconciler.model.observation import ConsulNode, Observation
+from reconciler.model.processes import Shown, how_any_is_shown, how_shown, pid_of, start_of
 from reconciler.model.read import Absent, Fault, Found, FoundOrUnknown, Unknown
 from reconciler.plan.links import Link
 
@@ -28,7 +28,8 @@ def tasks_behind(entry: Entry, tasks: Collection[str]) -> set[str]:
 
 
 class ProcessEvidence:
-    def __init__(self, observation: Observation, link: Link | None) -> None:
+    def __init__(self, observation: Observation, node: ConsulNode, link: Link | None) -> None:
+        self._node = node
         self._observation, self._memory, self._link = observation, observation.memory, link
         self._read = observation.host.processes
         self.table = self._read.value if isinstance(self._read, Found) else None
@@ -65,7 +66,7 @@ class ProcessEvidence:
 
     def _as_read(self, allocation: Allocation, known: Placed | None) -> Placed | None:
         node = self._observation.nomad.known_nodes.get(allocation.node_id)
-        here = node.id in self._observation.this_host.nomad_nodes if node else self._all_clients_are_here
+        here = node.id in self._observation.this_host.nomad_nodes if node else self._only_here(allocation.id)
         if not (allocation.group and (here or known)):
             return known
         tasks = {}
@@ -76,12 +77,17 @@ class ProcessEvidence:
             shown = {how_shown(task, each, seen=seen) for each in nodes} or {before or Shown.NOT_SURELY}
             tasks[task.name] = max(shown, key=list(Shown).index)
         states = {task.state for task in allocation.task_states.values()}
-        return Placed(tasks, started="running" in states or states == {"dead"})
+        restarts_no_container = known is not None and known.started and Shown.AS_CONTAINER not in tasks.values()
+        return Placed(tasks, started="running" in states or states == {"dead"} or restarts_no_container)
 
-    @cached_property
-    def _all_clients_are_here(self) -> bool:
-        clients = {client.id for client in self._link.clients} if self._link else set()
-        return bool(clients) and clients <= self._observation.this_host.nomad_nodes
+    def _only_here(self, allocation: str) -> bool:
+        """For one whose Nomad node is not known: whether nothing points to a client on another host."""
+        clients, reachable = self._link.clients if self._link else (), self._observation.host.reachable
+        own = {client.http_addr for client in clients}
+        entries = (e for e in self._node.entries if e.allocation == allocation or e.id.startswith(CLIENT_PREFIX))
+        if any(e.address.port and e.host not in reachable and str(e.address) not in own for e in entries):
+            return False
+        return bool(clients) and {client.id for client in clients} <= self._observation.this_host.nomad_nodes
 
     def _how_all_are_shown(self, allocation: str) -> set[Shown] | Unknown:
         if placed := self.placed(allocation):
@@ -89,7 +95,7 @@ class ProcessEvidence:
         read = self._observation.nomad.allocation(allocation)
         if isinstance(read, Unknown) or not (self._link and self._link.clients):
             return _NOT_PLACED
-        if not (isinstance(read, Absent) and self._all_clients_are_here):
+        if not (isinstance(read, Absent) and self._only_here(allocation)):
             return _ELSEWHERE
         return {shown for client in self._link.clients for shown in how_any_is_shown(client)}
 
@@ -102,15 +108,17 @@ class ProcessEvidence:
             return _MAY_HIDE
         if Shown.AS_CONTAINER in shown and not self._read.value.has_containers:
             return _MAY_HIDE
-        if Shown.BY_EXECUTOR in shown and (orphans := self._orphans(allocation, self._read.value)):
-            cause = f"process {min(map(pid_of, orphans))} may be one of its tasks, whose executor was killed"
-            return Unknown(Fault.DENIED, cause, "end it if it is, or else clear the entry with `remove --force ID`")
-        return None
-
-    def _orphans(self, allocation: str, table: ProcessTable) -> set[str]:
-        """One that is older than the allocation's tasks, when all of those were seen, is something else."""
+        table, fix = self._read.value, "end it if it is, or else clear the entry with `remove --force ID`"
+        # One that is older than the allocation's tasks, when all of those were seen, is something else.
         since = min(map(start_of, self._memory.processes.get(allocation, ())), default=0)
-        return {orphan for orphan in table.orphans if start_of(orphan) >= since}
+        for kind, unnamed, why in (
+            (Shown.BY_EXECUTOR, table.orphans, "whose executor was killed"),
+            (Shown.UNLESS_MOVED, table.moved_orphans, "whose executor was killed"),
+            (Shown.AS_CONTAINER, table.chrooted, "in a container that hides its mounts by chroot"),
+        ):
+            if kind in shown and (pids := [pid_of(name) for name in unnamed if start_of(name) >= since]):
+                return Unknown(Fault.DENIED, f"process {min(pids)} may be one of its tasks, {why}", fix)
+        return None
 
     def first_of_each_task(self, allocation: str) -> frozenset[str]:
         """Its other processes come and go."""
@@ -137,4 +145,4 @@ class ProcessEvidence:
             or [agent for agent in agents if agent.command in known]
             or [agent for agent in agents if agent.runs_tasks]
         )
-        return frozenset(agent.command for agent in clients) if len(agents) > 1 else frozenset()
+        return frozenset(agent.command for agent in clients) if known or len(agents) > 1 else frozenset()

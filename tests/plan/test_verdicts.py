@@ -125,6 +125,35 @@ AT_ONCE = {
         World().then(read=NOT_FOUND, client_has=Found(True)),
         "hold unconfirmed",
     ),
+    "forgotten, and the orphan is in a cgroup of its own": (
+        FORGOTTEN.but(processes=table(orphans={"7:1"}, moved_orphans={"7:1"}), clients=(client(cgroups=True),)),
+        "hold unconfirmed",
+    ),
+    "forgotten, and a container hides its mounts": (
+        FORGOTTEN.but(processes=table(chrooted={"7:1"})),
+        "hold unconfirmed",
+    ),
+    "forgotten, and a purged worker's client has an entry here": (
+        FORGOTTEN.but(others=(OWN_CLIENT, entry("_nomad-client-w", "nomad-client", Address("10.0.0.2", 4646)))),
+        "hold unconfirmed",
+    ),
+    "forgotten, at another host's address": (FORGOTTEN.but(at=Address("10.0.0.2", 80)), "hold unconfirmed"),
+    "died, and its client could not name Docker's runtimes": (
+        World(
+            allocation(Driver="docker"),
+            (client().model_copy(update={"attributes": {}}),),
+            others=(OWN_CLIENT,),
+            ports=set(),
+        ),
+        "keep allocation_live",
+    ),
+    "died in its restart delay": (World().then(read=allocation("pending", "pending"), ports=set()), "remove task_dead"),
+    "died beside a server that was down for a pass": (
+        BESIDE_A_SERVER.but(ports={CLIENT.port}, processes=table(["7:1"], agents=CLIENT_PROCESS)).then(
+            ports=set(), processes=table(agents=SERVER)
+        ),
+        "remove task_dead",
+    ),
     "forgotten, on another machine": (FORGOTTEN.but(elsewhere=("n1",)), "hold unconfirmed"),
     "rebooted, but the scan failed": (REBOOTED.but(processes=SCAN_FAILED), "hold nomad_unavailable"),
     "rebooted, but the client is up": (REBOOTED.but(ports={CLIENT.port}), "hold nomad_unavailable"),
@@ -322,6 +351,7 @@ AFTER_GRACE = {
         ),
         "hold unconfirmed",
     ),
+    "dead, but its port could not be tried": (DEAD.but(dials={HERE: Dial.UNTRIED}), "hold unconfirmed"),
     "dead, but its allocation is hidden": (DEAD.but(read=DENIED), "hold allocation_hidden"),
     "it ran, and its client still has it": (
         World().then(read=NOT_FOUND, client_has=Found(True)),

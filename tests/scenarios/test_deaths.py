@@ -11,6 +11,7 @@ from tests.scenarios.faults import SLEEP, portless_job, wait_status
 from tests.scenarios.watching import LIVE, UNCONFIRMED, Watcher, removals
 from tests.support.cluster_scope import HEARTBEAT, more_passes
 from tests.support.observer import Observer
+from tests.support.sandbox.docker import BUSYBOX
 from tests.support.sandbox.jobs import group, job, shaped_job, task, web_job
 from tests.support.wait import eventually
 
@@ -155,3 +156,22 @@ def test_the_tasks_of_a_crashed_client_that_only_uses_this_hosts_consul_agent_ke
     assert not removals(cli)
     assert watcher.verdicts(entries) == {UNCONFIRMED}
     assert "may be on another host" in cli("plan", "--json").findings[min(entries)]["detail"]
+
+
+@pytest.mark.full
+def test_a_container_that_hides_its_mounts_by_chroot_keeps_its_entries_when_the_client_dies(new_sandbox, new_cli):
+    box = new_sandbox(containers=True)
+    jailed, plain = shaped_job("no_port", "jailed"), shaped_job("exec", "plain")
+    script = f"b={BUSYBOX}; $b mkdir -p /jail/bin && $b cp $b /jail/bin && exec $b chroot /jail $b sleep 3600"
+    jailed["TaskGroups"][0]["Tasks"][0]["Config"] |= {"init": False, "args": ["sh", "-c", script]}
+    [alive], [dead] = box.run_job(jailed), box.run_job(plain)
+    [pid] = eventually(lambda: len(pids := box.host.tasks()[alive["ID"]]) == 1 and pids, "one process")
+    eventually(lambda: not Path(f"/proc/{pid}/mountinfo").read_text(), "it to chroot")
+    kept, gone, cli = box.entries(alive), box.entries(dead), new_cli(box, box.host)
+    settled_daemon(cli, kept | gone)
+
+    box.host.nomad.kill()
+    box.host.kill_tasks(dead["ID"])
+    eventually(lambda: not box.entries(dead), "the dead task's entries to go")
+    assert removals(cli).keys() == gone
+    assert box.entries(alive) == kept

@@ -24,9 +24,11 @@ class Deaths:
         """While a client lives, it would register a dead task's entries again, so its tasks are not watched."""
         host, processes, now = evidence.host, evidence.host.processes, time.monotonic()
         tasks = frozenset[str]().union(*map(processes.first_of_each_task, evidence.node.allocations))
-        self._watched = processes.clients or tasks
+        if processes.table and any(map(has_ended, self._watched)):  # This pass has come before the next poll.
+            self._died_at = now
+        self._watched = (processes.clients or tasks) if processes.table else self._watched
         dead = (entry for entry in evidence.node.entries if not processes.clients and processes.none_serves(entry))
-        lingers = any(not (host.no_client and host.is_dead(entry)) for entry in dead)
+        lingers = processes.table is None or any(not (host.no_client and host.is_dead(entry)) for entry in dead)
         waited = now - self._died_at
         self._look_again_at = now + waited / 4 if lingers and waited < _LINGERING_TIME else math.inf
         self._watching.set()

@@ -53,10 +53,10 @@ class HostObserver:
         evidence = await self._with_dials(self._evidence(observation, replace(host, processes=table)))
         if isinstance(table, Found):
             self._running = _running(evidence)
-            self.deaths.watch(evidence)
         else:  # Only a hidden table stays so.
             self._running = frozenset() if table.fault is Fault.DENIED else None
         self._scanned = live
+        self.deaths.watch(evidence)
         return evidence
 
     def _must_scan(self, evidence: Evidence, live: set[tuple[str, int]]) -> bool:

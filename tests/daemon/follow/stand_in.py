@@ -250,7 +250,7 @@ class StandIn:
 
 def _with_job(allocation):
     services = [{"Name": allocation["Service"], "PortLabel": "http"}]
-    group = {"Name": "g", "Services": services, "Tasks": [{"Name": "t", "Driver": "docker"}]}
+    group = {"Name": "g", "Services": services, "Tasks": [{"Name": "t", "Driver": "exec"}]}
     return allocation | {"Job": {"ID": allocation["JobID"], "Name": allocation["JobID"], "TaskGroups": [group]}}
 
 

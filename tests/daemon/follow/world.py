@@ -101,7 +101,7 @@ class World:
             "ID": host.client,
             "Status": status,
             "HTTPAddr": f"{host.address}:{CLIENT_PORT}",
-            "Attributes": {"unique.consul.name": host.name, "consul.datacenter": "dc1", "driver.docker": "1"},
+            "Attributes": {"unique.consul.name": host.name, "consul.datacenter": "dc1", "driver.exec": "1"},
             "ModifyIndex": self.nomad.nodes_index,
         }
         self._publish("Node", "NodeRegistration", host.client, {"Node": self.nomad.nodes[host.client]})
