@@ -39,6 +39,12 @@ GUARDS = {
         '"Verb": "delete"',
         f"{REMOVAL} -k changed_since",
     ),
+    "a client that has started": (
+        "sweep/apply/client_guard.py",
+        "if new & of_client if of_client else new:",
+        "if False:",
+        "tests/scenarios/test_deaths.py -k has_started",
+    ),
     "real sockets": ("host/sockets.py", "socket.state == _LISTEN,", "True,", "tests/host/test_ports.py"),
     "fresh reads": ("sweep/sweep.py", "while mode.focus and (", "while False and (", f"{EVENTS} -k afresh"),
     "the node's other allocations": (

@@ -109,7 +109,7 @@ groups:
           runbook: docs/monitoring.md#services-differ
 
       - alert: ConsulReconcilerDeadTaskRegistered
-        expr: sum by (datacenter, instance) (consul_reconciler_entries{reason="allocation_stuck"}) > 0
+        expr: sum by (datacenter, instance) (consul_reconciler_entries{verdict="keep", reason="allocation_stuck"}) > 0
         for: 2m
         labels:
           severity: warning

@@ -187,7 +187,7 @@ def _removals(report: Report) -> Iterator[CheckResult]:
     elif report.complete:
         yield ok(name, f"none of {len(report.findings)} is stale")
     if held := [f for f in report.held if f.reason in {Reason.STILL_SERVING, Reason.UNCONFIRMED}]:
-        detail = f"entries of {few_of(f.service for f in held)} are held: {held[0].detail}"
+        detail = f"entries of {few_of(f.service for f in held)} are held; {held[0].service}: {held[0].detail}"
         yield warning("holds", detail, f"see `consul-reconciler explain {shlex.quote(held[0].id)}`")
     if returned := [f for f in report.findings if f.outcome is Outcome.RETURNED]:
         yield fault(name, f"entries of {few_of(f.service for f in returned)} keep coming back", returned[0].detail)

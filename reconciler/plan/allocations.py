@@ -64,6 +64,8 @@ def facts_of(entry: Entry, allocation: str, evidence: Evidence) -> Facts:
 
 def expected(evidence: Evidence) -> Iterator[tuple[str, str, Allocation]]:
     """Yields ID, name and allocation of each service that should be registered by now, but is not on the agent."""
+    if evidence.host.no_client or evidence.host.client_refuses:
+        return  # What the servers call running is only the client's last word.
     present = evidence.on_agent
     for allocation_id, desired in evidence.desired.items():
         if (allocation := evidence.running(allocation_id)) is None:

@@ -38,7 +38,8 @@ def _difference(entry: Entry, allocation: Allocation, evidence: Evidence) -> Dif
     stop = f"run `nomad alloc stop -namespace {shlex.quote(allocation.namespace)} {allocation.id}` to replace it"
     if _stuck(entry, allocation, evidence):
         cause = "its task is dead, but its Nomad client calls it running, and would register the service again"
-        return Difference(entry.id, allocation.id, Reason.ALLOCATION_STUCK, f"{cause}; {stop}", allocation.modify_index)
+        cure = f"restart that client if it hangs, or {stop}"
+        return Difference(entry.id, allocation.id, Reason.ALLOCATION_STUCK, f"{cause}; {cure}", allocation.modify_index)
     if evidence.undeclared(entry.id, allocation.id):
         cause = f"job {job} no longer declares it, but Nomad has not taken it off the agent"
         cure = "check Nomad's Consul token and its log, or clear the entry with `remove --force ID`"

@@ -1,5 +1,6 @@
 """A task dies. What its entries do depends on whether a Nomad client could bring it back."""
 
+import itertools
 import os
 import signal
 from pathlib import Path
@@ -11,6 +12,7 @@ from tests.scenarios.faults import SLEEP, portless_job, wait_status
 from tests.scenarios.watching import LIVE, UNCONFIRMED, Watcher, removals
 from tests.support.cluster_scope import HEARTBEAT, more_passes
 from tests.support.observer import Observer
+from tests.support.proxy import Proxy
 from tests.support.sandbox.docker import BUSYBOX
 from tests.support.sandbox.jobs import group, job, shaped_job, task, web_job
 from tests.support.wait import eventually
@@ -70,7 +72,31 @@ def test_entries_go_when_nomad_and_its_tasks_die_though_the_servers_wait_for_day
     box.host.nomad.power_cut()
     eventually(lambda: not entries & Observer(box.host.consul).anywhere(), "the entries to go")
     assert removals(cli) == {entry: {"task_dead"} for entry in entries}
+    assert not entries & cli("plan", "--json").findings.keys(), "what is dead is not missing"
     wait_status(box, allocations, "unknown")
+
+
+def test_nothing_is_deleted_once_a_clients_process_has_started_though_it_does_not_listen_yet(new_sandbox, new_cli):
+    box = new_sandbox(separate_consul_server=True)
+    client, entries = box.host.nomad, box.entries(*box.run_job(portless_job()))
+    cli = new_cli(box, env={"NOMAD_ADDR": box.nomad.server.url})
+    assert cli("sync").code == 0
+    client.power_cut()
+    assert cli("plan", "--json").verdicts(entries) == {("remove", "task_dead")}
+
+    reads = itertools.count(1)
+
+    def start_the_client(request, forward):
+        if next(reads) == 2:  # The checks are read again for the journal, between the plan and the delete.
+            client.start(wait=False)
+            client.pause()
+        return forward()
+
+    with Proxy(box.host.consul) as proxy:
+        proxy.on("^GET /v1/agent/checks", start_the_client)
+        result = cli("sync", "--json", env={"CONSUL_HTTP_ADDR": proxy.url})
+    assert entries <= Observer(box.host.consul).everywhere()
+    assert "the Nomad client has started meanwhile" in result.findings[min(entries)]["detail"]
 
 
 def test_a_dead_task_that_its_living_client_calls_running_is_reported_and_stays(new_sandbox, new_cli):

@@ -127,7 +127,9 @@ def test_when_nomad_is_cut_off_entries_go_once_their_tasks_were_dead_for_the_gra
     box.host.kill_tasks(allocation["ID"])
     box.nomad.wait_for(web, "lost")
 
-    assert cli("sync", "--json", "--grace", "1h").verdicts(stale) == {("hold", "unconfirmed")}
+    held = cli("sync", "--json", "--grace", "1h")
+    assert held.verdicts(stale) == {("hold", "unconfirmed")}
+    assert "its servers have not heard from it" in "".join(held.json["warnings"])
     # The timer that the earlier run started has been running since.
     assert cli("sync", "--json", "--grace", "100ms").verdicts(stale) == {("remove", "allocation_quiet")}
     assert not stale & observer.anywhere()

@@ -234,6 +234,9 @@ class NodeObserver:
                 memory = replace(memory, server_urls=await self._servers.learn(client, memory.server_urls))
             elif evidence.host.client_refuses and memory.client_boot == memory.boot and observation.nomad.known_nodes:
                 problems.warnings.append(f"this host's Nomad client at {memory.client_address} is down; restart it")
+            elif evidence.link and not evidence.link.ready and any(map(evidence.host.runs, evidence.link.clients)):
+                cause = "this host's Nomad client runs, but its servers have not heard from it"
+                problems.warnings.append(f"{cause}; if that lasts, check its network, or restart it")
             clients = await ask_clients(self._nomad, [evidence])
             evidence = replace(evidence, observation=replace(evidence.observation, memory=memory, clients=clients))
         return await self._host.with_processes(evidence)
