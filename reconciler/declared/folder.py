@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from reconciler.config.files import Stamp, read_text, stamp
+from reconciler.declared.folder_marks import FolderMark, FolderMarks, has_moved, is_same, marked, name_of
 from reconciler.declared.last_good import LastGood, Version
-from reconciler.declared.marks import Mark, Marks, has_moved, is_same, marked, name_of
 from reconciler.declared.parse.errors import BrokenFileError, quoted
 from reconciler.declared.parse.syntax import VAR_FILE_SUFFIX
 from reconciler.declared.parse.translate import translate
@@ -208,7 +208,7 @@ class JobFolder:
         return Stamps(before.job_files, {path: before.inputs.get(path, own) for path, own in self._inputs.items()})
 
     def read(
-        self, node: NomadNode, marks: Marks | None = None, *, settled: bool = True, remember: bool = False
+        self, node: NomadNode, marks: FolderMarks | None = None, *, settled: bool = True, remember: bool = False
     ) -> Snapshot:
         """`marks` is None if Consul's entries were not read. Until the folder has `settled`, no file counts as gone."""
         if node != self._node:
@@ -248,7 +248,7 @@ class JobFolder:
         reported = {key: mark for key, mark in foreign.items() if mark.folder or not errors}
         vars_of = {name: job.name for name, job in usable.items() if self._has_values(name, good[name])}
         return Snapshot(
-            tuple(marked(job, Mark(folder, vars_of.get(name, ""))) for name, job in usable.items()),
+            tuple(marked(job, FolderMark(folder, vars_of.get(name, ""))) for name, job in usable.items()),
             (*(errors[name] for name in sorted(errors)), *_foreign_errors(self.path, reported)),
             whole,
             () if "" in errors else (*filter(None, [problem]), *_warnings(self.path, names)),
@@ -256,7 +256,7 @@ class JobFolder:
             waits=not (settled or problem) and bool(good.keys() - names or seen.keys() - foreign.keys() - declared),
         )
 
-    def _owns(self, folder: str, entry_id: str, mark: Mark, declared: Set[str]) -> bool:
+    def _owns(self, folder: str, entry_id: str, mark: FolderMark, declared: Set[str]) -> bool:
         if not mark.folder:
             return entry_id in self._unmarked
         if mark.folder == folder or is_same(mark.folder, self.path):
@@ -360,7 +360,7 @@ def _entry_ids(jobs: Iterable[DeclaredJob]) -> set[str]:
     return {key for job in jobs for entry in job.entries for key in entry.names}
 
 
-def _foreign_errors(folder: Path, foreign: Marks) -> Iterator[str]:
+def _foreign_errors(folder: Path, foreign: FolderMarks) -> Iterator[str]:
     for other in sorted({mark.folder for mark in foreign.values()}):
         ids = sorted(key for key, mark in foreign.items() if mark.folder == other)
         what = f"{plural(len(ids), 'entry', 'entries')}, starting with {ids[0]}"

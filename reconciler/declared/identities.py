@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 from reconciler.clients import consul_identities as acl
 from reconciler.clients.consul import Consul
+from reconciler.declared.folder_marks import has_moved, is_same, name_of
 from reconciler.declared.last_good import LastGood
-from reconciler.declared.marks import has_moved, is_same, name_of
 from reconciler.declared.private_files import private_folder
 from reconciler.model.allocation import NomadNode
 from reconciler.model.errors import ReconcilerError

@@ -7,8 +7,8 @@ from dataclasses import replace
 from reconciler.clients.consul import Consul, ConsulAgent
 from reconciler.config.settings import Settings
 from reconciler.declared.folder import JobFolder, Stamps
+from reconciler.declared.folder_marks import FolderMarks, marks_of
 from reconciler.declared.host_node import host_node
-from reconciler.declared.marks import Marks, marks_of
 from reconciler.declared.registrar import Registrar
 from reconciler.declared.task_states import TaskStates, any_runs
 from reconciler.host.stopping import host_stopping
@@ -38,7 +38,7 @@ class Jobs:
         self._read_as: object = None
         self._stamps: Stamps | None = None  # As of the last read, unless the folder changed during it.
         self._settles_at = 0.0  # When it will have stayed unchanged for long enough to say that something is gone.
-        self.marks: Marks | None = None
+        self.marks: FolderMarks | None = None
         self._subscribers: list[asyncio.Event] = []
         self.registrar = Registrar(consul, database) if consul else None
         self.states = TaskStates()

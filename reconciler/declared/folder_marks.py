@@ -15,20 +15,20 @@ FOLDER_KEY, VARS_KEY = "reconciler-folder", "reconciler-vars-of"
 _MAX_PAIRS, _MAX_VALUE = 64, 512  # Consul's limits for Meta.
 
 
-class Mark(NamedTuple):
+class FolderMark(NamedTuple):
     folder: str = ""  # Empty if the entry has no mark.
     vars_of: str = ""  # The entry's job, if a var file gave it values.
 
 
-Marks = Mapping[str, Mark]  # Every declared entry in Consul, by ID.
+FolderMarks = Mapping[str, FolderMark]  # Every declared entry in Consul, by ID.
 
 
-def marks_of(services: Iterable[ConsulService]) -> Marks:
+def marks_of(services: Iterable[ConsulService]) -> FolderMarks:
     metas = {each.id: each.whole.get("Meta") or {} for each in services if each.id.startswith(DECLARED_PREFIX)}
-    return {key: Mark(meta.get(FOLDER_KEY, ""), meta.get(VARS_KEY, "")) for key, meta in metas.items()}
+    return {key: FolderMark(meta.get(FOLDER_KEY, ""), meta.get(VARS_KEY, "")) for key, meta in metas.items()}
 
 
-def marked(job: DeclaredJob, mark: Mark) -> DeclaredJob:
+def marked(job: DeclaredJob, mark: FolderMark) -> DeclaredJob:
     """An entry whose Meta has no room stays unmarked."""
     pairs = {key: value for key, value in zip((FOLDER_KEY, VARS_KEY), mark, strict=True) if value}
     if any(not value.isprintable() or len(value.encode()) > _MAX_VALUE for value in mark):
