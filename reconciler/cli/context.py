@@ -31,12 +31,12 @@ def settings_from(flags: dict[str, Any]) -> Settings:
     return settings
 
 
-def open_jobs(settings: Settings, agents: Agents, database: Database) -> DeclaredJobs | None:
+def open_jobs(settings: Settings, agents: Agents, database: Database, *, daemon: bool = False) -> DeclaredJobs | None:
     if settings.jobs is None:
         return None
     from reconciler.declared.jobs import Jobs  # The job parser is slow to import.
 
-    return Jobs(settings, agents.consul, database)
+    return Jobs(settings, agents.consul, database, daemon=daemon)
 
 
 @dataclass(frozen=True, slots=True)

@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
 
@@ -19,7 +19,7 @@ from reconciler.daemon.context import DaemonContext
 from reconciler.declared.jobs import Jobs
 from reconciler.host.waiting import happens
 from reconciler.model.finding import Reason
-from reconciler.model.jobs.declared_job import DeclaredCheck, Snapshot
+from reconciler.model.jobs.declared_job import DeclaredCheck, DeclaredJob, Snapshot
 from reconciler.model.jobs.declared_task import DeclaredTask
 from reconciler.model.read import Found
 
@@ -109,11 +109,14 @@ async def _follow_checks(
     running: dict[str, DeclaredCheck] = {}
     while True:
         jobs.registered.clear()
-        held = await declared_checks(consul) if running or (jobs.snapshot and jobs.snapshot.entries) else Found({})
-        checks = _covered_checks(context, jobs)
+        snapshot = jobs.snapshot or Snapshot()
+        held = await declared_checks(consul) if running or snapshot.entries or snapshot.foreign_jobs else Found({})
+        snapshot = jobs.snapshot or snapshot  # It may have changed during the read.
+        checks, foreign = (_covered_checks(context, jobs, each) for each in (snapshot.jobs, snapshot.foreign_jobs))
         if isinstance(held, Found):
-            # A deleted job's scripts run for as long as its entries stay, or their checks would lapse.
-            running = {check.id: check for check in (*running.values(), *checks) if check.id in held.value}
+            # Scripts run for as long as their entries stay, even if their job is deleted or another folder's mark is
+            # on them, or their checks would lapse.
+            running = {check.id: check for check in (*running.values(), *foreign, *checks) if check.id in held.value}
             scripts.sync(running.values(), held.value)
             # Deleting a check does not move the index that the pass watches.
             if known_checks != (known_checks := {(c.check_id, c.name, c.type) for c in held.value.values()}):
@@ -124,8 +127,9 @@ async def _follow_checks(
         await happens(jobs.registered, _CHECKS_POLL)
 
 
-def _covered_checks(context: DaemonContext, jobs: Jobs) -> list[DeclaredCheck]:
-    if jobs.snapshot is None or jobs.node is None:
+def _covered_checks(context: DaemonContext, jobs: Jobs, of: Iterable[DeclaredJob]) -> list[DeclaredCheck]:
+    if jobs.node is None:
         return []
     covers, node = context.settings.policy.covers, jobs.node.name
-    return [check for entry in jobs.snapshot.entries if covers(node, entry.service.name) for check in entry.checks]
+    entries = (entry for job in of for entry in job.entries)
+    return [check for entry in entries if covers(node, entry.service.name) for check in entry.checks]

@@ -27,7 +27,8 @@ MAX_FILES = 1000
 _SUFFIXES = {".hcl", ".nomad", ".json"}
 NO_JOBS = "no-jobs"  # A file of this name says that the folder is meant to have no job files.
 _COMMENTS = re.compile(r"(?:#|//)[^\r\n]*|/\*.*?(?:\*/|\Z)", re.DOTALL)
-_RESTORE_VARS = "restore it, or write just a comment in it, such as `# defaults`, to use the defaults"
+_DEFAULTS = "# defaults"  # Any other comment may be the header of a var file that was cut short.
+_RESTORE_VARS = f"restore it, or make `{_DEFAULTS}` its only line to use the defaults"
 
 
 def _names(folder: Path) -> list[str]:
@@ -109,10 +110,10 @@ def _trusted(path: Path, *, any_folder: bool = False) -> Iterator[None]:
 class _Inputs:
     """Reads a job file's var file, and the files that it names in `file()`."""
 
-    def __init__(self, job_file: Path, stamps: dict[Path, Stamp]) -> None:
+    def __init__(self, job_file: Path, stamps: dict[Path, Stamp], had_text: Set[str] = frozenset()) -> None:
         self._var_file = _var_file(job_file)
         self.texts: dict[str, str | None] = {}
-        self._stamps = stamps
+        self._stamps, self._had_text = stamps, had_text
 
     def __call__(self, path: Path) -> str | None:
         if str(path) not in self.texts:
@@ -137,6 +138,8 @@ class _Inputs:
                 raise ValueError("it is not UTF-8 text; save it as UTF-8") from None
             if path == self._var_file and not text.removeprefix("\ufeff").strip():
                 raise ValueError(f"this var file is blank; {_RESTORE_VARS}")
+            if not text and str(path) in self._had_text:
+                raise ValueError('it is empty, and it had text; restore it, or write "" in place of its `file()`')
             return text
 
 
@@ -176,8 +179,9 @@ class UniqueNames:
 class JobFolder:
     """Uses a file's last good version while the file is broken. They are kept under `state`, if that is given."""
 
-    def __init__(self, path: Path, state: Path | None = None) -> None:
-        self.path = path
+    def __init__(self, path: Path, state: Path | None = None, *, daemon: bool = False) -> None:
+        self.path, self._daemon = path, daemon
+        self._in_use = False  # Consul has shown an entry that a last good version declared.
         self._copies = LastGood(path, state) if state else None
         self._good: dict[str, Version] | None = None  # By file name.
         self._unmarked: set[str] = set()  # Entries with no mark that a version of these files has declared.
@@ -232,18 +236,24 @@ class JobFolder:
         jobs = self._jobs(good, node)
 
         declared = _entry_ids(jobs.values())
-        self._unmarked |= declared | _entry_ids(last_jobs.values())
+        declared_before = _entry_ids(last_jobs.values())
+        self._in_use |= not declared_before.isdisjoint(seen)
+        self._unmarked |= declared_before
+        if self._daemon:  # A command may have been given any checkout of the same files.
+            self._unmarked |= declared
         if marks is not None:
             self._unmarked &= {key for key, mark in marks.items() if not mark.folder}
         foreign = {key: mark for key, mark in seen.items() if not self._owns(folder, key, mark, declared)}
         # Where all that is registered is another folder's, this is the wrong one, and none of it may be used.
-        wrong = bool(foreign) and len(foreign) == len(seen) and not before
+        wrong = bool(foreign) and len(foreign) == len(seen) and not self._in_use
         usable = {name: job for name, job in jobs.items() if not wrong and not _entry_ids([job]) & foreign.keys()}
         whole = whole and not wrong and len(usable) == len(jobs)
-        if not wrong:
-            self._good = good
+        if not wrong and marks is not None:
+            # A last good version is a claim to its entries, so one that is not in use does not become it.
+            kept = {name: before[name] for name in good.keys() & before.keys()}
+            self._good = kept | {name: good[name] for name in usable}
             if remember and self._copies:
-                self._copies.save(good, self._unmarked)
+                self._copies.save(self._good, self._unmarked)
         # A broken file may be the one that declares an entry with no mark.
         reported = {key: mark for key, mark in foreign.items() if mark.folder or not errors}
         vars_of = {name: job.name for name, job in usable.items() if self._has_values(name, good[name])}
@@ -254,6 +264,7 @@ class JobFolder:
             () if "" in errors else (*filter(None, [problem]), *_warnings(self.path, names)),
             frozenset(foreign),
             waits=not (settled or problem) and bool(good.keys() - names or seen.keys() - foreign.keys() - declared),
+            foreign_jobs=tuple(job for name, job in jobs.items() if name not in usable),
         )
 
     def _owns(self, folder: str, entry_id: str, mark: FolderMark, declared: Set[str]) -> bool:
@@ -270,9 +281,11 @@ class JobFolder:
         before = self._good or {}
         versions: dict[str, Version] = {}
         inputs: dict[Path, Stamp] = {}
+        had_text = {path for version in before.values() for path, text in version.inputs if text}
         for name in names:
             try:
-                versions[name] = self._current(name, before.get(name), node, _Inputs(self.path / name, inputs))
+                read_file = _Inputs(self.path / name, inputs, had_text)
+                versions[name] = self._current(name, before.get(name), node, read_file)
             except ConfigError as error:
                 first, *more = _messages(error)
                 errors[name] = first + (f" (`validate` lists {len(more)} more)" if more else "")
@@ -285,7 +298,7 @@ class JobFolder:
             job = self._job(name, version, node)
             try:
                 if job.name in with_vars:
-                    self._require_var_file(name, version, node)
+                    self._require_values(name, version, node)
             except ConfigError:
                 complete = False  # The folder has lost one file, so it may have lost others.
                 raise
@@ -319,17 +332,20 @@ class JobFolder:
         text = dict(version.inputs).get(str(_var_file(self.path / name))) or ""
         return bool(_COMMENTS.sub("", text.removeprefix("\ufeff")).strip())
 
-    def _require_var_file(self, name: str, version: Version, node: NomadNode) -> None:
-        """Raises ConfigError if the job has variables and no var file."""
+    def _require_values(self, name: str, version: Version, node: NomadNode) -> None:
+        """Raises ConfigError if the job has variables, and no var file sets one or asks for the defaults."""
         var_file = _var_file(self.path / name)
+        text = dict(version.inputs).get(str(var_file), _DEFAULTS)  # A job in JSON reads none.
+        if self._has_values(name, version) or (text or "").removeprefix("\ufeff").strip() == _DEFAULTS:
+            return
+        what = "is missing, and the job had one" if text is None else "has only comments, and the job had values"
 
         def read_file(path: Path) -> str | None:
             if path == var_file:
-                raise ConfigError(f"{path}: this var file is missing, and the job had one; {_RESTORE_VARS}")
+                raise ConfigError(f"{path}: this var file {what}; {_RESTORE_VARS}")
             return version.read_file(path)
 
-        if (str(var_file), None) in version.inputs:
-            translate(version.text, self.path / name, node, read_file)
+        translate(version.text, self.path / name, node, read_file)
 
     def _jobs(self, versions: dict[str, Version], node: NomadNode) -> dict[str, DeclaredJob]:
         jobs = {}
@@ -366,7 +382,8 @@ def _foreign_errors(folder: Path, foreign: FolderMarks) -> Iterator[str]:
         what = f"{plural(len(ids), 'entry', 'entries')}, starting with {ids[0]}"
         remove = "or clear each with `consul-reconciler remove --force ID`"
         if not other:
-            yield f"{folder}: nothing shows that this folder registered {what}; correct --jobs, {remove}"
+            fix = f"correct --jobs, start the daemon if this folder declares them, {remove}"
+            yield f"{folder}: nothing shows that this folder registered {what}; {fix}"
         elif has_moved(other):
             yield f"{folder}: {other}, which is gone, registered {what}; restore it, put its job files here, {remove}"
         else:
@@ -400,7 +417,7 @@ def read_paths(paths: Iterable[Path], node: NomadNode) -> Snapshot:
 
 
 def errors_since_last_good(folder: Path, state: Path, node: NomadNode) -> tuple[str, ...]:
-    """Includes what only the last good versions show: that a var file has vanished."""
+    """Includes what only the last good versions show: that a var file or another input has lost its text."""
     return JobFolder(folder, state).read(node).errors if LastGood(folder, state).load()[0] else ()
 
 

@@ -28,17 +28,17 @@ _SHUTDOWN_SECONDS = 600.0  # A host that is still up this long after `shutdown -
 
 
 class Jobs:
-    def __init__(self, settings: Settings, consul: Consul | None, database: Database) -> None:
+    def __init__(self, settings: Settings, consul: Consul | None, database: Database, *, daemon: bool = False) -> None:
         if settings.jobs is None:
             raise ConfigError("no folder of job files is named; add --jobs DIR, or set `jobs` in the configuration")
-        self._folder = JobFolder(settings.jobs, database.path.parent)
+        self._folder = JobFolder(settings.jobs, database.path.parent, daemon=daemon)
         self._policy = settings.policy
         self._journal, self._started = Journal(database), time.time()
         self._reading = asyncio.Lock()
         self._read_as: object = None
         self._stamps: Stamps | None = None  # As of the last read, unless the folder changed during it.
         self._settles_at = 0.0  # When it will have stayed unchanged for long enough to say that something is gone.
-        self.marks: FolderMarks | None = None
+        self.marks: FolderMarks | None = None if consul else {}
         self._subscribers: list[asyncio.Event] = []
         self.registrar = Registrar(consul, database) if consul else None
         self.states = TaskStates()

@@ -267,3 +267,35 @@ def test_an_entry_with_no_mark_goes_only_if_this_folders_last_good_version_decla
     (own / "b.hcl").unlink()
     assert host.verdicts() == {"a": ("registered", "service_changed"), "b": HELD}
     assert host.verdicts("sync", *NO_GRACE) == {"a": KEPT, "b": REMOVED}
+
+
+def test_a_checkout_takes_no_unmarked_entry_and_the_daemon_does(declared_host):
+    host, own = declared_host, declared_host.jobs
+    host.declare("a", service("a"), host.task("t"))
+    host.api.put("/v1/agent/service/register", read_paths([own], host_node()).entries[0].request)
+    host.wait_for_services("a")
+    before, host.jobs = host.catalog(), shutil.copytree(own, host.folder / "checkout")
+    for _ in range(2):
+        assert host.verdicts("sync", *NO_GRACE, code=2) == {"a": HELD}
+    assert host.catalog() == before
+
+    host.jobs = own
+    host.daemon(*NO_GRACE)
+    eventually(lambda: host.catalog()["a"]["Meta"] == {"reconciler-folder": str(own)})
+
+
+def test_a_daemon_on_a_copy_of_the_folder_runs_the_script_checks_and_changes_no_entry(declared_host):
+    host, old = declared_host, declared_host.jobs
+    host.declare("web", host.task("t", service("web", script("probe", "true"))))
+    host.verdicts()
+    assert host.statuses() == {"probe": "critical"}
+    host.jobs = shutil.copytree(old, host.folder / "copy")
+    daemon = host.daemon(*NO_GRACE)
+    reports(daemon, "another jobs folder")
+    host.wait_for_statuses(probe="passing")
+    assert host.catalog()["web"]["Meta"] == {"reconciler-folder": str(old)}
+
+    daemon.stop()
+    old.rename(host.folder / "away")
+    recovers(host.daemon(*NO_GRACE))
+    eventually(lambda: host.catalog()["web"]["Meta"] == {"reconciler-folder": str(host.jobs)})

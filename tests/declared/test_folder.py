@@ -9,6 +9,7 @@ import pytest
 
 from reconciler.config.settings import Settings
 from reconciler.declared.folder import MAX_SIZE, JobFolder, read_paths
+from reconciler.declared.folder_marks import FolderMark
 from reconciler.declared.host_node import host_node
 from reconciler.declared.jobs import Jobs
 from reconciler.declared.private_files import PrivateFolder
@@ -32,8 +33,12 @@ def declare(folder, file, name=None, service_name=None):
 
 
 def read(jobs):
-    """As a process that has just started."""
-    return JobFolder(jobs, jobs.parent / "state").read(NODE, remember=True)
+    """As a process that has just started, and finds nothing registered."""
+    return read_with(jobs, {})
+
+
+def read_with(jobs, marks):
+    return JobFolder(jobs, jobs.parent / "state").read(NODE, marks, remember=True)
 
 
 def summary(snapshot):
@@ -225,6 +230,7 @@ def test_an_edit_of_a_var_file_or_of_a_file_that_was_read_is_noticed(jobs, monke
         (lambda var_file, _: var_file.chmod(0o666), "chmod go-w"),
         (lambda var_file, _: (var_file.unlink(), var_file.symlink_to("gone")), "cannot be read"),
         (lambda _, end: end.unlink(), "there is no file"),
+        (lambda _, end: write(end, ""), "it is empty, and it had text"),
         (lambda _, end: end.chmod(0o666), "chmod go-w"),
         (lambda _, end: (end.unlink(), os.mkfifo(end)), "not a regular file"),
         (lambda _, end: end.write_bytes(b"\xe9"), "not UTF-8"),
@@ -248,6 +254,50 @@ def test_while_a_var_file_is_missing_no_job_file_counts_as_deleted(jobs):
     other.unlink()
     snapshot = read(jobs)
     assert summary(snapshot) == (["own-1", "b"], 1, False) and "a.vars: this var file is missing" in snapshot.errors[0]
+
+
+@pytest.mark.parametrize("rest", ["#", "# managed by", "# defaults are in a.hcl\n", "# defaults\n# but"])
+def test_a_var_file_that_is_cut_to_a_comment_keeps_its_values(jobs, rest):
+    _, var_file, _ = declare_with_inputs(jobs)
+    read(jobs)
+    write(var_file, rest)
+    for snapshot in (read(jobs), read(jobs)):
+        assert summary(snapshot) == (["own-1"], 1, False) and "this var file has only comments" in snapshot.errors[0]
+    write(var_file, "# defaults\r\n")
+    assert summary(read(jobs)) == (["usual-1"], 0, True)
+
+
+def test_inputs_that_never_had_values_may_be_a_comment_or_empty(jobs):
+    _, var_file, end = declare_with_inputs(jobs)
+    write(var_file, "# managed by ansible\n")
+    write(end, "")
+    write(jobs / "a.hcl", WITH_INPUTS.replace("}-$", "}$"))
+    assert summary(read(jobs)) == summary(read(jobs)) == (["usual"], 0, True)
+
+
+@pytest.mark.parametrize(("first", "files"), [(None, "b"), (None, "ab"), ({}, "b")])
+def test_a_wrong_folder_stays_wrong_after_a_pass_that_saw_no_entry(jobs, first, files):
+    for name in files:
+        declare(jobs, name)
+    read_with(jobs, first)
+    snapshot = read_with(jobs, {"_reconciler-a-g-a": FolderMark(str(jobs.parent))})
+    assert summary(snapshot) == ([], 1, False) and "another jobs folder" in snapshot.errors[0]
+
+
+def test_a_folder_in_use_keeps_its_other_jobs_when_another_folder_has_marked_every_entry(jobs):
+    declare(jobs, "a")
+    declare(jobs, "b")
+    read(jobs)
+    for _ in range(2):
+        assert summary(read_with(jobs, {"_reconciler-a-g-a": FolderMark(str(jobs.parent))})) == (["b"], 1, False)
+
+
+def test_a_command_does_not_come_to_own_an_unmarked_entry_by_being_repeated(jobs):
+    declare(jobs, "a")
+    declare(jobs, "b")
+    marks = {"_reconciler-a-g-a": FolderMark(), "_reconciler-b-g-b": FolderMark(str(jobs))}
+    for _ in range(2):
+        assert summary(read_with(jobs, marks)) == (["b"], 1, False)
 
 
 def test_a_job_file_that_is_renamed_without_its_var_file_keeps_its_values(jobs):

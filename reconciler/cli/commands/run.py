@@ -19,8 +19,9 @@ def command(**flags: Any) -> None:
     """
     signal.signal(signal.SIGHUP, signal.SIG_IGN)  # Until the daemon handles it. The configuration is not read yet.
     import asyncio
+    from functools import partial
 
     from reconciler.cli.context import open_jobs, read_settings, settings_from
     from reconciler.daemon.daemon import Daemon
 
-    asyncio.run(Daemon(settings_from(flags), lambda: read_settings(flags), open_jobs).run())
+    asyncio.run(Daemon(settings_from(flags), lambda: read_settings(flags), partial(open_jobs, daemon=True)).run())

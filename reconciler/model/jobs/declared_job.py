@@ -51,6 +51,7 @@ class Snapshot:
     folder_warnings: tuple[str, ...] = ()
     foreign: frozenset[str] = frozenset()  # The declared entries in Consul that this folder did not register.
     waits: bool = False  # Something is missing from a folder that has only just changed.
+    foreign_jobs: tuple[DeclaredJob, ...] = ()  # Left out of `jobs` because of `foreign`.
 
     @property
     def tasks(self) -> tuple[DeclaredTask, ...]:
