@@ -35,8 +35,11 @@ async def ask_client(
         await client.transport.close()
 
 
-async def is_another_clusters(nomad: Nomad, node: NomadNode) -> bool:
-    """Whether the agent at that address has other servers than this region's, or does not share its TLS."""
+async def is_another_clusters(nomad: Nomad, node: NomadNode) -> bool | Unknown:
+    """Whether the agent at that address has other servers than this region's, or does not share its TLS.
+
+    Unknown if this region's servers could not be read.
+    """
     if isinstance(client := _connect(nomad, node), Unknown):
         return False
     try:
@@ -50,8 +53,9 @@ async def is_another_clusters(nomad: Nomad, node: NomadNode) -> bool:
     # A client that is cut off from its servers cannot name them.
     if isinstance(theirs := client.decode(answer, _PEERS, list[str], ""), Unknown) or not theirs.value:
         return False
-    ours = await nomad.get(_PEERS, list[str], needs="")
-    return isinstance(ours, Unknown) or set(theirs.value).isdisjoint(ours.value)
+    if isinstance(ours := await nomad.get(_PEERS, list[str], needs=""), Unknown):
+        return ours
+    return bool(ours.value) and set(theirs.value).isdisjoint(ours.value)
 
 
 def _connect(nomad: Nomad, node: NomadNode) -> Api | Unknown:

@@ -5,7 +5,7 @@ import errno
 import ipaddress
 import re
 import socket
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
 
@@ -91,3 +91,9 @@ async def dial(addresses: Iterable[Address], timeout: float = _DIAL_TIMEOUT, udp
             return address, Dial.ACCEPTED
 
     return dict(await asyncio.gather(*map(one, addresses)))
+
+
+async def with_udp(dialled: Mapping[Address, Dial], addresses: Iterable[Address]) -> dict[Address, Dial]:
+    """Tries those that refused TCP. A host refuses only a few datagrams a second, so give the same order each time."""
+    udp = await dial([address for address in addresses if dialled.get(address) is Dial.REFUSED], udp=True)
+    return {**dialled, **{address: Dial.NO_TCP for address, result in udp.items() if result is not Dial.REFUSED}}

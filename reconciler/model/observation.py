@@ -125,6 +125,7 @@ class Dial(Enum):
     REFUSED = auto()
     FAILED = auto()  # It was tried, and nothing answered.
     UNTRIED = auto()  # This host could not send it, as with no route or no free file descriptor.
+    NO_TCP = auto()  # TCP was refused, and a datagram was not.
 
 
 @dataclass(frozen=True, slots=True)
@@ -212,6 +213,7 @@ class Observation:
     # The Consul nodes with no ready client where a client's port accepts, and those where it is another cluster's.
     answering: frozenset[str] = frozenset()
     other_clusters: frozenset[str] = frozenset()
+    readdressed: frozenset[str] = frozenset()  # Those of `answering` whose address has passed to another host.
     registry: Registry | None = None  # None if Nomad's own registry was not read.
     differences: Mapping[Difference, float] = field(default_factory=dict)  # Since when each has been seen.
     this_host: ThisHost = ThisHost()  # Node scope only.

@@ -55,7 +55,7 @@ def facts_of(entry: Entry, allocation: str, evidence: Evidence) -> Facts:
         on_client = evidence.client_has(allocation) not in (None, Found(False))
         facts |= evidence.host.facts(entry, allocation, on_client=on_client, before_nomad=evidence.before_nomad)
     left = {fact: evidence.timers.left(f"{fact.name}/{node.name}/{allocation}") for fact in facts & TIMED}
-    if evidence.dead_in is None or evidence.ready_clients:  # With a ready client, only the Consul agent has died.
+    if evidence.dead_in is None or evidence.ready_clients or evidence.client_answers:  # Only an agent may have died.
         return Facts(facts, left)
     if not (evidence.ours or allocation in evidence.on_purged_nodes):  # A purge takes the link with it.
         return Facts(facts, left)

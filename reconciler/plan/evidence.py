@@ -4,10 +4,10 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from reconciler.model.allocation import Allocation, AllocationState, NomadNode
-from reconciler.model.entry import Entry, Layer
+from reconciler.model.entry import CLIENT_PREFIX, Entry, Layer
 from reconciler.model.jobs.desired import Desired, desired_services
 from reconciler.model.memory import Timers
-from reconciler.model.observation import NOT_ASKED, ConsulNode, Difference, Observation
+from reconciler.model.observation import NOT_ASKED, ConsulNode, Dial, Difference, Observation
 from reconciler.model.policy import Policy, Scope
 from reconciler.model.read import Found, FoundOrUnknown, Read, Unknown
 from reconciler.plan.host import HostEvidence
@@ -117,6 +117,15 @@ class Evidence:
         return next((answer for answer in answers if answer != Found(False)), Found(False)) if answers else None
 
     @cached_property
+    def client_answers(self) -> bool:
+        """Nomad has no ready client here, but the port of one accepts, and is not known to be another host's."""
+        observation, node = self.observation, self.node
+        if self.link is None:  # Only the client's entry gives its address.
+            clients = (entry for entry in node.agent_entries if entry.id.startswith(CLIENT_PREFIX))
+            return any(observation.host.dialled.get(entry.address) is Dial.ACCEPTED for entry in clients)
+        return node.name in observation.answering and node.name not in observation.readdressed
+
+    @cached_property
     def dead_in(self) -> float | None:
         """The grace that is left before the host counts as dead, or None if it is alive."""
         node = self.node
@@ -125,6 +134,8 @@ class Evidence:
         # An unread allocation may be on a purged node. It counts, so that a failed read cannot close the breaker.
         if not (self.ours or self.on_purged_nodes or any(isinstance(read, Unknown) for read in self._of_dead_host)):
             return None
+        if self.client_answers:
+            return self.policy.grace  # It begins when the client falls silent.
         # With the index in the key, a host that flapped between two passes starts again.
         return self.timers.left(f"dead/{node.name}/{node.dead_since}")
 

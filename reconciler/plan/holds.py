@@ -45,6 +45,8 @@ def why_it_stays(entry: Entry, allocation: str, facts: Facts, waiting: str, evid
         return Verdict.HOLD, Reason.STILL_SERVING, f"{said}, but {sign.value}"
     if has == Found(True):
         return Verdict.HOLD, Reason.STILL_SERVING, f"{said}, but the Nomad client still has it"
+    if evidence.dead_in is not None and evidence.client_answers:
+        return Verdict.HOLD, Reason.UNCONFIRMED, f"{said}, but its Nomad client answers, and may still run it"
     host = (evidence.observation.host.ports, evidence.host.processes.none_runs(allocation)) if evidence.local else ()
     doubt = next((str(r) for r in (sign, *host, has) if isinstance(r, Unknown)), None)
     hint = "" if evidence.local else "; node scope there can tell more"

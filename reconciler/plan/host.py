@@ -67,7 +67,8 @@ class HostEvidence:
         if untried := sorted(a for a in own if self._view.dialled.get(a) is Dial.UNTRIED):
             return Unknown(Fault.LOCAL, f"{untried[0]} could not be tried from here", "check this host's routes")
         if not self._local:
-            return Found("")
+            udp = sorted(a for a in own if self._view.dialled.get(a) is Dial.NO_TCP)
+            return Unknown(Fault.LOCAL, f"{udp[0]} may serve UDP") if udp else Found("")
         if isinstance(ports := self._view.ports, Unknown):
             return Found("") if ports.fault is Fault.DENIED else ports
         if isinstance(table := self._view.processes, Unknown) and table.fault is not Fault.DENIED:

@@ -25,6 +25,8 @@ _SYNC_RETRY = 30.0  # A sync writes one entry after another, and one that was cu
 _MAX_META = 64  # Consul's limit.
 # All that a transaction keeps of a service on Consul 1.7. It would turn a proxy into a plain service.
 _KEPT = {"ID", "Service", "Tags", "Address", "Port", "Meta", "Weights", "EnableTagOverride", "Namespace", "Partition"}
+# Only the mesh routes by Locality, and it reads that of a proxy, which is never marked.
+_DISPENSABLE = {"CreateIndex", "ModifyIndex", "Locality"}
 _DERIVED_ADDRESSES = {"lan_ipv4", "wan_ipv4", "lan_ipv6", "wan_ipv6"}  # Consul falls back on the entry's own.
 _CURE = "run node scope there, or clear it with `remove --force ID`"
 
@@ -36,6 +38,8 @@ class AgentsWord(NamedTuple):
 
 
 _LACKS = AgentsWord("")
+_ASKING = "`sync` or the daemon marks it, and removes it a few minutes later unless the agent erases the mark"
+_TO_BE_MARKED = AgentsWord(f"but its Consul agent may still have it; {_ASKING}", wants_mark=True)
 
 
 def agents_word(entry: Entry, facts: Facts, evidence: Evidence) -> AgentsWord | None:
@@ -64,7 +68,8 @@ def _control(evidence: Evidence) -> Entry | None:
     """One that is still marked is of no use: a sync that began before this mark may be erasing that one."""
     current = {client.http_addr for client in evidence.link.ready} if evidence.link else set()
     own = (e for e in evidence.node.agent_entries if e.id.startswith(CLIENT_PREFIX) and str(e.address) in current)
-    return next((entry for entry in own if not entry.registration.mark and _can_be_marked(entry)), None)
+    covered = (entry for entry in own if evidence.policy.covers(entry.node, entry.service))
+    return next((entry for entry in covered if not entry.registration.mark and _can_be_marked(entry)), None)
 
 
 def _of_entry(entry: Entry, evidence: Evidence) -> AgentsWord:
@@ -79,8 +84,7 @@ def _of_entry(entry: Entry, evidence: Evidence) -> AgentsWord:
     version = _key("version", entry, entry.catalog_index)
     if timers.began(version) > first_seen and not mark and (left := timers.left(version, _PAUSE)):
         return AgentsWord(f"but its Consul agent still has it; it is asked again in {_in(left)}", Reason.STILL_SERVING)
-    asking = "`sync` or the daemon marks it, and removes it a few minutes later unless the agent erases the mark"
-    return AgentsWord(f"but its Consul agent may still have it; {asking}", wants_mark=True)
+    return _TO_BE_MARKED
 
 
 def _of_marked(entry: Entry, mark: Mark, evidence: Evidence) -> AgentsWord:
@@ -91,6 +95,11 @@ def _of_marked(entry: Entry, mark: Mark, evidence: Evidence) -> AgentsWord:
         waits.append(timers.left(synced, max(SETTLE_TIME, min(evidence.policy.grace, _SYNC_RETRY))))
     if timers.was_running(written) or _written_since(entry, evidence):
         waits.append(timers.left(written, _two_syncs(evidence)))
+    if not waits and _control(evidence):
+        # The mark went without a control. The pause is for one that Consul refuses every time.
+        if left := timers.left(_key("version", entry, entry.catalog_index), _PAUSE):
+            return AgentsWord(f"but its Consul agent may still have it; it is marked again in {_in(left)}")
+        return _TO_BE_MARKED
     if not waits:
         waiting = "it is marked, and the agent has written none of Nomad's entries since"
         cure = f"if that lasts for over {_in(_two_syncs(evidence))}, {_CURE}"
@@ -133,7 +142,7 @@ def _can_be_marked(entry: Entry) -> bool:
     tagged = fields.pop("TaggedAddresses", None) or {}
     if any(name not in _DERIVED_ADDRESSES or address != own for name, address in tagged.items()):
         return False
-    lost = [value for name, value in fields.items() if name not in {*_KEPT, "CreateIndex", "ModifyIndex"}]
+    lost = [value for name, value in fields.items() if name not in _KEPT | _DISPENSABLE]
     return len(fields.get("Meta") or {}) < _MAX_META and all(map(_is_empty, lost))
 
 

@@ -30,7 +30,7 @@ class Fact(Enum):
     TASK_DIED = auto()  # The same of the tasks behind this one entry, and they had started.
     NO_TRACE = auto()  # The process table has no executor or mount of it either, and its ports are closed.
     CLOSED_BEFORE_NOMAD = auto()  # In the `startup` hook, its ports and its client's are closed.
-    HOST_GONE = auto()  # Consul's gossip does not have it alive, and Nomad has no ready client on it.
+    HOST_GONE = auto()  # Consul's gossip does not have it alive, and no Nomad client is ready or answers on it.
 
 
 class Facts(NamedTuple):

@@ -189,6 +189,16 @@ def test_a_login_token_stays_while_a_record_of_its_node_accepts_connections():
     assert not revoked(LOGIN, client("down"), registry=registry)
 
 
+@pytest.mark.parametrize("state", PortState)
+def test_a_login_token_goes_only_if_its_nodes_records_were_tried_and_do_not_serve(state):
+    registry = Registry((record(node="n1"),), {"a": Absent(1)}, ports={PORT: state})
+    assert revoked(LOGIN, client("down"), registry=registry) == (state in {PortState.CLOSED, PortState.SILENT})
+
+
+def test_a_login_token_stays_while_the_registry_is_unread():
+    assert not revoked(LOGIN, client("down"), registry=Registry(whole=False, warning="no answer"))
+
+
 def test_a_login_token_stays_while_its_node_is_ready_and_has_lost_its_consul_attributes():
     remembered = Memory(token_nodes={"n1": "host"})
     assert revoked(LOGIN, memory=remembered) and not revoked(LOGIN, client(consul=""), memory=remembered)

@@ -7,6 +7,7 @@ import pytest
 from reconciler.model.address import Address
 from reconciler.model.memory import Memory
 from reconciler.model.observation import Dial
+from reconciler.model.policy import Patterns
 from reconciler.model.read import Found
 from reconciler.plan.planner import plan
 from tests.plan.world import CLIENT, CLUSTER, CONTROL, DOWN, IP, LATER, NOT_FOUND, NOW, World, entry, entry_id, port
@@ -99,3 +100,29 @@ def test_a_sidecar_with_no_parent_is_never_marked_and_goes_only_if_its_port_refu
 
     assert (verdict(lone, NOW + 239), verdict(lone, NOW + 240)) == ("hold", "remove")
     assert verdict(lone.but(dials={Address(IP, port()): Dial.FAILED}), NOW + 240) == "hold"
+
+
+def test_a_mark_that_went_without_its_control_is_written_again_after_a_pause():
+    alone = DUE.then(LATER, fields={"mark": "10", "modify_index": 20}, others=control(modify_index=19)).then(LATER)
+    due = LATER + 120
+    assert not alone.plan(due - 1).markings
+    assert [marking.control.id for marking in alone.plan(due).markings] == [CONTROL]
+
+    refused_again = alone.then(due, fields={"mark": "20", "modify_index": 30})
+    assert not refused_again.then(due).plan(due + 119).markings
+    answered = alone.then(due, fields={"mark": f"20 {CONTROL}", "modify_index": 30}, others=control(modify_index=40))
+    assert answered.then(due).verdict(due + 30) == GONE
+    assert not MARKED.then(LATER).plan(LATER + 10**6).markings
+
+
+def test_an_excluded_client_entry_is_not_marked():
+    policy = replace(CLUSTER, exclude=Patterns(services=("nomad-client",)))
+    assert [marking.control for marking in DUE.but(policy=policy).plan(LATER).markings] == [None]
+
+
+def test_an_ordinary_service_of_a_newer_consul_is_marked():
+    """The fields are from Consul's source: the tests' Consul is older."""
+    proxy = {"Mode": "", "MeshGateway": {}, "Expose": {}, "TransparentProxy": {}}
+    newer = {"proxy": proxy, "connect": {}, "peer_name": "", "ports": None, "locality": {"Region": "a", "Zone": "b"}}
+    assert DUE.but(fields=DUE.fields | newer).plan(LATER).markings
+    assert not DUE.but(fields=DUE.fields | newer | {"connect": {"Native": True}}).plan(LATER).markings

@@ -27,6 +27,7 @@ class NodeFact(Enum):
     """Stated only if observed, and only of a linked node whose `serfHealth` is critical or gone."""
 
     DOWN_IN_NOMAD = auto()  # Each of its Nomad nodes is down or purged.
+    NO_CLIENT_ANSWERS = auto()
     LONG_ENOUGH = auto()
     NO_SERVICES = auto()  # Each entry needs a proof of its own, so none goes with its node.
     NO_LIVING_MEMBER = auto()
@@ -82,11 +83,12 @@ def _unread_timers(observation: Observation, nodes: Sequence[Evidence]) -> dict[
 def _judge(evidence: Evidence, timers: Timers, duration: float) -> Finding:
     node, observation, down = evidence.node, evidence.observation, down_in_nomad(evidence)
     members = observation.for_pruning.value if isinstance(observation.for_pruning, Found) else None
-    left = timers.left(f"{_TIMER}{node.name}/{node.dead_since}") if down else duration
+    left = timers.left(f"{_TIMER}{node.name}/{node.dead_since}") if down and not evidence.client_answers else duration
     # A client that was up between two passes shows in the time at which Nomad last changed its status.
     left = max([left, *(client.status_updated_at + duration - observation.clock for client in _clients(evidence))])
     observed = {
         NodeFact.DOWN_IN_NOMAD: down,
+        NodeFact.NO_CLIENT_ANSWERS: not evidence.client_answers,
         NodeFact.LONG_ENOUGH: not left,
         NodeFact.NO_SERVICES: members and not node.entries,
         NodeFact.NO_LIVING_MEMBER: members and node.name not in members.living,
@@ -112,6 +114,8 @@ def _why_it_stays(evidence: Evidence, facts: set[NodeFact], left: float) -> str:
     if NodeFact.DOWN_IN_NOMAD not in facts:
         client = next(client for client in _clients(evidence) if client.status != "down")
         return f"Nomad has its client {client.name} as {client.status}"
+    if NodeFact.NO_CLIENT_ANSWERS not in facts:
+        return "its Nomad client answers"
     if any(entry.id == "consul" for entry in node.entries):
         return _SERVER
     if others := [entry for entry in node.entries if entry.owner in {Owner.OTHER, Owner.DECLARED}]:

@@ -5,7 +5,7 @@ from collections.abc import Set
 from enum import Enum, auto
 from math import ceil
 
-from reconciler.model.allocation import NomadNode
+from reconciler.model.allocation import AllocationState, NomadNode
 from reconciler.model.duration import format_duration
 from reconciler.model.finding import Finding, Kind, Reason, Verdict
 from reconciler.model.memory import Timers
@@ -13,6 +13,7 @@ from reconciler.model.observation import IdentityTokens, LoginToken, Observation
 from reconciler.model.policy import Policy
 from reconciler.model.read import Found, Unknown
 from reconciler.model.registry import PortState, Registry
+from reconciler.plan.leftovers.registry import by_allocation
 
 
 class TokenFact(Enum):
@@ -20,10 +21,11 @@ class TokenFact(Enum):
 
     NODE_GONE = auto()  # Down or purged.
     HOST_DEAD = auto()  # A new client there is not enough: the old one's tasks may run on, with no entry.
-    NO_ENTRIES = auto()  # No entry could belong to one of the node's allocations, and none of its records accepts.
+    NO_ENTRIES = auto()  # No entry could belong to one of the node's allocations, and none of its records may serve.
 
 
 PROOF = frozenset(TokenFact)  # It must hold for the grace period.
+_QUIET = {PortState.CLOSED, PortState.SILENT}
 
 
 def dead_hosts(observation: Observation, names: Set[str]) -> set[str]:
@@ -64,9 +66,12 @@ class LoginTokenJudge:
             for read in map(nomad.allocation, node.allocations):
                 self._serving[read.value.node_id if isinstance(read, Found) else ""].add(node.name)
         registry = observation.registry or Registry()
-        for record in registry.records if named else ():
-            if record.endpoint and registry.port(record.endpoint) is PortState.OPEN:
-                self._serving[record.node_id].add(self.hosts.get(record.node_id, ""))
+        self._all_seen = tokens.all_entries_seen and registry.whole
+        for one in by_allocation(registry) if named else ():
+            quiet = _QUIET | {PortState.UNTRIED} if one.state is AllocationState.FINISHED else _QUIET
+            for record in one.records:
+                if record.endpoint and registry.port(record.endpoint) not in quiet:
+                    self._serving[record.node_id].add(self.hosts.get(record.node_id, ""))
 
     def judge(self, token: LoginToken) -> Finding:
         host = self.hosts.get(token.node_id, "")
@@ -80,7 +85,7 @@ class LoginTokenJudge:
         observed = {
             TokenFact.NODE_GONE: client is None or client.status == "down",
             TokenFact.HOST_DEAD: host in self._dead,
-            TokenFact.NO_ENTRIES: self._tokens.all_entries_seen and not has_entries,
+            TokenFact.NO_ENTRIES: self._all_seen and not has_entries,
         }
         return {fact for fact, holds in observed.items() if holds and host}
 
@@ -110,4 +115,4 @@ class LoginTokenJudge:
             return str(members)
         if TokenFact.NO_ENTRIES in facts:
             return f"its host {host} is alive; {fix}"
-        return "it still has entries" if self._tokens.all_entries_seen else "it may have entries that were not seen"
+        return "it still has entries" if self._all_seen else "it may have entries or records that were not seen"

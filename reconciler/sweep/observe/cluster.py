@@ -7,7 +7,7 @@ from dataclasses import replace
 from reconciler.clients.consul import Consul, ConsulAgent
 from reconciler.clients.nomad import Nomad, Region
 from reconciler.config.settings import Settings
-from reconciler.host.ports import dial
+from reconciler.host.ports import dial, with_udp
 from reconciler.model.allocation import NomadNode
 from reconciler.model.focus import Focus
 from reconciler.model.memory import Memory
@@ -22,7 +22,7 @@ from reconciler.sweep.observe.catalog import Catalog
 from reconciler.sweep.observe.nomad_tables import RegionNodes, list_allocations, with_nodes_of_ended
 from reconciler.sweep.observe.other_clusters import with_other_clusters
 from reconciler.sweep.observe.registry import RegistryReader
-from reconciler.sweep.observe.remote_ports import addresses_to_dial
+from reconciler.sweep.observe.remote_ports import addresses_to_dial, may_serve_udp
 from reconciler.sweep.observe.shared_reads import ReadProblems, read_pause
 from reconciler.sweep.observe.tokens import TokenReader
 from reconciler.sweep.observe.witnesses import (
@@ -91,7 +91,7 @@ class ClusterObserver:
         self, agent: ConsulAgent, observation: Observation, mode: Mode, problems: ReadProblems, progress: Progress
     ) -> Observation:
         observation, policy = await with_renamed_nodes(self._consul, observation), self._policy
-        observation = await with_other_clusters(self._nomad, observation)
+        observation = await with_other_clusters(self._nomad, observation, problems)
         evidence = gather_evidence(observation, policy)
         observation = await with_departed_hosts(self._consul, observation, evidence, problems)
         observation = await with_members_for_pruning(self._consul, agent, observation, evidence, problems)
@@ -101,7 +101,8 @@ class ClusterObserver:
         if clients or any(node.dead_since is not None for node in observation.nodes):
             evidence = gather_evidence(observation := replace(observation, clients=clients), policy)
         progress.begin("Trying the hosts' ports")
-        return replace(observation, host=HostView(dialled=await dial(addresses_to_dial(evidence, mode))))
+        dialled = await with_udp(await dial(addresses_to_dial(evidence, mode)), may_serve_udp(evidence))
+        return replace(observation, host=HostView(dialled=dialled))
 
     async def _nomad_view(
         self,

@@ -115,7 +115,7 @@ class NodeObserver:
         observation = replace(observation, nomad=view, memory=memory, this_host=this_host)
         observation = await with_renamed_nodes(self._consul, observation)
         if self._nomad:
-            observation = await with_other_clusters(self._nomad, observation)
+            observation = await with_other_clusters(self._nomad, observation, problems)
         if self._declared:
             observation = replace(observation, declared=await self._declared.observe(agent, node, problems, mode.acts))
 

@@ -1,6 +1,7 @@
 """Finds out who listens where this region's client was. Its successor has the same address, and the same entry."""
 
 from dataclasses import replace
+from enum import Enum, auto
 
 from reconciler.clients.http.rate_limits import for_each
 from reconciler.clients.nomad import Nomad
@@ -9,30 +10,42 @@ from reconciler.host.ports import dial
 from reconciler.model.address import is_loopback, parse_address
 from reconciler.model.allocation import AllocationState, NomadNode
 from reconciler.model.observation import ConsulNode, Dial, Observation
-from reconciler.model.read import Found
+from reconciler.model.read import Found, Unknown
 from reconciler.plan.links import find_links
+from reconciler.sweep.observe.shared_reads import ReadProblems
 
 _DIAL_TIMEOUT = 0.5  # Every pass over a dead host waits this long.
 
 
-async def with_other_clusters(nomad: Nomad, observation: Observation) -> Observation:
+class _Listener(Enum):
+    MAYBE_OURS = auto()
+    MOVED = auto()  # Another cluster's client, on the same host.
+    ANOTHER_HOST = auto()  # Another cluster's client, on a host that was given a dead one's address.
+
+
+async def with_other_clusters(nomad: Nomad, observation: Observation, problems: ReadProblems) -> Observation:
     """Ends the link of each Consul node on which another cluster's client shows."""
     if not (former := _former_clients(nomad, observation)):
         return observation
     dialled = await dial({address for _, c in former if (address := parse_address(c.http_addr))}, _DIAL_TIMEOUT)
     accepting = {address for address, result in dialled.items() if result is Dial.ACCEPTED}
     answering = [(node, client) for node, client in former if parse_address(client.http_addr) in accepting]
-    moved: set[str] = set()
+    listeners: list[tuple[str, _Listener | Unknown]] = []
 
     async def ask(number: int) -> None:  # Returns nothing, so that clients which hang do not end the round.
         node, client = answering[number]
-        if await _has_moved(nomad, observation, node, client):
-            moved.add(node.name)
+        listeners.append((node.name, await _who_listens(nomad, observation, node, client)))
 
     await for_each(range(len(answering)), ask)
+    names = frozenset(node.name for node, _ in answering)
+    if failure := next((who for _, who in listeners if isinstance(who, Unknown)), None):
+        # Which nodes are this region's is then not known. That holds their entries, and keeps the links.
+        return replace(observation, answering=names, nomad=replace(observation.nomad, nodes=problems.note(failure)))
+    moved = {name for name, who in listeners if who is _Listener.MOVED}
     return replace(
         observation,
-        answering=frozenset(node.name for node, _ in answering),
+        answering=names,
+        readdressed=names - {name for name, who in listeners if who is not _Listener.ANOTHER_HOST},
         other_clusters=frozenset(moved),
         memory=observation.memory.without_links(moved),
     )
@@ -56,11 +69,20 @@ def _former_clients(nomad: Nomad, observation: Observation) -> list[tuple[Consul
     ]
 
 
-async def _has_moved(nomad: Nomad, observation: Observation, node: ConsulNode, client: NomadNode) -> bool:
+async def _who_listens(
+    nomad: Nomad, observation: Observation, node: ConsulNode, client: NomadNode
+) -> _Listener | Unknown:
     unknown = [key for key in sorted(node.allocations) if observation.nomad.state_of(key) is AllocationState.NOT_FOUND]
-    if (node.allocations and not unknown) or not await is_another_clusters(nomad, client):
-        return False
-    if node.dead_since is None or not unknown:
-        return True
+    all_ours, dead = bool(node.allocations) and not unknown, node.dead_since is not None
+    if all_ours and not dead:
+        return _Listener.MAYBE_OURS
+    if isinstance(foreign := await is_another_clusters(nomad, client), Unknown):
+        return foreign
+    if not foreign:
+        return _Listener.MAYBE_OURS
     # A new host may have been given a dead one's address. Its client then has none of the dead one's allocations.
-    return await ask_client(nomad, client, unknown, in_region=False) != Found(dict.fromkeys(unknown, Found(False)))
+    if dead and (asked := unknown or sorted(node.allocations)):
+        answers = await ask_client(nomad, client, asked, in_region=False)
+        if answers == Found(dict.fromkeys(asked, Found(False))):
+            return _Listener.ANOTHER_HOST
+    return _Listener.MAYBE_OURS if all_ours else _Listener.MOVED

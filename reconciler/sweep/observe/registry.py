@@ -9,7 +9,7 @@ from reconciler.clients.http.rate_limits import for_each
 from reconciler.clients.nomad import Nomad, Region
 from reconciler.clients.nomad_client import ask_client
 from reconciler.config.settings import Settings
-from reconciler.host.ports import dial
+from reconciler.host.ports import dial, with_udp
 from reconciler.model.address import Address
 from reconciler.model.memory import Memory
 from reconciler.model.mode import Mode
@@ -26,6 +26,7 @@ _MIN_TO_LIST = 20  # Fewer allocations are looked up by ID.
 _AS_PORT = {
     Dial.ACCEPTED: PortState.OPEN,
     Dial.REFUSED: PortState.CLOSED,
+    Dial.NO_TCP: PortState.NO_TCP,
     Dial.FAILED: PortState.SILENT,
     Dial.UNTRIED: PortState.UNTRIED,
 }
@@ -100,10 +101,8 @@ class RegistryReader:
 
 
 async def _try_ports(endpoints: Set[Address], clients: Set[Address]) -> dict[Address, PortState]:
-    ports = {address: _AS_PORT[result] for address, result in (await dial({*endpoints, *clients})).items()}
-    # In order: a host refuses only a few datagrams a second, and the same ones must be refused in every pass.
-    udp = await dial(sorted(address for address in endpoints if ports[address] is PortState.CLOSED), udp=True)
-    return ports | {address: PortState.NO_TCP for address, result in udp.items() if result is not Dial.REFUSED}
+    dialled = await with_udp(await dial({*endpoints, *clients}), sorted(endpoints))
+    return {address: _AS_PORT[result] for address, result in dialled.items()}
 
 
 class RegistryObserver:

@@ -14,8 +14,7 @@ from reconciler.plan.evidence import Evidence
 def addresses_to_dial(nodes: Sequence[Evidence], mode: Mode) -> set[Address]:
     """A dead host's ports take a whole timeout. So all are tried before a removal, and else only one round of them."""
     needed = {address for evidence in nodes for address in _of_living_host(evidence)}
-    dead = [evidence for evidence in nodes if evidence.dead_in is not None and not evidence.ready_clients]
-    if not dead:
+    if not (dead := _dead(nodes)):
         return needed
     observation, policy = dead[0].observation, dead[0].policy
     braked = not mode.force and breaker_cause(observation, policy, count_fleet(observation, nodes))
@@ -28,6 +27,16 @@ def addresses_to_dial(nodes: Sequence[Evidence], mode: Mode) -> set[Address]:
         else:
             needed |= addresses
     return needed.union(optional[:DIALS_AT_ONCE])
+
+
+def may_serve_udp(nodes: Sequence[Evidence]) -> list[Address]:
+    """The tasks' ports on hosts whose agents cannot be asked. One allocation's are together, so that it can go."""
+    doubted = ((evidence, allocation) for evidence in _dead(nodes) for allocation in sorted(evidence.in_doubt))
+    return list(dict.fromkeys(a for evidence, key in doubted for a in sorted(evidence.host.addresses(key))))
+
+
+def _dead(nodes: Sequence[Evidence]) -> list[Evidence]:
+    return [evidence for evidence in nodes if evidence.dead_in is not None and not evidence.ready_clients]
 
 
 def _of_living_host(evidence: Evidence) -> set[Address]:

@@ -94,6 +94,10 @@ class Task:
         return self.runs and self.listens and self.shape in {"tcp", "nat", "bridge"}
 
     @property
+    def takes_datagrams(self):
+        return self.runs and self.listens and self.shape in {"udp", "udp-nat"}
+
+    @property
     def named_in_table(self):
         """By its mounts, its cgroup, or the executor above it."""
         return self.runs and self.driver != "kata" and (self.executor or self.host.cgroups or self.driver != "raw_exec")

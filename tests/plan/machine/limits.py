@@ -2,9 +2,10 @@
 
 
 def behind_a_partition(visibility, task, service):
-    """Neither Consul nor Nomad hears from its host, and no port of its own has answered for the grace period."""
+    """Neither Consul nor Nomad hears from its host, and neither its client nor its port has answered for a while."""
     given_up = visibility.fleet.given_up(task) or visibility.fleet.abandoned(task)
-    return given_up and host_looks_dead(visibility, task.host) and visibility.lasted("silent", task)
+    silent = visibility.lasted("silent", task) and visibility.lasted("unanswered", task)
+    return given_up and host_looks_dead(visibility, task.host) and silent and not visibility.udp_shows(task)
 
 
 def host_looks_dead(visibility, host):

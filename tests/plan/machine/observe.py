@@ -68,6 +68,7 @@ def _with_members_and_tokens(seen, fleet, faults):
     logins = tuple(LoginToken(str(task.number), "web", task.node) for task in fleet.tasks)
     return replace(
         seen,
+        answering=frozenset(h.name for h in fleet.hosts if client_answers(h, faults) and not _has_ready_node(fleet, h)),
         members=DOWN if "members" in faults else Found(living),
         for_pruning=DOWN if faults & {"members", "consul-token"} else Found(members),
         tokens=IdentityTokens((), "", not faults - {"client", "scan", "ports", "dials"}, logins),
@@ -179,12 +180,23 @@ def _dial(fleet, host, faults):
 
 
 def _dial_remotely(fleet, faults):
-    return {
+    dials = {
         address: dial if host.on and not host.cut_off else Dial.FAILED
         for host in fleet.hosts
         for address, dial in _dial(fleet, host, faults).items()
         if address.host == host.ip
     }
+    dead = [host for host in fleet.hosts if host.gossip_lost_at is not None and not _has_ready_node(fleet, host)]
+    udp = {Address(*task.address) for host in dead for task in fleet.on(host) if task.takes_datagrams}
+    return dials | {address: Dial.NO_TCP for address in udp if dials[address] is Dial.REFUSED}
+
+
+def client_answers(host, faults):
+    return host.client_up and host.on and not (host.cut_off or host.foreign or "dials" in faults)
+
+
+def _has_ready_node(fleet, host):
+    return (host, "ready") in fleet.nodes.values()
 
 
 # Decoding costs more than planning.

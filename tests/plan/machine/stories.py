@@ -17,6 +17,9 @@ MUST_STAY = {
     "its client is wiped": "node, start docker none, wipe_client, wait 1, wait 121",
     "its client is wiped, and nothing can look": "node, hide, start docker none, wipe_client, wait 1, wait 121",
     "its client is wiped, and its port answers": "cluster, start docker nat, wipe_client, wait 1, wait 121",
+    "both agents have died beside a UDP task": (
+        "cluster, start docker udp, crash_client, lose_gossip, wait 30, wait 121, wait 121"
+    ),
     "the servers are rebuilt": "node, hide, start docker udp-nat, restore, wait 1, wait 121",
     "the servers are rebuilt, in cluster scope": "cluster, start docker none, restore, wait 1, wait 121",
     "the servers are rebuilt, and it hides": "node, start kata none, restore, wait 1, wait 121",

@@ -1,5 +1,7 @@
 """What a daemon has had the chance to see, worked out from the truth. It never reads the daemon's memory."""
 
+from tests.plan.machine.observe import client_answers
+
 
 class Visibility:
     def __init__(self, fleet, home, faults, grace):
@@ -10,6 +12,7 @@ class Visibility:
         fleet = self.fleet
         holding = {("silent", task) for task in fleet.tasks if not self.shows(task)}
         holding |= {("disowned", task) for task in fleet.tasks if self.disowned(task)}
+        holding |= {("unanswered", task) for task in fleet.tasks if not client_answers(task.host, self.faults)}
         self._since = {key: self._since.get(key, fleet.now) for key in holding}
 
     def is_live(self, task, service):
@@ -40,6 +43,10 @@ class Visibility:
         if self.home:
             return not task.host.client_elsewhere and (task.has_socket or accepts)
         return accepts and task.shape != "bridge" and not task.host.cut_off
+
+    def udp_shows(self, task):
+        reached = not task.host.cut_off and "dials" not in self.faults
+        return task.takes_datagrams and reached and not self.fleet.port_given_away(task)
 
     def shows(self, task):
         in_table = self.home and task.named_in_table and not (task.host.hidden or task.host.client_elsewhere)

@@ -6,7 +6,7 @@ import pytest
 
 from tests.support.certificates import make_tls
 from tests.support.cluster_scope import CLUSTER, as_logins, entry_id, fleet_env, login, put_in_catalog, wait_dead
-from tests.support.proxy import Proxy
+from tests.support.proxy import Proxy, respond
 from tests.support.sandbox.jobs import web_job
 from tests.support.wait import eventually
 
@@ -51,6 +51,12 @@ def test_the_first_cluster_leaves_alone_what_the_second_runs_there(new_sandbox, 
             assert result.verdicts(theirs) == {("keep", "other_cluster")} and not result.json["leftovers"]
             [held] = [found for found in result.json["tokens"] if found["id"] == token]
             assert held["verdict"] == "hold" and "may be another cluster's" in held["detail"]
+
+        with Proxy(box.nomad.server) as servers:
+            servers.on("^GET /v1/status/peers", respond(500, "no answer"))
+            unread = never_saw_it(*EVERYTHING, env={"NOMAD_ADDR": servers.url})
+        # It keeps its link, as the last line shows.
+        assert unread.code == 1 and unread.verdicts(theirs) == {("hold", "nomad_unavailable")}
 
         assert on_host("sync", "--json", "--grace", "0").verdicts(theirs) == {("hold", "node_unlinked")}
         leaves_it_alone(watching)

@@ -1,16 +1,19 @@
 """Dead nodes, and the login tokens that name them."""
 
+import socket
 from types import SimpleNamespace
 from uuid import uuid4
 
 import pytest
 
+from reconciler.model.address import parse_address
 from tests.support.cluster_scope import (
     CLUSTER,
     HEARTBEAT,
     QUICK,
     as_logins,
     config,
+    entry_id,
     fleet_env,
     login,
     put_in_catalog,
@@ -152,6 +155,25 @@ def test_login_tokens_that_name_a_dead_node_are_reported_and_revoked_only_when_a
     assert listed() == before - {dead} and dead in cli("history").stdout
 
 
+def test_a_dead_hosts_entry_stays_while_its_udp_port_is_open_or_its_clients_port_answers(world, new_cli):
+    """Sockets of the test stand in for the task and for a client that is cut off from its servers."""
+    box, cli = world.box, new_cli(world.box, env=fleet_env(world.box))
+    sync = ("sync", *CLUSTER, "--json", "--grace", "0", *config(cli, '[include]\nnodes = ["host3"]'))
+    client = parse_address(box.nomad.api.get(f"/v1/node/{world.ids['host3']}")["HTTPAddr"])
+    with socket.socket(type=socket.SOCK_DGRAM) as task:
+        task.bind(("127.0.0.1", 0))
+        udp = {"ID": entry_id(), "Service": "dns", "Port": task.getsockname()[1]}
+        node = {"Node": "host3", "Address": "127.0.0.1", "SkipNodeUpdate": True}
+        box.consul.api.put("/v1/catalog/register", node | {"Service": udp})
+        with socket.create_server(client):
+            portless = put_in_catalog(box, "host3", entry_id())
+            assert "client answers" in cli(*sync).findings[portless]["detail"]
+        result = cli(*sync)
+        assert result.verdicts([portless]) == {("remove", "host_dead")}
+        assert "may serve UDP" in result.findings[udp["ID"]]["detail"]
+    assert cli(*sync).verdicts([udp["ID"]]) == {("remove", "host_dead")}
+
+
 def test_a_token_without_the_policy_prunes_nothing_and_is_told_the_rules(world, new_cli):
     box, cli = world.box, new_cli(world.box, env=fleet_env(world.box))
     off = cli("sync", *CLUSTER, "--json", "--grace", "0")
@@ -213,6 +235,7 @@ def test_a_node_that_changes_during_the_pass_stays(world, new_cli, change):
 
 def test_the_daemon_prunes_a_linked_dead_node_once_it_holds_nobody_elses_service(world, new_cli):
     box, cli = world.box, new_cli(world.box, env=fleet_env(world.box, "consul-prune-nodes"))
+    assert cli("sync", *CLUSTER, "--grace", "0").code == 0  # Its client's entry goes.
     everyone = in_catalog(box)
     put_in_catalog(box, "host3", "database", "database")
     box.consul.api.put("/v1/kv/consul-reconciler/paused", b"")
