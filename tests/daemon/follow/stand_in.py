@@ -38,7 +38,7 @@ class StandIn:
 
     @contextmanager
     def installed(self):
-        async def dial(addresses, timeout=0):
+        async def dial(addresses, timeout=0, udp=False):
             ports = {host.address: self._ports(host) for host in self._world.hosts}
             return {a: Dial.ACCEPTED if a.port in ports[a.host] else Dial.REFUSED for a in addresses}
 
@@ -55,6 +55,7 @@ class StandIn:
         observe = "reconciler.sweep.observe"
         replaced = {
             "asyncio.to_thread": in_this_thread,
+            "reconciler.host.ports.dial": dial,
             "reconciler.sweep.apply.client_guard.dial": dial,
             f"{observe}.cluster.dial": dial,
             f"{observe}.host.dial": dial,
