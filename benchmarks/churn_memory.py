@@ -60,7 +60,8 @@ def _round(box, host):
     first = deploy(0, {})
     second = deploy(1, first)
     box.nomad.stop_job({"ID": name})
-    box.nomad.wait_for({"ID": name}, "complete", 4)
+    # On a busy machine one may fail, and be replaced.
+    eventually(lambda: {a["ClientStatus"] for a in box.nomad.allocations({"ID": name})} <= {"complete", "failed"})
     leave_behind(first)
     box.nomad.stop_job({"ID": name}, purge=True)
     box.nomad.collect_garbage()
