@@ -58,8 +58,9 @@ class Model:
         self.can_dial, self.registered_again = True, False
         self.powered = self.client_up = self.task_runs = self.client_has = self.connected = self.reachable = True
         self.status, self.node, self.changed_at = "running", "ready", 0
-        self.hidden = self.nodes_fail = self.removed = False
+        self.hidden = self.nodes_fail = self.removed = self.stopped = False
         self.memory, self.now = Memory(), 0
+        self.rebinds = False  # For one pass, the task's port alone is closed.
         self.glitch = False  # For one pass, the host refuses connections and its client denies the allocation.
 
     def _node_is(self, status):
@@ -122,6 +123,13 @@ class Model:
         if self._heard() and self.registered_again and self.node == "ready":
             self.status = self.status and "dropped"
 
+    def stop(self):
+        self.stopped = self.status == "running"
+
+    def end_unheard(self):
+        """The servers were restored to a time at which it ran."""
+        self.task_runs = False
+
     def lose_route(self):
         self.can_dial = False
 
@@ -134,12 +142,15 @@ class Model:
     def flicker(self):
         self.glitch = True
 
+    def rebind(self):
+        self.rebinds = True
+
     def wait(self):
         self.now += GRACE
 
     def _registry(self):
         """Every witness speaks of every record, so that the table alone must keep the live ones."""
-        told_to_stop = self.status in {"complete", "lost"}
+        told_to_stop = self.stopped or self.status in {"complete", "lost"}
         read = allocation(
             self.status, "dead" if self.status == "complete" else "running", "stop" if told_to_stop else "run"
         )
@@ -148,12 +159,13 @@ class Model:
         fields = {"status_updated_at": self.changed_at, "create_index": int(self.registered_again)}
         node = NomadNode(id="n", name="n", status=self.node or "", http_addr=str(CLIENT), **fields)
         serving = PortState.OPEN if self.port == "tcp" else PortState.NO_TCP
+        listens = self.task_runs and not self.rebinds
         asked = self.client_up and self.reachable and self.node is not None
         return Registry(
             (record(port=0 if self.port == "none" else PORT.port),),
             {"a": FAILED if self.hidden else read if self.status else Absent(100)},
             FAILED if self.nodes_fail else Found({"n": node} if self.node else {}),
-            {CLIENT: self._dial(self.client_up, PortState.OPEN), PORT: self._dial(self.task_runs, serving)},
+            {CLIENT: self._dial(self.client_up, PortState.OPEN), PORT: self._dial(listens, serving)},
             {"a": Found(self.client_has and not self.glitch)} if asked else {},
         )
 
@@ -165,8 +177,10 @@ class Model:
         return state if listens and not self.glitch else PortState.CLOSED
 
     def _must_stay(self):
-        if self.hidden or self.status in {"pending", "running", "unknown"}:
+        if self.hidden:
             return True
+        if self.status in {"pending", "running", "unknown"}:
+            return self.task_runs or not self.stopped
         # The stated limit: the host is cut off from Nomad's servers and from the reconciler.
         return self.task_runs and (self.reachable or self.node == "ready" or not self.can_dial)
 
@@ -178,13 +192,15 @@ class Model:
         silent = self.can_dial and not answers and (self.port != "none" or self.node)
         dead = self.status in {"lost", None} and self.node != "ready" and not self.client_up and (closed or silent)
         forgotten = self.status is None and self.node and self.client_up and not self.client_has
-        ended = self.status == "dropped" and self.node == "ready"
+        unheard = self.stopped and self.status == "running" and self.client_up
+        ended = (self.status == "dropped" or unheard) and self.node == "ready"
         return self.status == "complete" or dead or ((forgotten or ended) and closed)
 
     def _pass(self):
         self.now += 1
         planned = plan(observation(self._registry(), self.memory, self.now), POLICY)
         [finding], self.memory, self.glitch = planned.leftovers, planned.memory, False
+        self.rebinds = False
         if finding.verdict is Verdict.REMOVE and self._must_stay():
             raise LiveRecordRemovedError(finding.detail)
         self.removed = finding.verdict is Verdict.REMOVE
@@ -216,6 +232,12 @@ STORIES = [
     ("tcp", "crash_client miss_heartbeats lose_route"),
     ("tcp", "purge_node heal end_unasked"),
     ("tcp", "purge_node heal end_task end_unasked"),
+    ("tcp", "stop"),
+    ("tcp", "stop wait rebind"),
+    ("tcp", "stop unreachable"),
+    ("tcp", "stop end_unheard"),
+    ("udp", "stop"),
+    ("none", "stop"),
     ("udp", "forget wipe_client"),
     ("udp", "crash_client miss_heartbeats"),
     ("none", "forget wipe_client"),

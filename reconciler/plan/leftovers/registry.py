@@ -26,6 +26,8 @@ PROOFS = (
     Proof(R.ALLOCATION_FINISHED, {F.FINISHED}, AT_ONCE, "its tasks have ended"),
     Proof(R.ALLOCATION_FORGOTTEN, {F.GIVEN_UP}, {F.CLIENT_LACKS, F.NO_SIGN_OF_LIFE}, "its client does not run it"),
     Proof(R.HOST_DEAD, {F.GIVEN_UP}, {F.HOST_GONE, F.NO_SIGN_OF_LIFE}, "its Nomad node is down or purged"),
+    # A client deletes the records before it stops the tasks. Restored servers may never hear that it has done both.
+    Proof(R.ALLOCATION_QUIET, {F.STOPPING}, {F.NO_SIGN_OF_LIFE}, "it was told to stop, and its ports are closed"),
 )
 _TIMER = "registry/"
 _MAY_RUN = {"pending", "running", "unknown"}
@@ -38,6 +40,10 @@ Reused = set[Place]
 
 def may_run(read: Read[Allocation]) -> bool:
     return isinstance(read, Found) and read.value.client_status in _MAY_RUN
+
+
+def told_to_stop(read: Read[Allocation]) -> bool:
+    return isinstance(read, Found) and read.value.desired_status != "run"
 
 
 @dataclass(frozen=True)
@@ -63,6 +69,11 @@ class Registered:
     @property
     def given_up(self) -> bool:
         return self.state in IN_DOUBT and isinstance(self.registry.nodes, Found)
+
+    @property
+    def stopping(self) -> bool:
+        ready = self.node is not None and self.node.status == "ready"
+        return ready and told_to_stop(self.read) and self.state is AllocationState.LIVE
 
     @property
     def ended_on_its_client(self) -> bool:
@@ -101,10 +112,10 @@ def judge_registry(observation: Observation, policy: Policy, planned: Plan, mode
         return replace(planned, memory=replace(planned.memory, timers=others | started))
     timers, allocations = Timers(started, observation.now, policy.grace), by_allocation(registry)
     breaker = "" if mode.force else planned.breaker or _breaker_cause(allocations, registry, observation.clock, policy)
-    doubted = {record.service_name for one in allocations if one.given_up for record in one.records}
+    doubted = {record.service_name for one in allocations if one.given_up or one.stopping for record in one.records}
     # Where a live record gives the same service the same address, readers lose nothing, whoever answers there.
-    live = (record for one in allocations if doubted and one.state is AllocationState.LIVE for record in one.records)
-    reused = {_place(record) for record in live if record.service_name in doubted}
+    live = (one for one in allocations if doubted and one.state is AllocationState.LIVE and not one.stopping)
+    reused = {_place(record) for one in live for record in one.records if record.service_name in doubted}
     findings = []
     for one in allocations:
         decision = _decide(one, reused, timers)
@@ -139,7 +150,8 @@ def _finding(record: ServiceRecord, one: Registered, decision: Decision, policy:
 
 
 def _decide(one: Registered, reused: Reused, timers: Timers) -> Decision:
-    if one.state is AllocationState.LIVE:
+    live = one.state is AllocationState.LIVE
+    if live and not one.stopping:
         return Verdict.KEEP, Reason.ALLOCATION_LIVE, _nomad_says(one.read)
     facts = set(_facts(one, reused))
     # With the time of its node's last change in the key, a host that flapped between two passes starts again.
@@ -149,6 +161,8 @@ def _decide(one: Registered, reused: Reused, timers: Timers) -> Decision:
         for proof in PROOFS
         if proof.now | proof.for_the_grace_period <= facts
     }
+    if not waits and live:
+        return Verdict.KEEP, Reason.ALLOCATION_LIVE, _nomad_says(one.read)
     if not waits:
         return Verdict.HOLD, *_why_it_is_held(one, reused)
     proof = min((proof for proof in PROOFS if proof.reason in waits), key=lambda proof: waits[proof.reason])
@@ -164,6 +178,8 @@ def _facts(one: Registered, reused: Reused) -> Iterator[Fact]:
         yield F.FINISHED
     if one.given_up:
         yield F.GIVEN_UP
+    if one.stopping and one.client and registry.port(one.client) is PortState.OPEN:
+        yield F.STOPPING
     lacks = registry.client_has.get(one.allocation) == Found(False) and not one.client_may_be_another
     if lacks or one.ended_on_its_client:
         yield F.CLIENT_LACKS

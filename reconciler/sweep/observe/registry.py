@@ -16,7 +16,7 @@ from reconciler.model.mode import Mode
 from reconciler.model.observation import NOT_ASKED, Dial, NomadView, Observation
 from reconciler.model.read import Absent, Found, FoundOrUnknown, Unknown
 from reconciler.model.registry import PortState, Registry, ServiceRecord
-from reconciler.plan.leftovers.registry import by_allocation, may_run
+from reconciler.plan.leftovers.registry import by_allocation, may_run, told_to_stop
 from reconciler.sweep.observe.index_cache import IndexCache
 from reconciler.sweep.observe.nomad_tables import Allocations, RegionNodes, list_allocations
 from reconciler.sweep.observe.shared_reads import ReadProblems
@@ -78,12 +78,13 @@ class RegistryReader:
             reads |= listed.value if isinstance(listed, Found) else {}
         rest = await progress.for_each("Looking up allocations", wanted - reads.keys(), self._nomad.allocation)
         reads |= {key: problems.note(read) for key, read in rest.items()}
-        self._running.keep({key: read for key, read in reads.items() if may_run(read)})  # They can only keep a record.
+        # These can only keep a record.
+        self._running.keep({key: read for key, read in reads.items() if may_run(read) and not told_to_stop(read)})
         return reads
 
     async def _with_witnesses(self, registry: Registry) -> Registry:
-        """Tries the addresses of what Nomad has given up, and asks their clients about what it does not know."""
-        doubted = [one for one in by_allocation(registry) if one.given_up]
+        """Tries the ports of what Nomad has given up or stops, and asks the clients about what it does not know."""
+        doubted = [one for one in by_allocation(registry) if one.given_up or one.stopping]
         endpoints = {endpoint for one in doubted for endpoint in one.endpoints}
         ports = await _try_ports(endpoints, {one.client for one in doubted if one.client})
         questions = defaultdict[str, list[str]](list)

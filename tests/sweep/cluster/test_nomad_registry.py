@@ -256,3 +256,20 @@ def test_a_record_goes_from_a_host_that_answers_only_once_its_port_is_closed(own
     assert left_after_a_sweep(*doubts) == (set(tasks), []) and len(box.host.tasks()) == len(tasks)
     box.host.nomad.power_cut()
     assert left_after_a_sweep("nomad service delete") == ({"no-port", "no-route"}, [])
+
+
+@pytest.mark.full
+def test_a_record_goes_when_restored_servers_never_hear_that_its_allocation_ended(new_sandbox, new_cli):
+    box, spec = new_sandbox(), native_job("web", Type="batch")
+    cli = new_cli(box, env=fleet_env(box) | may_delete(box))
+    run(box, spec)
+    snapshot = box.nomad.snapshot()
+    box.nomad.stop_job(spec)
+    box.nomad.wait_for(spec, "complete")
+    box.nomad.restore(snapshot)
+    assert said(cli("sync", *SWEEP, *NOW), "web") == ("keep", "allocation_live", None)
+
+    box.nomad.stop_job(spec)
+    eventually(lambda: box.nomad.allocations(spec)[0]["DesiredStatus"] == "stop", "it to be told to stop")
+    assert said(cli("sync", *SWEEP, *NOW), "web") == ("remove", "allocation_quiet", "removed")
+    assert box.nomad.allocations(spec, "running") and not records(box, "web")
