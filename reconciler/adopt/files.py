@@ -5,9 +5,10 @@ import tempfile
 from pathlib import Path
 
 from reconciler.adopt.adoption import Adoption
-from reconciler.declared.folder import UniqueNames, read_paths
+from reconciler.declared.folder import read_paths
 from reconciler.declared.host_node import host_node
 from reconciler.declared.parse.translate import translate
+from reconciler.declared.unique_names import UniqueNames
 from reconciler.model.errors import ConfigError, ReconcilerError
 
 

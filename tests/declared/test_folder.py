@@ -8,9 +8,10 @@ from pathlib import Path
 import pytest
 
 from reconciler.config.settings import Settings
-from reconciler.declared.folder import MAX_SIZE, JobFolder, read_paths
+from reconciler.declared.folder import JobFolder, read_paths
 from reconciler.declared.folder_marks import FolderMark
 from reconciler.declared.host_node import host_node
+from reconciler.declared.job_files import MAX_SIZE
 from reconciler.declared.jobs import Jobs
 from reconciler.declared.private_files import PrivateFolder
 from reconciler.state.database import Database

@@ -12,11 +12,11 @@ from unicodedata import normalize
 from hypothesis import HealthCheck, given, seed, settings
 from hypothesis import strategies as st
 
-from reconciler.declared.folder import UniqueNames
 from reconciler.declared.host_node import host_node
 from reconciler.declared.parse import schema
 from reconciler.declared.parse.hcl.functions import BINARY, FUNCTIONS
 from reconciler.declared.parse.translate import translate
+from reconciler.declared.unique_names import UniqueNames
 from reconciler.model.errors import ConfigError
 from tests.declared.samples import API_JSON, HCL, HCL_JSON
 

@@ -8,9 +8,9 @@ from pathlib import Path
 
 import pytest
 
-from reconciler.declared.folder import UniqueNames
 from reconciler.declared.host_node import host_node
 from reconciler.declared.parse.translate import translate
+from reconciler.declared.unique_names import UniqueNames
 from reconciler.model.errors import ConfigError
 from reconciler.model.jobs.declared_task import NomadConfig, SourceVariable, Wait
 from tests.declared.declared_host import write
