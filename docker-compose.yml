@@ -100,6 +100,8 @@ services:
 
   reconciler:
     <<: *built-here
+    # To see whether the tasks' processes run.
+    pid: host
     environment:
       CONSUL_HTTP_ADDR: http://127.0.0.1:8500
       CONSUL_HTTP_TOKEN_FILE: /run/tokens/consul.token

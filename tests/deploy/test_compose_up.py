@@ -125,7 +125,7 @@ def test_the_stack_starts_the_tour_works_and_it_starts_again_after_a_power_cut(h
     run(kill)
     wait_for(lambda: not web())
     records = json.loads(run(f"{history} --json"))["records"]
-    assert {(record["id"], record["reason"]) for record in records} == {(id, "allocation_quiet") for id in first}
+    assert {(record["id"], record["reason"]) for record in records} == {(id, "task_dead") for id in first}
     run(start)
     wait_for(is_settled)
 
