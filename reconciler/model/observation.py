@@ -11,6 +11,7 @@ from reconciler.model.allocation import Allocation, AllocationState, NomadNode, 
 from reconciler.model.entry import Entry, HealthCheck, Owner
 from reconciler.model.finding import Reason
 from reconciler.model.focus import FleetCount
+from reconciler.model.jobs.desired import Desired, desired_services
 from reconciler.model.memory import Memory
 from reconciler.model.processes import ProcessTable
 from reconciler.model.read import Absent, Fault, Found, FoundOrUnknown, Read, Unknown
@@ -113,6 +114,16 @@ class NomadView:
         """The allocations that are neither live nor finished. Even a fleet has few."""
         certain = (AllocationState.LIVE, AllocationState.FINISHED)
         return frozenset([key for key, known in self._states.items() if known not in certain])
+
+    @cached_property
+    def desired(self) -> dict[str, Desired]:
+        """The services that each allocation declares. It is the dearest part of a pass, so it is worked out once."""
+        nodes = self.known_nodes
+        return {
+            key: desired_services(read.value, nodes[read.value.node_id])
+            for key, read in self.allocations.items()
+            if isinstance(read, Found) and read.value.node_id in nodes and not read.value.ended
+        }
 
     @cached_property
     def _states(self) -> dict[str, AllocationState]:

@@ -5,7 +5,7 @@ from functools import cached_property
 
 from reconciler.model.allocation import Allocation, AllocationState, NomadNode
 from reconciler.model.entry import CLIENT_PREFIX, Entry, Layer
-from reconciler.model.jobs.desired import Desired, desired_services
+from reconciler.model.jobs.desired import Desired
 from reconciler.model.memory import Timers
 from reconciler.model.observation import NOT_ASKED, ConsulNode, Dial, Difference, Observation
 from reconciler.model.policy import Policy, Scope
@@ -170,12 +170,7 @@ class Evidence:
         unsettled = self.observation.unsettled
         return {key.id: key for key in self.observation.differences if key not in unsettled}
 
-    @cached_property
+    @property
     def desired(self) -> dict[str, Desired]:
-        """The services that each allocation declares. Node scope only: the cluster's allocation list has no jobs."""
-        nomad = self.observation.nomad
-        return {
-            key: desired_services(read.value, nomad.known_nodes[read.value.node_id])
-            for key, read in (nomad.allocations.items() if self.local else ())
-            if isinstance(read, Found) and read.value.node_id in nomad.known_nodes and not read.value.ended
-        }
+        """Node scope only: the cluster's allocation list has no jobs."""
+        return self.observation.nomad.desired if self.local else {}
