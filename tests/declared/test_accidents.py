@@ -82,6 +82,7 @@ def in_namespace(declared_host, monkeypatch):
         yield lambda *args: subprocess.run([*enter, *args], check=True)
 
 
+@pytest.mark.full
 def test_an_unmounted_folder_harms_nothing_even_after_a_restart_or_with_the_state_lost(declared_host, in_namespace):
     host = declared_host
     declare_db_and_web(host)
@@ -131,6 +132,7 @@ def test_a_folder_that_is_deleted_and_copied_file_by_file_harms_nothing(declared
     watch.unharmed()
 
 
+@pytest.mark.full
 def test_a_blank_or_vanished_var_file_renames_nothing_even_with_the_state_lost(declared_host):
     host, var_file = declared_host, declared_host.jobs / "db.vars"
     declare_db_and_web(host)

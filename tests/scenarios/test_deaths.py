@@ -163,6 +163,7 @@ def test_a_task_that_outlives_its_executor_and_a_wiped_client_is_held_with_no_st
     eventually(lambda: new_cli(box)("sync", "--grace", "0") and not box.entries(*allocations), "the entry to go")
 
 
+@pytest.mark.full
 def test_the_tasks_of_a_crashed_client_that_only_uses_this_hosts_consul_agent_keep_their_entries(new_sandbox, new_cli):
     box = new_sandbox(containers=True, hosts=0, heartbeat=HEARTBEAT)
     server_box = box.add_host("box", nomad=False)

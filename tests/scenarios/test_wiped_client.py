@@ -9,6 +9,7 @@ SHAPES = ("alloc_address", "no_port")
 SYNC = ("sync", "--json", "--grace", "0")
 
 
+@pytest.mark.full
 def test_containers_that_a_wiped_client_left_running_are_held_with_and_without_earlier_state(new_sandbox, new_cli):
     box = new_sandbox(containers=True, heartbeat=HEARTBEAT)
     docker = DockerHost(box, new_cli(box, box.host), SHAPES)

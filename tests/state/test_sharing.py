@@ -57,6 +57,7 @@ def test_a_daemons_grace_periods_end_beside_a_dry_run_with_another_include(box, 
     daemon.stop()  # Frees the lock.
 
 
+@pytest.mark.full
 def test_a_wait_to_prune_goes_on_through_other_commands_and_a_restart(box, new_cli):
     cli = new_cli(box, env=fleet_env(box, "consul-prune-nodes"))
     flags = (*CLUSTER, "--grace", "1h", "--prune-nodes", "72h")

@@ -176,6 +176,7 @@ def test_a_cluster_that_no_known_allocation_names_needs_its_id_set(world, fleet,
     assert "cluster.nomad_cluster_id" in unknown["detail"]
 
 
+@pytest.mark.full
 def test_the_daemon_revokes_nothing_while_paused(world, fleet, imitate):
     box, token = world.box, imitate(world.stopped.allocation)
     box.consul.api.put("/v1/kv/consul-reconciler/paused")
