@@ -44,8 +44,10 @@ _TO_BE_MARKED = AgentsWord(f"but its Consul agent may still have it; {_ASKING}",
 
 def agents_word(entry: Entry, facts: Facts, evidence: Evidence) -> AgentsWord | None:
     """None unless a proof needs it. The entry is marked only when all else in that proof holds."""
+    if evidence.local:
+        return None
     proof, left = nearest_proof(facts.adding(Fact.MARK_STAYED)) or (None, 0)
-    if evidence.local or proof is None or Fact.MARK_STAYED not in proof.now:
+    if proof is None or Fact.MARK_STAYED not in proof.now:
         return None
     if evidence.node.dead_since is not None:
         word = AgentsWord("but its Consul agent is down, and may still have it; it is judged when that agent is back")

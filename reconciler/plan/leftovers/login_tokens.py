@@ -80,10 +80,9 @@ class LoginTokenJudge:
         return finding.only_reported("--revoke-tokens") if stale and not self._policy.revoke_tokens else finding
 
     def _facts(self, node_id: str, host: str) -> set[TokenFact]:
-        client = self._observation.nomad.known_nodes.get(node_id)
         has_entries = self._serving[node_id] or host in self._serving[""]
         observed = {
-            TokenFact.NODE_GONE: client is None or client.status == "down",
+            TokenFact.NODE_GONE: not self._observation.nomad.is_up(node_id),
             TokenFact.HOST_DEAD: host in self._dead,
             TokenFact.NO_ENTRIES: self._all_seen and not has_entries,
         }
