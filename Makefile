@@ -7,7 +7,7 @@ PYTEST := $(BIN)/pytest -n 4 --dist loadfile
 # Tests start the command hundreds of times; each start would compile it again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-full lint bench chaos lock packages
+.PHONY: demo quick test test-full test-vm lint bench chaos lock packages
 
 $(READY): pyproject.toml requirements.lock
 	$(PYTHON) -m venv .venv
@@ -22,12 +22,19 @@ lint: $(READY)
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+	$(BIN)/python -m tests.support.lint
+
+quick: $(READY)
+	$(BIN)/pytest -n 2 --quick
 
 test: lint
 	$(PYTEST) -m 'not full'
 
 test-full: lint
-	$(PYTEST)
+	$(PYTEST) -m 'not vm'
+
+test-vm: $(READY)
+	$(BIN)/pytest -m vm tests/boot
 
 bench: $(READY)
 	$(BIN)/python -m benchmarks $(ARGS)

@@ -16,8 +16,11 @@ NAMES = (
     "fleet",
     "recovery",
     "shutdown",
+    "boot",
+    "readiness",
     "script_checks",
     "templates",
+    "apply",
     "status_page",
     "package",
 )

@@ -2,8 +2,9 @@
 
 Two real hosts with mutual TLS each have ten lasting allocations and a default daemon, which is scraped every round.
 In each round the first host gets a job with a new name, which is deployed again, stopped and purged. After the stop and
-after the purge its entries are registered again, as by an agent that was away, for the daemon to remove. The slope is a
-least-squares fit of the resident size, after a warm-up of 15 minutes, or of half a shorter run.
+after the purge its entries are registered again, as by an agent that was away, which leaves the daemon 8 to remove. The
+slope is a least-squares fit of the resident size, after a warm-up of 15 minutes, or of half a shorter run. The pace is
+about 12 jobs a minute, and varies with the load on the machine. `make bench` does not run it:
 
     python -m benchmarks.churn_memory --minutes 60
 """
@@ -21,11 +22,10 @@ from uuid import uuid4
 
 from benchmarks.measure import paced
 from benchmarks.table import Row, table
-from reconciler.sandbox.jobs import service
 from tests.support.certificates import make_tls
 from tests.support.cli import Cli
 from tests.support.sandbox.cluster import Layout, Sandbox
-from tests.support.sandbox.jobs import group, job, task
+from tests.support.sandbox.jobs import group, job, service, task
 from tests.support.wait import eventually
 
 MINUTES = 30
@@ -54,7 +54,12 @@ def _round(box, host):
 
     def deploy(version, old):
         box.nomad.submit(_job(name, host, 2, version))
-        eventually(lambda: len(now := entries()) == 4 and not now.keys() & old.keys(), "new entries", interval=0.2)
+
+        def replaced():
+            now = entries()
+            return len(now) == 4 and not now.keys() & old.keys()
+
+        eventually(replaced, "new entries", interval=0.2)
         return entries()
 
     first = deploy(0, {})

@@ -12,6 +12,8 @@ latest 10 s after the last task has started. Nomad's own sync would take up to 3
 
 A second host has no daemon. Its client and three tasks of each kind are killed before the first round, and its entries
 are counted after the last. They have not gone by then, so its time is only the least that Nomad alone takes.
+
+It needs root, and the rest of what tests/support/README.md lists for hosts with containers. So does `crowded`.
 """
 
 import random
@@ -24,12 +26,11 @@ from benchmarks.measure import scaled
 from benchmarks.table import Row
 from benchmarks.task_deaths import PATIENCE, at_random_moments, kill_and_time, percentile
 from reconciler.sandbox import processes
-from reconciler.sandbox.jobs import SECOND
 from tests.chaos.truth import allocation_of, declared_entries
 from tests.support.cli import Cli
 from tests.support.sandbox.cluster import Layout, Sandbox
-from tests.support.sandbox.jobs import job, shaped_group
-from tests.support.wait import eventually
+from tests.support.sandbox.jobs import SECOND, job, shaped_group
+from tests.support.wait import eventually, retry_unless
 
 SHAPES = {"raw_exec": "`raw_exec`", "exec": "`exec`", "bridge": "Docker in bridge mode"}
 ALLOCATIONS, ALLOCATIONS_ALONE = 20, 3
@@ -73,7 +74,8 @@ def _wait_for_tasks(box, host, jobs):
         living, allocations = host.tasks(), {}
         for shape, spec in jobs.items():
             allocations[shape] = [a["ID"] for a in box.nomad.allocations(spec, "running") if a["ID"] in living]
-            assert len(allocations[shape]) == spec["TaskGroups"][0]["Count"], f"{len(allocations[shape])} of {shape}"
+            count = len(allocations[shape])
+            retry_unless(count == spec["TaskGroups"][0]["Count"], f"{count} of {shape}")
         return allocations
 
     return eventually(all_run, "all tasks to run", timeout=300, interval=1)

@@ -1,4 +1,4 @@
-"""Cluster scope on 2,000 nodes with 50,000 allocations, each with one entry, and on a tenth of that.
+"""Cluster scope on 2,000 nodes with 50,000 allocations, each with one entry, and on a tenth of that. Needs about 3 GB.
 
 Consul's and Nomad's servers are real, with ACLs. The hosts are simulated: they have no agents, and their entries no
 checks. The daemon is measured first (see fleet_daemon.py). Then a fifth of the allocations have finished, and `plan`
@@ -18,14 +18,13 @@ import time
 from contextlib import closing
 from types import SimpleNamespace
 
-import aiohttp
 import requests
 
 from benchmarks import fleet_daemon
+from benchmarks.bare_reads import bare_reads
 from benchmarks.fleet_daemon import MEGABYTES
 from benchmarks.measure import fleet_layout, scaled
 from benchmarks.table import Row
-from reconciler.clients.http.rate_limits import CONNECTIONS
 from tests.support.cli import Cli
 from tests.support.cluster_scope import CLUSTER, fleet_env
 from tests.support.observer import Observer
@@ -57,46 +56,6 @@ def _command(cli, name, *, stale):
     return SimpleNamespace(seconds=seconds, processor=processor, megabytes=kilobytes * 1024 / 1e6)
 
 
-async def _bare_reads(env, nodes):
-    consul, nomad = env["CONSUL_HTTP_ADDR"], env["NOMAD_ADDR"]
-    started = time.monotonic()
-    tokens = {"X-Consul-Token": env["CONSUL_HTTP_TOKEN"], "X-Nomad-Token": env["NOMAD_TOKEN"]}
-    async with aiohttp.ClientSession(
-        headers=tokens | {"Accept-Encoding": "identity"}, raise_for_status=True
-    ) as session:
-
-        async def get(url, **query):
-            async with session.get(url, params=query) as response:
-                await response.read()
-                return response.headers.get("X-Nomad-NextToken")
-
-        async def pages(url, **query):
-            following = ""
-            while following is not None:
-                following = await get(url, per_page=1000, next_token=following, **query)
-
-        async def each(urls):
-            async def work():
-                for url in urls:
-                    await get(url)
-
-            await asyncio.gather(*(work() for _ in range(CONNECTIONS)))
-
-        await get(f"{consul}/v1/catalog/nodes?consistent")
-        await each(f"{consul}/v1/catalog/node-services/{node.name}?consistent" for node in nodes)
-        await get(f"{consul}/v1/health/state/critical?consistent")
-        await pages(f"{nomad}/v1/nodes")
-        await each(f"{nomad}/v1/node/{node.id}" for node in nodes)
-        await pages(f"{nomad}/v1/allocations", namespace="*", task_states="false")
-        await pages(
-            f"{nomad}/v1/allocations",
-            namespace="*",
-            task_states="true",
-            filter='ClientStatus == "complete" or ClientStatus == "failed"',
-        )
-    return time.monotonic() - started
-
-
 def _script(box, nodes):
     catalog, session, removed = Observer(box.consul.server).client.catalog, requests.Session(), 0
     session.trust_env = False
@@ -125,7 +84,7 @@ def _commands(box, hosts, finished):
     nodes, found = hosts.nodes, SimpleNamespace(reads=[], plans=[])
     with closing(Cli(box, env=fleet_env(box))) as cli:
         for _ in range(RUNS):
-            found.reads.append(asyncio.run(_bare_reads(cli.env, nodes)))
+            found.reads.append(asyncio.run(bare_reads(cli.env, nodes)))
             found.plans.append(_command(cli, "plan", stale=len(finished)))
         found.plan = sorted(found.plans, key=lambda plan: plan.seconds)[RUNS // 2]
         found.sync = _command(cli, "sync", stale=len(finished))

@@ -7,8 +7,12 @@ after the first of those has gone, so the times and the peak memory take in an a
 Requests and bytes are counted in another run of the daemon, so the relay delays nothing that is timed. That run ends
 before its first audit. Audits read a fixed number of nodes a second, so their load is much the same in any fleet. It is
 measured on a tenth of the fleet, where they follow each other within seconds.
+
+The baseline of a change is a bare loop that is told which allocation has ended, reads it and deregisters its entry. It
+is timed in the same way, at the same pace. The baseline of the first pass is the bare reads, through the same relay.
 """
 
+import asyncio
 import json
 import statistics
 import time
@@ -18,9 +22,9 @@ from itertools import cycle
 from types import SimpleNamespace
 from urllib.parse import urlencode
 
+from benchmarks.bare_reads import bare_reads
 from benchmarks.measure import (
     NO_TIMER,
-    RELEASE,
     background_cores,
     paced,
     peak_megabytes,
@@ -28,12 +32,12 @@ from benchmarks.measure import (
     servers_cores,
     servers_seconds,
     settle,
-    versions,
 )
 from benchmarks.relay import Relay
 from benchmarks.table import Row
 from tests.support.cli import Cli
 from tests.support.cluster_scope import CLUSTER, fleet_env, put_in_catalog
+from tests.support.sandbox.api import Api
 from tests.support.wait import eventually
 
 PER_SECOND = 10
@@ -58,12 +62,27 @@ def _wait_gone(api, allocation):
 
 
 @contextmanager
-def _daemon(box, env, *flags, source=None):
-    with closing(Cli(box, env=env, source=source)) as cli:
+def _daemon(box, env, *flags):
+    with closing(Cli(box, env=env)) as cli:
         daemon = cli.daemon(*CLUSTER, *flags, wait=False)
         eventually(lambda: daemon.metric("entries", reason="allocation_live"), "its first pass", timeout=_PATIENCE)
         yield daemon
         daemon.stop()  # Frees the lock for the next one.
+
+
+def _spread(seconds):
+    percentile = statistics.quantiles(seconds, n=100, method="inclusive")[-1]
+    return {"median": statistics.median(seconds), "percentile": percentile, "slowest": max(seconds)}
+
+
+def _bare_loop(env):
+    nomad, consul = Api(env["NOMAD_ADDR"], env["NOMAD_TOKEN"]), Api(env["CONSUL_HTTP_ADDR"], env["CONSUL_HTTP_TOKEN"])
+
+    def remove(allocation):
+        assert nomad.get(f"/v1/allocation/{allocation.id}")["ClientStatus"] == "complete"
+        consul.put("/v1/catalog/deregister", {"Node": allocation.node.name, "ServiceID": allocation.entry})
+
+    return remove
 
 
 class _Runs:
@@ -71,12 +90,14 @@ class _Runs:
         self._box, self._hosts, self._env = box, hosts, fleet_env(box)
         self._to_end, self._unannounced = iter(to_end), finished[:10]
 
-    def _end(self, allocations):
-        """Returns how long each one's entry outlived it."""
+    def _end(self, allocations, remove=None):
+        """Returns how long each one's entry outlived it. Without `remove`, a daemon must remove them."""
 
         def one(allocation):
             self._hosts.complete([allocation])
             completed = time.monotonic()
+            if remove:
+                remove(allocation)
             _wait_gone(self._box.consul.api, allocation)
             return time.monotonic() - completed
 
@@ -92,55 +113,74 @@ class _Runs:
         for _ in range(PER_SECOND * SECONDS):
             yield next(self._to_end)
 
-    def timed(self, source):
-        with _daemon(self._box, self._env, source=source) as daemon:
-            self._end([next(self._to_end)])  # Shows that its watches are open.
+    def timed(self):
+        with _daemon(self._box, self._env) as daemon:
+            self._end(self._next(1))  # Shows that its watches are open.
             started, before = time.monotonic(), processor_seconds(daemon.pid)
             seconds = self._end(self._into_an_audit())
             return SimpleNamespace(
-                median=statistics.median(seconds),
-                percentile=statistics.quantiles(seconds, n=100, method="inclusive")[-1],
-                slowest=max(seconds),
+                **_spread(seconds),
                 cores=(processor_seconds(daemon.pid) - before) / (time.monotonic() - started),
                 megabytes=peak_megabytes(daemon.pid),
             )
 
-    def counted(self, source):
+    def timed_bare(self):
+        return SimpleNamespace(**_spread(self._end(self._next(COUNTED), _bare_loop(self._env))))
+
+    def counted(self):
         before = servers_seconds(self._box)
-        with Relay(self._env) as relay, _daemon(self._box, relay.env, *NO_TIMER, source=source) as daemon:
-            found = SimpleNamespace(**{name: used - before[name] for name, used in servers_seconds(self._box).items()})
-            found.first_requests, found.first_megabytes = relay.requests(), relay.bytes_read() / 1e6
+        with Relay(self._env) as relay, _daemon(self._box, relay.env, *NO_TIMER) as daemon:
+            first_pass = self._first_pass(relay, before)
             settle(daemon, seconds=1)
             relay.reset()
-            self._end([next(self._to_end) for _ in range(COUNTED)])
+            self._end(self._next(COUNTED))
             settle(daemon, seconds=1)  # A removal is a change too, and may cause more reads.
-            found.requests, found.kilobytes = relay.requests() / COUNTED, relay.bytes_read() / COUNTED / 1e3
-        return found
+            return SimpleNamespace(**first_pass, **_each_change(relay))
+
+    def counted_bare(self):
+        before = servers_seconds(self._box)
+        with Relay(self._env) as relay:
+            asyncio.run(bare_reads(relay.env, self._hosts.nodes))
+            first_pass = self._first_pass(relay, before)
+            relay.reset()
+            self._end(self._next(COUNTED), _bare_loop(relay.env))
+            return SimpleNamespace(**first_pass, **_each_change(relay))
+
+    def _next(self, count):
+        return [next(self._to_end) for _ in range(count)]
+
+    def _first_pass(self, relay, before):
+        seconds = {name: used - before[name] for name, used in servers_seconds(self._box).items()}
+        return seconds | {"first_requests": relay.requests(), "first_megabytes": relay.bytes_read() / 1e6}
+
+
+def _each_change(relay):
+    return {"requests": relay.requests() / COUNTED, "kilobytes": relay.bytes_read() / COUNTED / 1e3}
 
 
 def changes(box, hosts, to_end, finished):
     """Completes some of `to_end`. The allocations in `finished` are complete already, and have no entries."""
-    runs, sources = _Runs(box, hosts, to_end, finished), versions(box)
-    counted = list(map(runs.counted, sources))
-    timed = list(map(runs.timed, sources))
+    runs = _Runs(box, hosts, to_end, finished)
+    counted = runs.counted(), runs.counted_bare()
+    timed = runs.timed(), runs.timed_bare()
 
-    def row(what, unit, pair, name, under=None):
-        ours, release = (getattr(found, name) for found in pair)
+    def row(what, unit, pair, name, baseline_is, under=None):
+        ours, bare = getattr(pair[0], name), getattr(pair[1], name) if baseline_is else None
         target = (f"under {under}", ours < under) if under else ()
-        return Row(f"Cluster scope: {what}", unit, ours, release, RELEASE, *target)
+        return Row(f"Cluster scope: {what}", unit, ours, bare, baseline_is, *target)
 
     return [
-        row("`complete` to gone, median", "s", timed, "median"),
-        row("`complete` to gone, 99th percentile", "s", timed, "percentile", 1),
-        row("`complete` to gone, slowest", "s", timed, "slowest"),
-        row("requests for each change", "", counted, "requests", 20),
-        row("read for each change", "kB", counted, "kilobytes", 100),
-        row("the daemon's processor time", "cores", timed, "cores"),
-        row("the daemon's peak memory", "MB", timed, "megabytes", MEGABYTES),
-        row("first pass, requests", "", counted, "first_requests"),
-        row("first pass, read", "MB", counted, "first_megabytes"),
-        row("first pass, Nomad's processor time", "s", counted, "nomad"),
-        row("first pass, Consul's processor time", "s", counted, "consul"),
+        row("`complete` to gone, median", "s", timed, "median", "bare loop"),
+        row("`complete` to gone, 99th percentile", "s", timed, "percentile", "bare loop", 1),
+        row("`complete` to gone, slowest", "s", timed, "slowest", "bare loop"),
+        row("requests for each change", "", counted, "requests", "bare loop", 20),
+        row("read for each change", "kB", counted, "kilobytes", "bare loop", 100),
+        row("the daemon's processor time", "cores", timed, "cores", ""),
+        row("the daemon's peak memory", "MB", timed, "megabytes", "", MEGABYTES),
+        row("first pass, requests", "", counted, "first_requests", "bare reads"),
+        row("first pass, read", "MB", counted, "first_megabytes", "bare reads"),
+        row("first pass, Nomad's processor time", "s", counted, "nomad", "bare reads"),
+        row("first pass, Consul's processor time", "s", counted, "consul", "bare reads"),
     ]
 
 

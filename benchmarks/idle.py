@@ -1,7 +1,8 @@
 """Memory and processor time of the daemon while nothing changes, beside the Consul agent that it watches.
 
-One real host runs 25 allocations with 20 services each. After its first passes the daemon, with default settings, is
-measured for 90 seconds, which take in three passes on its timer. Memory is the peak resident size of its whole life.
+One real host runs 25 allocations with 20 services each. Once they are healthy, and after its first passes, the daemon
+is measured at default settings for 90 seconds, which take in three passes on its timer. Memory is the peak resident
+size of its whole life.
 """
 
 import time
@@ -9,10 +10,9 @@ from contextlib import closing
 
 from benchmarks.measure import peak_megabytes, processor_seconds, settle
 from benchmarks.table import Row
-from reconciler.sandbox.jobs import service
 from tests.support.cli import Cli
 from tests.support.sandbox.cluster import Sandbox
-from tests.support.sandbox.jobs import group, job, task
+from tests.support.sandbox.jobs import group, job, service, task
 from tests.support.wait import eventually
 
 SECONDS = 90
@@ -20,7 +20,7 @@ SECONDS = 90
 
 def start_idle_daemon(box, cli):
     services = [service(f"web-{n}", Tags=["${NOMAD_ALLOC_INDEX}", "v1"], Meta={"team": "a"}) for n in range(20)]
-    box.run_job(job("many", group(tasks=[task(services=services, command=["/bin/sleep", "600"])], count=25)))
+    box.run_job(job("many", group(tasks=[task(services=services)], count=25)))
     daemon = cli.daemon()
     eventually(lambda: daemon.metric("entries", reason="allocation_live") == 500, "500 live entries")
     # Nomad marks them healthy after 10 seconds, which is a change.

@@ -3,7 +3,7 @@
 Two hosts of one cluster each run a job of five allocations; only one has the daemon. A host loses power until its
 allocations are lost, and comes back. They take turns, since real hosts do not share cores. Polls every 20 ms note when
 each allocation turns `complete` and when its last entry leaves the catalog. The figure is the slowest allocation's, of
-three power cuts with the daemon and of one without.
+three power cuts with the daemon and of one without. Hosts that return together on the same cores are slower.
 """
 
 import time

@@ -1,18 +1,13 @@
-"""What several benchmarks share: the size of a fleet, the release to compare with, and a process's use of the host."""
+"""What several benchmarks share: the size of a fleet, and a process's use of the host."""
 
-import io
 import os
 import re
-import subprocess
-import tarfile
 import time
 from pathlib import Path
 
-from tests.support.cli import ROOT
 from tests.support.cluster_scope import passes
 from tests.support.sandbox.cluster import Layout
 
-RELEASE = "b216bc0"
 NO_TIMER = ("--interval", "1h")
 
 
@@ -27,18 +22,6 @@ def fleet_layout(**options):
     shared = {"acl": {"token_ttl": "30s", "policy_ttl": "30s"}, "limits": limits}
     configs = dict.fromkeys(("consul_config", "client_config", "server_config"), shared)
     return Layout(heartbeat="1h", separate_consul_server=True, **configs, **options)
-
-
-def versions(box):
-    """The source folders of this checkout and of the release, for `Cli(source=...)`."""
-    archive = subprocess.run(
-        ["git", "archive", RELEASE, "reconciler", "deploy"], cwd=ROOT, capture_output=True, check=False
-    )
-    if archive.returncode:
-        raise SystemExit(f"the baseline is the commit {RELEASE}, which this checkout lacks; clone its whole history")
-    with tarfile.open(fileobj=io.BytesIO(archive.stdout)) as files:
-        files.extractall(box.folder / RELEASE)
-    return ROOT, box.folder / RELEASE
 
 
 def processor_seconds(pid):
@@ -70,10 +53,13 @@ def peak_megabytes(pid):
 
 def settle(*daemons, seconds=2):
     """Waits until none of them has ended a pass for this long."""
-    before, deadline = None, time.monotonic() + 60
-    while before != (before := [passes(daemon) for daemon in daemons]):
-        assert time.monotonic() < deadline, "a daemon keeps making passes although nothing changes"
+    deadline = time.monotonic() + 60
+    while time.monotonic() < deadline:
+        before = [passes(daemon) for daemon in daemons]
         time.sleep(seconds)
+        if [passes(daemon) for daemon in daemons] == before:
+            return
+    raise AssertionError("a daemon keeps making passes although nothing changes")
 
 
 def paced(items, per_second):

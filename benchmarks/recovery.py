@@ -2,19 +2,24 @@
 
 Three servers of each kind run in a network namespace, so this needs root and nftables. A daemon of each scope runs at
 default settings, and covers one service. Node scope speaks to the host's Nomad client, and cluster scope has every
-server's address. All their watches lead to the leader. The release gets a cluster of its own, since one daemon's
-removal would wake the other.
+server's address. All their watches lead to the leader.
 
 Packets between that leader and its peers are dropped, while clients still reach it. Once another server leads, the
 allocations end. The time runs from that server's showing one `complete` until its entry has left the catalog. Then
 the cut heals, and Consul is restored from a snapshot that has those entries; the time runs from the restore's return.
-Both are polled every 20 ms. In node scope, the agent's own sync may happen to undo the restore first.
+Both are polled every 20 ms. In node scope, the agent's own sync may happen to undo the restore first. Each fault
+has one trial.
+
+The baseline is a bare loop that knows the entry and only deregisters it: at the agent in node scope, and from the
+catalog in cluster scope. It is polled in the same way, and is the median of five. It runs last, with the daemons
+stopped, because its removal would wake them.
 """
 
 import json
 import os
 import shlex
 import shutil
+import statistics
 import subprocess
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -22,7 +27,7 @@ from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from uuid import uuid4
 
-from benchmarks.measure import RELEASE, settle, versions
+from benchmarks.measure import settle
 from benchmarks.table import Row
 from reconciler.sandbox.consul import NOMAD_POLICY
 from tests.scenarios.test_deposed_leader import nft, rpc
@@ -36,6 +41,7 @@ from tests.support.wait import eventually
 
 POLL = 0.02
 PATIENCE = 150
+BARE_RUNS = 5
 FIRST_GROUP = 54321
 
 
@@ -83,7 +89,7 @@ def _when(probe):
 
 
 class _Scenario:
-    def __init__(self, box, links, stack, source):
+    def __init__(self, box, links, stack):
         self._box, self._links, self._stack = box, links, stack
         self._hosts, self._end_file = SimulatedHosts(box), box.folder / "end"
         self._simulated = self._hosts.run(self._hosts.add(1))
@@ -98,24 +104,24 @@ class _Scenario:
         self._peers = [server for server in box.nomad.servers if server is not self._leader]
         links.refuse_clients(self._peers)
         box.host.nomad.wait_ready()
-        self._cases = [self._node_case(source, real["ID"]), self._cluster_case(source, *self._simulated)]
+        self._cases = [self._node_case(real["ID"]), self._cluster_case(*self._simulated)]
         self._settle()
         self._snapshot = box.consul.snapshot()
 
-    def _daemon(self, source, service, *flags, env=None, settings=""):
-        cli = self._stack.enter_context(closing(Cli(self._box, env=env, source=source)))
+    def _daemon(self, service, *flags, env=None, settings=""):
+        cli = self._stack.enter_context(closing(Cli(self._box, env=env)))
         return cli.daemon(*flags, *config(cli, f'[include]\nservices = ["{service}"]\n{settings}'))
 
-    def _node_case(self, source, allocation):
+    def _node_case(self, allocation):
         service, entry = f"left-{uuid4().hex[:8]}", entry_id(allocation)
         self._box.host.consul.register(entry, service)
-        return _Case(self._daemon(source, service), allocation, self._box.host.name, entry)
+        return _Case(self._daemon(service), allocation, self._box.host.name, entry)
 
-    def _cluster_case(self, source, allocation):
+    def _cluster_case(self, allocation):
         addresses = json.dumps([server.url for server in (self._leader, *self._peers)])
         settings = f'[nomad]\naddresses = {addresses}\n[cluster]\nlock_key = "consul-reconciler/leader/{uuid4()}"\n'
         env = fleet_env(self._box) | {"NOMAD_ADDR": None}
-        daemon = self._daemon(source, allocation.service, *CLUSTER, env=env, settings=settings)
+        daemon = self._daemon(allocation.service, *CLUSTER, env=env, settings=settings)
         return _Case(daemon, allocation.id, allocation.node.name, allocation.entry)
 
     def _settle(self):
@@ -151,23 +157,45 @@ class _Scenario:
         with ThreadPoolExecutor(len(self._cases)) as pool:
             return list(pool.map(lambda case: _when(lambda: not self._listed(case)) - restored, self._cases))
 
+    def bare_loop(self):
+        for case in self._cases:
+            case.daemon.stop()
+        on_host, simulated = self._cases
+        agent, at_agent, from_catalog = self._box.host.consul, [], []
+        for _ in range(BARE_RUNS):
+            agent.register(on_host.entry, "bare")
+            at_agent.append(self._time_removal(on_host, agent.api, f"/v1/agent/service/deregister/{on_host.entry}"))
+            self._hosts.register(self._simulated)
+            body = {"Node": simulated.node, "ServiceID": simulated.entry}
+            from_catalog.append(self._time_removal(simulated, self._box.consul.api, "/v1/catalog/deregister", body))
+        return statistics.median(at_agent), statistics.median(from_catalog)
 
-def _measure(version):
-    """The seconds after each fault, in node scope and in cluster scope."""
+    def _time_removal(self, case, api, path, body=None):
+        started = _when(lambda: self._listed(case))
+        api.put(path, body)
+        return _when(lambda: not self._listed(case)) - started
+
+
+def _measure():
+    """The seconds after each fault and those of the bare loop, each in node scope and in cluster scope."""
     with namespaces.entered("net"), ExitStack() as stack:
         subprocess.run(["ip", "link", "set", "lo", "up"], check=True)
         box = stack.enter_context(closing(Sandbox(Layout(servers=3, heartbeat="1h"))))
         links = _Links(box.nomad.servers)
-        scenario = _Scenario(box.start(), links, stack, versions(box)[version])
-        return [*scenario.cut_off_leader(), *scenario.restore_consul()]
+        scenario = _Scenario(box.start(), links, stack)
+        return scenario.cut_off_leader(), scenario.restore_consul(), scenario.bare_loop()
 
 
 def run():
     if os.geteuid() or not all(map(shutil.which, ("nft", "ip", "setpriv"))):
         raise SystemExit("the benchmark `recovery` needs root, nft, ip and setpriv; name the others to run without it")
-    faults = ("Nomad's leader cut off", "`complete` to gone", 2), ("Consul restored", "restore to gone", 3)
-    cases = [(f"{fault}, {scope} scope: {span}", most) for fault, span, most in faults for scope in ("node", "cluster")]
+    cut_off, restored, bare_loop = _measure()
+    faults = [
+        ("Nomad's leader cut off", "`complete` to gone", cut_off, 2),
+        ("Consul restored", "restore to gone", restored, 3),
+    ]
     return [
-        Row(what, "s", ours, release, RELEASE, f"under {most}", ours < most)
-        for (what, most), ours, release in zip(cases, _measure(0), _measure(1), strict=True)
+        Row(f"{fault}, {scope} scope: {span}", "s", ours, bare, "bare loop", f"under {most}", ours < most)
+        for fault, span, seconds, most in faults
+        for scope, ours, bare in zip(("node", "cluster"), seconds, bare_loop, strict=True)
     ]

@@ -3,7 +3,8 @@
 The daemon and, as the baseline, a real Consul agent with script checks enabled each run 200 shell scripts 4 times, one
 after the other. Ten of the scripts hang until their timeout of 5 s. Every script first appends the time to a file of
 its own. A run is late by how far it starts behind its check's best beat: the grid of 10 s steps that its earliest run
-lies on. Consul waits a whole interval after each run ends, so only its scripts that do not hang are counted.
+lies on. Consul waits a whole interval after each run ends, so only its scripts that do not hang are counted. The
+daemon's scripts belong to a job with the `command` driver.
 """
 
 import time
@@ -11,7 +12,7 @@ from contextlib import closing
 from pathlib import Path
 
 from benchmarks.table import Row
-from tests.declared.declared_host import DeclaredHost, script, service
+from tests.jobs.declared.declared_host import DeclaredHost, script, service
 from tests.support.cli import Cli
 from tests.support.sandbox.cluster import Layout, Sandbox
 from tests.support.wait import eventually

@@ -9,7 +9,9 @@ passes: the probes for a new leader, and the open watches. A blocking query is r
 renewal is charged as an average request of a pass.
 
 Among more nodes, Nomad's server takes longer for any request, even for the name of its leader. So the growth of a pass
-is judged against that of this request, which is timed before and after the passes.
+is judged against that of this request, which is timed before and after the passes. Both times of a pass are under
+a millisecond, so their ratio is the least steady figure. That bare request is also the baseline of a pass, and the
+server with no daemon is the baseline of the other processor times.
 
 A fleet's load at default settings is extrapolated from these: interpolated between the two sizes, with a pass every 30
 seconds, times the hosts. A daemon probes less often the more hosts gossip has. Simulated hosts are not in gossip, so
@@ -22,14 +24,12 @@ from dataclasses import astuple, dataclass
 
 from benchmarks.measure import (
     NO_TIMER,
-    RELEASE,
     background_cores,
     fleet_layout,
     scaled,
     servers_cores,
     servers_seconds,
     settle,
-    versions,
 )
 from benchmarks.relay import Relay
 from benchmarks.table import Row
@@ -45,6 +45,7 @@ SMALL, LARGE = 200, scaled(10_000)
 FLEETS = 100, 2000, 10_000
 SERVERS = "nomad", "consul"
 INTERVAL = 30  # The default.
+_BARE = "a request that reads no table"
 
 
 @dataclass(frozen=True)
@@ -60,8 +61,8 @@ class _Use:
 
 
 @contextmanager
-def _daemon(box, source, copies, *flags):
-    with Relay(box.environment(), copies) as relay, closing(Cli(box, env=relay.env, source=source)) as cli:
+def _daemon(box, copies, *flags):
+    with Relay(box.environment(), copies) as relay, closing(Cli(box, env=relay.env)) as cli:
         daemon = cli.daemon(*flags)
         assert daemon.metric("entries", reason="allocation_live") == 10
         yield daemon, relay
@@ -73,19 +74,19 @@ def _end_of_pass(daemon):
     eventually(lambda: passes(daemon) > before, "the end of a pass", interval=0.02)
 
 
-def _bare_request(box, count=3000):
-    """Nomad's processor seconds for a request that reads no table."""
-    with closing(box.host.nomad.api.connection()) as connection:
-        before = servers_seconds(box)["nomad"]
+def _bare_request(box, name, count=3000):
+    """A server's processor seconds for a request that reads no table."""
+    with closing(getattr(box.host, name).api.connection()) as connection:
+        before = servers_seconds(box)[name]
         for _ in range(count):
             connection.request("GET", "/v1/status/leader")
             connection.getresponse().read()
-        return (servers_seconds(box)["nomad"] - before) / count
+        return (servers_seconds(box)[name] - before) / count
 
 
-def _per_pass(box, source, background, copies, duration):
+def _per_pass(box, background, copies, duration):
     """Processor seconds and requests, by server."""
-    with _daemon(box, source, copies, "--interval", "20ms") as (daemon, relay):
+    with _daemon(box, copies, "--interval", "20ms") as (daemon, relay):
         _end_of_pass(daemon)
         relay.reset()
         before = passes(daemon)
@@ -94,9 +95,9 @@ def _per_pass(box, source, background, copies, duration):
     return {n: ((cores[n] - background[n]) * seconds / copies / count, requests[n] / count) for n in SERVERS}
 
 
-def _between_passes(box, source, background, copies):
+def _between_passes(box, background, copies):
     """Cores, requests a second and renewals a second, by server."""
-    with _daemon(box, source, copies, *NO_TIMER) as (daemon, relay):
+    with _daemon(box, copies, *NO_TIMER) as (daemon, relay):
 
         def without_a_pass():
             before = passes(daemon)
@@ -112,58 +113,61 @@ def _between_passes(box, source, background, copies):
         return eventually(without_a_pass, "a while without a pass")
 
 
-def _measure(box, source):
+def _measure(box):
     """The processor time and the requests, by server."""
     background = background_cores(box)
     # Enough passes that one run of the server's garbage collector, which grows with its heap, does not decide.
-    roughly = _per_pass(box, source, background, 5, duration=2)["nomad"][0]
-    bare = _bare_request(box)
-    a_pass = _per_pass(box, source, background, max(2, round(0.05 / max(roughly, 0.001))), duration=10)
-    found = {"bare request": (bare + _bare_request(box)) / 2}
+    roughly = _per_pass(box, background, 5, duration=2)["nomad"][0]
+    bare = {name: _bare_request(box, name) for name in SERVERS}
+    a_pass = _per_pass(box, background, max(2, round(0.05 / max(roughly, 0.001))), duration=10)
+    found = {(name, "bare request"): (bare[name] + _bare_request(box, name)) / 2 for name in SERVERS}
     # The copies of the first pass arrive together, and must not keep the server busy for long enough to time out.
     copies = max(1, round(1 / max(a_pass["nomad"][0], 1 / 200)))
-    between = _between_passes(box, source, background, copies)
+    between = _between_passes(box, background, copies)
     for name in SERVERS:
         (seconds, requests), (cores, per_second, renewals) = a_pass[name], between[name]
-        if not per_second:  # All that was seen is noise, which few copies would not drown.
-            cores = 0
+        found[name, "alone"] = background[name]
         found[name, "time"] = _Use(seconds, cores, renewals * seconds / requests)
         found[name, "requests"] = _Use(requests, per_second, renewals)
     return found
 
 
-def _fleet(hosts, small, large):
+def _interpolated(hosts, small, large):
     share = max(0, (hosts - SMALL) / (FLEETS[-1] - SMALL))
+    return small + (large - small) * share
+
+
+def _fleet(hosts, small, large):
     ends = zip(astuple(small), astuple(large), strict=True)
-    return hosts * _Use(*(low + (high - low) * share for low, high in ends)).each_second(hosts)
+    return hosts * _Use(*(_interpolated(hosts, low, high) for low, high in ends)).each_second(hosts)
 
 
 def _rows(name, small, large):
-    """`small` and `large` each hold this checkout's figures and the release's."""
-    title, cpu, requests = f"{name.title()}'s leader", (name, "time"), (name, "requests")
-    for nodes, pair in ((SMALL, small), (LARGE, large)):
-        among = f"{title}, {nodes:,} nodes"
-        yield Row(f"{among}: one pass", "ms", *(found[cpu].a_pass * 1000 for found in pair), RELEASE)
-        yield Row(f"{among}: a second between passes", "ms", *(found[cpu].between * 1000 for found in pair), RELEASE)
-    yield Row(f"{title}: requests of one pass", "", *(found[requests].a_pass for found in large), RELEASE)
-    yield Row(f"{title}: requests a second between passes", "", *(found[requests].between for found in large), RELEASE)
+    title = f"{name.title()}'s leader"
+    cpu, requests, bare, alone = ((name, what) for what in ("time", "requests", "bare request", "alone"))
+    for nodes, found in ((SMALL, small), (LARGE, large)):
+        among, use = f"{title}, {nodes:,} nodes", found[cpu]
+        yield Row(f"{among}: one pass", "ms", use.a_pass * 1000, found[bare] * 1000, _BARE)
+        yield Row(f"{among}: a second between passes", "ms", use.between * 1000, found[alone] * 1000, "no daemon")
+    yield Row(f"{title}: requests of one pass", "", large[requests].a_pass, None, "")
+    yield Row(f"{title}: requests a second between passes", "", large[requests].between, None, "")
     if name == "nomad":
-        ours, bare = large[0][cpu].a_pass / small[0][cpu].a_pass, large[0]["bare request"] / small[0]["bare request"]
-        what, flat = f"{title}: growth of one pass from {SMALL} to {LARGE:,} nodes", ours < 1.5 * bare
-        yield Row(what, "times", ours, bare, "a request that reads no table", "ratio under 1.5", flat)
+        ours, of_bare = large[cpu].a_pass / small[cpu].a_pass, large[bare] / small[bare]
+        what = f"{title}: growth of one pass from {SMALL} to {LARGE:,} nodes"
+        yield Row(what, "times", ours, of_bare, _BARE, "ratio under 1.5", ours < 1.5 * of_bare)
     for hosts in FLEETS:
-        for key, unit in ((cpu, "cores"), (requests, "requests a second")):
-            ours, release = (_fleet(hosts, low[key], high[key]) for low, high in zip(small, large, strict=True))
-            target = ("under 1", ours < 1) if (key, hosts) == (("nomad", "time"), FLEETS[-1]) else ()
-            yield Row(f"{title}: {hosts:,} idle daemons, extrapolated", unit, ours, release, RELEASE, *target)
+        what, cores = f"{title}: {hosts:,} idle daemons, extrapolated", _fleet(hosts, small[cpu], large[cpu])
+        target = ("under 1", cores < 1) if (name, hosts) == ("nomad", FLEETS[-1]) else ()
+        yield Row(what, "cores", cores, _interpolated(hosts, small[alone], large[alone]), "no daemon", *target)
+        yield Row(what, "requests a second", _fleet(hosts, small[requests], large[requests]), None, "")
 
 
 def run():
     with Sandbox(fleet_layout()) as box:
         box.run_job(web_job(count=5))
-        hosts, sources = SimulatedHosts(box), versions(box)
+        hosts = SimulatedHosts(box)
         hosts.add(SMALL - 1)
-        small = [_measure(box, source) for source in sources]
+        small = _measure(box)
         hosts.add(LARGE - SMALL)
-        large = [_measure(box, source) for source in sources]
+        large = _measure(box)
     return [row for name in SERVERS for row in _rows(name, small, large)]

@@ -4,6 +4,9 @@ Removal: 500 allocation entries on a real Consul agent with ACLs. `shutdown --fo
 reads, journals, logs, removes and verifies. The baseline already knows the IDs and only deregisters them, on 8
 kept-alive connections; the hook's own start-up is added to it. The two take turns, and each figure is a median.
 
+A full agent: the same with 5,000 entries and the default deadline, once each. The agent loads them from its
+configuration, since registering them takes longer than the rest. Polls every 0.25 s note when the catalog has none.
+
 Start-up: the whole of `shutdown --force` on an agent with nothing to remove, against a process that only imports
 aiohttp, pydantic and click.
 
@@ -30,13 +33,14 @@ from tests.support.sandbox.cluster import Layout, Sandbox
 from tests.support.systemd_agents import NODE_WRITE
 
 ENTRIES = 500
+MANY, DEADLINE = 5000, 20
 CONNECTIONS = 8
 ROUNDS = 5
 _USUAL_CACHE = {"acl": {"token_ttl": "30s", "policy_ttl": "30s"}}
 
 
 def run() -> list[Row]:
-    return [*_shutdown(), *(_eligibility(version) for version in ("1.6.3", NOMAD_VERSION))]
+    return [*_shutdown(), *_full_agent(), *(_eligibility(version) for version in ("1.6.3", NOMAD_VERSION))]
 
 
 def _shutdown() -> list[Row]:
@@ -79,6 +83,34 @@ def _shutdown() -> list[Row]:
             "at most 1.6 times",
             start <= 1.6 * bare_start,
         ),
+    ]
+
+
+def _full_agent() -> list[Row]:
+    with Sandbox(Layout(nomad=False, consul_config=_USUAL_CACHE)) as box, closing(Cli(box)) as cli:
+        agent, token = box.host.consul, box.consul.reconciler_token
+        ids = [f"_nomad-task-{uuid4()}-server-web-http" for _ in range(MANY)]
+        agent.config["services"] = [{"id": entry, "name": "web", "port": 1, "token": token} for entry in ids]
+
+        def listed() -> bool:
+            return "web" in agent.api.get("/v1/catalog/services")
+
+        def removal(remove: Callable[[], object]) -> tuple[float, float, int]:
+            agent.restart()
+            until(lambda: box.consul.catalog("host1").keys() >= set(ids), "the catalog", timeout=300, interval=1)
+            with ThreadPoolExecutor(1) as pool:
+                out = pool.submit(_timed, lambda: until(lambda: not listed(), "none", timeout=300, interval=0.25))
+                seconds = _timed(remove)
+            return seconds, out.result(), len(set(ids) & (agent.services().keys() | box.consul.catalog("host1").keys()))
+
+        cli("shutdown", "--help")  # Compiles the byte code.
+        ours, ours_out, left = removal(lambda: cli("shutdown", "--force"))
+        bare, bare_out, _ = removal(lambda: _put_all(agent.api.using(token), [(f"deregister/{i}", "") for i in ids]))
+    what, loop = f"`shutdown` of {MANY:,} entries", "bare HTTP loop"
+    return [
+        Row(what, "s", ours, bare, loop, f"within {DEADLINE} s, with none left", ours < DEADLINE and not left),
+        Row(f"{what}: until the catalog has none", "s", ours_out, bare_out, loop),
+        Row(f"{what}: left on the agent or in the catalog", "", left, 0, loop),
     ]
 
 

@@ -1,4 +1,4 @@
-"""Kills tasks on a host whose Nomad client is down, and times their entries. For `deaths` and `idle`."""
+"""Kills tasks on a host whose Nomad client is down, and times their entries. For `deaths` and `crowded`."""
 
 import math
 import random

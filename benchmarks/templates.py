@@ -19,10 +19,10 @@ from pathlib import Path
 
 from benchmarks.table import Row
 from reconciler.sandbox.wait import SandboxError, until
+from tests.jobs.templates.declaring import HostTask, template, text_of
 from tests.support.cli import Cli
 from tests.support.sandbox.cluster import Layout, Sandbox
 from tests.support.sandbox.jobs import group, job, task
-from tests.templates.declaring import HostTask, template, text_of
 
 TEMPLATES, KEYS_EACH, SERVICES_EACH, CHANGES = 100, 10, 2, 30
 SERVICE, NEW, GONE = "a service's change", "a new instance", "an instance's removal"

@@ -8,7 +8,7 @@
 Name: consul-reconciler
 Version: %{package_version}
 Release: %{package_release}
-Summary: Removes stale Nomad services from Consul, and never a live one
+Summary: Removes Nomad services from Consul once they are proven gone
 License: MIT, and those in /opt/consul-reconciler/licenses
 # Other packages must not be offered this one's Python or OpenSSL.
 AutoReqProv: no

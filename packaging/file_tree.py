@@ -114,10 +114,15 @@ def _install_product(python: Path, site: Path, wheels: Path) -> None:
         path.unlink()
 
 
+def _missing_libraries(prefix: Path) -> set[str]:
+    files = elf_files(prefix)
+    return libraries_to_ship(files) - {file.name for file in files}
+
+
 def _copy_libraries(conda: Path, prefix: Path) -> list[Path]:
     """Copies the shared libraries that something in the tree links to, and returns their originals."""
     copied = []
-    while missing := libraries_to_ship(files := elf_files(prefix)) - {file.name for file in files}:
+    while missing := _missing_libraries(prefix):
         for name in missing:
             copied.append(conda / "lib" / name)
             shutil.copy(copied[-1], prefix / "lib" / name)

@@ -50,19 +50,8 @@ def _tar(root: Path, work: Path, release: int) -> Path:
     archive = work / f"{NAME}-{__version__}-{release}.{platform.machine()}.tar.gz"
     # It holds no /opt or /usr/bin, whose owner and mode would replace the host's.
     members = [path.relative_to("/") for path in (PREFIX, COMMAND)]
-    run(
-        "tar",
-        "--create",
-        "--gzip",
-        "--sort=name",
-        "--owner=root:0",
-        "--group=root:0",
-        "-f",
-        archive,
-        "-C",
-        root,
-        *members,
-    )
+    as_root = ["--owner=root:0", "--group=root:0"]
+    run("tar", "--create", "--gzip", "--sort=name", *as_root, "-f", archive, "-C", root, *members)
     return archive
 
 
@@ -77,7 +66,8 @@ def _rpm(root: Path, work: Path, fields: dict[str, object]) -> Path:
 
 def _deb(root: Path, work: Path, fields: dict[str, object]) -> Path:
     files = sorted(path.relative_to(root) for path in root.rglob("*") if path.is_file() and not path.is_symlink())
-    (control := root / "DEBIAN").mkdir()
+    control = root / "DEBIAN"
+    control.mkdir()
     (control / "md5sums").write_text(run("md5sum", *files, cwd=root))  # For `dpkg --verify`.
     template = Template((_HERE / "control").read_text())
     (control / "control").write_text(

@@ -1,3 +1,3 @@
 """Keeps Consul true to what really runs. No Python name in this package is public API."""
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"

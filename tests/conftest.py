@@ -14,19 +14,38 @@ pytest.register_assert_rewrite("tests.support")
 from tests.support.cli import Cli  # noqa: E402
 from tests.support.needs import needs, needs_containers  # noqa: E402
 from tests.support.observer import Observer  # noqa: E402
+from tests.support.quick import QuickRun  # noqa: E402
 from tests.support.sandbox import namespaces  # noqa: E402
 from tests.support.sandbox.cluster import Layout, Sandbox  # noqa: E402
+from tests.support.sandbox.workload_identity import TooOldError  # noqa: E402
+from tests.support.systemd import Machine  # noqa: E402
 from tests.support.wait import eventually  # noqa: E402
 
 OLDEST_NOMAD = "1.6.3"
 
 
-def pytest_configure():
+def pytest_addoption(parser):
+    parser.addoption("--quick", action="store_true", help="only the tests that need no agent and no state machine")
+
+
+def pytest_configure(config):
+    if config.getoption("quick"):
+        config.pluginmanager.register(QuickRun())
     # A maintainer's shell must never point a test at a real cluster.
     for name in [name for name in os.environ if name.startswith(("CONSUL_", "NOMAD_"))]:
         del os.environ[name]
     # A shell's background job ignores SIGINT, and so would the commands that tests interrupt.
     signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+def pytest_collection_modifyitems(items):
+    """The oldest Nomad has no workload identity."""
+
+    def possible(item):
+        params = item.callspec.params if hasattr(item, "callspec") else {}
+        return not (params.get("nomad_version") == OLDEST_NOMAD and params.get("new_sandbox"))
+
+    items[:] = filter(possible, items)
 
 
 @pytest.hookimpl(wrapper=True)
@@ -47,9 +66,13 @@ def _sandboxes(request):
     with ExitStack() as stack:
 
         def new(*, start=True, **layout):
+            layout = getattr(request, "param", {}) | layout
             if layout.get("containers"):
                 needs_containers()
-            sandbox = stack.enter_context(closing(Sandbox(Layout(**layout))))
+            try:
+                sandbox = stack.enter_context(closing(Sandbox(Layout(**layout))))
+            except TooOldError as error:
+                pytest.skip(str(error))
             request.config.stash.setdefault(_FOLDERS, []).append(sandbox.folder)
             return sandbox.start() if start else sandbox
 
@@ -108,6 +131,13 @@ def run_job(cluster):
     for job in jobs:
         cluster.nomad.stop_job(job)
     eventually(lambda: not cluster.entries(*allocations), "the test's services to go")
+
+
+@pytest.fixture
+def machine(tmp_path):
+    """A host with systemd as its first process."""
+    with Machine(tmp_path / "disk") as machine:
+        yield machine
 
 
 @pytest.fixture

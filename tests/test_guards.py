@@ -32,15 +32,15 @@ GUARDS = {
         f"{READS} -k redirect",
     ),
     "a blind token": ("sweep/observe/shared_reads.py", " and all(allowed.value)", "", f"{READS} -k consul_token"),
-    "verify": ("sweep/apply/remove_entries.py", " or entry.id in ids", "", f"{REMOVAL} -k agents_200"),
+    "verify": ("sweep/apply/entries.py", "elif entry.id in ids:", "elif False:", f"{REMOVAL} -k agents_200"),
     "compare-and-set": (
-        "sweep/apply/transactions.py",
+        "clients/consul_transactions.py",
         '"Verb": "delete-cas"',
         '"Verb": "delete"',
         f"{REMOVAL} -k changed_since",
     ),
     "a client that has started": (
-        "sweep/apply/client_guard.py",
+        "sweep/apply/entries.py",
         "if new & of_client if of_client else new:",
         "if False:",
         "tests/scenarios/test_deaths.py -k has_started",

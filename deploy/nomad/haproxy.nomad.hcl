@@ -1,12 +1,17 @@
-# HAProxy as an ordinary Nomad job. To edit its configuration while it runs:
+# HAProxy as an ordinary Nomad job. Run it once with `nomad job run`. Then, and after each edit of its template:
 #
-#   consul-reconciler adopt haproxy --write --jobs /etc/consul-reconciler/jobs
+#   consul-reconciler apply haproxy.nomad.hcl
 #
-# docs/templates.md has the steps. Without Consul, write nomadService for service below.
+# docs/apply.md has the rest. Without Consul, delete the consul block, and write nomadService for service below.
 job "haproxy" {
   type = "system"
 
   group "lb" {
+    update {
+      max_parallel     = 1
+      min_healthy_time = "5s"
+    }
+
     network {
       port "http" {
         static = 8080
@@ -16,6 +21,14 @@ job "haproxy" {
     task "haproxy" {
       driver      = "docker"
       kill_signal = "SIGUSR1" # Lets open requests finish.
+
+      # Gives the task a Consul token, with which its template reads.
+      consul {}
+
+      # HAProxy ignores a bad file and stays healthy, so each new one is checked in the container first.
+      meta {
+        reconciler_validate_haproxy_cfg = "haproxy -c -f"
+      }
 
       config {
         image        = "haproxy:2.6"

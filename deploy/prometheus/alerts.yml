@@ -88,13 +88,39 @@ groups:
           runbook: docs/monitoring.md#entries-held
 
       - alert: ConsulReconcilerServicesMissing
-        expr: sum by (datacenter) (consul_reconciler_entries{verdict=~"missing|register"}) > 0
+        # A task that does not run has no service to miss.
+        expr: |
+          sum by (datacenter) (
+            consul_reconciler_entries{verdict=~"missing|register", reason!~"task_waiting|task_restarting"}
+          ) > 0
         for: 10m
         labels:
           severity: critical
         annotations:
           summary: Services run in {{ $labels.datacenter }} that Consul does not have.
           runbook: docs/monitoring.md#services-missing
+
+      - alert: ConsulReconcilerServiceWithoutTraffic
+        # Each host of such a service counts it, and so does cluster scope.
+        expr: max by (datacenter) (consul_reconciler_services_without_traffic) > 0
+        for: 5m
+        labels:
+          severity: critical
+        annotations:
+          summary: A service in {{ $labels.datacenter }} should run, and none of its instances takes traffic.
+          runbook: docs/monitoring.md#service-without-traffic
+
+      - alert: ConsulReconcilerCatalogDisagrees
+        expr: |
+          sum by (datacenter, node, instance) (
+            consul_reconciler_entries{verdict="keep", reason="catalog_disagrees"}
+          ) > 0
+        for: 5m
+        labels:
+          severity: critical
+        annotations:
+          summary: The catalog contradicts the agent of {{ $labels.node }} about checks, so traffic ignores their health.
+          runbook: docs/monitoring.md#catalog-disagrees
 
       - alert: ConsulReconcilerServicesDiffer
         expr: |
@@ -183,8 +209,18 @@ groups:
         labels:
           severity: critical
         annotations:
-          summary: A template on {{ $labels.node }} fails, so its file no longer follows Consul.
+          summary: A template on {{ $labels.node }} fails, so its file lacks an edit or no longer follows Consul.
           runbook: docs/monitoring.md#template-failing
+
+      - alert: ConsulReconcilerAllocationUnfollowed
+        # Every daemon of the job reports the same allocation.
+        expr: max by (datacenter) (consul_reconciler_unfollowed_allocations) > 0
+        for: 5m
+        labels:
+          severity: critical
+        annotations:
+          summary: In {{ $labels.datacenter }}, an allocation of an edited job has no daemon, so its files are out of date.
+          runbook: docs/monitoring.md#allocation-unfollowed
 
       - alert: ConsulReconcilerJournalBehind
         expr: consul_reconciler_journal_behind == 1
@@ -204,6 +240,7 @@ groups:
             unless on (instance) consul_reconciler_stale_entries > 0
             unless on (instance) consul_reconciler_leftovers{kind="nomad_service", verdict="remove"} > 0
             unless on (instance) consul_reconciler_templates{state="failing"} > 0
+            unless on (instance) consul_reconciler_unfollowed_allocations > 0
             unless on (instance) consul_reconciler_journal_behind == 1
         for: 1h
         labels:

@@ -1,1 +1,1 @@
-"""One file per command: wiring only, with lazy imports so that the hooks start quickly."""
+"""The command line: wiring only, with one file for each command."""

@@ -7,7 +7,7 @@ import threading
 import time
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from reconciler.clients.agents import Agents, connect
 from reconciler.config.loading import load_settings
@@ -17,6 +17,9 @@ from reconciler.model.duration import format_duration
 from reconciler.state.database import Database
 from reconciler.sweep.observe.node import DeclaredJobs
 from reconciler.sweep.sweep import Sweep
+
+if TYPE_CHECKING:
+    from reconciler.sweep.traffic.diagnoser import Diagnoser
 
 T = TypeVar("T")
 
@@ -34,7 +37,7 @@ def settings_from(flags: dict[str, Any]) -> Settings:
 def open_jobs(settings: Settings, agents: Agents, database: Database, *, daemon: bool = False) -> DeclaredJobs | None:
     if settings.jobs is None:
         return None
-    from reconciler.declared.jobs import Jobs  # The job parser is slow to import.
+    from reconciler.jobs.services.declared_jobs import Jobs  # The job parser is slow to import.
 
     return Jobs(settings, agents.consul, database, daemon=daemon)
 
@@ -46,9 +49,15 @@ class CommandContext:
     database: Database
     deadline: float  # On the monotonic clock.
 
-    def sweep(self, *, with_jobs: bool = True) -> Sweep:
-        declared = open_jobs(self.settings, self.agents, self.database) if with_jobs else None
-        return Sweep(self.settings, self.agents, self.database, declared)
+    def sweep(self, settings: Settings | None = None, *, with_jobs: bool = True) -> Sweep:
+        settings = settings or self.settings
+        declared = open_jobs(settings, self.agents, self.database) if with_jobs else None
+        return Sweep(settings, self.agents, self.database, declared)
+
+    def diagnoser(self, settings: Settings | None = None) -> "Diagnoser":
+        from reconciler.sweep.traffic.diagnoser import Diagnoser  # The hooks start faster without it.
+
+        return Diagnoser(settings or self.settings, self.agents, self.database)
 
 
 def execute(settings: Settings, work: Callable[[CommandContext], Awaitable[T]], deadline: float | None = None) -> T:

@@ -1,11 +1,12 @@
 """What `plan`, `sync` and the two hooks share: a quick start, the report, and a quick end."""
 
 import gc
-import os
 import sys
 import time
 from collections.abc import Awaitable, Callable
 from typing import TYPE_CHECKING, Any, NoReturn
+
+from reconciler.cli.quick_start import quick_start
 
 if TYPE_CHECKING:
     from reconciler.cli.context import CommandContext
@@ -19,7 +20,9 @@ def run_pass(flags: dict[str, Any], deadline: float | None, as_json: bool, **mod
         from reconciler.cli.progress import run_showing_progress
         from reconciler.model.mode import Mode
 
-        return await run_showing_progress(context.sweep(), Mode(only_pass=True, **mode))
+        wanted = Mode(only_pass=True, **mode)
+        report = await run_showing_progress(context.sweep(), wanted)
+        return await context.diagnoser().diagnose(report) if wanted.read_only else report
 
     _run(work, flags, deadline, as_json, hook=False)
 
@@ -30,11 +33,7 @@ def run_hook(work: Work, flags: dict[str, Any], deadline: float, as_json: bool) 
 
 def _run(work: Work, flags: dict[str, Any], deadline: float | None, as_json: bool, *, hook: bool) -> NoReturn:
     started = time.monotonic()
-    # Modules, and a fleet's million objects, all live until the end. Searching them for garbage, and every installed
-    # package for plugins, would take a quarter of the run: `shutdown` would miss its start-up target in `make bench`.
-    gc.disable()
-    os.environ["PYDANTIC_DISABLE_PLUGINS"] = "__all__"
-    _import_aiohttp_without_certificates()
+    quick_start()
     from reconciler.cli.context import execute, settings_from
     from reconciler.cli.output import show
 
@@ -45,18 +44,6 @@ def _run(work: Work, flags: dict[str, Any], deadline: float | None, as_json: boo
         # The imports count towards its deadline, but on a machine that crawls they must not use it all up.
         deadline = deadline and max(deadline - (time.monotonic() - started), deadline / 2)
     report = execute(settings, work, deadline)
-    show(report, as_json)
+    show(report, as_json, hook=hook)
     gc.freeze()  # Python would search once more as it exits.
     sys.exit(report.exit_code(hook=hook))
-
-
-def _import_aiohttp_without_certificates() -> None:
-    """It would spend a tenth of a hook's run on the system's CAs, for a TLS context that no request here uses."""
-    own = os.environ.get("SSL_CERT_FILE")
-    os.environ["SSL_CERT_FILE"] = os.devnull
-    import aiohttp  # noqa: F401
-
-    if own is None:
-        del os.environ["SSL_CERT_FILE"]
-    else:
-        os.environ["SSL_CERT_FILE"] = own

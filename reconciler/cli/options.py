@@ -44,6 +44,7 @@ _OPTIONS = {
         "--state-dir", type=_PATH, metavar="DIR", help="Folder of the state file. [/var/lib/consul-reconciler]"
     ),
     "jobs": click.option("--jobs", type=_PATH, metavar="DIR", help="Folder of declared jobs."),
+    "templates": _switch("--templates", "Follow the templates of jobs that were given to `apply`."),
     "no_consul": _switch("--no-consul", "This host has no Consul."),
     "no_nomad": _switch("--no-nomad", "This host has no Nomad."),
     "revoke_tokens": _switch("--revoke-tokens", "In cluster scope, revoke the tokens that ended allocations left."),
@@ -55,7 +56,8 @@ _OPTIONS = {
     ),
     "listen": click.option("--listen", metavar="HOST:PORT", help="Where to serve HTTP. [127.0.0.1:9746]"),
     "interval": click.option("--interval", metavar="DURATION", help="The longest time between passes. [30s]"),
-    "restore_eligibility": _switch("--restore-eligibility", "Make the node eligible again after a shutdown drain."),
+    "restore_eligibility": _switch("--restore-eligibility", "Undo Nomad's own drain_on_shutdown too."),
+    "readiness_checks": _switch("--readiness-checks", "Keep traffic off a service whose task is not running."),
     "log_level": click.option(
         "--log-level", type=click.Choice(["debug", "info", "warning", "error"]), help="What to log. [info]"
     ),

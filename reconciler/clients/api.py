@@ -2,11 +2,13 @@
 
 import re
 from collections.abc import Callable
+from functools import partial
 from typing import TypeVar
 from urllib.parse import quote
 
 from reconciler.clients.http.bodies import MAX_BODY
-from reconciler.clients.http.transport import TIMEOUT, Query, Response, Transport
+from reconciler.clients.http.transport import LEADER_PATH, TIMEOUT, Query, Response, Transport
+from reconciler.clients.starting import StartGate
 from reconciler.model.payload import decoder
 from reconciler.model.read import Absent, Fault, Found, FoundOrUnknown, Read, Unknown
 
@@ -38,6 +40,8 @@ class Api:
         self.source = transport.source
         self.name = transport.source.capitalize()
         self.always: dict[str, str] = {}  # Sent in every query.
+        self._gate = StartGate(transport)
+        self.headers: dict[str, str] = {}
 
     async def send(
         self,
@@ -49,9 +53,9 @@ class Api:
         *,
         limit: int = MAX_BODY,
     ) -> Response | Unknown:
-        answer = await self.transport.request(
-            method, path, {**self.always, **(query or {})}, body, timeout, limit=limit
-        )
+        query = {**self.always, **(query or {})}
+        ask = partial(self.transport.request, method, path, query, body, timeout, limit=limit, headers=self.headers)
+        answer = await (self._gate.read(ask) if method == "GET" and path != LEADER_PATH else ask())
         if isinstance(answer, Response) and not _INDEX.fullmatch(answer.headers.get(f"X-{self.name}-Index", "0")):
             return self.bad_answer(path, "an index that is not a number of at most 20 digits")
         return answer
@@ -70,10 +74,11 @@ class Api:
 
     async def write(
         self, method: str, path: str, body: object = None, *, needs: str, query: Query | None = None
-    ) -> FoundOrUnknown[None]:
+    ) -> Unknown | None:
+        """Returns the failure, if any."""
         answer = await self.send(method, path, query, body)
         done = isinstance(answer, Response) and answer.status == 200
-        return Found(None) if done else self.failure(answer, path, needs)
+        return None if done else self.failure(answer, path, needs)
 
     def decode(self, answer: Response | Unknown, path: str, shape: type[T], needs: str) -> FoundOrUnknown[T]:
         if isinstance(answer, Unknown) or answer.status != 200:
@@ -114,11 +119,11 @@ class Api:
     def denied(self, needs: str, what: str = "") -> Unknown:
         if self.transport.credentials.token() == Found(""):
             fix = f"set {_TOKEN[self.source]} to one with: {needs}"
-            return Unknown(Fault.DENIED, f"{self.name} needs a token, and none is set", fix, self.source)
+            return Unknown(Fault.DENIED, f"{self.name} needs a token, and none is set", fix, self.source, needs)
         cause = f"the {self.name} token {what or 'is denied'}"
         if self.source == "nomad" and not what:
             cause += OR_INVALID
-        return Unknown(Fault.DENIED, cause, f"add to its policy: {needs}", self.source)
+        return Unknown(Fault.DENIED, cause, f"add to its policy: {needs}", self.source, needs)
 
     def bad_answer(self, path: str, what: str) -> Unknown:
         fix = f"check that {' or '.join(self.transport.urls)} is {self.name}'s HTTP API, and any proxy before it"

@@ -1,11 +1,9 @@
 """Consul's sessions, and the keys that they lock."""
 
-from urllib.parse import quote
-
 from pydantic import Base64Bytes
 
 from reconciler.clients.api import segment
-from reconciler.clients.consul import FROM_THE_LEADER, Consul, rule
+from reconciler.clients.consul import FROM_THE_LEADER, Consul, key_path, rule
 from reconciler.model.mode import HeldLock
 from reconciler.model.payload import Payload
 from reconciler.model.read import Absent, Fault, Found, FoundOrUnknown, Read, Unknown
@@ -23,10 +21,6 @@ class LockedKey(Payload):
 class _Session(Payload):
     id: str
     name: str = ""
-
-
-def key_path(key: str) -> str:
-    return f"/v1/kv/{quote(key)}"
 
 
 def _needs(key: str) -> str:
@@ -47,12 +41,11 @@ async def find_session(consul: Consul, name: str) -> FoundOrUnknown[str]:
     return Found(next((s.id for s in read.value if s.name == name), "")) if isinstance(read, Found) else read
 
 
-async def renew_session(consul: Consul, session: str) -> Read[None]:
+async def renew_session(consul: Consul, session: str) -> Read[object]:
     answer = await consul.send("PUT", f"/v1/session/renew/{segment(session)}")
     if not isinstance(answer, Unknown) and answer.status == 404:
         return Absent()
-    read = consul.decode(answer, "/v1/session/renew", list[_Session], SESSION_WRITE)
-    return Found(None) if isinstance(read, Found) else read
+    return consul.decode(answer, "/v1/session/renew", list[_Session], SESSION_WRITE)
 
 
 async def destroy_session(consul: Consul, session: str) -> None:
@@ -76,10 +69,10 @@ async def acquire(consul: Consul, held_lock: HeldLock, value: bytes) -> FoundOrU
     return consul.decode(answer, key_path(held_lock.key), bool, _needs(held_lock.key))
 
 
-async def check_lock_is_held(consul: Consul, held_lock: HeldLock) -> FoundOrUnknown[None]:
+async def check_lock_is_held(consul: Consul, held_lock: HeldLock) -> Unknown | None:
     """For writes that cannot share a transaction with the check."""
     read = await read_lock(consul, held_lock.key)
     if isinstance(read, Found) and read.value.session != held_lock.session:
         cause = f"the lock {held_lock.key} is no longer held"
         return Unknown(Fault.DENIED, cause, "its new holder takes over", "consul")
-    return Found(None) if isinstance(read, Found) else read
+    return read if isinstance(read, Unknown) else None

@@ -1,4 +1,4 @@
-"""What only `doctor` asks of the agents. No model here has a field for a token's secret, which `self` returns."""
+"""What the agents say of themselves and of a token. No model here has a field for the secret that `self` returns."""
 
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
@@ -13,12 +13,14 @@ from reconciler.clients.http.transport import Response, Transport
 from reconciler.clients.nomad import Nomad
 from reconciler.config.credentials import Credentials
 from reconciler.config.settings import Endpoint
-from reconciler.model.payload import Payload, Slice
+from reconciler.model.payload import Map, Payload, Slice
 from reconciler.model.read import Absent, Found, FoundOrUnknown, Read, Unknown
 
 A = TypeVar("A", bound=Api)
 T = TypeVar("T")
 NOMAD_AGENT_READ = 'agent { policy = "read" }'
+# A path that only Consul serves, and one that only Nomad serves. Neither needs an ACL rule.
+OWN_PATH = {"consul": "/v1/catalog/datacenters", "nomad": "/v1/regions"}
 
 
 class OwnToken(Payload):
@@ -81,18 +83,20 @@ class DrainOnShutdown(Payload):
 
 class _ClientConfig(Payload):
     enabled: bool = False
+    alloc_dir: str = ""
     drain: DrainOnShutdown | None = None
 
 
 class NomadAgentConfig(Payload):
     client: _ClientConfig | None = None
+    data_dir: str = ""
     leave_on_int: bool = False
     leave_on_term: bool = False
 
 
 class NomadAgent(Payload):
     config: Annotated[NomadAgentConfig, Field(alias="config")]
-    stats: Annotated[dict[str, dict[str, str]], Field(alias="stats")] = Field(default_factory=dict)
+    stats: Annotated[Map[Map[str]], Field(alias="stats")] = Field(default_factory=dict)
 
     @property
     def node_id(self) -> str:
@@ -120,7 +124,8 @@ async def nomad_agent(nomad: Nomad) -> FoundOrUnknown[NomadAgent]:
 
 async def own_token(api: Api, shape: type[T]) -> Read[T]:
     """Absent with ACLs off."""
-    answer = await api.send("GET", path := "/v1/acl/token/self")
+    path = "/v1/acl/token/self"
+    answer = await api.send("GET", path)
     if acls_are_off(answer):
         return Absent()
     # From 1.10.1, Nomad with ACLs off returns a placeholder token.
@@ -140,11 +145,13 @@ async def nomad_rules(nomad: Nomad, token: NomadToken) -> FoundOrUnknown[list[Ru
         held = await nomad.find(f"/v1/acl/role/{segment(role.id)}", _RolePolicies, needs="", absent=absent)
         if isinstance(held, Unknown):
             return held
-        names += [policy.name for policy in held.value.policies] if isinstance(held, Found) else []
+        if isinstance(held, Found):
+            names += [policy.name for policy in held.value.policies]
     rules = []
     for name in dict.fromkeys(names):
         policy = await nomad.find(f"/v1/acl/policy/{segment(name)}", _Policy, needs="", absent=absent)
         if isinstance(policy, Unknown):
             return policy
-        rules += [policy.value.rules] if isinstance(policy, Found) else []
+        if isinstance(policy, Found):
+            rules.append(policy.value.rules)
     return Found(rules)

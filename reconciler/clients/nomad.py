@@ -8,6 +8,7 @@ from pydantic import Field
 from reconciler.clients.api import Api, quoted, segment
 from reconciler.clients.http.transport import Query, Response, Transport
 from reconciler.clients.pages import PageReader
+from reconciler.clients.watches import Topic
 from reconciler.model.address import Address, parse_address
 from reconciler.model.allocation import Allocation, AllocationState, NomadNode, state_of
 from reconciler.model.observation import Server
@@ -26,9 +27,18 @@ _NO_ALLOCATION = "00000000-0000-0000-0000-000000000000"
 _HIDDEN = """may not read some allocations' namespace (a rule for one namespace replaces the rule for "*")"""
 
 
+def node_path(node_id: str) -> str:
+    return f"/v1/node/{segment(node_id)}"
+
+
 class NodeStub(Payload):
     id: str
     modify_index: int
+    address: str = ""
+
+
+class _Namespace(Payload):
+    name: str
 
 
 class _ServiceName(Payload):
@@ -77,6 +87,19 @@ class Nomad(Api):
         """The region that every request names; empty until it is known."""
         return self.always.get("region", "")
 
+    def nodes_topic(self, gap: float) -> Topic:
+        """Every change to any node or allocation wakes it."""
+        return Topic(self, "/v1/nodes", (("per_page", "1"),), gap=gap)
+
+    def allocations_topic(self) -> Topic:
+        return Topic(self, "/v1/allocations", (("namespace", "*"), ("per_page", "1")))
+
+    def node_topic(self, node_id: str) -> Topic:
+        return Topic(self, node_path(node_id))
+
+    def node_allocations_topic(self, node_id: str) -> Topic:
+        return Topic(self, f"{node_path(node_id)}/allocations")
+
     async def allocation(self, allocation_id: str) -> Read[Allocation]:
         """The only read that tells an absent allocation from a hidden one."""
         path = f"/v1/allocation/{segment(allocation_id)}"
@@ -112,21 +135,30 @@ class Nomad(Api):
         query: Query = {"namespace": "*", "per_page": 1}
         return await self.get("/v1/allocations", list[Allocation], needs=READ_JOB, query=query)
 
-    async def node_allocations(self, node_id: str) -> FoundOrUnknown[list[Allocation]]:
+    async def allocations(self, shape: type[list[T]], **query: str) -> FoundOrUnknown[list[T]]:
+        """Lists every namespace. Nomad silently omits those that the token may not read."""
+        return await self._pages.read("/v1/allocations", shape, READ_JOB, {**query, "namespace": "*"})
+
+    async def blocked_evaluations(self, shape: type[list[T]]) -> FoundOrUnknown[list[T]]:
+        return await self._pages.read("/v1/evaluations", shape, READ_JOB, {"namespace": "*", "status": "blocked"})
+
+    async def node_allocations(self, node_id: str, shape: type[list[T]]) -> FoundOrUnknown[list[T]]:
         """Returns them with their jobs. Nomad silently omits those that the token may not read."""
-        return await self.get(f"/v1/node/{segment(node_id)}/allocations", list[Allocation], needs=NODE_READ)
+        return await self.get(f"{node_path(node_id)}/allocations", shape, needs=NODE_READ)
 
     async def nodes(self, expression: str = "") -> FoundOrUnknown[list[NodeStub]]:
         query = {"filter": expression} if expression else {}
-        return await self.pages("/v1/nodes", list[NodeStub], needs=NODE_READ, query=query)
+        return await self._pages.read("/v1/nodes", list[NodeStub], NODE_READ, query)
 
     async def nodes_index(self) -> FoundOrUnknown[int]:
         first = await self.get("/v1/nodes", list[NodeStub], needs=NODE_READ, query={"per_page": 1})
         return Found(first.index) if isinstance(first, Found) else first
 
     async def node(self, node_id: str) -> Read[NomadNode]:
-        path = f"/v1/node/{segment(node_id)}"
-        return await self.find(path, NomadNode, needs=NODE_READ, absent=lambda answer: answer.text == "node not found")
+        return await self.node_as(node_id, NomadNode)
+
+    async def node_as(self, node_id: str, shape: type[T]) -> Read[T]:
+        return await self.find(node_path(node_id), shape, needs=NODE_READ, absent=lambda a: a.text == "node not found")
 
     async def service_names(self) -> FoundOrUnknown[list[tuple[str, str]]]:
         """Returns each namespace and name in Nomad's own registry. Hidden namespaces are silently left out."""
@@ -138,11 +170,16 @@ class Nomad(Api):
     async def service_records(self, namespace: str, name: str, only: str = "") -> FoundOrUnknown[list[ServiceRecord]]:
         """`only` is an ID. With the namespace "*" Nomad would find nothing."""
         query = {"namespace": namespace} | ({"filter": f"ID == {quoted(only)}"} if only else {})
-        return await self.pages(f"/v1/service/{segment(name)}", list[ServiceRecord], needs=READ_JOB, query=query)
+        return await self._pages.read(f"/v1/service/{segment(name)}", list[ServiceRecord], READ_JOB, query)
 
-    async def delete_service_record(self, record: ServiceRecord) -> FoundOrUnknown[None]:
+    async def delete_service_record(self, record: ServiceRecord) -> Unknown | None:
         path = f"/v1/service/{segment(record.service_name)}/{segment(record.id)}"
         return await self.write("DELETE", path, needs=DELETE_RECORDS, query={"namespace": record.namespace})
+
+    async def namespaces(self) -> FoundOrUnknown[frozenset[str]]:
+        """Nomad silently omits those that the token may not read."""
+        read = await self.get("/v1/namespaces", list[_Namespace], needs=READ_JOB)
+        return Found(frozenset(each.name for each in read.value)) if isinstance(read, Found) else read
 
     async def regions(self) -> FoundOrUnknown[list[str]]:
         return await self.get("/v1/regions", list[str], needs="")
@@ -164,6 +201,3 @@ class Nomad(Api):
         name = self.always.setdefault("region", read.value.server_region)
         tags = [member.tags for member in read.value.members]
         return Found(Region(name, frozenset(t["id"] for t in tags if t.get("region") == name and "id" in t)))
-
-    async def pages(self, path: str, shape: type[list[T]], *, needs: str, query: Query) -> FoundOrUnknown[list[T]]:
-        return await self._pages.read(path, shape, needs, query)

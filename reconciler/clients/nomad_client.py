@@ -1,9 +1,12 @@
 """Asks a Nomad client at its own address, with no token. A server's 404 would say nothing about the client."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Iterable, Mapping
+from contextlib import asynccontextmanager
+from dataclasses import replace
 from typing import Any
 
 from reconciler.clients.api import Api, segment
+from reconciler.clients.http.rate_limits import K, R, for_each
 from reconciler.clients.http.transport import Response, Transport
 from reconciler.clients.nomad import Nomad
 from reconciler.config.settings import Endpoint
@@ -13,17 +16,33 @@ from reconciler.model.read import Fault, Found, FoundOrUnknown, Unknown
 _TIMEOUT = 2.0  # A client that hangs must not hold up the removals that do not need it.
 _HEALTH = "/v1/agent/health"
 _PEERS = "/v1/status/peers"  # It needs no token, and a client passes it on to its servers.
+# By node ID, the role that its certificate last named. A wrong guess puts an error in Nomad's log.
+_roles: dict[str, str] = {}
+
+
+async def for_each_client(keys: Iterable[K], ask: Callable[[K], Awaitable[R]]) -> dict[K, R]:
+    """Unlike `for_each`, asks them all: clients that hang or are down say nothing about the others."""
+    answers: dict[K, R] = {}
+
+    async def keep_answer(key: K) -> None:
+        answers[key] = await ask(key)
+
+    await for_each(keys, keep_answer)
+    return answers
 
 
 async def ask_client(
     nomad: Nomad, node: NomadNode, allocations: Collection[str], *, in_region: bool = True
 ) -> FoundOrUnknown[Mapping[str, FoundOrUnknown[bool]]]:
     """Whether it has each of these allocations, which its servers do not know. Unknown if no client answers there."""
-    if isinstance(client := _connect(nomad, node), Unknown):
-        return client
-    client.always = nomad.always if in_region else {}
-    try:
-        health = client.decode(await client.send("GET", _HEALTH, timeout=_TIMEOUT), _HEALTH, dict[str, Any], "")
+    if unusable := _unusable(node):
+        return unusable
+    async with _connected(nomad, node, _HEALTH, nomad.always if in_region else {}) as (client, answer):
+        health = client.decode(answer, _HEALTH, dict[str, Any], "")
+        if isinstance(health, Unknown) and health.fault is Fault.TLS:
+            names = " or ".join(_name(nomad, role) for role in ("client", "server"))
+            fix = f"its certificate must name {names}, and share a CA with nomad.ca_file and nomad.cert_file"
+            return replace(_unanswered(node, health.cause), fix=fix)
         if isinstance(health, Unknown) or "client" not in health.value:
             return _unanswered(node, health.cause if isinstance(health, Unknown) else "that agent is not a client")
         answers: dict[str, FoundOrUnknown[bool]] = {}
@@ -31,8 +50,12 @@ async def ask_client(
             failed = [a for a in answers.values() if isinstance(a, Unknown) and a.fault is Fault.UNREACHABLE]
             answers[allocation] = failed[0] if failed else await _has(client, node, allocation)
         return Found(answers)
-    finally:
-        await client.transport.close()
+
+
+async def certified_name(nomad: Nomad, node: NomadNode) -> str:
+    """The name in the client's certificate, or the usual one if it does not answer."""
+    await ask_client(nomad, node, ())
+    return _name(nomad, _roles.get(node.id, "client"))
 
 
 async def is_another_clusters(nomad: Nomad, node: NomadNode) -> bool | Unknown:
@@ -40,33 +63,57 @@ async def is_another_clusters(nomad: Nomad, node: NomadNode) -> bool | Unknown:
 
     Unknown if this region's servers could not be read.
     """
-    if isinstance(client := _connect(nomad, node), Unknown):
+    if _unusable(node):
         return False
-    try:
-        answer = await client.send("GET", _PEERS, timeout=_TIMEOUT)
-    finally:
-        await client.transport.close()
+    async with _connected(nomad, node, _PEERS, {}) as (client, answer):
+        theirs = client.decode(answer, _PEERS, list[str], "")
     if isinstance(answer, Unknown):
         return answer.fault is Fault.TLS
     if answer.status == 400 and "HTTPS server" in answer.text:
         return True
     # A client that is cut off from its servers cannot name them.
-    if isinstance(theirs := client.decode(answer, _PEERS, list[str], ""), Unknown) or not theirs.value:
+    if isinstance(theirs, Unknown) or not theirs.value:
         return False
     if isinstance(ours := await nomad.get(_PEERS, list[str], needs=""), Unknown):
         return ours
     return bool(ours.value) and set(theirs.value).isdisjoint(ours.value)
 
 
-def _connect(nomad: Nomad, node: NomadNode) -> Api | Unknown:
+def _url(node: NomadNode) -> str:
+    return f"{'https' if node.tls_enabled else 'http'}://{node.http_addr}"
+
+
+def _name(nomad: Nomad, role: str) -> str:
+    return f"{role}.{nomad.pinned}.nomad"
+
+
+def _unusable(node: NomadNode) -> Unknown | None:
     try:
-        url = f"{'https' if node.tls_enabled else 'http'}://{node.http_addr}"
-        endpoint = Endpoint(url=url, tls_server_name=f"client.{nomad.pinned}.nomad")
+        Endpoint(url=_url(node))
     except ValueError:
         return Unknown(Fault.BAD_ANSWER, f"the Nomad client {node.name} has no usable address", source="nomad")
-    client = Api(Transport("nomad", [endpoint], nomad.transport.credentials.anonymous))
-    client.transport.deadline = nomad.transport.deadline
-    return client
+    return None
+
+
+@asynccontextmanager
+async def _connected(
+    nomad: Nomad, node: NomadNode, path: str, query: dict[str, str]
+) -> AsyncIterator[tuple[Api, Response | Unknown]]:
+    """Gives the client and its answer to `path`. One that is a server too may have only a server's name."""
+    roles = ("server", "client") if _roles.get(node.id) == "server" else ("client", "server")
+    for role in roles:
+        endpoint = Endpoint(url=_url(node), tls_server_name=_name(nomad, role))
+        client = Api(Transport("nomad", [endpoint], nomad.transport.credentials.anonymous))
+        client.transport.deadline, client.always = nomad.transport.deadline, query
+        try:
+            answer = await client.send("GET", path, timeout=_TIMEOUT)
+            if isinstance(answer, Response) and role != roles[0]:
+                _roles[node.id] = role
+            if isinstance(answer, Response) or answer.fault is not Fault.TLS or role == roles[-1]:
+                yield client, answer
+                return
+        finally:
+            await client.transport.close()
 
 
 async def _has(client: Api, node: NomadNode, allocation: str) -> FoundOrUnknown[bool]:

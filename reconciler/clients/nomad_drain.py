@@ -4,11 +4,12 @@ import msgspec
 from pydantic import Field
 
 from reconciler.clients.api import segment
-from reconciler.clients.nomad import NODE_READ, Nomad
+from reconciler.clients.nomad import READ_JOB, Nomad, node_path
 from reconciler.model.allocation import Allocation, NomadNode
 from reconciler.model.duration import NANOSECONDS
 from reconciler.model.payload import FastPayload, Map, Payload, Slice
-from reconciler.model.read import FoundOrUnknown, Read
+from reconciler.model.plural import plural
+from reconciler.model.read import FoundOrUnknown, Unknown
 
 NODE_WRITE = 'node { policy = "write" }'
 
@@ -51,29 +52,38 @@ class DrainAllocation(Allocation, kw_only=True):
         return bool(self.desired_transition.migrate) or self.desired_status != "run"
 
 
-def node_path(node_id: str) -> str:
-    return f"/v1/node/{segment(node_id)}"
+class PlacementFailure(Payload):
+    constraint_filtered: Map[int] = Field(default_factory=dict)
+    dimension_exhausted: Map[int] = Field(default_factory=dict)
+
+    @property
+    def cause(self) -> str:
+        """Empty if no node was eligible."""
+        filtered, exhausted = self.constraint_filtered.items(), self.dimension_exhausted.items()
+        causes = [f"{plural(n, 'node fails', 'nodes fail')} the constraint {name}" for name, n in filtered]
+        causes += [f"{plural(n, 'node lacks', 'nodes lack')} {name}" for name, n in exhausted]
+        return ", and ".join(causes)
 
 
-async def read_node(nomad: Nomad, node_id: str) -> Read[DrainNode]:
-    return await nomad.find(
-        node_path(node_id), DrainNode, needs=NODE_READ, absent=lambda answer: answer.text == "node not found"
-    )
+class Evaluation(Payload):
+    status: str
+    modify_index: int = 0
+    failed: Map[PlacementFailure] = Field(default_factory=dict, alias="FailedTGAllocs")  # By group.
 
 
-async def read_allocations(nomad: Nomad, node_id: str) -> FoundOrUnknown[list[DrainAllocation]]:
-    """Nomad silently omits the allocations that the token may not read."""
-    return await nomad.get(f"{node_path(node_id)}/allocations", list[DrainAllocation], needs=NODE_READ)
+async def evaluations(nomad: Nomad, job: str, namespace: str) -> FoundOrUnknown[list[Evaluation]]:
+    path = f"/v1/job/{segment(job)}/evaluations"
+    return await nomad.get(path, list[Evaluation], needs=READ_JOB, query={"namespace": namespace})
 
 
 async def start_drain(
     nomad: Nomad, node_id: str, deadline: float, ignore_system: bool, meta: dict[str, str]
-) -> FoundOrUnknown[None]:
+) -> Unknown | None:
     spec = {"Deadline": round(deadline * NANOSECONDS), "IgnoreSystemJobs": ignore_system}
     return await nomad.write("POST", f"{node_path(node_id)}/drain", {"DrainSpec": spec, "Meta": meta}, needs=NODE_WRITE)
 
 
-async def make_eligible(nomad: Nomad, node: DrainNode) -> FoundOrUnknown[None]:
+async def make_eligible(nomad: Nomad, node: DrainNode) -> Unknown | None:
     """Also ends a running drain: Nomad refuses during one, and a lone node's drain lasts to its deadline."""
     if node.drain_strategy:
         body = {"DrainSpec": None, "MarkEligible": True}

@@ -2,7 +2,7 @@
 
 import math
 from functools import cached_property
-from typing import TypeVar
+from typing import Generic, TypeVar
 from urllib.parse import quote
 
 import msgspec
@@ -18,6 +18,8 @@ T = TypeVar("T")
 _TIMEOUT = 30.0  # A secrets engine may have to wait for a database or a cloud.
 _TOKEN = "VAULT_TOKEN or vault.token_file"
 _ADDRESS = "VAULT_ADDR or vault.address"
+KV_MOUNTS = {"kv", "generic", "cubbyhole"}
+NOT_READ = Unknown(Fault.LOCAL, "a dry run does not read it, because that could make a credential", source="vault")
 
 
 class Secret(msgspec.Struct):
@@ -36,16 +38,16 @@ class _Mount(msgspec.Struct):
     options: dict[str, str] | None = None
 
 
-class _MountAnswer(msgspec.Struct):
-    data: _Mount
-
-
 class _Keys(msgspec.Struct):
     keys: list[str] | None = None
 
 
-class _KeysAnswer(msgspec.Struct):
-    data: _Keys
+class _Answer(msgspec.Struct, Generic[T]):
+    data: T
+
+
+class _Capabilities(msgspec.Struct):
+    capabilities: list[str]
 
 
 class _Renewal(msgspec.Struct):
@@ -63,6 +65,7 @@ class Vault:
     def __init__(self, settings: VaultSettings, deadline: float = math.inf) -> None:
         self.interval = settings.interval
         self._settings, self._deadline = settings, deadline
+        self.headers: dict[str, str] = {}  # They replace the transport's.
 
     @cached_property
     def transport(self) -> Transport | Unknown:
@@ -85,10 +88,13 @@ class Vault:
         if isinstance(transport := vars(self).get("transport"), Transport):
             await transport.close()
 
-    async def read(self, path: str, query: Query) -> Read[Secret]:
+    async def read(self, path: str, query: Query, *, dry_run: bool = False) -> Read[Secret]:
+        """A dry run reads only KV, since any other read may make a credential. It gives NOT_READ for those."""
         mount = await self._mount(path)
         if isinstance(mount, Unknown):
             return mount
+        if dry_run and mount.type not in KV_MOUNTS:
+            return await self._why_denied(path, mount) or NOT_READ
         path = self._in_version_2(path, mount, "data", "metadata", "subkeys")
         answer = await self._send("GET", path, query)
         if _is_absent(answer):
@@ -109,7 +115,7 @@ class Vault:
         answer = await self._send("GET", path, {"list": "true"})
         if _is_absent(answer):
             return Found([])
-        read = self._decode(answer, _KeysAnswer, _rule(f"{path}/", mount, "list"))
+        read = self._decode(answer, _Answer[_Keys], _rule(f"{path}/", mount, "list"))
         return read if isinstance(read, Unknown) else Found(sorted(read.value.data.keys or ()))
 
     async def renew(self, lease_id: str, seconds: int) -> FoundOrUnknown[int]:
@@ -118,12 +124,20 @@ class Vault:
         read = self._decode(answer, _Renewal, 'path "sys/leases/renew" { capabilities = ["update"] }')
         return read if isinstance(read, Unknown) else Found(read.value.lease_duration)
 
+    async def _why_denied(self, path: str, mount: _Mount) -> Unknown | None:
+        needs = _rule(path, mount, "read")
+        answer = await self._send("POST", "sys/capabilities-self", body={"paths": [path]})
+        if isinstance(read := self._decode(answer, _Capabilities, needs), Unknown):
+            return read
+        allowed = {"read", "root"}.intersection(read.value.capabilities)
+        return None if allowed else self._failure(Response(403, {}, b""), needs)
+
     async def _mount(self, path: str) -> _Mount | Unknown:
         """Any right on a mount lets a token ask for this. After a refusal, the read itself says what is wrong."""
         answer = await self._send("GET", f"sys/internal/ui/mounts/{path}")
         if isinstance(answer, Response) and answer.status in {400, 403, 404}:
             return _Mount()
-        read = self._decode(answer, _MountAnswer, "")
+        read = self._decode(answer, _Answer[_Mount], "")
         return read if isinstance(read, Unknown) else read.value.data
 
     def _in_version_2(self, path: str, mount: _Mount, *folders: str) -> str:
@@ -131,9 +145,9 @@ class Vault:
         if mount.type != "kv" or (mount.options or {}).get("version") != "2":
             return path
         assert isinstance(self.transport, Transport)
-        prefix = mount.path
+        prefix, namespace = mount.path, (self.transport.headers | self.headers)["X-Vault-Namespace"]
         if not f"{path}/".startswith(prefix):  # Vault may put the namespace before the mount.
-            prefix = prefix.removeprefix(self.transport.headers["X-Vault-Namespace"].strip("/") + "/")
+            prefix = prefix.removeprefix(namespace.strip("/") + "/")
         rest = f"{path}/".removeprefix(prefix)
         # To a read, `kv/data` is the secret called data. To a list, `kv/metadata` is the top folder.
         named = rest.partition("/")[0] in folders and (rest.count("/") > 1 or folders[0] == "metadata")
@@ -144,7 +158,7 @@ class Vault:
     ) -> Response | Unknown:
         if isinstance(self.transport, Unknown):
             return self.transport
-        return await self.transport.request(method, f"/v1/{quote(path)}", query, body, _TIMEOUT)
+        return await self.transport.request(method, f"/v1/{quote(path)}", query, body, _TIMEOUT, headers=self.headers)
 
     def _decode(self, answer: Response | Unknown, shape: type[T], needs: str) -> FoundOrUnknown[T]:
         if isinstance(answer, Unknown):
@@ -160,12 +174,16 @@ class Vault:
         """Never quotes the answer: a secrets engine's error can hold a password."""
         text, status = answer.text, answer.status
         if status == 403 and self.token() == Found(""):
-            return _unknown(Fault.DENIED, "Vault needs a token, and none is set", f"set {_TOKEN} to one with: {needs}")
+            return _unknown(
+                Fault.DENIED, "Vault needs a token, and none is set", f"set {_TOKEN} to one with: {needs}", needs
+            )
         if status == 403 and "invalid token" in text:
             cause = "Vault does not know the token: it is wrong, revoked or expired"
             return _unknown(Fault.TOKEN, cause, f"put a valid one in {_TOKEN}")
         if status == 403:
-            return _unknown(Fault.DENIED, "the Vault token is denied, or has expired", f"add to its policy: {needs}")
+            return _unknown(
+                Fault.DENIED, "the Vault token is denied, or has expired", f"add to its policy: {needs}", needs
+            )
         if "Vault is sealed" in text:
             return _unknown(Fault.UNREACHABLE, "Vault is sealed", "unseal it")
         if "HTTP request to an HTTPS server" in text:
@@ -178,8 +196,8 @@ class Vault:
         return _unknown(Fault.BAD_ANSWER, f"Vault answered {status}", "check the path; `vault read` shows the cause")
 
 
-def _unknown(fault: Fault, cause: str, fix: str) -> Unknown:
-    return Unknown(fault, cause, fix, "vault")
+def _unknown(fault: Fault, cause: str, fix: str, needs: str = "") -> Unknown:
+    return Unknown(fault, cause, fix, "vault", needs)
 
 
 def _rule(path: str, mount: _Mount, capability: str) -> str:

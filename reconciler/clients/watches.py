@@ -1,7 +1,7 @@
 """The hub of blocking queries that passes, templates and check_restart share. Watches only wake; short reads fetch."""
 
 import asyncio
-import random
+import math
 import time
 from collections import Counter
 from collections.abc import Callable, Iterable
@@ -9,8 +9,9 @@ from dataclasses import dataclass
 
 from reconciler.clients.api import Api
 from reconciler.clients.http.rate_limits import BLOCKING
-from reconciler.clients.http.transport import Response
-from reconciler.model.read import Fault
+from reconciler.clients.http.transport import TIMEOUT, Response
+from reconciler.model.back_off import BackOff
+from reconciler.model.read import Fault, Unknown
 
 Wake = Callable[[], None]
 
@@ -19,7 +20,6 @@ _QUICK_RETURNS = 3
 _GAP = 0.05  # Between two queries of one topic, so that a busy one cannot spin.
 _POLL = 0.5  # For topics beyond the budget of blocking queries.
 _REDIAL = 0.15  # A local agent's return should be seen at once, and asking costs nothing.
-_MAX_BACK_OFF = 10.0
 
 
 @dataclass(frozen=True, slots=True)
@@ -29,6 +29,7 @@ class Topic:
     query: tuple[tuple[str, str], ...] = ()
     by_body: bool = False  # Its index also moves with changes that the answer does not show.
     gap: float = _GAP
+    bytes_per_second: float = math.inf  # A large answer makes the gap longer.
 
 
 class Watches:
@@ -73,35 +74,39 @@ class Watches:
     async def _watch(self, topic: Topic) -> None:
         api = topic.api
         index, seen = 0, None  # The index is 0 while it fails.
-        back_off, quick_returns = _REDIAL, 0
+        retry, quick_returns = BackOff(2 * _REDIAL, 10.0, jitter=True), 0
         while True:
             blocks = bool(index) and self._blocking[api.source] < BLOCKING
             polls, started = bool(index) and not blocks, time.monotonic()
-            self._blocking[api.source] += blocks
-            try:
-                query = {**dict(topic.query), **({"index": str(index), "wait": f"{_WAIT}s"} if blocks else {})}
-                # The agent may hold its reply a sixteenth longer than asked.
-                answer = await api.send("GET", topic.path, query, timeout=10 + blocks * _WAIT * 17 / 16)
-            finally:
-                self._blocking[api.source] -= blocks
+            answer = await self._block(topic, index) if blocks else await api.send("GET", topic.path, dict(topic.query))
             good = answer if isinstance(answer, Response) and answer.status in {200, 404} else None
             latest = api.index(good) if good else 0
             # A restore ends the query early with the old answer, and the next would wait for an index that is gone.
             restored = blocks and latest == index and time.monotonic() - started < _WAIT
             index = 0 if restored else latest
-            if seen != (seen := hash(good.body) if good and latest and topic.by_body else latest):
-                quick_returns = 0
+            current = hash(good.body) if good and latest and topic.by_body else latest
+            if current != seen:
+                seen, quick_returns = current, 0
                 for wake in [wake for wake, topics in self._topics.items() if topic in topics]:
                     wake()
-            elif blocks and latest and not restored and (quick_returns := quick_returns + 1) % (_QUICK_RETURNS + 1):
-                continue  # After a gap the index would have moved again, and the query would never block.
+            elif blocks and latest and not restored:
+                quick_returns += 1
+                if quick_returns % (_QUICK_RETURNS + 1):
+                    continue  # After a gap the index would have moved again, and the query would never block.
             if latest:
-                back_off = _REDIAL
-                await asyncio.sleep(max(topic.gap, _POLL * polls))
-            elif api.transport.local and (
-                answer.outage if isinstance(answer, Response) else answer.fault is Fault.UNREACHABLE
-            ):
+                retry.reset()
+                size = len(good.body) if good else 0
+                await asyncio.sleep(max(topic.gap, size / topic.bytes_per_second, _POLL if polls else 0))
+            elif api.transport.local and isinstance(answer, Unknown) and answer.fault is Fault.UNREACHABLE:
                 await asyncio.sleep(_REDIAL)
-            else:
-                back_off = min(back_off * 2, _MAX_BACK_OFF)
-                await asyncio.sleep(back_off * random.uniform(0.5, 1))
+            else:  # The agent logs each failure. If it lacks a leader, the probe for one ends this wait.
+                await asyncio.sleep(retry.next())
+
+    async def _block(self, topic: Topic, index: int) -> Response | Unknown:
+        query = {**dict(topic.query), "index": str(index), "wait": f"{_WAIT}s"}
+        self._blocking[topic.api.source] += 1
+        try:
+            # The agent may hold its reply a sixteenth longer than asked.
+            return await topic.api.send("GET", topic.path, query, timeout=TIMEOUT + _WAIT * 17 / 16)
+        finally:
+            self._blocking[topic.api.source] -= 1

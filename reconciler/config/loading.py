@@ -76,9 +76,9 @@ _OPPOSITE = {"true": "false", "t": "false", "1": "false", "false": "true", "f": 
 
 def load_settings(file: Path | None, flags: Mapping[str, Any], environ: Mapping[str, str] = os.environ) -> Settings:
     """Flags are named as the top-level settings, and are None when not given."""
-    named = file or (Path(name) if (name := environ.get(PREFIX + "CONFIG")) else None)
-    path = named or DEFAULT_FILE
-    text = _read(path, optional=named is None)
+    named = file or environ.get(PREFIX + "CONFIG")
+    path = Path(named) if named else DEFAULT_FILE
+    text = _read(path, optional=not named)
     try:
         values = tomllib.loads(text)
     except (tomllib.TOMLDecodeError, RecursionError) as error:
@@ -112,7 +112,8 @@ def with_vault_variables(settings: model.VaultSettings, environ: Mapping[str, st
     """Raises ConfigError."""
     given = {key: value for name, key in VAULT_VARIABLES.items() if (value := environ.get(name, "").strip())}
     # As for the agents, a token in the environment beats a token file in the configuration.
-    values = settings.model_dump(exclude_unset=True, exclude={"interval", *["token_file"] * ("token" in given)})
+    left_out = {"interval", "token_file"} if "token" in given else {"interval"}
+    values = settings.model_dump(exclude_unset=True, exclude=left_out)
     try:
         return model.VaultSettings.model_validate(values | given).model_copy(update={"interval": settings.interval})
     except ValidationError as error:
@@ -133,6 +134,11 @@ def _read(path: Path, *, optional: bool) -> str:
 
 
 def _overrides(flags: Mapping[str, Any], environ: Mapping[str, str]) -> Iterator[tuple[str, Key, Any]]:
+    for name in (name for name in environ if name.startswith(PREFIX) and name not in VARIABLES):
+        # Others may set such names too. But a slip in DRY_RUN must not turn removals on.
+        known = Settings.model_fields.keys() - _SECTIONS.keys()
+        if close := difflib.get_close_matches(name.removeprefix(PREFIX).lower(), known, n=1, cutoff=0.85):
+            raise ConfigError(f"{name} is not a setting; did you mean {PREFIX}{close[0].upper()}?")
     for name, key in VARIABLES.items():
         if value := environ.get(name, "").strip():
             yield name, key, _OPPOSITE.get(value.lower(), value) if name == "CONSUL_HTTP_SSL_VERIFY" else value

@@ -7,6 +7,7 @@ import sys
 from datetime import UTC, datetime
 
 from reconciler.config.redaction import redact
+from reconciler.config.systemd_journal import with_priority
 
 _STANDARD = {*vars(logging.makeLogRecord({})), "message", "asctime", "taskName"}
 _NEEDS_NO_QUOTES = re.compile(r"[\w./:@+,-]+")
@@ -18,6 +19,9 @@ class _Formatter(logging.Formatter):
         self._as_json = as_json
 
     def format(self, record: logging.LogRecord) -> str:
+        return with_priority(self._line(record), record.levelno, sys.stderr)
+
+    def _line(self, record: logging.LogRecord) -> str:
         time = datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds").replace("+00:00", "Z")
         fields = {name: value for name, value in vars(record).items() if name not in _STANDARD}
         if record.exc_info:

@@ -59,7 +59,9 @@ def _weekdays(field: str) -> str:
             raise ValueError(f"{part!r} is not a weekday")
         first = _number(match[1] or "0")
         last = _number(match[2]) if match[2] else first if match[1] and not match[3] else 7
-        chosen.update(range(first, last + 1 + 7 * (last < first), int(match[3] or 1)))
+        if last < first:  # As in fri-mon.
+            last += 7
+        chosen.update(range(first, last + 1, int(match[3] or 1)))
     return ",".join(sorted({_DAYS[number % 7] for number in chosen}))
 
 

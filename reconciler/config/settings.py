@@ -35,10 +35,6 @@ def _check_size(value: object) -> None:
             raise ValueError(NUMBER_TOO_LARGE)
 
 
-def _duration(value: object) -> float:
-    return parse_duration(str(value))
-
-
 def _listen(value: object) -> Address:
     if address := parse_address(str(value)):
         return address
@@ -96,7 +92,7 @@ def _header(value: str) -> str:
     return value
 
 
-Duration = Annotated[float, BeforeValidator(_duration)]
+Duration = Annotated[float, BeforeValidator(lambda value: parse_duration(str(value)))]
 Url = Annotated[str, AfterValidator(_url)]
 FilePath = Annotated[Path, AfterValidator(_path)]
 
@@ -219,9 +215,12 @@ class Settings(Section):
     status_page: bool | None = None  # Unset: on loopback only.
     state_dir: FilePath | None = None
     jobs: FilePath | None = None
+    templates: bool = False
+    trusted_jobs: tuple[str, ...] = ()
     no_consul: bool = False
     no_nomad: bool = False
-    restore_eligibility: bool = False
+    restore_eligibility: bool | None = None  # Unset: only after the drain unit's own drain.
+    readiness_checks: bool = False
     own_all_nodes: bool = False
     revoke_tokens: bool = False
     sweep_nomad_registry: bool = False
@@ -250,6 +249,8 @@ class Settings(Section):
 
     @model_validator(mode="after")
     def _check_combination(self) -> Self:
+        if self.templates and self.no_nomad:
+            raise ValueError("templates are those of Nomad's jobs; drop the setting, or drop --no-nomad")
         if self.scope is Scope.CLUSTER and self.no_nomad:
             raise ValueError("cluster scope needs Nomad; drop --no-nomad")
         if self.scope is Scope.CLUSTER and self.no_consul and (self.revoke_tokens or self.prune_nodes):

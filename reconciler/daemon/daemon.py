@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import signal
+import time
 from collections.abc import Callable, Coroutine, Iterator
 from contextlib import AsyncExitStack
 from typing import Any
@@ -13,21 +14,24 @@ from reconciler.clients.watches import Watches
 from reconciler.config.credentials import Credentials
 from reconciler.config.logs import configure_logging
 from reconciler.config.settings import Settings
-from reconciler.daemon import journal, passes
+from reconciler.daemon import boot_summary, passes, readiness
 from reconciler.daemon.context import DaemonContext
 from reconciler.daemon.status import DaemonStatus
 from reconciler.daemon.systemd_notify import feed_watchdog, notify
 from reconciler.daemon.web.endpoints import endpoints
 from reconciler.daemon.web.metrics import Metrics
-from reconciler.host.allocator import return_large_buffers
+from reconciler.host.allocator import keep_heap_small
+from reconciler.host.boot import host_starting
 from reconciler.model.errors import ReconcilerError
 from reconciler.model.policy import Scope
 from reconciler.model.read import require
 from reconciler.state.database import Database
+from reconciler.state.journal import Journal
 from reconciler.sweep.observe.node import DeclaredJobs
 
 log = logging.getLogger(__name__)
 
+_JOURNAL_RETRY = 5.0
 Part = Callable[[DaemonContext], Coroutine[Any, Any, None]]
 OpenJobs = Callable[[Settings, Agents, Database], DeclaredJobs | None]
 
@@ -44,8 +48,6 @@ class Daemon:
             asyncio.get_running_loop().add_signal_handler(number, self._signals.put_nowait, number)
         if (blank := self._settings.blank_file) and blank.is_file():
             log.warning("the configuration file is empty, so the defaults apply", extra={"file": str(blank)})
-        if self._settings.scope is Scope.NODE:  # It costs system calls for each read, and a fleet takes many.
-            return_large_buffers()
         settings: Settings | None = self._settings
         while settings:
             try:
@@ -62,7 +64,10 @@ class Daemon:
         async with AsyncExitStack() as stack:
             parts = list(_parts(settings))
             agents, wake = await stack.enter_async_context(connect(settings)), asyncio.Event()
-            await stack.enter_async_context(endpoints(settings, self._status, self._metrics, agents.consul, wake))
+            if settings is self._settings and await host_starting():  # Then the agents have only just started too.
+                for api in filter(None, (agents.consul, agents.nomad)):
+                    api.transport.down_at = time.monotonic()
+            await stack.enter_async_context(endpoints(settings, self._status, self._metrics, agents, wake))
             database = Database(settings.state_dir, self._status.unjournalled)
             declared = self._open_jobs(settings, agents, database)
 
@@ -71,6 +76,8 @@ class Daemon:
             context = DaemonContext(settings, agents, database, watches, self._status, self._metrics, declared, wake)
             running = [tasks.create_task(part(context), name=part.__module__) for part in parts]
             running.append(tasks.create_task(feed_watchdog(), name="watchdog"))
+            if settings.scope is Scope.NODE:  # It costs system calls for each read, and a fleet takes many.
+                running.append(tasks.create_task(keep_heap_small(), name="heap"))
             if settings is not self._settings:
                 log.info("configuration reloaded", extra={"changed": True})
                 self._settings = settings
@@ -120,7 +127,7 @@ def _try_credentials(new: Settings, old: Settings) -> None:
     for source, agent, before, unused in (
         ("consul", new.consul, old.consul, new.no_consul),
         ("nomad", new.nomad, old.nomad, new.no_nomad),
-        ("vault", new.vault, old.vault, not new.jobs),
+        ("vault", new.vault, old.vault, not (new.jobs or new.templates)),
     ):
         if agent != before and not unused:
             credentials = Credentials(source, agent)
@@ -132,8 +139,17 @@ def _try_credentials(new: Settings, old: Settings) -> None:
 def _parts(settings: Settings) -> Iterator[Part]:
     """Each part is imported only if it is used: the job parser and the template engine are large."""
     yield passes.serve
-    yield journal.serve
-    if settings.restore_eligibility:
+    yield _catch_up_journal
+    if settings.scope is Scope.NODE and not (settings.dry_run or settings.no_consul):
+        yield boot_summary.serve
+    if settings.scope is Scope.NODE and not settings.no_consul:
+        if settings.readiness_checks:
+            yield readiness.serve
+        elif not settings.dry_run:
+            yield readiness.clear_leftovers
+    elif settings.readiness_checks:
+        log.warning("readiness_checks does nothing here: it needs node scope and Consul")
+    if settings.restore_eligibility is not False:
         from reconciler.daemon import eligibility
 
         yield eligibility.serve
@@ -141,3 +157,15 @@ def _parts(settings: Settings) -> Iterator[Part]:
         from reconciler.daemon import declared
 
         yield declared.serve
+    if settings.jobs or settings.templates:
+        from reconciler.daemon import templates
+
+        yield templates.serve
+
+
+async def _catch_up_journal(context: DaemonContext) -> None:
+    """Writes what the journal could not take, as soon as it can. An idle daemon may run no pass for long."""
+    while True:
+        await asyncio.sleep(_JOURNAL_RETRY)
+        if context.database.backlog and Journal(context.database).catch_up():
+            log.info("journal written again")

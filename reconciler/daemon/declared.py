@@ -1,23 +1,21 @@
-"""Follows the jobs folder, its tasks and their checks for the daemon, and wakes the pass when they change."""
+"""Follows the jobs folder, its tasks and its checks for the daemon, and wakes the pass when they change."""
 
 import asyncio
 import logging
 import time
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable
 from typing import NamedTuple
 
-from prometheus_client import CollectorRegistry, Counter, Gauge
+from prometheus_client import Counter, Gauge
 
-from reconciler.checks.asyncio_tasks import TaskSet
-from reconciler.checks.restarts import CheckRestarts, RestartAttempts
-from reconciler.checks.scripts import ScriptChecks
 from reconciler.clients.consul import Consul
 from reconciler.clients.consul_agent import declared_checks
-from reconciler.daemon import templates
 from reconciler.daemon.context import DaemonContext
-from reconciler.declared.jobs import Jobs
 from reconciler.host.waiting import happens
+from reconciler.jobs.checks.asyncio_tasks import TaskSet
+from reconciler.jobs.checks.restarts import CheckRestarts, RestartAttempts
+from reconciler.jobs.checks.scripts import ScriptChecks
+from reconciler.jobs.services.declared_jobs import Jobs
 from reconciler.model.finding import Reason
 from reconciler.model.jobs.declared_job import DeclaredCheck, DeclaredJob, Snapshot
 from reconciler.model.jobs.declared_task import DeclaredTask
@@ -35,30 +33,23 @@ class _JobMetrics(NamedTuple):
     restarts: Counter
 
 
-@contextmanager
-def _job_metrics(registry: CollectorRegistry) -> Iterator[_JobMetrics]:
+async def serve(context: DaemonContext) -> None:
+    jobs, consul, registry = context.declared, context.agents.consul, context.metrics.registry
+    assert isinstance(jobs, Jobs)
     metrics = _JobMetrics(
         Gauge("consul_reconciler_job_file_errors", "Job files that cannot be used.", registry=registry),
         Counter("consul_reconciler_script_checks", "Runs of script checks.", ["status"], registry=registry),
         Counter("consul_reconciler_check_restarts", "Restarts by check_restart.", ["outcome"], registry=registry),
     )
     try:
-        yield metrics
-    finally:  # The registry outlives a reload.
-        for metric in metrics:
-            registry.unregister(metric)
-
-
-async def serve(context: DaemonContext) -> None:
-    jobs, consul = context.declared, context.agents.consul
-    assert isinstance(jobs, Jobs)
-    with _job_metrics(context.metrics.registry) as metrics:
         async with asyncio.TaskGroup() as tasks:
             if consul and not context.settings.dry_run:
                 tasks.create_task(_follow_checks(context, jobs, consul, tasks, metrics), name="checks")
-            tasks.create_task(templates.serve(context), name="templates")
             tasks.create_task(_follow_ports(context), name="ports")
             await _follow_folder(context, jobs, tasks, metrics)
+    finally:  # The registry outlives a reload.
+        for metric in metrics:
+            registry.unregister(metric)
 
 
 async def _follow_folder(context: DaemonContext, jobs: Jobs, tasks: asyncio.TaskGroup, metrics: _JobMetrics) -> None:
@@ -79,7 +70,8 @@ async def _follow_folder(context: DaemonContext, jobs: Jobs, tasks: asyncio.Task
                 context.status.part_problems["jobs"] = snapshot.errors
             seen = snapshot
             context.wake.set()
-        if jobs.registrar and token != (token := jobs.registrar.token_digest):
+        if jobs.registrar and jobs.registrar.token_digest != token:
+            token = jobs.registrar.token_digest
             context.wake.set()
         await asyncio.sleep(_FOLDER_POLL)
 
@@ -90,7 +82,7 @@ async def _follow_ports(context: DaemonContext) -> None:
     since = asked = 0.0
     while True:
         await asyncio.sleep(_FOLDER_POLL)
-        findings, now = context.status.report.findings if context.status.report else (), time.monotonic()
+        findings, now = context.status.report.entries if context.status.report else (), time.monotonic()
         before, held = held, {f.id for f in findings if f.reason is Reason.STILL_SERVING and not f.allocation}
         since = now if held - before else since
         if held and now - asked >= (now - since) / 10:
@@ -119,7 +111,9 @@ async def _follow_checks(
             running = {check.id: check for check in (*running.values(), *foreign, *checks) if check.id in held.value}
             scripts.sync(running.values(), held.value)
             # Deleting a check does not move the index that the pass watches.
-            if known_checks != (known_checks := {(c.check_id, c.name, c.type) for c in held.value.values()}):
+            held_checks = {(c.check_id, c.name, c.type) for c in held.value.values()}
+            if held_checks != known_checks:
+                known_checks = held_checks
                 context.wake.set()
         await restarts.restart_failing(checks, held, scripts.results)
         unreported = {f"a script check's result cannot be reported: {why}" for why in scripts.unreported.values()}

@@ -13,7 +13,6 @@ from reconciler.clients import consul_locks
 from reconciler.clients.consul import Consul
 from reconciler.clients.consul_locks import KEY_PREFIX, SESSION_TTL, LockedKey
 from reconciler.clients.nomad import Nomad, Region
-from reconciler.clients.watches import Topic
 from reconciler.daemon.context import DaemonContext
 from reconciler.host.waiting import happens
 from reconciler.model.mode import HeldLock
@@ -86,14 +85,16 @@ class Lock:
         while True:
             self._changed.clear()
             problem = await self._renew_or_acquire()
-            if last != (state := (self.held_lock, self._leader, problem)):
+            state = (self.held_lock, self._leader, problem)
+            if state != last:
                 last = state
                 if self.held_lock:
                     status.lead(self._name)
                 else:
                     status.stand_by(self._leader, problem)
                 if problem:
-                    log.error("cannot keep the lock", extra={"cause": problem.cause, "fix": problem.fix})
+                    level = logging.INFO if problem.fault is Fault.UNREACHABLE else logging.ERROR  # Passes log outages.
+                    log.log(level, "cannot keep the lock", extra={"cause": problem.cause, "fix": problem.fix})
                 self._context.wake.set()
             self.tried.set()
             await happens(self._changed, _RENEW_INTERVAL)
@@ -103,7 +104,7 @@ class Lock:
         if isinstance(region, Unknown):
             return region
         key = self._context.settings.cluster.lock_key or KEY_PREFIX + region.name
-        self._context.watches.follow(self._changed.set, [Topic(consul, consul_locks.key_path(key))])
+        self._context.watches.follow(self._changed.set, [consul.key_topic(key)])
 
         if self._session_may_exist:
             found = await consul_locks.find_session(consul, self._session_name)

@@ -19,20 +19,15 @@ _MAX_LOGGED = 100  # An outage holds every entry of a fleet at once.
 
 def log_changes(before: Report | None, report: Report) -> None:
     before = before or Report(report.scope)
-    for problem in report.problems:
-        if problem not in before.problems:
-            log.error("pass incomplete", extra={"cause": problem.cause, "fix": problem.fix})
-    if report.complete and not before.complete:
-        log.info("passes complete again")
     for warning in (*report.warnings, *report.degraded):
         if warning not in (*before.warnings, *before.degraded):
             log.warning("needs attention", extra={"cause": warning})
 
     logged = {str(problem) for problem in report.problems}
-    known = {(f.node, f.id, f.reason, f.outcome) for f in (*before.notable, *before.notable_leftovers)}
+    known = {(f.node, f.id, f.reason, f.outcome) for f in before.notable}
     new = [
         f
-        for f in (*report.notable, *report.notable_leftovers)
+        for f in report.notable
         if (f.node, f.id, f.reason, f.outcome) not in known
         and f.outcome not in {Outcome.REMOVED, Outcome.REGISTERED}  # Logged where it is done.
         and f.detail not in logged

@@ -6,19 +6,17 @@ import math
 import time
 from contextlib import AsyncExitStack
 from dataclasses import asdict, replace
-from typing import Protocol
 
 from reconciler.clients.api import Api
 from reconciler.clients.leader import follow_leader
-from reconciler.clients.nomad_events import EventStream
 from reconciler.daemon.context import DaemonContext
-from reconciler.daemon.follow.cluster import ClusterFollower
+from reconciler.daemon.follow.cluster import ClusterFollower, RegistryFollower
 from reconciler.daemon.follow.node import NodeFollower
-from reconciler.daemon.follow.registry import RegistryFollower
 from reconciler.daemon.lock import Lock
 from reconciler.daemon.log_changes import log_changes
-from reconciler.model.focus import Focus
-from reconciler.model.mode import Mode
+from reconciler.daemon.log_problems import ProblemLog
+from reconciler.daemon.traffic import TrafficWatch
+from reconciler.model.mode import Focus, Mode
 from reconciler.model.policy import Scope
 from reconciler.model.read import Fault, Unknown
 from reconciler.model.report import Report
@@ -29,20 +27,6 @@ log = logging.getLogger(__name__)
 
 _PROGRESS_INTERVAL = 10.0  # A pass logs its progress this often.
 _OVERDUE_MARGIN = 120.0  # Beyond the interval, and beyond what the last pass took.
-
-
-class Follower(Protocol):
-    """Follows one scope: NodeFollower, ClusterFollower or RegistryFollower."""
-
-    @property
-    def stream(self) -> EventStream | None: ...
-
-    def probe_period(self) -> float: ...
-
-    async def next_focus(self) -> Focus | None:
-        """Waits until a pass is due. None asks for one that reads everything."""
-
-    def note(self, focus: Focus | None, report: Report, /) -> None: ...
 
 
 async def serve(context: DaemonContext) -> None:
@@ -57,11 +41,12 @@ async def serve(context: DaemonContext) -> None:
             await lock.tried.wait()
         passes = _Passes(context, lock)
         stack.callback(passes.sweep.close)
+        tasks.create_task(passes.traffic.keep_looking(), name="traffic")
         if cluster and settings.cluster.schedule:
             await passes.on_schedule(settings.cluster.schedule)
         if cluster and not agents.consul:
             await passes.on_changes(RegistryFollower(context))
-        follower: Follower = (
+        follower = (
             ClusterFollower(context, tasks, agents.consul, agents.nomad)
             if cluster and agents.consul and agents.nomad
             else NodeFollower(context, tasks)
@@ -74,11 +59,11 @@ async def serve(context: DaemonContext) -> None:
         await passes.on_changes(follower)
 
 
-async def _restart_watches(context: DaemonContext, follower: Follower, api: Api) -> None:
-    def restart() -> None:
+async def _restart_watches(context: DaemonContext, follower: NodeFollower | ClusterFollower, api: Api) -> None:
+    def restart(sound_after: float) -> None:
         context.watches.restart(api)
         if follower.stream and api is context.agents.nomad:
-            follower.stream.restart()
+            follower.stream.restart(sound_after)
 
     # Under a low rate limit, the passes keep nine tenths of it.
     least = 10 / context.settings.rate_limit if context.settings.rate_limit else 0
@@ -88,9 +73,12 @@ async def _restart_watches(context: DaemonContext, follower: Follower, api: Api)
 class _Passes:
     def __init__(self, context: DaemonContext, lock: Lock | None) -> None:
         self._context, self._lock = context, lock
+        self._problems = ProblemLog()
         self.sweep = Sweep(context.settings, context.agents, context.database, context.declared, daemon=True)
+        self.traffic = TrafficWatch(context)
 
-    async def on_changes(self, follower: Follower) -> None:
+    async def on_changes(self, follower: NodeFollower | ClusterFollower | RegistryFollower) -> None:
+        """`next_focus` waits until a pass is due. None asks for one that reads everything."""
         settings = self._context.settings
         while True:
             focus = await follower.next_focus()
@@ -134,9 +122,13 @@ class _Passes:
             problem = Unknown(Fault.LOCAL, cause, "report the log's traceback")
             report = Report(context.settings.scope, problems=(problem,))
         if mode.standby:  # The findings are the leader's to report, or each would count once per replica.
-            report = replace(report, findings=(), tokens=None, leftovers=(), breaker="", grace_ends={})
-        log_changes(*context.status.record(report))
+            report = replace(report, findings=(), fleet_breaker="", grace_ends={})
+        before, now = context.status.record(report)
+        self._problems.note(now)
+        log_changes(before, now)
         context.metrics.count(report)
+        if not mode.standby:
+            self.traffic.note(report)
         return report
 
     async def _run_logging_progress(self, mode: Mode) -> Report:

@@ -6,26 +6,15 @@ from typing import Any
 
 from reconciler.daemon.latest_report import LatestReport
 from reconciler.model.duration import format_duration
-from reconciler.model.finding import Reason
 from reconciler.model.read import Unknown
-from reconciler.model.report import Report
-from reconciler.state.backlog import Backlog
+from reconciler.model.report import Report, TemplateState
+from reconciler.model.traffic import Diagnosis
+from reconciler.state.database import Backlog
 
 _UNJOURNALLED = (
     "the journal lacks the latest removals or registrations, because the state file cannot be written;"
     " free or repair its folder, and do not restart the daemon until it has written them"
 )
-
-
-@dataclass(frozen=True, slots=True)
-class TemplateState:
-    """It never has the rendered text: it may hold secrets."""
-
-    job: str
-    task: str
-    destination: str
-    error: str = ""  # Why the file is not what the template says, or its task was not told.
-    last_render: float | None = None  # When the file was last written or found right.
 
 
 @dataclass(slots=True)
@@ -41,14 +30,22 @@ class DaemonStatus:
     templates: tuple[TemplateState, ...] = ()
     part_problems: dict[str, tuple[str, ...]] = field(default_factory=dict)  # By part of the daemon.
     unjournalled: Backlog = field(default_factory=Backlog)  # Here, so that it outlasts a reload.
+    diagnosis: Diagnosis = field(default_factory=Diagnosis)
+    _diagnosed: tuple[Report, Diagnosis, Report] | None = None  # The last report that was asked for, with its parts.
 
     @property
     def report(self) -> Report | None:
-        return self.latest.report
+        """The passes' findings, with the reasons why live services get no traffic."""
+        if (report := self.latest.report) is None:
+            return None
+        if not (self._diagnosed and self._diagnosed[0] is report and self._diagnosed[1] is self.diagnosis):
+            self._diagnosed = report, self.diagnosis, self.diagnosis.added_to(report)
+        return self._diagnosed[2]
 
     def record(self, report: Report) -> tuple[Report | None, Report]:
         """Returns what was reported on this pass's nodes before, and what is now."""
         before, report = self.latest.add(report)
+        self._diagnosed = None
         self.last_attempt = time.time()
         if report.complete:
             self.last_success = self.last_attempt
@@ -70,6 +67,7 @@ class DaemonStatus:
         """Drops this replica's findings: they would go out of date while the leader reports its own."""
         self.standby, self.leader, self.lock_problem = True, leader, problem
         self.latest, self.overdue_at = LatestReport(), float("inf")
+        self.diagnosis, self._diagnosed = Diagnosis(), None
 
     def lead(self, name: str) -> None:
         self.standby, self.leader, self.lock_problem = False, name, None
@@ -80,9 +78,7 @@ class DaemonStatus:
 
     @property
     def breaker_open(self) -> bool:
-        report = self.report
-        held = (*report.notable, *report.notable_leftovers) if report else ()
-        return bool(report and report.breaker) or any(finding.reason is Reason.BREAKER for finding in held)
+        return bool(self.report and self.report.breaker)
 
     @property
     def failures(self) -> tuple[str, ...]:

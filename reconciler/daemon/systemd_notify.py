@@ -5,6 +5,8 @@ import os
 import socket
 from contextlib import suppress
 
+_FEEDS_PER_PERIOD = 10  # With the usual two, a pause of half the period could end the daemon.
+
 
 def notify(message: str) -> None:
     if path := os.environ.get("NOTIFY_SOCKET"):
@@ -18,4 +20,4 @@ async def feed_watchdog() -> None:
     period, pid = os.environ.get("WATCHDOG_USEC", ""), os.environ.get("WATCHDOG_PID", str(os.getpid()))
     while period.isdigit() and int(period) and pid == str(os.getpid()):
         notify("WATCHDOG=1")
-        await asyncio.sleep(int(period) / 2e6)
+        await asyncio.sleep(int(period) / 1e6 / _FEEDS_PER_PERIOD)

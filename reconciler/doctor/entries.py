@@ -11,7 +11,7 @@ from reconciler.doctor.check import CheckResult, Severity, fault, ok, skipped, w
 from reconciler.doctor.links import OWN_TOKEN, check_links, cut_off_from_consul
 from reconciler.model.allocation import Allocation
 from reconciler.model.entry import Layer
-from reconciler.model.finding import NOT_AS_DECLARED, Finding, Kind, Outcome, Reason, Verdict
+from reconciler.model.finding import NO_TRAFFIC, NOT_AS_DECLARED, Finding, Kind, Outcome, Reason, Verdict
 from reconciler.model.jobs.desired import registration_of
 from reconciler.model.mode import Mode
 from reconciler.model.observation import PAUSE_KEY
@@ -41,15 +41,17 @@ def check_entries(
     if report.observation is None or not any(evidence.node.whole for evidence in nodes):
         yield skipped("entries", "Consul's entries could not be read")
         return
-    knows_nomad = isinstance(report.observation.nomad.nodes, Found)
-    yield from check_links(nodes) if knows_nomad else [skipped("link", "Nomad's nodes were not read")]
+    if isinstance(report.observation.nomad.nodes, Found):
+        yield from check_links(nodes)
+    else:
+        yield skipped("link", "Nomad's nodes were not read")
     if report.scope is Scope.CLUSTER:
         yield skipped("ghosts", "only node scope can compare an agent with the catalog and with Nomad")
     else:
         [here] = nodes
         for check in (
             *_ghosts(confirmed, here, report, consul_release, acls),
-            *_registrations(confirmed, here, report),
+            *_registrations(confirmed, here, report, acls),
         ):
             partial = check.status is Severity.OK and not report.complete  # Then finding nothing proves nothing.
             yield skipped(check.name, "not everything could be seen") if partial else _qualified(check, report)
@@ -72,7 +74,7 @@ def _disagreements(report: Report) -> dict[str, Finding]:
     [node] = report.observation.nodes
     return {
         f.id: f
-        for f in report.findings
+        for f in report.entries
         if f.verdict is Verdict.MISSING
         # Consul's servers put their own `consul` entry straight into the catalog.
         or (f.entry and node.agent_lacks(f.id) and f.id != "consul")
@@ -84,7 +86,7 @@ def _ghosts(
     confirmed: Sequence[Finding], evidence: Evidence, report: Report, consul_release: str, acls: bool
 ) -> Iterator[CheckResult]:
     entries = [f for f in confirmed if f.entry and Layer.AGENT not in f.entry.layers]
-    checks = [f for f in report.leftovers if f.kind is Kind.CHECK]
+    checks = report.of_kind(Kind.CHECK)
     why, fix = _why_not_deleted(evidence.node.name, consul_release, acls)
     for what, ghosts in (("entries", entries), ("checks", checks)):
         if ghosts:
@@ -109,7 +111,7 @@ def _how_to_clear(ghosts: Sequence[Finding]) -> list[str]:
 
 
 def _not_as_declared(report: Report) -> Iterator[CheckResult]:
-    for reason in sorted(NOT_AS_DECLARED):
+    for reason in sorted(NOT_AS_DECLARED.difference(NO_TRAFFIC)):
         if kept := [f for f in report.notable if f.verdict is Verdict.KEEP and f.reason is reason]:
             cause, _, cure = kept[0].detail.rpartition("; ")
             yield warning("services", f"{reason} for {few_of(f.service for f in kept)}: {cause}", cure)
@@ -128,15 +130,21 @@ def _why_not_deleted(node: str, consul_release: str, acls: bool) -> tuple[str, s
     return why, "to prevent it, revoke a token only after its services are gone, or upgrade Consul to 1.15"
 
 
-def _registrations(confirmed: Sequence[Finding], evidence: Evidence, report: Report) -> Iterator[CheckResult]:
+def _registrations(
+    confirmed: Sequence[Finding], evidence: Evidence, report: Report, acls: bool
+) -> Iterator[CheckResult]:
     name = "registrations"
     missing = sorted(
         (f for f in confirmed if f.reason is Reason.NOT_REGISTERED and f.verdict is Verdict.MISSING),
         key=lambda f: f.service,
     )
     unsynced = [f for f in confirmed if f.entry and Layer.CATALOG not in f.entry.layers]
-    if missing:
-        fix = _fix_for_missing(missing, evidence, report)
+    diagnosed = {f.id: f for f in report.entries if f.verdict is Verdict.MISSING and f.reason in NO_TRAFFIC}
+    if refused := [diagnosed[f.id] for f in missing if f.id in diagnosed]:
+        cause, _, cure = refused[0].detail.rpartition("; ")
+        yield fault(name, f"Nomad has not registered {few_of(f.service for f in refused)}: {cause}", cure)
+    if missing := [finding for finding in missing if finding.id not in diagnosed]:
+        fix = _fix_for_missing(missing, evidence, report) if acls else "Nomad's log has Consul's refusal"
         yield fault(name, f"Nomad runs {few_of(f.service for f in missing)} and has not registered it", fix)
     by_fix = defaultdict(list)
     for finding in unsynced:
@@ -145,8 +153,9 @@ def _registrations(confirmed: Sequence[Finding], evidence: Evidence, report: Rep
         detail = f"the agent holds {few_of(f.service for f in findings)} and has not put it in the catalog"
         fix = "the token that registered it is probably gone; register it again with a valid one, or restart Nomad"
         allocation = _owner_of_stored_token(findings[0], evidence)
-        yield fault(name, detail, _replace(allocation) if allocation else fix)
-    if not missing and not unsynced:
+        fix = _replace(allocation) if allocation else fix
+        yield fault(name, detail, fix if acls else "see in the Consul agent's log why it cannot reach its servers")
+    if not (missing or unsynced or diagnosed):
         yield ok(name, "every expected service is registered")
 
 
@@ -155,7 +164,7 @@ def _fix_for_missing(missing: Sequence[Finding], evidence: Evidence, report: Rep
         return f"repair {OWN_TOKEN}, and restart Nomad"
     fix = f"check that {OWN_TOKEN}, or the workload's, is valid and has {rule('service', missing[0].service, 'write')}"
     clients = evidence.link.ready if evidence.link else ()
-    if any(before(release_of(client), (1, 9, 1)) for client in clients) and any(f.stale for f in report.findings):
+    if any(before(release_of(client), (1, 9, 1)) for client in clients) and any(f.stale for f in report.entries):
         return f"run `sync`: before 1.9.1, one entry that Nomad cannot remove blocks the rest; or {fix}"
     fix += "; Nomad's log has Consul's refusal"
     allocation = next(filter(None, (_owner_of_stored_token(finding, evidence) for finding in missing)), None)
@@ -181,15 +190,15 @@ def _replace(allocation: Allocation) -> str:
 
 def _removals(report: Report) -> Iterator[CheckResult]:
     name = "entries"
-    if stale := [f for f in report.findings if f.stale]:
-        detail = f"{len(stale)} of {len(report.findings)} are stale: {few_of(f.service for f in stale)}"
+    if stale := [f for f in report.entries if f.stale]:
+        detail = f"{len(stale)} of {len(report.entries)} are stale: {few_of(f.service for f in stale)}"
         yield warning(name, detail, "`plan` shows them; `sync` or the daemon removes them")
     elif report.complete:
-        yield ok(name, f"none of {len(report.findings)} is stale")
+        yield ok(name, f"none of {len(report.entries)} is stale")
     if held := [f for f in report.held if f.reason in {Reason.STILL_SERVING, Reason.UNCONFIRMED}]:
         detail = f"entries of {few_of(f.service for f in held)} are held; {held[0].service}: {held[0].detail}"
         yield warning("holds", detail, f"see `consul-reconciler explain {shlex.quote(held[0].id)}`")
-    if returned := [f for f in report.findings if f.outcome is Outcome.RETURNED]:
+    if returned := [f for f in report.entries if f.outcome is Outcome.RETURNED]:
         yield fault(name, f"entries of {few_of(f.service for f in returned)} keep coming back", returned[0].detail)
     if report.paused:
         yield warning("brakes", "removals are paused", f"to resume: consul kv delete {PAUSE_KEY}")

@@ -1,8 +1,5 @@
 """Checks the declared jobs: their files, what their templates read and signal, and their Connect services' tokens."""
 
-import re
-from collections.abc import Iterable
-from dataclasses import replace
 from pathlib import Path
 
 from pydantic import SecretStr
@@ -14,62 +11,64 @@ from reconciler.clients.consul_identities import ServiceToken
 from reconciler.clients.diagnosis import own_token, separate_client
 from reconciler.config.credentials import Credentials
 from reconciler.config.settings import ConsulSettings, Settings
-from reconciler.declared.identities import declared_identities, stored_secret, token_file
-from reconciler.declared.jobs import read_jobs
 from reconciler.doctor.check import CheckResult, fault, ok, skipped, warning
+from reconciler.doctor.edits import check_edits
+from reconciler.doctor.host.systemd import Units
 from reconciler.doctor.signals import check_signals
+from reconciler.jobs.services.declared_jobs import read_jobs
+from reconciler.jobs.services.identities import declared_identities, stored_secret, token_file
+from reconciler.jobs.templates.once import RenderResult, render_once
+from reconciler.model.allocation import NomadNode
 from reconciler.model.errors import ReconcilerError
-from reconciler.model.jobs.declared_task import DeclaredTask
+from reconciler.model.jobs.declared_task import NomadConfig
 from reconciler.model.plural import plural
 from reconciler.model.read import Fault, Found, Unknown
 from reconciler.state.database import Database
-from reconciler.templates.once import RenderResult, render_once
 
 _RUN_IDENTITIES = 'run `consul-reconciler identities` with a token that has acl = "write"'
 _MEANWHILE = "the file stays as it is meanwhile"
-_DENIED = re.compile(r"(.*); (add to its policy: .*|set .* to one with: .*)")  # The two fixes of Api.denied.
 
 
-async def check_jobs(settings: Settings, agents: Agents, database: Database, *, acls: bool) -> list[CheckResult]:
-    """`acls` says whether Consul's ACLs are on."""
+async def check_jobs(
+    settings: Settings, agents: Agents, database: Database, node: NomadNode | None, units: Units | None, *, acls: bool
+) -> list[CheckResult]:
+    """`node` is this host's Nomad client. `acls` says whether Consul's ACLs are on."""
+    if not settings.jobs:
+        return await check_edits(settings, agents, node, units)
     try:
         snapshot = await read_jobs(settings, agents.consul, database)
     except ReconcilerError as error:
         return [skipped("job files", str(error))]
     checks = [fault("job files", error, "`consul-reconciler validate` checks them") for error in snapshot.errors]
     checks = checks or [ok("job files", f"{plural(len(snapshot.jobs), 'job')} in {settings.jobs}")]
-    results = await _render(snapshot.tasks, agents, database)
+    # What a template reads depends on its data, so each is rendered in memory.
+    results = await render_once(snapshot.tasks, settings, agents, database, dry_run=True, validates=False)
     checks += _templates(results, any(each.validate for task in snapshot.tasks for each in task.templates))
     checks += await check_signals(snapshot.tasks, [result.output for result in results], agents.nomad)
+    if settings.templates or any(isinstance(task.config, NomadConfig) and task.templates for task in snapshot.tasks):
+        checks += await check_edits(settings, agents, node, units)
     if agents.consul and acls:
         for key, service in declared_identities(snapshot).items():
             checks.append(await _identity(agents.consul, settings.consul, service, token_file(database, key)))
     return checks
 
 
-async def _render(tasks: Iterable[DeclaredTask], agents: Agents, database: Database) -> list[RenderResult]:
-    """What a template reads depends on its data, so each is rendered: in memory, and without its `validate` command."""
-    tasks = [replace(task, templates=tuple(replace(t, validate=()) for t in task.templates)) for task in tasks]
-    return await render_once(tasks, agents, database, dry_run=True)
-
-
 def _templates(results: list[RenderResult], has_validate: bool) -> list[CheckResult]:
     name, checks = "templates", []
     for result in results:
         problem = f"{result.output.template.destination}: {result.problem}"
-        if denied := _DENIED.fullmatch(problem):
+        if (read := result.failed_read) and read.needs:
             # The check of the token says whether it is valid.
-            checks.append(fault(name, denied[1].removesuffix(OR_INVALID), denied[2]))
+            checks.append(fault(name, problem.removesuffix(f"; {read.fix}").removesuffix(OR_INVALID), read.fix))
         elif result.problem:  # Such as a key that is yet to be written.
             detail, _, fix = problem.partition("; ")
             checks.append(warning(name, detail, f"{fix or 'correct the template or its data'}; {_MEANWHILE}"))
     if results and not checks:
-        not_run = "; `validate` was not run, as it is by `render --dry-run`" * has_validate
+        not_run = "; `validate` was not run, as it is by `render --dry-run`" if has_validate else ""
         checks.append(ok(name, _summary(results) + not_run))
     for text in dict.fromkeys(result.warning for result in results if result.warning):
         detail, _, fix = text.partition("; ")
-        # Only a template that waits has no fix in its warning.
-        checks.append(warning(name, detail, fix or "publish the template's text there, as `adopt` shows"))
+        checks.append(warning(name, detail, fix) if fix else skipped(name, detail))
     return checks
 
 

@@ -22,7 +22,8 @@ def check_links(nodes: Sequence[Evidence]) -> Iterator[CheckResult]:
         detail = f"the Nomad client {few_of(cut_off)} cannot read its Consul agent, so it cannot register or deregister"
         yield fault("link", detail, f"make sure that {OWN_TOKEN} is valid and has {AGENT_READ}, and restart Nomad")
 
-    shared = [f"{e.node.name} ({few_of(addresses)})" for e in whole if len(addresses := _running_clients(e)) > 1]
+    clients = {evidence.node.name: _running_clients(evidence) for evidence in whole}
+    shared = [f"{node} ({few_of(addresses)})" for node, addresses in clients.items() if len(addresses) > 1]
     if shared:
         detail = f"several Nomad clients share the Consul agent on {few_of(shared)}, and delete each other's services"
         yield fault("clients", detail, "give each Nomad client a Consul agent of its own")

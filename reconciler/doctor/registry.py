@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from reconciler.doctor.check import CheckResult, ok, skipped, warning
-from reconciler.model.finding import Kind, Reason, Verdict
+from reconciler.model.finding import NO_TRAFFIC, Kind, Reason, Verdict
 from reconciler.model.plural import few_of, plural
 from reconciler.model.report import Report
 
@@ -13,8 +13,8 @@ _NAME = "nomad registry"
 def check_registry(report: Report) -> Iterator[CheckResult]:
     if report.observation is None or (registry := report.observation.registry) is None:
         return
-    findings = [finding for finding in report.leftovers if finding.kind is Kind.NOMAD_SERVICE]
-    stale = [f for f in findings if f.stale or f.reason is Reason.NOT_ENABLED]
+    findings = report.of_kind(Kind.NOMAD_SERVICE)
+    stale = [f for f in findings if f.leaked]
     held = [f for f in findings if f.verdict is Verdict.HOLD and f.reason in {Reason.STILL_SERVING, Reason.UNCONFIRMED}]
     if stale:
         detail = f"it has {plural(len(stale), 'stale record')} of {few_of(f.service for f in stale)}"
@@ -24,5 +24,5 @@ def check_registry(report: Report) -> Iterator[CheckResult]:
         yield warning(_NAME, detail, "`plan --scope cluster` shows the cause of each")
     if not registry.whole:
         yield skipped(_NAME, registry.warning or "not all of it could be read")
-    elif not stale and not held:
+    elif not stale and not held and not any(f.reason in NO_TRAFFIC for f in findings):
         yield ok(_NAME, f"it has {plural(len(findings), 'record')}, and nothing is stale")

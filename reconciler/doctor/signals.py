@@ -11,13 +11,13 @@ from reconciler.clients.api import quoted
 from reconciler.clients.diagnosis import NomadToken, Rules, nomad_rules, own_token
 from reconciler.clients.nomad import Nomad
 from reconciler.doctor.check import CheckResult, add_rules, failed, fault, ok, skipped, warning
-from reconciler.drivers.driver import Driver
-from reconciler.drivers.factory import driver_for
-from reconciler.drivers.nomad import NomadDriver
+from reconciler.jobs.drivers.driver import Driver
+from reconciler.jobs.drivers.factory import driver_for
+from reconciler.jobs.drivers.nomad import NomadDriver
+from reconciler.jobs.templates.render.outputs import OutputFile
 from reconciler.model.jobs.declared_task import CommandConfig, DeclaredTask, NomadConfig
 from reconciler.model.plural import few_of
 from reconciler.model.read import Absent, Fault, Found, Unknown
-from reconciler.templates.render.outputs import OutputFile
 
 _NAME = "signals"
 _CAPABILITY = "alloc-lifecycle"
@@ -39,7 +39,7 @@ async def check_signals(
                 checks.append(await _unit(task))
     if nomad:
         drivers = [target.driver for output in outputs for target in output.targets]
-        checks += [await _namespace(nomad, name, keys, drivers) for name, keys in by_namespace.items()]
+        checks += [await check_namespace(nomad, name, keys, drivers) for name, keys in by_namespace.items()]
     return checks
 
 
@@ -60,7 +60,7 @@ async def _unit(task: DeclaredTask) -> CheckResult:
     return warning(_NAME, detail, "run the daemon as root, as `install-units --jobs` sets up, and doctor too")
 
 
-async def _namespace(nomad: Nomad, namespace: str, tasks: list[str], drivers: Sequence[Driver]) -> CheckResult:
+async def check_namespace(nomad: Nomad, namespace: str, tasks: list[str], drivers: Sequence[Driver]) -> CheckResult:
     rule = f'namespace {quoted(namespace)} {{ capabilities = ["read-job", "{_CAPABILITY}"] }}'
     what, fix = f"signal and restart {few_of(tasks)}", add_rules(rule)
     token = await own_token(nomad, NomadToken)

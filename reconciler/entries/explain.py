@@ -2,13 +2,17 @@
 
 from reconciler.model.allocation import AllocationState
 from reconciler.model.entry import Layer, Owner, owner_of
-from reconciler.model.finding import Finding, Kind, Reason, Verdict
+from reconciler.model.finding import NO_TRAFFIC, WORDS, Finding, Kind, Reason, Verdict
 from reconciler.model.observation import NOT_SCANNED, PAUSE_KEY
 from reconciler.model.processes import pid_of
 from reconciler.model.read import Absent, Found, Unknown
 from reconciler.plan.evidence import Evidence
 
 _NEXT_PASS = "`sync` or the daemon will remove it; the `exclude` setting would keep it"
+_GETS_NO_TRAFFIC = (
+    "a live service is never removed, though a step on a request's way to it fails",
+    "the cure in the verdict; `explain SERVICE` shows every step",
+)
 
 # For each reason: the rule, and what would change the verdict.
 RULES: dict[Reason, tuple[str, str]] = {
@@ -111,24 +115,18 @@ RULES: dict[Reason, tuple[str, str]] = {
         "a dead task's entry is kept while its Nomad client calls it running: the client would register it again",
         "it is removed once Nomad ends the allocation, as after `nomad alloc stop`",
     ),
-    Reason.CHECK_GHOST: ("a check of Nomad's is stale if its agent lacks it", _NEXT_PASS),
-    Reason.NODE_DEAD: (
-        "a linked node with no service is pruned once Consul and Nomad have both had it as dead for `prune_nodes`",
-        "it stays if the host returns before the next pass",
-    ),
+    Reason.CHECK_GHOST: (WORDS[Kind.CHECK].rule, _NEXT_PASS),
+    Reason.NODE_DEAD: (WORDS[Kind.NODE].rule, "it stays if the host returns before the next pass"),
     Reason.OPERATOR: ("an operator's `remove` overrides the other rules", "nothing"),
-}
-_OTHER_RULES = {
-    Kind.TOKEN: "a token is stale once its allocation has ended, or all that ran on the Nomad node that it names",
-    Kind.CHECK: f"{RULES[Reason.CHECK_GHOST][0]}; `remove` takes anyone else's",
-    Kind.NOMAD_SERVICE: "a record in Nomad's registry is stale once its allocation has ended, or its host is given up",
-    Kind.NODE: RULES[Reason.NODE_DEAD][0],
+    **dict.fromkeys(NO_TRAFFIC, _GETS_NO_TRAFFIC),
 }
 
 
 def explain_other(finding: Finding) -> dict[str, str]:
     """For a token, a check, a node or a record of Nomad's registry. Its verdict has the evidence."""
-    rule = _OTHER_RULES[finding.kind]
+    if finding.reason in NO_TRAFFIC:
+        return {"kind": finding.kind, "rule": _GETS_NO_TRAFFIC[0], "would_change": _GETS_NO_TRAFFIC[1]}
+    rule = WORDS[finding.kind].rule
     braked = finding.reason in {Reason.PAUSED, Reason.BREAKER, Reason.EXCLUDED, Reason.NOT_ENABLED}
     change = RULES[finding.reason][1] if braked else "it is removed once the rule holds"
     return {
@@ -199,7 +197,7 @@ def _catalog(finding: Finding, evidence: Evidence) -> str:
         return f"has it at {finding.entry.address}; its checks could not be read"
     if node.maintenance.keys() & {"", finding.id}:
         return f"has it at {finding.entry.address}; maintenance mode hides it"
-    health = "one of its checks is critical" if finding.id in node.failing else "no check is critical: it takes traffic"
+    health = "one of its checks is critical" if finding.id in node.failing else "no check is critical: it is offered"
     return f"has it at {finding.entry.address}; {health}"
 
 
@@ -239,7 +237,8 @@ def _processes(finding: Finding, evidence: Evidence) -> str:
         return str(table)
     if processes := evidence.host.processes.of(finding.allocation):
         first = min(map(pid_of, processes))
-        return f"runs its tasks, as PID {first}" + f" and {len(processes) - 1} more" * (len(processes) > 1)
+        more = f" and {len(processes) - 1} more" if len(processes) > 1 else ""
+        return f"runs its tasks, as PID {first}{more}"
     if isinstance(doubt := evidence.host.processes.none_runs(finding.allocation), Unknown):
         return f"shows no task of it, but {doubt}"
     left = ", only an executor or a mount" if finding.allocation in table.value.traces else ""

@@ -1,7 +1,8 @@
 """Finds an entry by its ID, or by a part of it, in a pass that changes nothing."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
+from difflib import get_close_matches
 from itertools import product
 
 from reconciler.clients.agents import Agents
@@ -25,20 +26,33 @@ SweepWith = Callable[[Settings], Sweep]
 class DryPass:
     report: Report
     observation: Observation
-    policy: Policy
+    settings: Settings  # With the scope that was used.
 
-    def find(self, text: str, node: str | None) -> Finding | None:
-        """Finds a service, or a check that only the catalog has."""
-        return _find(text, node, self.report.findings, [f for f in self.report.leftovers if f.kind is Kind.CHECK])
+    @property
+    def policy(self) -> Policy:
+        return self.settings.policy
 
-    def find_any_kind(self, text: str, node: str | None) -> Finding | None:
-        return _find(text, node, self.report.findings, self.report.leftovers, self.report.tokens or ())
+    def find(self, text: str, node: str | None, *kinds: Kind) -> Finding | None:
+        """A whole ID comes before a part of one, and an earlier kind before a later one."""
+        for matches, kind in product((str.__eq__, str.__contains__), kinds):
+            found = [f for f in self.report.of_kind(kind) if node in {None, f.node} and matches(f.id, text)]
+            if len(found) > 1:
+                raise ambiguous(text, {(finding.id, finding.node) for finding in found})
+            if found:
+                return found[0]
+        return None
 
     def evidence(self, finding: Finding) -> Evidence:
         return next(e for e in gather_evidence(self.observation, self.policy) if e.node.name == finding.node)
 
-    def not_found(self, text: str, node: str | None) -> ReconcilerError:
-        if unseen := [str(problem) for problem in self.report.problems if problem.source == "consul"]:
+    def service_like(self, text: str) -> str:
+        """The name of a service that `text` may be a slip for, or ""."""
+        names = {finding.service for finding in self.report.findings} - {text}
+        return next(iter(get_close_matches(text.casefold().partition(".service.")[0], names, n=1, cutoff=0.7)), "")
+
+    def not_found(self, text: str, node: str | None, *sources: str) -> ReconcilerError:
+        """A failed read of Consul, or of one of `sources`, may have hidden it."""
+        if unseen := [str(problem) for problem in self.report.problems if problem.source in {"consul", *sources}]:
             return ReconcilerError("\n".join([f"no entry that could be seen has {text!r} in its ID", *unseen]))
         names = [known.name for known in self.observation.nodes]
         if node and node not in names:
@@ -47,17 +61,6 @@ class DryPass:
             fix = "for other nodes, add --scope cluster"
             return ReconcilerError(f"no entry on {names[0]} has {text!r} in its ID; {fix}")
         return ReconcilerError(f"no entry on {node or 'any node'} has {text!r} in its ID; `plan --json` lists them")
-
-
-def _find(text: str, node: str | None, *groups: Sequence[Finding]) -> Finding | None:
-    """A whole ID comes before a part of one, and an earlier group before a later one."""
-    for matches, group in product((str.__eq__, str.__contains__), groups):
-        found = [finding for finding in group if node in {None, finding.node} and matches(finding.id, text)]
-        if len(found) > 1:
-            raise ambiguous(text, {(finding.id, finding.node) for finding in found})
-        if found:
-            return found[0]
-    return None
 
 
 def ambiguous(text: str, matches: set[tuple[str, str]]) -> ConfigError:
@@ -80,4 +83,4 @@ async def run_dry_pass(settings: Settings, scope: Scope, sweep_with: SweepWith) 
     report = await sweep_with(scoped).run(Mode(read_only=True))
     if report.observation is None:
         raise ReconcilerError("\n".join(map(str, report.problems)))
-    return DryPass(report, report.observation, scoped.policy)
+    return DryPass(report, report.observation, scoped)

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from reconciler.entries.lookup import DryPass
 from reconciler.entries.restore_requests import loses_target
-from reconciler.model.entry import SIDECAR_SUFFIX, Entry, Layer, Owner
+from reconciler.model.entry import SIDECAR_SUFFIX, Checks, Entry, Layer, Owner
 from reconciler.model.errors import ReconcilerError
 from reconciler.model.finding import Finding, Kind, Reason, Verdict
 from reconciler.model.observation import PAUSE_KEY
@@ -12,7 +12,6 @@ from reconciler.model.policy import Patterns
 from reconciler.model.read import Absent, Unknown
 from reconciler.plan.planner import plan
 from reconciler.plan.result import Removal
-from reconciler.state.journal import Checks
 
 _LIVE = {
     *(Reason.ALLOCATION_LIVE, Reason.TASK_RUNNING, Reason.STILL_SERVING),
@@ -25,7 +24,7 @@ def removals(dry_pass: DryPass, finding: Finding, *, force: bool) -> list[Remova
     if finding.kind is Kind.CHECK:  # A pass finds a check only when the agent lacks it.
         if (paused := _paused(dry_pass)) and not force:
             raise ReconcilerError(f"{finding.id!r} is not removed: {paused}; --force overrides this")
-        detail = f"{'forced ' * bool(paused)}by an operator ({finding.reason}: {finding.detail})"
+        detail = _by_an_operator(finding, forced=bool(paused))
         return [Removal(replace(finding, verdict=Verdict.REMOVE, reason=Reason.OPERATOR, detail=detail, outcome=None))]
     node = dry_pass.evidence(finding).node
     if finding.entry is None:
@@ -45,7 +44,7 @@ def removals(dry_pass: DryPass, finding: Finding, *, force: bool) -> list[Remova
             objection = _objection(entry, candidate) or _paused(dry_pass)
             if objection and not force:
                 raise ReconcilerError(f"{entry.id!r} is not removed: {objection}; --force overrides this")
-            detail = f"{'forced ' * bool(objection)}by an operator ({candidate.reason}: {candidate.detail})"
+            detail = _by_an_operator(candidate, forced=bool(objection))
             results.append(Removal(Finding.on(entry, Verdict.REMOVE, Reason.OPERATOR, detail)))
     return results
 
@@ -59,6 +58,10 @@ def what_restore_would_lack(entry: Entry, checks: Checks) -> list[str]:
         cause = f"Consul does not reveal what an agent's check tests, so `restore` would bring {entry.id} back critical"
         return [f"{cause}; keep your own definition of {', '.join(lost)}"]
     return []
+
+
+def _by_an_operator(finding: Finding, *, forced: bool) -> str:
+    return f"{'forced by' if forced else 'by'} an operator ({finding.reason}: {finding.detail})"
 
 
 def _is_entry_or_sidecar(entry: Entry, entry_id: str) -> bool:

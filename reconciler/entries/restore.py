@@ -15,21 +15,14 @@ from reconciler.entries.lookup import ambiguous, own_node
 from reconciler.model.allocation import AllocationState, state_of
 from reconciler.model.entry import SIDECAR_SUFFIX, ConsulService, Entry, Layer, Owner
 from reconciler.model.errors import ConfigError, ReconcilerError
-from reconciler.model.finding import Finding, Kind, Outcome, Reason, Verdict
+from reconciler.model.finding import WORDS, Finding, Kind, Outcome, Reason, Verdict
 from reconciler.model.policy import Policy
-from reconciler.model.read import Absent, Fault, Found, FoundOrUnknown, Unknown, require
+from reconciler.model.read import Absent, Fault, Found, Unknown, require
 from reconciler.state.journal import Journal, Record
 
 _REDACTED = "[redacted]"
 _SAME_REMOVAL = 60.0  # Seconds. A sidecar that went longer before its parent was not removed with it.
 _SYNC_TRIES, _SYNC_POLL = 25, 0.2
-_AGENT_LACKED_IT = {Reason.CATALOG_GHOST, Reason.SERVICE_UNDECLARED}
-_CANNOT_RETURN: dict[str, str] = {
-    Kind.TOKEN: "it was a Consul token, and the journal never holds a secret; replace its allocation to get a new one",
-    Kind.CHECK: "it was a check that no agent ran; register it again on its agent if you need it",
-    Kind.NOMAD_SERVICE: "it was in Nomad's own registry, which only a client can write; restart its task",
-    Kind.NODE: "it was a node, which only its own agent can bring back; start Consul on that host",
-}
 
 
 @dataclass(frozen=True, slots=True)
@@ -71,8 +64,7 @@ def find_records(journal: Journal, text: str, node: str | None, *, exact: bool) 
     if exact and record.id != text:
         raise ConfigError(f"no removal has the ID {text!r}, and a part of one is not enough here; is it {record.id!r}?")
     if record.kind != Kind.SERVICE:
-        why = _CANNOT_RETURN.get(record.kind, f"this release does not know the kind {record.kind!r}")
-        raise ReconcilerError(f"{record.id!r} cannot be restored: {why}")
+        raise ReconcilerError(f"{record.id!r} cannot be restored: {WORDS[Kind(record.kind)].cannot_return}")
     sidecar = last.get((record.id + SIDECAR_SUFFIX, record.node))
     if sidecar and sidecar.registration.get("Kind") == "connect-proxy" and sidecar.time > record.time - _SAME_REMOVAL:
         return [record, sidecar]
@@ -114,15 +106,12 @@ async def prepare(agents: Agents, records: Sequence[Record], policy: Policy) -> 
 
 
 def _restoration(record: Record, here: str, node_address: str) -> Restoration:
-    # An old record does not name its layers. What only the catalog has on this node, its agent would delete.
-    held = (
-        Layer.AGENT in record.layers if record.layers else record.node == here and record.reason not in _AGENT_LACKED_IT
-    )
+    held = Layer.AGENT in record.layers if record.layers else record.node == here  # Only its own agent was in reach.
     try:
         service = ConsulService.of(msgspec.Raw(json.dumps(record.registration).encode()))
     except ValueError:
         raise ReconcilerError(f"the journal has no registration for {record.id!r}; register it by hand") from None
-    entry = Entry.of(record.node, node_address, service, (Layer.AGENT,) * held + (Layer.CATALOG,))
+    entry = Entry.of(record.node, node_address, service, tuple(Layer) if held else (Layer.CATALOG,))
     if held and record.node != here:
         cause = f"the agent on {record.node} held {record.id!r}, and this is the agent on {here}"
         raise ReconcilerError(f"{cause}; set CONSUL_HTTP_ADDR to that agent")
@@ -174,12 +163,14 @@ async def _who_removes_it_again(agents: Agents, restoration: Restoration, policy
     entry, warnings = restoration.entry, []
     if alive and not restoration.through_agent:
         warnings.append(f"the Consul agent on {entry.node} will remove it again at its next sync, unless it holds it")
-    swept = policy.covers(entry.node, entry.service, entry.parent_service or entry.service)
-    removers = ["the daemon or `sync`"] * swept + ["the host's Nomad client"] * restoration.through_agent
+    swept = policy.covers_entry(entry)
+    removers = ["the daemon or `sync`"] if swept else []
+    if restoration.through_agent:
+        removers.append("the host's Nomad client")
     if entry.allocation and removers:
         read = await agents.nomad.allocation(entry.allocation) if agents.nomad else None
         state = state_of(read, {}) if read else AllocationState.UNKNOWN
-        who = f"{', and '.join(removers)}{',' * (len(removers) - 1)} will remove it again"
+        who = f"{' or '.join(removers)} will remove it again"
         if state is AllocationState.UNKNOWN:
             warnings.append(f"Nomad did not say whether its allocation runs; if it does not, {who}")
         elif state is not AllocationState.LIVE:
@@ -206,35 +197,32 @@ async def restore(
         steps = [(list(restorations), nested)]
     results: list[Finding] = []
     warnings: list[str] = []
-    answer: FoundOrUnknown[None] = Found(None)
+    failure: Unknown | None = None
     for some, request in steps:
-        if isinstance(answer, Found):  # A sidecar does not return without its parent.
+        if failure is None:  # A sidecar does not return without its parent.
             entries = [restoration.entry for restoration in some]
-            answer = await _register(consul, entries, request)
-            if isinstance(answer, Found) or answer.fault is Fault.UNREACHABLE:  # Only the answer may be lost.
+            failure = await _register(consul, entries, request)
+            if failure is None or failure.fault is Fault.UNREACHABLE:  # Only the answer may be lost.
                 warnings += (warning for restoration in some for warning in restoration.warnings)
-            if isinstance(answer, Found):
-                answer = await _verify(consul, entries)
-        ending = (Outcome.FAILED, str(answer)) if isinstance(answer, Unknown) else (Outcome.REGISTERED, "")
+            failure = failure or await _verify(consul, entries)
+        ending = (Outcome.FAILED, str(failure)) if failure else (Outcome.REGISTERED, "")
         results += [restoration.finding.ended(*ending) for restoration in some]
     if restored := [finding for finding in results if finding.outcome is Outcome.REGISTERED]:
         journal.begin(restored)
     return results, warnings
 
 
-async def _register(consul: Consul, entries: Sequence[Entry], request: requests.Request) -> FoundOrUnknown[None]:
+async def _register(consul: Consul, entries: Sequence[Entry], request: requests.Request) -> Unknown | None:
     names = sorted({name for entry in entries for name in (entry.service, entry.parent_service) if name})
-    if Layer.AGENT in entries[0].layers:
-        return await consul_agent.register(consul, request, names)
-    needs = " ".join(rule("service", name, "write") for name in names)
-    return await consul.write("PUT", "/v1/catalog/register", request, needs=needs)
+    layer = Layer.AGENT if Layer.AGENT in entries[0].layers else Layer.CATALOG
+    return await consul_agent.register(consul, layer, request, names)
 
 
-async def _verify(consul: Consul, entries: Sequence[Entry]) -> FoundOrUnknown[None]:
+async def _verify(consul: Consul, entries: Sequence[Entry]) -> Unknown | None:
     for _ in range(_SYNC_TRIES):
-        if isinstance(read := await consul.node_services(entries[0].node), Unknown):
+        if isinstance(read := await consul.catalog_node(entries[0].node), Unknown):
             return Unknown(read.fault, f"it was sent, but could not be verified: {read.cause}", read.fix)
-        if isinstance(read, Found) and all(entry.id in read.value for entry in entries):
-            return Found(None)
+        if isinstance(read, Found) and all(entry.id in read.value.services for entry in entries):
+            return None
         await asyncio.sleep(_SYNC_POLL)
     return Unknown(Fault.BAD_ANSWER, "Consul accepted it, but the catalog does not have it", "see the agent's log")

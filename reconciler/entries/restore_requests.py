@@ -5,7 +5,8 @@ Consul does not reveal what an agent's check tests, so such a check returns as a
 
 from typing import Any
 
-from reconciler.declared.differences import added_by_consul
+from reconciler.clients import consul_requests
+from reconciler.clients.consul_requests import RESERVED_ADDRESS, added_by_consul, check_request, sidecar_alias
 from reconciler.model.address import Address
 from reconciler.model.entry import SERVICE_MAINTENANCE, SIDECAR_SUFFIX, Owner, owner_of
 from reconciler.state.journal import Record
@@ -17,7 +18,6 @@ HEARTBEAT_TTL = "1m"
 _PLACEHOLDER_TTL = "1s"
 _PLACEHOLDER_NOTE = "Restored by consul-reconciler, which does not know what it tested. Register the real check."
 _NOMAD_CHECK = "_nomad-check-"
-_RESERVED_ADDRESS = "consul-"  # The servers assign these.
 _FIELDS = (
     "ID",
     "Kind",
@@ -40,11 +40,10 @@ def catalog_request(record: Record) -> Request:
     """Nothing may be running these checks, so their last status does not return with them."""
     checks = [
         {name: value for name, value in check.items() if name not in {"Omitted", "ServiceName"}}
-        | {"ServiceID": record.id, "Status": "critical"}
+        | {"Status": "critical"}
         for check in checks_of(record)
     ]
-    service = _service(record) | {"Service": record.service}
-    return {"Node": record.node, "SkipNodeUpdate": True, "Service": service, "Checks": checks}
+    return consul_requests.catalog_request(record.node, _service(record) | {"Service": record.service}, checks)
 
 
 def agent_request(record: Record) -> Request:
@@ -72,18 +71,20 @@ def checks_of(record: Record) -> list[dict[str, Any]]:
 
 def agent_check(record: Record, check: dict[str, Any]) -> Request:
     check_id, notes = check["CheckID"], check.get("Notes", "")
-    request = {"CheckID": check_id, "Name": check.get("Name", check_id), "Notes": notes, "Status": "critical"}
-    if target := _sidecar_default(record.registration, check):
-        return request | target
-    if is_maintenance(check):  # `consul maint` knows it by its ID.
-        return request | {"TTL": _PLACEHOLDER_TTL}
-    if owner_of(record.id)[0] is not Owner.OTHER:
-        # Nomad would take a check with its own ID for the real one. It replaces any other that has its prefix.
-        request["CheckID"] = f"{_NOMAD_CHECK * bool(record.allocation)}restored-{check_id}"
-    elif check.get("Type") == "ttl" and _PLACEHOLDER_NOTE not in notes:
-        return request | {"TTL": HEARTBEAT_TTL}
-    notes = f"{notes.removesuffix(_PLACEHOLDER_NOTE).strip()} {_PLACEHOLDER_NOTE}".strip()
-    return request | {"TTL": _PLACEHOLDER_TTL, "Notes": notes}
+    name, by_hand = check.get("Name") or check_id, owner_of(record.id)[0] is Owner.OTHER
+    if default := _sidecar_default(record.registration, check):
+        probe = default
+    elif is_maintenance(check):  # `consul maint` knows it by its ID.
+        probe = {"TTL": _PLACEHOLDER_TTL}
+    elif by_hand and check.get("Type") == "ttl" and _PLACEHOLDER_NOTE not in notes:
+        probe = {"TTL": HEARTBEAT_TTL}
+    else:
+        probe = {"TTL": _PLACEHOLDER_TTL}
+        notes = f"{notes.removesuffix(_PLACEHOLDER_NOTE).strip()} {_PLACEHOLDER_NOTE}".strip()
+        if not by_hand:
+            # Nomad would take a check with its own ID for the real one. It replaces any other that has its prefix.
+            check_id = f"{_NOMAD_CHECK if record.allocation else ''}restored-{check_id}"
+    return check_request(name, probe, check_id=check_id, status="critical", notes=notes)
 
 
 def is_maintenance(check: dict[str, Any]) -> bool:
@@ -103,8 +104,8 @@ def _sidecar_default(registration: dict[str, Any], check: dict[str, Any]) -> Req
     """The two checks that Consul and Nomad give a sidecar follow from its registration."""
     parent = (registration.get("Proxy") or {}).get("DestinationServiceID")
     named = check.get("Type"), check.get("Name")
-    if parent and named == ("alias", f"Connect Sidecar Aliasing {parent}"):
-        return {"AliasService": parent}
+    if parent and named == ("alias", sidecar_alias(parent)["Name"]):
+        return sidecar_alias(parent)
     if parent and named == ("tcp", "Connect Sidecar Listening"):
         return {"TCP": str(Address(registration["Address"] or "127.0.0.1", registration["Port"])), "Interval": "10s"}
     return {}
@@ -114,7 +115,9 @@ def _service(record: Record) -> Request:
     """Consul refuses a field that it does not know, even an empty one."""
     fields = dict(record.registration)
     addresses = fields.get("TaggedAddresses") or {}
-    fields["TaggedAddresses"] = {name: at for name, at in addresses.items() if not name.startswith(_RESERVED_ADDRESS)}
+    fields["TaggedAddresses"] = {name: at for name, at in addresses.items() if not name.startswith(RESERVED_ADDRESS)}
+    if fields.get("Ports"):  # Consul lists the default one as Port too, and refuses to be given both.
+        fields.pop("Port", None)
     # An ordinary service is listed with a proxy whose every field is empty.
     empty = {name for name in ("Proxy", "Connect", "Weights") if not any((fields.get(name) or {}).values())}
     return {name: fields[name] for name in _FIELDS if fields.get(name) and name not in empty}

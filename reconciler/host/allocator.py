@@ -1,18 +1,32 @@
-"""Keeps the C library's heap from growing under a process that runs for months."""
+"""Keeps the heap from growing under a process that runs for months."""
 
+import asyncio
+import gc
 from contextlib import suppress
 
 _M_MMAP_THRESHOLD = -3
 _LARGE = 128 * 1024
+_COLLECT_EVERY = 60.0
 
 
-def return_large_buffers() -> None:
-    """Makes glibc map each large buffer apart, and give it back when it is freed.
+async def keep_heap_small() -> None:
+    """Python collects by the number of new objects, so a quiet daemon would keep closed connections for hours.
 
-    It starts that way, but stops at the first such buffer that is freed. asyncio's 256 kB for each read and each TLS
-    connection then come from the heap, where small objects pin the gaps that they leave.
+    glibc maps each large buffer apart only until the first one is freed, unless the threshold is set. asyncio's 256 kB
+    for each read and each TLS connection would then come from the heap, where small objects pin the gaps.
     """
-    with suppress(ImportError, OSError, AttributeError):  # Other C libraries lack the call, and the habit.
+    _call_glibc("mallopt", _M_MMAP_THRESHOLD, _LARGE)
+    gc.collect()
+    if not gc.get_freeze_count():  # The modules, which are most of the objects, need not be walked each time.
+        gc.freeze()
+    while True:
+        await asyncio.sleep(_COLLECT_EVERY)
+        gc.collect()
+        _call_glibc("malloc_trim", 0)
+
+
+def _call_glibc(function: str, *arguments: int) -> None:
+    with suppress(ImportError, OSError, AttributeError):  # Other C libraries lack these calls, and the habit.
         import ctypes
 
-        ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, _LARGE)
+        getattr(ctypes.pythonapi, function)(*arguments)  # It finds every symbol of the process.

@@ -8,6 +8,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from subprocess import DEVNULL, PIPE, STDOUT
+from typing import Any, NamedTuple
 
 from reconciler.host.waiting import happens
 from reconciler.model.duration import format_duration
@@ -43,6 +44,13 @@ class Exit:
         return f"{self.ending}: {last_line}" if last_line else self.ending
 
 
+class User(NamedTuple):
+    uid: int
+    gid: int
+    groups: tuple[int, ...]
+    env: Mapping[str, str]  # HOME and the like.
+
+
 def child_environment(extra: Mapping[str, str] | None = None) -> dict[str, str]:
     return {name: value for name, value in os.environ.items() if not _WITHHELD.search(name)} | dict(extra or {})
 
@@ -64,9 +72,19 @@ class _Child(asyncio.SubprocessProtocol):
 
 
 async def run(
-    argv: Sequence[str], timeout: float, env: Mapping[str, str] | None = None, limit: int = OUTPUT_LIMIT
+    argv: Sequence[str],
+    timeout: float,
+    env: Mapping[str, str] | None = None,
+    limit: int = OUTPUT_LIMIT,
+    user: User | None = None,
 ) -> FoundOrUnknown[Exit]:
     """Unknown if it could not be started. A timeout or a cancellation kills its whole process group."""
+    ids: dict[str, Any] = {}
+    if user and (user.uid, user.gid) != (os.geteuid(), os.getegid()):
+        if os.geteuid() != 0:
+            fix = "run as root, as `install-units --jobs` sets up"
+            return Unknown(Fault.LOCAL, f"cannot run {argv[0]} as user {user.uid}", fix)
+        ids = {"user": user.uid, "group": user.gid, "extra_groups": user.groups}
     try:
         transport, child = await asyncio.get_running_loop().subprocess_exec(
             lambda: _Child(limit),
@@ -76,6 +94,7 @@ async def run(
             stderr=STDOUT,
             env=child_environment(env),
             start_new_session=True,
+            **ids,
         )
     except (OSError, ValueError) as error:
         why = error.strerror if isinstance(error, OSError) else error

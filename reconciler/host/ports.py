@@ -5,17 +5,18 @@ import errno
 import ipaddress
 import re
 import socket
+import struct
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
 
-from reconciler.model.address import Address
-from reconciler.model.observation import Dial
+from reconciler.model.address import Address, Dial
 from reconciler.model.read import Fault, Found, FoundOrUnknown, Unknown
 
 _NET = Path("/proc/thread-self/net")
 _NO_ANSWER = {errno.EHOSTUNREACH, errno.EHOSTDOWN}  # As for a dead host on the same network.
 _DIAL_TIMEOUT = 1.0
+_UNNOTICED_AT_ONCE = 32  # The kernel holds the last packet back for only 0.2 s.
 DIALS_AT_ONCE = 256  # A quarter of the usual limit on open files.
 
 
@@ -65,16 +66,25 @@ def on_own_bridges(hosts: Iterable[str]) -> FoundOrUnknown[frozenset[str]]:
     return Found(frozenset(bridged))
 
 
-async def dial(addresses: Iterable[Address], timeout: float = _DIAL_TIMEOUT, udp: bool = False) -> dict[Address, Dial]:
-    """With `udp` it sends an empty datagram. A closed port refuses that, and an open one need not answer."""
+async def dial(
+    addresses: Iterable[Address], timeout: float = _DIAL_TIMEOUT, udp: bool = False, *, unnoticed: bool = False
+) -> dict[Address, Dial]:
+    """With `udp` it sends an empty datagram. A closed port refuses that, and an open one need not answer.
+
+    `unnoticed` is for live services. It holds back the handshake's last packet and sends a reset instead, as HAProxy's
+    checks do, so the program is never handed a connection. MySQL would block a host after a hundred empty ones.
+    """
     loop, kind = asyncio.get_running_loop(), socket.SOCK_DGRAM if udp else socket.SOCK_STREAM
-    slots = asyncio.Semaphore(DIALS_AT_ONCE)
+    slots = asyncio.Semaphore(_UNNOTICED_AT_ONCE if unnoticed else DIALS_AT_ONCE)
 
     async def one(address: Address) -> tuple[Address, Dial]:
         async with slots:
             try:
                 with socket.socket(socket.AF_INET6 if ":" in address.host else socket.AF_INET, kind) as connection:
                     connection.setblocking(False)
+                    if unnoticed:
+                        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_QUICKACK, 0)
+                        connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
                     async with asyncio.timeout(timeout):
                         await loop.sock_connect(connection, address)
                         if udp:

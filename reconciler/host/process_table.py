@@ -35,7 +35,7 @@ HIDEPID_FIX = "mount /proc with gid=GROUP beside hidepid=, and add the reconcile
 HIDDEN = Unknown(
     Fault.DENIED,
     "other users' processes are hidden from the reconciler",
-    f"if its unit has ProtectProc=, run `install-units` again; else {HIDEPID_FIX}",
+    f"drop any ProtectProc= from its unit, or else {HIDEPID_FIX}",
 )
 IN_A_CONTAINER = Unknown(
     Fault.DENIED,
@@ -131,7 +131,8 @@ def hidden_from(groups: Collection[int]) -> bool:
     """Whether /proc is mounted so that a user of these groups sees only their own processes."""
     mounts = [line.split() for line in Path(PROC, "self/mountinfo").read_bytes().splitlines()]
     options = [b"", *(fields[-1] for fields in mounts if fields[4] == PROC.encode())][-1]
-    exempt = int(found[1]) if (found := re.search(rb"gid=(\d+)", options)) else 0
+    found = re.search(rb"gid=(\d+)", options)
+    exempt = int(found[1]) if found else 0
     hidepid = re.search(rb"hidepid=(?!0|off)(\w+)", options)
     return hidepid is not None and (exempt not in groups or hidepid[1] == b"ptraceable")
 

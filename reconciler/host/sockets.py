@@ -11,12 +11,15 @@ from typing import NamedTuple
 
 from reconciler.host.boot import boot_id
 from reconciler.model.address import WILDCARDS, Address
+from reconciler.model.network import Namespace
 from reconciler.model.read import Fault, Found, FoundOrUnknown, Unknown
 
 _NET = Path("/proc/thread-self/net")
 _LISTEN, _ESTABLISHED = "0A", "01"
 _TCP, _UDP = ("tcp", "tcp6"), ("udp", "udp6")
 _UDP_READS = 4
+# Once its module is loaded, the kernel puts each of these into every namespace.
+_TUNNELS = {"tunl0", "sit0", "gre0", "gretap0", "erspan0", "ip_vti0", "ip6_vti0", "ip6tnl0", "ip6gre0"}
 
 
 class _Socket(NamedTuple):
@@ -63,19 +66,32 @@ def connections_by_peer(ports: set[int]) -> Counter[str]:
     return Counter()
 
 
+def namespace_of(pid: int | None = None) -> Namespace | None:
+    """The network of that process, or of this one. Any user may read it. None if the process has ended."""
+    net = _NET if pid is None else Path(f"/proc/{pid}/net")
+    try:
+        interfaces = frozenset(row.partition(":")[0].strip() for row in (net / "dev").read_text().splitlines()[2:])
+        listening = frozenset(Address(_host(socket.host), socket.port) for socket in _listening(net))
+        udp = frozenset(socket.port for table in _UDP * _UDP_READS for socket in _sockets(table, net))
+    except OSError:
+        return None
+    return Namespace(interfaces - _TUNNELS, listening, udp)
+
+
 def _unreadable(error: OSError) -> Unknown:
     return Unknown(Fault.LOCAL, f"this host's sockets cannot be listed: {error.strerror}")
 
 
-def _listening() -> Iterator[_Socket]:
+def _listening(net: Path | None = None) -> Iterator[_Socket]:
     for table in _TCP:  # Listeners come first, and a busy host has a hundred thousand connections.
-        yield from takewhile(lambda socket: socket.state == _LISTEN, _sockets(table))
+        yield from takewhile(lambda socket: socket.state == _LISTEN, _sockets(table, net))
 
 
-def _sockets(table: str) -> Iterator[_Socket]:
-    if table.endswith("6") and not (_NET / table).exists():  # A kernel without IPv6.
+def _sockets(table: str, net: Path | None = None) -> Iterator[_Socket]:
+    path = (net or _NET) / table
+    if table.endswith("6") and not path.exists():  # A kernel without IPv6.
         return
-    with (_NET / table).open() as rows:
+    with path.open() as rows:
         next(rows, None)
         for fields in map(str.split, rows):
             host, _, port = fields[1].partition(":")

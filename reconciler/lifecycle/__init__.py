@@ -1,1 +1,1 @@
-"""Runs the boot and shutdown hooks and drains, tracks the node's eligibility, and installs the systemd units."""
+"""Runs the boot and shutdown hooks and drains, and tracks the node's eligibility."""

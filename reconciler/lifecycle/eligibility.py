@@ -83,6 +83,16 @@ class Eligibility:
 
     def __init__(self, database: Database) -> None:
         self._document = Document(database, "eligibility", EligibilityMarker)
+        self._own_drain = Document(database, "eligibility/own-drain", bool)
+
+    @property
+    def own_drain(self) -> bool:
+        """Whether the drain unit began a drain whose outcome the daemon has yet to see."""
+        return bool(self._own_drain.load())
+
+    def set_own_drain(self, *, pending: bool) -> None:
+        if pending != self.own_drain:
+            self._own_drain.save(pending)
 
     @property
     def node_id(self) -> str | None:

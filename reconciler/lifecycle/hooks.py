@@ -8,13 +8,13 @@ from contextlib import suppress
 from dataclasses import replace
 
 from reconciler.clients.consul import Consul
-from reconciler.host.stopping import host_stopping
+from reconciler.host.boot import host_stopping
 from reconciler.model.duration import format_duration
 from reconciler.model.finding import Outcome
 from reconciler.model.mode import Mode
+from reconciler.model.observation import ThisHost
 from reconciler.model.read import Fault, Found, FoundOrUnknown, Unknown
 from reconciler.model.report import Report
-from reconciler.model.this_host import ThisHost
 from reconciler.sweep.observe.this_host import agent_runs_here
 from reconciler.sweep.sweep import Sweep
 
@@ -69,12 +69,12 @@ async def run_with_retries(sweep: Sweep, mode: Mode, deadline: float) -> Report:
 
 def combined(earlier: Report, later: Report) -> Report:
     """Returns the later report, plus the earlier pass's outcomes for entries that are now gone."""
-    seen = {finding.id for finding in later.findings}
+    seen = {finding.id for finding in later.entries}
     # A missing entry proves that a failed removal took effect only if all of Consul was read.
     whole = later.observation is not None and not any(problem.source == "consul" for problem in later.problems)
     done = tuple(
         replace(finding, outcome=Outcome.REMOVED) if whole else finding
-        for finding in earlier.findings
+        for finding in earlier.entries
         if finding.outcome and finding.id not in seen
     )
     warnings = tuple(dict.fromkeys((*earlier.warnings, *later.warnings)))

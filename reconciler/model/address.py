@@ -1,6 +1,7 @@
 """Parses and formats `host:port` as Go does."""
 
 import ipaddress
+from enum import Enum
 from typing import NamedTuple
 
 WILDCARDS = frozenset({"0.0.0.0", "::"})
@@ -12,6 +13,16 @@ class Address(NamedTuple):
 
     def __str__(self) -> str:
         return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
+
+
+class Dial(Enum):
+    """What came of a connection to an address. The value says it after the address."""
+
+    ACCEPTED = "accepts connections"
+    REFUSED = "is closed"
+    NO_TCP = "may serve UDP"  # TCP was refused, and a datagram was not.
+    FAILED = "does not answer"
+    UNTRIED = "could not be tried from here"  # As with no route, or no free file descriptor.
 
 
 def parse_address(text: str) -> Address | None:

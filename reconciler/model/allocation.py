@@ -35,6 +35,7 @@ class TaskState(FastPayload):
 
 class DeploymentStatus(FastPayload):
     canary: bool = False
+    healthy: bool | None = None
 
 
 class NetworkStatus(FastPayload):
@@ -49,6 +50,7 @@ class Allocation(FastPayload, kw_only=True):
     namespace: str = "default"
     node_id: str = ""
     job_id: str = ""
+    next_allocation: str = ""  # The ID of the one that replaces it.
     job_type: str = ""  # In a stub only.
     task_group: str = ""
     desired_status: str

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import msgspec
 
 from reconciler.model.address import Address
-from reconciler.model.payload import FastPayload, Payload, decoder, go_name
+from reconciler.model.payload import FastPayload, decoder, go_name
 
 ALLOCATION_PREFIX = "_nomad-task-"
 CLIENT_PREFIX = "_nomad-client-"
@@ -20,6 +20,8 @@ MARK_KEY = "reconciler-mark"  # In Meta, where Consul reserves `consul-`.
 
 # Nothing after the allocation ID is escaped, so nothing else can be parsed out.
 _ALLOCATION = re.compile(ALLOCATION_PREFIX + r"([0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12})-")
+
+Checks = dict[str, list[dict[str, Any]]]  # By entry key, in Consul's names. It lacks an entry whose were not read.
 
 
 class Layer(StrEnum):
@@ -84,13 +86,14 @@ class ConsulService(FastPayload):
         return Mark(int(written[1]), written[2]) if written else None
 
 
-class HealthCheck(Payload):
-    """A check as the catalog has it. A node's own check has no service."""
+class HealthCheck(FastPayload):
+    """A check as Consul lists it, without the parts that may hold a secret. A node's own check has no service."""
 
     node: str
     check_id: str
     status: str
     name: str = ""
+    type: str = ""
     notes: str = ""
     service_id: str = ""
     service_name: str = ""
@@ -131,6 +134,11 @@ class Entry(msgspec.Struct, frozen=True, gc=False):
         if self.registration.kind != "connect-proxy":
             return None
         return (self.registration.proxy or _Proxy()).destination_service_name
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        """For `include` and `exclude`. A sidecar has its parent's too, so that both go or stay."""
+        return (self.service, self.parent_service) if self.parent_service else (self.service,)
 
     @property
     def create_index(self) -> int:

@@ -1,19 +1,62 @@
-"""What was decided about one entry, missing registration or other leftover, and why."""
+"""What was decided about one thing, of whatever kind, and why."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from enum import StrEnum
-from typing import Any
+from typing import Any, NamedTuple
 
 from reconciler.model.entry import Entry
 
 
 class Kind(StrEnum):
-    SERVICE = "service"  # In Consul.
+    SERVICE = "service"  # An entry in Consul.
     TOKEN = "token"
     CHECK = "check"
-    NOMAD_SERVICE = "nomad_service"  # In Nomad's own registry.
+    NOMAD_SERVICE = "nomad_service"  # A record in Nomad's own registry.
     NODE = "node"
+
+
+class Words(NamedTuple):
+    title: str  # Of its table.
+    id_header: str
+    removed: str  # The log's message.
+    rule: str = ""  # For `explain`. An entry has one for each reason.
+    cannot_return: str = ""  # Why `restore` refuses it.
+
+
+WORDS = {
+    Kind.SERVICE: Words("Entries", "ID", "service deregistered"),
+    Kind.TOKEN: Words(
+        "Identity tokens",
+        "TOKEN ACCESSOR",
+        "token revoked",
+        "a token is stale once its allocation has ended, or all that ran on the Nomad node that it names",
+        "it was a Consul token, and the journal never holds a secret; replace its allocation to get a new one",
+    ),
+    Kind.CHECK: Words(
+        "Checks that only the catalog has",
+        "CHECK ID",
+        "check deregistered",
+        "a check of Nomad's is stale if its agent lacks it; `remove` takes anyone else's",
+        "it was a check that no agent ran; register it again on its agent if you need it",
+    ),
+    Kind.NOMAD_SERVICE: Words(
+        "Nomad's registry",
+        "ID IN NOMAD'S REGISTRY",
+        "record removed from Nomad's registry",
+        "a record in Nomad's registry is stale once its allocation has ended, or its host is given up",
+        "it was in Nomad's own registry, which only a client can write; restart its task",
+    ),
+    Kind.NODE: Words(
+        "Dead nodes",
+        "DEAD NODE",
+        "node pruned",
+        "a linked node with no service is pruned once Consul and Nomad have both had it as dead for `prune_nodes`",
+        "it was a node, which only its own agent can bring back; start Consul on that host",
+    ),
+}
+ON_NO_NODE = frozenset({Kind.TOKEN, Kind.NOMAD_SERVICE})  # A pass judges all of such a kind, or none of it.
+PUT_BACK_BY_AGENTS = frozenset({Kind.SERVICE, Kind.CHECK})
 
 
 class Verdict(StrEnum):
@@ -69,8 +112,41 @@ class Reason(StrEnum):
     ALLOCATION_STUCK = "allocation_stuck"
     CHECK_GHOST = "check_ghost"
     NODE_DEAD = "node_dead"
+    TASK_WAITING = "task_waiting"
+    TASK_RESTARTING = "task_restarting"
+    OFFERED_WITHOUT_TASK = "offered_without_task"
+    ADDRESS_GONE = "address_gone"
+    NETWORK_LOST = "network_lost"
+    STALE_NAT_RULE = "stale_nat_rule"
+    PORT_CLOSED = "port_closed"
+    CHECK_FAILING = "check_failing"
+    CHECK_MISSING = "check_missing"
+    CATALOG_DISAGREES = "catalog_disagrees"
+    REGISTRATION_REFUSED = "registration_refused"
+    SIDECAR_DOWN = "sidecar_down"
+    DNS_UNRESOLVED = "dns_unresolved"
 
 
+# A step on a request's way to a live service fails. Of several, the earlier is the likelier cause of the others.
+NO_TRAFFIC = (
+    Reason.REGISTRATION_REFUSED,
+    Reason.OFFERED_WITHOUT_TASK,
+    Reason.TASK_RESTARTING,
+    Reason.TASK_WAITING,
+    Reason.CATALOG_DISAGREES,
+    Reason.ADDRESS_GONE,
+    Reason.NETWORK_LOST,
+    Reason.STALE_NAT_RULE,
+    Reason.PORT_CLOSED,
+    Reason.CHECK_FAILING,
+    Reason.CHECK_MISSING,
+    Reason.SIDECAR_DOWN,
+    Reason.DNS_UNRESOLVED,
+)
+# Consul's API gives the instance out, and it can serve.
+STILL_OFFERED = frozenset(
+    {Reason.SERVICE_UNDECLARED, Reason.SERVICE_DIFFERS, Reason.CHECK_MISSING, Reason.DNS_UNRESOLVED}
+)
 # The entry is kept, but it is not what its job says, or cannot be reached.
 NOT_AS_DECLARED = frozenset(
     {
@@ -79,6 +155,7 @@ NOT_AS_DECLARED = frozenset(
         Reason.SERVICE_DIFFERS,
         Reason.HOST_LOST,
         Reason.ALLOCATION_STUCK,
+        *NO_TRAFFIC,
     }
 )
 
@@ -97,18 +174,16 @@ class Finding:
     kind: Kind = Kind.SERVICE
     record: Mapping[str, Any] | None = None  # What was read of another kind of object.
     wants_mark: bool = False  # It is held until its agent has been asked by a mark.
+    brake: str = ""  # Why the pause key or a breaker holds it.
+    output: str = ""  # A failing check's. It may hold secrets, so only commands show it, never a log or a page.
 
     @classmethod
     def on(cls, entry: Entry, verdict: Verdict, reason: Reason, detail: str) -> "Finding":
         return cls(entry.node, entry.id, entry.service, entry.allocation, verdict, reason, detail, entry)
 
     def held(self, reason: Reason, why: str) -> "Finding":
-        return replace(self, verdict=Verdict.HOLD, reason=reason, detail=f"{why} (else {self.reason}: {self.detail})")
-
-    def only_reported(self, flag: str) -> "Finding":
-        """A removal whose switch is off. It changes no exit code."""
-        detail = f"{self.detail}; {flag} removes it"
-        return replace(self, verdict=Verdict.HOLD, reason=Reason.NOT_ENABLED, detail=detail)
+        detail = f"{why} (else {self.reason}: {self.detail})"
+        return replace(self, verdict=Verdict.HOLD, reason=reason, detail=detail, brake=why)
 
     def ended(self, outcome: Outcome, note: str = "") -> "Finding":
         return replace(self, outcome=outcome, detail=f"{self.detail}; {note}" if note else self.detail)
@@ -118,14 +193,23 @@ class Finding:
         return f"{self.node}/{self.id}"
 
     @property
+    def registration(self) -> Mapping[str, Any]:
+        return self.entry.registration.whole if self.entry else self.record or {}
+
+    @property
+    def leaked(self) -> bool:
+        """Whether it is stale, or would be with its kind's switch on. Only `stale` changes an exit code."""
+        return self.stale or self.reason is Reason.NOT_ENABLED
+
+    @property
     def stale(self) -> bool:
         """Whether the entry is proven stale and is still there."""
         if self.verdict is Verdict.REMOVE:
             return self.outcome is not Outcome.REMOVED
         return self.reason in {Reason.PAUSED, Reason.BREAKER}
 
-    def as_json(self) -> dict[str, Any]:
-        return {
+    def as_json(self, *, with_output: bool = False) -> dict[str, Any]:
+        document: dict[str, Any] = {
             "node": self.node,
             "id": self.id,
             "service": self.service,
@@ -136,3 +220,6 @@ class Finding:
             "outcome": self.outcome,
             "detail": self.detail,
         }
+        if with_output and self.output:
+            document["output"] = self.output
+        return document

@@ -3,7 +3,9 @@
 from collections.abc import Set
 from dataclasses import dataclass, field, replace
 from typing import Self
+from urllib.parse import quote
 
+from reconciler.model.finding import Kind
 from reconciler.model.processes import Shown
 
 
@@ -62,9 +64,16 @@ class Memory:
         return replace(self, region=region or self.region)
 
 
-def node_of_timer(key: str) -> str | None:
-    """A key is KIND/NODE/SUBJECT, or begins with token/."""
-    return None if key.startswith("token/") else key.partition("/")[2].rpartition("/")[0]
+Place = tuple[str, str]  # A kind, and a Consul node or "".
+
+
+def timer_key(kind: Kind, node: str, condition: str, subject: str) -> str:
+    return f"{kind}/{node}/{condition}@{quote(subject, safe='')}"
+
+
+def place_of(timer: str) -> Place:
+    kind, _, rest = timer.partition("/")
+    return kind, rest.rpartition("/")[0]
 
 
 class Timers:
@@ -87,7 +96,7 @@ class Timers:
         return self._left[key]
 
     @property
-    def next_ends(self) -> dict[str | None, float]:
-        """The time until the next grace period ends, by Consul node."""
+    def next_ends(self) -> dict[Place, float]:
+        """The time until the next grace period ends."""
         waiting = sorted(((left, key) for key, left in self._left.items() if left), reverse=True)
-        return {node_of_timer(key): left for left, key in waiting}
+        return {place_of(key): left for left, key in waiting}

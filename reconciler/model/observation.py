@@ -2,21 +2,20 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from enum import Enum, auto
 from functools import cached_property
 from typing import NamedTuple
 
-from reconciler.model.address import Address
+from reconciler.model.address import Address, Dial
+from reconciler.model.agent_settings import AgentSettings
 from reconciler.model.allocation import Allocation, AllocationState, NomadNode, state_of
 from reconciler.model.entry import Entry, HealthCheck, Owner
 from reconciler.model.finding import Reason
-from reconciler.model.focus import FleetCount
 from reconciler.model.jobs.desired import Desired, desired_services
 from reconciler.model.memory import Memory
+from reconciler.model.mode import FleetCount
 from reconciler.model.processes import ProcessTable
 from reconciler.model.read import Absent, Fault, Found, FoundOrUnknown, Read, Unknown
 from reconciler.model.registry import Registry
-from reconciler.model.this_host import ThisHost
 
 PAUSE_KEY = "consul-reconciler/paused"
 NOT_ASKED = Unknown(Fault.UNREACHABLE, "Nomad was not asked")
@@ -57,6 +56,7 @@ class ConsulNode:
     maintenance: Mapping[str, str] = field(default_factory=dict)  # The operator's reason by entry ID; "" is the node.
     checks: CheckLists | None = None  # None if this pass did not compare them.
     check_indexes: Mapping[str, int] | None = None  # By entry ID, its checks' last change. Read only beside a mark.
+    lost_by_servers: bool = False  # Node scope: `serfHealth` is critical, although the agent answers.
 
     @cached_property
     def agent_entries(self) -> list[Entry]:
@@ -69,6 +69,10 @@ class ConsulNode:
 
     def agent_lacks(self, entry_id: str) -> bool:
         return isinstance(self.on_agent.get(entry_id), Absent)
+
+    def only_in_catalog(self, entry_id: str) -> bool:
+        """Consul's servers put their own `consul` entry straight into the catalog, so that one does not count."""
+        return self.agent_lacks(entry_id) and entry_id != "consul"
 
 
 @dataclass(frozen=True, slots=True)
@@ -131,14 +135,6 @@ class NomadView:
         return {allocation_id: state_of(read, nodes) for allocation_id, read in self.allocations.items()}
 
 
-class Dial(Enum):
-    ACCEPTED = auto()
-    REFUSED = auto()
-    FAILED = auto()  # It was tried, and nothing answered.
-    UNTRIED = auto()  # This host could not send it, as with no route or no free file descriptor.
-    NO_TCP = auto()  # TCP was refused, and a datagram was not.
-
-
 @dataclass(frozen=True, slots=True)
 class HostView:
     """What was read from this host itself. Cluster scope fills in only `dialled`."""
@@ -152,6 +148,21 @@ class HostView:
     @property
     def reachable(self) -> frozenset[str]:
         return self.addresses | self.bridged
+
+
+@dataclass(frozen=True, slots=True)
+class ThisHost:
+    """Which of Consul's and Nomad's nodes this host is. Decided once, and handed to whatever acts on the host."""
+
+    # The name of the Consul node whose agent runs here.
+    consul_node: FoundOrUnknown[str] = Unknown(Fault.LOCAL, "this host's Consul agent was not looked for")
+    nomad_nodes: frozenset[str] = frozenset()  # The IDs of the Nomad nodes whose clients run, or ran, here.
+
+    @property
+    def clash(self) -> Unknown | None:
+        """Set if another agent has this one's node name, so that the node's entries may be another host's."""
+        read = self.consul_node
+        return read if isinstance(read, Unknown) and read.fault is Fault.CLASH else None
 
 
 @dataclass(frozen=True, slots=True)
@@ -187,10 +198,10 @@ class LoginToken:
 
 
 @dataclass(frozen=True, slots=True)
-class IdentityTokens:
-    listed: tuple[IdentityToken, ...]
-    own_cluster: str  # This Nomad's cluster ID, or "" if it is not known.
-    all_entries_seen: bool
+class WorkloadTokens:
+    identities: tuple[IdentityToken, ...] = ()
+    own_cluster: str = ""  # This Nomad's cluster ID, or "" if it is not known.
+    all_entries_seen: bool = False
     logins: tuple[LoginToken, ...] = ()
 
 
@@ -216,7 +227,7 @@ class Observation:
     clients: Mapping[str, FoundOrUnknown[Mapping[str, FoundOrUnknown[bool]]]] = field(default_factory=dict)
     members: FoundOrUnknown[frozenset[str]] = Unknown(Fault.LOCAL, "Consul's members were not read")  # Living only.
     clock: float = 0.0  # Unix time at `now`. For a brake only.
-    tokens: IdentityTokens | None = None  # None if they were not listed.
+    tokens: WorkloadTokens | None = None  # None if they were not listed.
     others: FleetCount | None = None  # The rest of the fleet, if the pass was given only some nodes.
     hosts: int = 0  # How many Consul's gossip has.
     # Read only when a node may be pruned. Unknown also if a node could hold services that the pass cannot see.
@@ -228,6 +239,9 @@ class Observation:
     registry: Registry | None = None  # None if Nomad's own registry was not read.
     differences: Mapping[Difference, float] = field(default_factory=dict)  # Since when each has been seen.
     this_host: ThisHost = ThisHost()  # Node scope only.
+    # By Consul node, the seconds until its clients are asked what this pass has left unasked.
+    ask_clients_in: Mapping[str, float] = field(default_factory=dict)
+    agent: AgentSettings = field(default_factory=AgentSettings)  # Never evidence.
 
     @property
     def without_nomad(self) -> bool:

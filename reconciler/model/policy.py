@@ -1,9 +1,12 @@
 """What the operator chose, as far as the planner needs it."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import StrEnum
 from fnmatch import fnmatchcase
 from functools import cached_property
+
+from reconciler.model.entry import Entry
 
 
 class Scope(StrEnum):
@@ -47,7 +50,7 @@ class Policy:
         return self.include == self.exclude == Patterns()
 
     def covers(self, node: str, *services: str) -> bool:
-        """Whether `include` and `exclude` allow it. Pass a sidecar's name and its parent's, so both go or stay."""
+        """Whether `include` and `exclude` allow it."""
         if self._covers_all:
             return True
         if _match(self.exclude.nodes, node) or _match(self.exclude.services, *services):
@@ -55,6 +58,15 @@ class Policy:
         return (not self.include.nodes or _match(self.include.nodes, node)) and (
             not self.include.services or _match(self.include.services, *services)
         )
+
+    def covers_entry(self, entry: Entry) -> bool:
+        return self._covers_all or self.covers(entry.node, *entry.names)
+
+    def covers_all_of(self, nodes: Sequence[str], services: Sequence[str]) -> bool:
+        """For what has several names for its node, or none: it could then be on any."""
+        if not nodes and (self.include.nodes or self.exclude.nodes):
+            return False
+        return all(self.covers(node, *services) for node in nodes or [""])
 
 
 def _match(patterns: tuple[str, ...], *names: str) -> bool:

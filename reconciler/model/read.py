@@ -41,6 +41,7 @@ class Unknown:
     cause: str
     fix: str = ""
     source: str = ""  # "consul" or "nomad" when an agent was asked.
+    needs: str = ""  # The ACL rule that the token lacks, when that is the fix.
 
     def __str__(self) -> str:
         return f"{self.cause}; {self.fix}" if self.fix else self.cause

@@ -3,14 +3,11 @@
 import ipaddress
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from enum import Enum
 
-from reconciler.model.address import Address
+from reconciler.model.address import Address, Dial
 from reconciler.model.allocation import Allocation, NomadNode
 from reconciler.model.payload import FastPayload
 from reconciler.model.read import Found, FoundOrUnknown, Read
-
-GRACE_KEY = ""  # The registry's place in `grace_ends`, where the other keys are Consul nodes.
 
 
 class ServiceRecord(FastPayload, kw_only=True):
@@ -36,16 +33,6 @@ class ServiceRecord(FastPayload, kw_only=True):
             return None
 
 
-class PortState(Enum):
-    """The value says it after the address."""
-
-    OPEN = "accepts connections"
-    CLOSED = "is closed"
-    NO_TCP = "may serve UDP"  # A record does not name its protocol.
-    SILENT = "does not answer"
-    UNTRIED = "could not be tried from here"
-
-
 @dataclass(frozen=True)
 class Registry:
     """The records, and what was read about them afterwards."""
@@ -53,13 +40,13 @@ class Registry:
     records: tuple[ServiceRecord, ...] = ()
     allocations: Mapping[str, Read[Allocation]] = field(default_factory=dict)  # Of every record.
     nodes: FoundOrUnknown[Mapping[str, NomadNode]] = field(default_factory=lambda: Found({}))
-    ports: Mapping[Address, PortState] = field(default_factory=dict)  # Of what is in doubt, and of its clients.
+    ports: Mapping[Address, Dial] = field(default_factory=dict)  # Of what is in doubt, and of its clients.
     client_has: Mapping[str, FoundOrUnknown[bool]] = field(default_factory=dict)  # By allocation.
     whole: bool = True  # False if a read failed.
     warning: str = ""  # Why, where that does not make the pass incomplete.
 
-    def port(self, address: Address) -> PortState:
-        return self.ports.get(address, PortState.UNTRIED)
+    def port(self, address: Address) -> Dial:
+        return self.ports.get(address, Dial.UNTRIED)
 
     @property
     def known_nodes(self) -> Mapping[str, NomadNode]:

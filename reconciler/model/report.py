@@ -8,7 +8,8 @@ from typing import Any
 
 from reconciler.model.entry import Layer
 from reconciler.model.finding import NOT_AS_DECLARED, Finding, Kind, Outcome, Reason, Verdict
-from reconciler.model.focus import FleetCount
+from reconciler.model.memory import Place
+from reconciler.model.mode import FleetCount
 from reconciler.model.observation import PAUSE_KEY, ConsulNode, Observation
 from reconciler.model.plural import plural
 from reconciler.model.policy import Scope
@@ -18,25 +19,48 @@ JSON_VERSION = 1
 MAX_PROBLEMS = 20  # A broken proxy gives one for each node of a fleet.
 
 
+@dataclass(frozen=True, slots=True)
+class TemplateState:
+    """It never has the rendered text: it may hold secrets."""
+
+    job: str
+    task: str
+    destination: str
+    error: str = ""  # Why the file is not what the template says, or its task was not told.
+    last_render: float | None = None  # When the file was last written or found right.
+
+
 # asyncio.run takes the repr of its result as it ends (Python 3.11): seconds and hundreds of megabytes for a fleet.
 @dataclass(frozen=True, repr=False)
 class Report:
     scope: Scope
-    findings: tuple[Finding, ...] = ()
+    findings: tuple[Finding, ...] = ()  # Of every kind.
     problems: tuple[Unknown, ...] = ()  # The reads that failed.
     warnings: tuple[str, ...] = ()
-    breaker: str = ""
+    fleet_breaker: str = ""  # As in the Plan.
     observation: Observation | None = None  # None when Consul did not answer at all.
-    grace_ends: Mapping[str | None, float] = field(default_factory=dict)  # As in the Plan.
+    grace_ends: Mapping[Place, float] = field(default_factory=dict)  # As in the Plan.
     duration: float = 0.0
-    tokens: tuple[Finding, ...] | None = None  # Nomad's service identity tokens; None if they were not listed.
     namespace_limit: str = ""  # The one of `warnings` which says that other Consul namespaces went unchecked.
     fleet: FleetCount = FleetCount()
-    leftovers: tuple[Finding, ...] = ()  # Checks, nodes, and the records of Nomad's own registry.
+    skipped: frozenset[Kind] = frozenset()  # The kinds of which this pass says nothing.
 
     @property
     def complete(self) -> bool:
         return not self.problems
+
+    def of_kind(self, kind: Kind) -> list[Finding]:
+        return [finding for finding in self.findings if finding.kind is kind]
+
+    @cached_property
+    def entries(self) -> list[Finding]:
+        """The findings on services in Consul, and on those that it lacks."""
+        return self.of_kind(Kind.SERVICE)
+
+    @cached_property
+    def breaker(self) -> str:
+        """Why a breaker is open, or "". A kind may have one of its own, which counts while it holds something."""
+        return self.fleet_breaker or next((f.brake for f in self.findings if f.reason is Reason.BREAKER), "")
 
     @property
     def unjudged(self) -> frozenset[str]:
@@ -52,8 +76,8 @@ class Report:
         """One line, with the operator's note. Empty unless removals are paused."""
         if self.observation is None or not isinstance(pause := self.observation.pause, Found):
             return ""
-        note = " ".join(pause.value.split())
-        return f"removals are paused by the key {PAUSE_KEY}" + f": {note}" * bool(note)
+        notice, note = f"removals are paused by the key {PAUSE_KEY}", " ".join(pause.value.split())
+        return f"{notice}: {note}" if note else notice
 
     @property
     def job_errors(self) -> tuple[str, ...]:
@@ -63,25 +87,15 @@ class Report:
     def failures(self) -> tuple[Finding, ...]:
         """The findings that the pass failed to act on, or could not judge."""
         failed, unjudged = {Outcome.FAILED, Outcome.RETURNED}, {Reason.NODE_UNLINKED, Reason.TASK_UNKNOWN}
-        return tuple(f for f in self._of_all_kinds if f.outcome in failed or f.reason in unjudged)
+        return tuple(f for f in self.findings if f.outcome in failed or f.reason in unjudged)
 
     @cached_property
     def notable(self) -> tuple[Finding, ...]:
         """The findings that an operator should see, worst first."""
-        notable = (
-            f
-            for f in self.findings
-            if f.verdict is not Verdict.KEEP or f.reason in NOT_AS_DECLARED or self._only_in_catalog(f)
-        )
-        order = list(Verdict)
+        found, order = filter(self._is_notable, self.findings), list(Verdict)
         return tuple(
-            sorted(notable, key=lambda f: (not f.stale, order.index(f.verdict), not self.passing(f), f.node, f.id))
+            sorted(found, key=lambda f: (not f.leaked, order.index(f.verdict), not self.passing(f), f.node, f.id))
         )
-
-    @cached_property
-    def notable_leftovers(self) -> tuple[Finding, ...]:
-        notable = (f for f in self.leftovers if f.verdict is not Verdict.KEEP or f.kind is Kind.CHECK)
-        return tuple(sorted(notable, key=lambda f: (not f.stale, f.kind, f.node, f.id)))
 
     @cached_property
     def held(self) -> tuple[Finding, ...]:
@@ -91,14 +105,14 @@ class Report:
     @cached_property
     def counts(self) -> Counter[tuple[Verdict, Reason]]:
         """What is in Consul, or missing from it, after the pass."""
-        return Counter((f.verdict, f.reason) for f in self.findings if f.outcome is not Outcome.REMOVED)
+        return Counter((f.verdict, f.reason) for f in self.entries if f.outcome is not Outcome.REMOVED)
 
     @property
     def degraded(self) -> tuple[str, ...]:
         """The problems that need an operator even though passes complete."""
         causes = [self.pause_notice] if self.paused else []
-        if held := next((f.detail for f in self._of_all_kinds if f.reason is Reason.BREAKER), self.breaker):
-            causes.append(f"the breaker is open: {self.breaker or held}")
+        if self.breaker:
+            causes.append(f"the breaker is open: {self.breaker}")
         if self.failures:
             first, count = self.failures[0], plural(len(self.failures), "entry", "entries")
             causes.append(f"{count} could not be reconciled, starting with {first.service}: {first.detail}")
@@ -118,16 +132,21 @@ class Report:
         unsure = self._nodes[finding.node].failing is None or finding.outcome is Outcome.FAILED
         return "it may still take traffic" if unsure else "it still takes traffic"
 
+    def faults(self, *, hook: bool = False) -> tuple[Unknown, ...]:
+        """The problems that fail a command. Nomad is meant to be down while the `startup` and `shutdown` hooks run."""
+        excused = ("nomad", Fault.UNREACHABLE) if hook else None
+        return tuple(problem for problem in self.problems if (problem.source, problem.fault) != excused)
+
     def exit_code(self, *, hook: bool = False) -> int:
-        """The `startup` and `shutdown` hooks do not fail just because Nomad is down."""
         if self.job_errors:
             return 2
-        excused = ("nomad", Fault.UNREACHABLE) if hook else None
-        if self.failures or any((problem.source, problem.fault) != excused for problem in self.problems):
+        if self.failures or self.faults(hook=hook):
             return 1
-        return 3 if any(finding.stale for finding in self._of_all_kinds) else 0
+        return 3 if any(finding.stale for finding in self.findings) else 0
 
-    def as_json(self) -> dict[str, Any]:
+    def as_json(self, *, with_output: bool = False) -> dict[str, Any]:
+        tokens_listed = self.observation is not None and self.observation.tokens is not None
+        leftovers = (f for f in self.findings if f.kind is not Kind.SERVICE and f.kind is not Kind.TOKEN)
         return {
             "version": JSON_VERSION,
             "scope": self.scope,
@@ -135,27 +154,21 @@ class Report:
             "problems": [*map(str, self.problems), *self.job_errors],
             "warnings": list(self.warnings),
             "breaker": self.breaker or None,
-            "tokens": None if self.tokens is None else [_token_as_json(token) for token in self.tokens],
-            "leftovers": [_leftover_as_json(finding) for finding in self.leftovers],
-            "findings": [finding.as_json() for finding in self.findings],  # Last: the output streams it.
+            "tokens": [_json_without(f, "node", "layers") for f in self.of_kind(Kind.TOKEN)] if tokens_listed else None,
+            "leftovers": [{"kind": f.kind} | _json_without(f, "layers", with_output=with_output) for f in leftovers],
+            "findings": [f.as_json(with_output=with_output) for f in self.entries],  # Last: the output streams it.
         }
-
-    @property
-    def _of_all_kinds(self) -> tuple[Finding, ...]:
-        return self.findings + (self.tokens or ()) + self.leftovers
 
     @cached_property
     def _nodes(self) -> dict[str, ConsulNode]:
         return {node.name: node for node in self.observation.nodes} if self.observation else {}
 
-    def _only_in_catalog(self, finding: Finding) -> bool:
-        node = self._nodes.get(finding.node)
-        return node is not None and node.agent_lacks(finding.id) and finding.id != "consul"
+    def _is_notable(self, finding: Finding) -> bool:
+        if finding.verdict is not Verdict.KEEP or finding.reason in NOT_AS_DECLARED or finding.kind is Kind.CHECK:
+            return True
+        node = self._nodes.get(finding.node) if finding.entry else None
+        return node is not None and node.only_in_catalog(finding.id)
 
 
-def _leftover_as_json(leftover: Finding) -> dict[str, Any]:
-    return {"kind": leftover.kind} | {name: value for name, value in leftover.as_json().items() if name != "layers"}
-
-
-def _token_as_json(token: Finding) -> dict[str, Any]:
-    return {name: value for name, value in token.as_json().items() if name not in {"node", "layers"}}
+def _json_without(finding: Finding, *names: str, with_output: bool = False) -> dict[str, Any]:
+    return {name: value for name, value in finding.as_json(with_output=with_output).items() if name not in names}

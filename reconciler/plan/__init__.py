@@ -1,1 +1,1 @@
-"""Decides what is removed; proofs.py has the grounds. No clock, network or logging."""
+"""Decides what is removed; kinds/ has the grounds. No clock, network or logging."""

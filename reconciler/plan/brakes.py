@@ -4,13 +4,12 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from reconciler.model.allocation import AllocationState
-from reconciler.model.finding import Finding, Kind, Outcome, Reason, Verdict
-from reconciler.model.focus import FleetCount
+from reconciler.model.finding import PUT_BACK_BY_AGENTS, Finding, Outcome, Reason, Verdict
+from reconciler.model.mode import FleetCount
 from reconciler.model.observation import PAUSE_KEY, Observation
 from reconciler.model.policy import Policy, Scope
 from reconciler.model.read import Absent, Fault, Found, Unknown
-from reconciler.plan.evidence import Evidence
-from reconciler.plan.links import Link
+from reconciler.plan.evidence import Evidence, Pass
 
 WINDOW = 600.0  # How long a removal counts towards `returned` and the breaker.
 TRIES = 3
@@ -25,7 +24,8 @@ HELD_BY_BREAKER = {
 }
 
 
-def brake(finding: Finding, observation: Observation, policy: Policy, breaker: str, link: Link | None) -> Finding:
+def brake(finding: Finding, this: Pass, breaker: str) -> Finding:
+    observation, policy, link = this.observation, this.policy, this.links.get(finding.node)
     if finding.wants_mark and (cause := breaker or _paused(observation)):
         return replace(finding, wants_mark=False, detail=f"{finding.detail}; nothing is marked now: {cause}")
     if finding.verdict is not Verdict.REMOVE:
@@ -36,7 +36,7 @@ def brake(finding: Finding, observation: Observation, policy: Policy, breaker: s
         return finding.held(Reason.PAUSED, cause)
     if breaker and finding.reason in HELD_BY_BREAKER:
         return finding.held(Reason.BREAKER, breaker)
-    if finding.kind not in {Kind.SERVICE, Kind.CHECK}:  # Only an agent puts things back.
+    if finding.kind not in PUT_BACK_BY_AGENTS:
         return finding
     uptimes = [observation.clock - client.status_updated_at - _TEARDOWN_TIME for client in (link.ready if link else ())]
     removed = observation.memory.removals.get(finding.key, ())
@@ -96,9 +96,12 @@ def breaker_cause(observation: Observation, policy: Policy, fleet: FleetCount) -
     # Hosts that fail together are noticed one by one, so those still in grace and those just cleaned count too.
     cleaned = {node for node, at in observation.memory.cleaned.items() if observation.now - at < WINDOW}
     # A cleaned node that has since left the catalog, as by pruning, still counts on both sides.
-    stale, linked = len(fleet.stale | cleaned), len(fleet.linked) + len(cleaned - fleet.nodes)
-    if stale > policy.breaker_nodes and stale * 100 > policy.breaker_percent * linked:
-        return f"{stale} of {linked} nodes look stale at once, as in a partition; {fix}"
+    return too_many_stale(len(fleet.stale | cleaned), len(fleet.linked) + len(cleaned - fleet.nodes), "nodes", policy)
+
+
+def too_many_stale(stale: int, total: int, what: str, policy: Policy) -> str:
+    if stale > policy.breaker_nodes and stale * 100 > policy.breaker_percent * total:
+        return f"{stale} of {total} {what} look stale at once, as in a partition; {policy.how_to_force}"
     return ""
 
 

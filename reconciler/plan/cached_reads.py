@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from reconciler.model.finding import Kind, Reason, Verdict
-from reconciler.model.focus import Focus
+from reconciler.model.mode import Focus
 from reconciler.model.observation import Observation
 from reconciler.model.policy import Scope
 from reconciler.plan.result import Plan
@@ -18,6 +18,7 @@ def needs_fresh_reads(focus: Focus, observation: Observation, planned: Plan, sco
         finding
         for finding in planned.findings
         if finding.verdict is not Verdict.KEEP
+        and finding.kind is Kind.SERVICE
         and finding.reason is not Reason.ALLOCATION_FINISHED
         and finding.id.startswith("_nomad-")
     ]
@@ -29,7 +30,7 @@ def needs_fresh_reads(focus: Focus, observation: Observation, planned: Plan, sco
     doubted.update(key for node in observation.nodes if node.name in nodes for key in node.allocations)
     cached = focus.cached(doubted)
     # Only a list of all Nomad's nodes shows that a host has no other client. That is worth it only for a removal.
-    dead = [finding for finding in planned.leftovers if finding.kind is Kind.NODE]
+    dead = [finding for finding in planned.findings if finding.kind is Kind.NODE]
     clients = None if any(finding.verdict is Verdict.REMOVE for finding in (*findings, *dead)) else focus.clients
     if not cached and clients is focus.clients:
         return None

@@ -1,61 +1,52 @@
 """What Nomad's servers, its clients and the host reported about one Consul node."""
 
-from dataclasses import dataclass
 from functools import cached_property
 
+from reconciler.model.address import Dial
 from reconciler.model.allocation import Allocation, AllocationState, NomadNode
 from reconciler.model.entry import CLIENT_PREFIX, Entry, Layer
+from reconciler.model.finding import Kind
 from reconciler.model.jobs.desired import Desired
-from reconciler.model.memory import Timers
-from reconciler.model.observation import NOT_ASKED, ConsulNode, Dial, Difference, Observation
+from reconciler.model.memory import Timers, timer_key
+from reconciler.model.mode import Mode
+from reconciler.model.observation import NOT_ASKED, ConsulNode, Difference, Observation
 from reconciler.model.policy import Policy, Scope
 from reconciler.model.read import Found, FoundOrUnknown, Read, Unknown
 from reconciler.plan.host import HostEvidence
-from reconciler.plan.links import Link, own_servers
+from reconciler.plan.links import find_links, own_servers
 from reconciler.plan.processes import tasks_behind
 
 
-@dataclass(frozen=True)
+class Pass:
+    """What one pass read and was asked to do, and its evidence on each Consul node."""
+
+    def __init__(self, observation: Observation, policy: Policy, mode: Mode = Mode()) -> None:
+        self.observation, self.policy, self.mode = observation, policy, mode
+        self.links = find_links(observation)
+        self.timers = Timers(observation.memory.timers, observation.now, policy.grace)
+        self.nodes = [Evidence(self, node) for node in observation.nodes]
+
+
 class Evidence:
-    observation: Observation
-    policy: Policy
-    node: ConsulNode
-    link: Link | None
-    timers: Timers
-    host_stopping: bool
-    before_nomad: bool = False
-
-    @cached_property
-    def local(self) -> bool:
-        return self.policy.scope is Scope.NODE
-
-    @cached_property
-    def healthy_from_afar(self) -> bool:
-        """Cluster scope, and the node is neither dead nor has anything in maintenance mode."""
-        return not self.local and self.node.dead_since is None and not self.node.maintenance
-
-    @property
-    def linked(self) -> bool:
-        return self.link is not None or self.policy.own_all_nodes
+    def __init__(self, this: Pass, node: ConsulNode) -> None:
+        self.observation, self.policy, self.timers = this.observation, this.policy, this.timers
+        self.node, self.link, nomad = node, this.links.get(node.name), this.observation.nomad
+        self.local = self.policy.scope is Scope.NODE
+        self.host_stopping = self.local and this.mode.host_stopping
+        self.linked = self.link is not None or self.policy.own_all_nodes
+        self.ready_clients = {client.id: client for client in self.link.ready} if self.link else {}
+        self.healthy_from_afar = not self.local and node.dead_since is None and not node.maintenance
+        # A list that failed may hold an entry or a client that contradicts the rest.
+        self.all_read = node.whole and isinstance(nomad.index, Found) and isinstance(nomad.nodes, Found)
 
     @cached_property
     def host(self) -> HostEvidence:
         return HostEvidence(self.observation, self.node, self.link, local=self.local)
 
-    @cached_property
-    def ready_clients(self) -> frozenset[str]:
-        return frozenset(client.id for client in self.link.ready) if self.link else frozenset()
-
-    @cached_property
-    def _all_read(self) -> bool:
-        """Whether every list was read. A list that failed may hold an entry or a client that contradicts the rest."""
-        nomad = self.observation.nomad
-        return self.node.whole and isinstance(nomad.index, Found) and isinstance(nomad.nodes, Found)
-
     def given_up(self, allocation: str) -> bool:
         state = self.observation.nomad.state_of(allocation)
         lost_or_unknown = state is AllocationState.LOST or (state is AllocationState.NOT_FOUND and self.linked)
-        return (lost_or_unknown and self._all_read) or allocation in self.on_purged_nodes
+        return (lost_or_unknown and self.all_read) or allocation in self.on_purged_nodes
 
     @cached_property
     def on_purged_nodes(self) -> frozenset[str]:
@@ -72,7 +63,7 @@ class Evidence:
 
     @cached_property
     def _of_dead_host(self) -> list[Read[Allocation]]:
-        dead = not self.local and self.node.dead_since is not None and self._all_read
+        dead = not self.local and self.node.dead_since is not None and self.all_read
         return list(map(self.observation.nomad.allocation, self.node.allocations)) if dead else []
 
     @cached_property
@@ -82,7 +73,7 @@ class Evidence:
     def stopping(self, allocation: str) -> bool:
         nomad = self.observation.nomad
         told = isinstance(read := nomad.allocation(allocation), Found) and read.value.desired_status != "run"
-        return told and nomad.state_of(allocation) is AllocationState.LIVE and self._all_read
+        return told and nomad.state_of(allocation) is AllocationState.LIVE and self.all_read
 
     @cached_property
     def in_doubt(self) -> frozenset[str]:
@@ -100,7 +91,7 @@ class Evidence:
 
     def clients_to_ask(self, allocation: str) -> tuple[NomadNode, ...]:
         """The ready clients to ask. Empty if the allocation is placed on one: it will report the end itself."""
-        read, clients = self.observation.nomad.allocation(allocation), self.link.ready if self.link else ()
+        read, clients = self.observation.nomad.allocation(allocation), tuple(self.ready_clients.values())
         # After a purge it has reported the end already. Cluster scope has no process table to confirm that with.
         reported = not self.local and isinstance(read, Found) and read.value.tasks_ended
         placed_here = isinstance(read, Found) and read.value.node_id in self.ready_clients and not reported
@@ -137,7 +128,12 @@ class Evidence:
         if self.client_answers:
             return self.policy.grace  # It begins when the client falls silent.
         # With the index in the key, a host that flapped between two passes starts again.
-        return self.timers.left(f"dead/{node.name}/{node.dead_since}")
+        return self.timers.left(timer_key(Kind.SERVICE, node.name, "dead", str(node.dead_since)))
+
+    @property
+    def host_gone(self) -> bool:
+        """Consul has it as dead, and no Nomad client answers there: else only its Consul agent may have died."""
+        return self.dead_in is not None and not self.client_answers
 
     def running(self, allocation: str) -> Allocation | None:
         """The allocation, if its services should be registered. Nomad deregisters before `shutdown_delay`."""
@@ -149,7 +145,7 @@ class Evidence:
     def task_ended(self, entry: Entry, allocation: str) -> bool:
         """Whether Nomad calls every task behind the entry dead. Only node scope has the job."""
         read = self.observation.nomad.allocation(allocation)
-        if not (isinstance(read, Found) and read.value.group and self._all_read):
+        if not (isinstance(read, Found) and read.value.group and self.all_read):
             return False
         dead = {name for name, task in read.value.task_states.items() if task.state == "dead"}
         return bool(dead) and tasks_behind(entry, [task.name for task in read.value.group.tasks]) <= dead

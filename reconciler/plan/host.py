@@ -4,14 +4,14 @@ from collections import defaultdict
 from collections.abc import Iterable
 from functools import cached_property
 
-from reconciler.model.address import Address, is_loopback, parse_address
+from reconciler.model.address import Address, Dial, is_loopback, parse_address
 from reconciler.model.allocation import AllocationState, NomadNode
 from reconciler.model.entry import Entry
-from reconciler.model.observation import ConsulNode, Dial, Observation
+from reconciler.model.observation import ConsulNode, Observation
 from reconciler.model.read import Fault, Found, FoundOrUnknown, Unknown
+from reconciler.plan.facts import Fact
 from reconciler.plan.links import Link, client_addresses
 from reconciler.plan.processes import ProcessEvidence
-from reconciler.plan.proofs import Fact
 
 
 class HostEvidence:
@@ -32,7 +32,7 @@ class HostEvidence:
         # A client starts tasks before it listens, so only the process table can show that there is none.
         self.no_client = closed and self.processes.table is not None and not self.processes.clients
 
-    def facts(self, entry: Entry, allocation: str, *, on_client: bool, before_nomad: bool) -> frozenset[Fact]:
+    def facts(self, entry: Entry, allocation: str, *, on_client: bool, before_nomad: bool) -> dict[Fact, object]:
         """`on_client`: a Nomad client here may have the allocation, and so may be about to start it."""
         placed, table = self.processes.placed(allocation), self.processes.table
         quiet = self.sign_of_life(allocation) == Found("")
@@ -40,7 +40,7 @@ class HostEvidence:
         none_runs = quiet and self.processes.none_runs(allocation) == Found(True) and (started or not on_client)
         closed = quiet and self.serves_at(self._own_addresses(allocation)) == Found(False)
         has_port_here = any(address.host in self._view.reachable for address in self.addresses(allocation))
-        observed = {
+        return {
             Fact.NO_CLIENT: self.no_client,
             Fact.EARLIER_BOOT: self.from_earlier_boot(allocation),
             Fact.NO_SIGN_OF_LIFE: quiet,
@@ -49,7 +49,6 @@ class HostEvidence:
             Fact.NO_TRACE: none_runs and closed and table and allocation not in table.traces,
             Fact.CLOSED_BEFORE_NOMAD: before_nomad and self.client_refuses and closed and (table or has_port_here),
         }
-        return frozenset(fact for fact, holds in observed.items() if holds)
 
     def is_dead(self, entry: Entry) -> bool:
         """Whether the tasks behind it are surely gone, and its port does not serve."""

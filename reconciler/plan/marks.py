@@ -9,53 +9,36 @@ So that there is something to write, the Nomad client's own entry is marked too,
 from collections import defaultdict
 from collections.abc import Sequence
 from math import ceil, log2
-from typing import Any, NamedTuple
-from urllib.parse import quote
+from typing import Any
 
+from reconciler.model.address import Dial
 from reconciler.model.duration import format_duration
 from reconciler.model.entry import CLIENT_PREFIX, SIDECAR_SUFFIX, Entry, Mark, Owner
-from reconciler.model.finding import Finding, Reason
-from reconciler.model.observation import SETTLE_TIME, Dial
+from reconciler.model.finding import Finding, Kind, Reason, Verdict
+from reconciler.model.jobs.job import MAX_META_PAIRS
+from reconciler.model.memory import timer_key
+from reconciler.model.observation import SETTLE_TIME
 from reconciler.plan.evidence import Evidence
-from reconciler.plan.proofs import Fact, Facts, nearest_proof
+from reconciler.plan.judge import Stay, unconfirmed
 from reconciler.plan.result import Marking
 
 _PAUSE = 120.0  # Before an entry that its agent has written is marked again.
 _SYNC_RETRY = 30.0  # A sync writes one entry after another, and one that was cut short is tried again within this.
-_MAX_META = 64  # Consul's limit.
 # All that a transaction keeps of a service on Consul 1.7. It would turn a proxy into a plain service.
 _KEPT = {"ID", "Service", "Tags", "Address", "Port", "Meta", "Weights", "EnableTagOverride", "Namespace", "Partition"}
 # Only the mesh routes by Locality, and it reads that of a proxy, which is never marked.
 _DISPENSABLE = {"CreateIndex", "ModifyIndex", "Locality"}
 _DERIVED_ADDRESSES = {"lan_ipv4", "wan_ipv4", "lan_ipv6", "wan_ipv6"}  # Consul falls back on the entry's own.
 _CURE = "run node scope there, or clear it with `remove --force ID`"
-
-
-class AgentsWord(NamedTuple):
-    detail: str  # Why the entry is held, after what Nomad says. "" if the agent lacks it.
-    reason: Reason = Reason.UNCONFIRMED
-    wants_mark: bool = False
-
-
-_LACKS = AgentsWord("")
+MARK_STAYED = unconfirmed("and its Consul agent lacks it")  # Any other word says why the entry is held.
 _ASKING = "`sync` or the daemon marks it, and removes it a few minutes later unless the agent erases the mark"
-_TO_BE_MARKED = AgentsWord(f"but its Consul agent may still have it; {_ASKING}", wants_mark=True)
+_TO_BE_MARKED = unconfirmed(f"but its Consul agent may still have it; {_ASKING}")._replace(wants_mark=True)
 
 
-def agents_word(entry: Entry, facts: Facts, evidence: Evidence) -> AgentsWord | None:
-    """None unless a proof needs it. The entry is marked only when all else in that proof holds."""
-    if evidence.local:
-        return None
-    proof, left = nearest_proof(facts.adding(Fact.MARK_STAYED)) or (None, 0)
-    if proof is None or Fact.MARK_STAYED not in proof.now:
-        return None
+def agents_word(entry: Entry, evidence: Evidence) -> Stay:
     if evidence.node.dead_since is not None:
-        word = AgentsWord("but its Consul agent is down, and may still have it; it is judged when that agent is back")
-    else:
-        word = _of_entry(entry, evidence) if entry.parent_service is None else _of_sidecar(entry, evidence)
-    if left:
-        return AgentsWord(f"and {proof.detail}; {_in(left)} of grace left")
-    return word
+        return unconfirmed("but its Consul agent is down, and may still have it; it is judged when that agent is back")
+    return _of_entry(entry, evidence) if entry.parent_service is None else _of_sidecar(entry, evidence)
 
 
 def markings(nodes: Sequence[Evidence], findings: Sequence[Finding]) -> tuple[Marking, ...]:
@@ -68,15 +51,15 @@ def markings(nodes: Sequence[Evidence], findings: Sequence[Finding]) -> tuple[Ma
 
 def _control(evidence: Evidence) -> Entry | None:
     """One that is still marked is of no use: a sync that began before this mark may be erasing that one."""
-    current = {client.http_addr for client in evidence.link.ready} if evidence.link else set()
+    current = {client.http_addr for client in evidence.ready_clients.values()}
     own = (e for e in evidence.node.agent_entries if e.id.startswith(CLIENT_PREFIX) and str(e.address) in current)
     covered = (entry for entry in own if evidence.policy.covers(entry.node, entry.service))
     return next((entry for entry in covered if not entry.registration.mark and _can_be_marked(entry)), None)
 
 
-def _of_entry(entry: Entry, evidence: Evidence) -> AgentsWord:
+def _of_entry(entry: Entry, evidence: Evidence) -> Stay:
     if not _can_be_marked(entry):
-        return AgentsWord(f"but its Consul agent may still have it, and a mark to find out would damage it; {_CURE}")
+        return unconfirmed(f"but its Consul agent may still have it, and a mark to find out would damage it; {_CURE}")
     timers, mark = evidence.timers, entry.registration.mark
     first_seen = timers.began(_key("doubted", entry))
     # A mark that was answered before this doubt arose says nothing of now.
@@ -85,11 +68,12 @@ def _of_entry(entry: Entry, evidence: Evidence) -> AgentsWord:
         return _of_marked(entry, mark, evidence)
     version = _key("version", entry, entry.catalog_index)
     if timers.began(version) > first_seen and not mark and (left := timers.left(version, _PAUSE)):
-        return AgentsWord(f"but its Consul agent still has it; it is asked again in {_in(left)}", Reason.STILL_SERVING)
+        detail = f"but its Consul agent still has it; it is asked again in {_in(left)}"
+        return Stay(Verdict.HOLD, Reason.STILL_SERVING, detail)
     return _TO_BE_MARKED
 
 
-def _of_marked(entry: Entry, mark: Mark, evidence: Evidence) -> AgentsWord:
+def _of_marked(entry: Entry, mark: Mark, evidence: Evidence) -> Stay:
     """What the agent was seen to do still counts after a later mark or a removal has taken its trace."""
     timers, waits = evidence.timers, []
     synced, written = _key("synced", entry, entry.catalog_index), _key("written", entry, entry.catalog_index)
@@ -100,28 +84,28 @@ def _of_marked(entry: Entry, mark: Mark, evidence: Evidence) -> AgentsWord:
     if not waits and _control(evidence):
         # The mark went without a control. The pause is for one that Consul refuses every time.
         if left := timers.left(_key("version", entry, entry.catalog_index), _PAUSE):
-            return AgentsWord(f"but its Consul agent may still have it; it is marked again in {_in(left)}")
+            return unconfirmed(f"but its Consul agent may still have it; it is marked again in {_in(left)}")
         return _TO_BE_MARKED
     if not waits:
         waiting = "it is marked, and the agent has written none of Nomad's entries since"
         cure = f"if that lasts for over {_in(_two_syncs(evidence))}, {_CURE}"
-        return AgentsWord(f"but its Consul agent may still have it: {waiting}; {cure}")
+        return unconfirmed(f"but its Consul agent may still have it: {waiting}; {cure}")
     if left := min(waits):
-        return AgentsWord(f"and its Consul agent has not erased its mark; it goes in {_in(left)} if that stays so")
-    return _LACKS
+        return unconfirmed(f"and its Consul agent has not erased its mark; it goes in {_in(left)} if that stays so")
+    return MARK_STAYED
 
 
-def _of_sidecar(sidecar: Entry, evidence: Evidence) -> AgentsWord:
+def _of_sidecar(sidecar: Entry, evidence: Evidence) -> Stay:
     """An agent gets and drops a sidecar with its parent, so the parent's mark speaks for both."""
     parent_id = sidecar.id.removesuffix(SIDECAR_SUFFIX)
     if parent := next((entry for entry in evidence.node.entries if entry.id == parent_id), None):
         return _of_entry(parent, evidence)._replace(wants_mark=False)
     # An agent that has the parent puts it back. ACLs may hide it, but a proxy that runs always listens.
     if evidence.observation.host.dialled.get(sidecar.address) is not Dial.REFUSED:
-        return AgentsWord(f"but the sidecar has no parent, and nothing shows that its port is closed; {_CURE}")
+        return unconfirmed(f"but the sidecar has no parent, and nothing shows that its port is closed; {_CURE}")
     if left := evidence.timers.left(_key("lone", sidecar, sidecar.catalog_index), _two_syncs(evidence)):
-        return AgentsWord(f"and the sidecar has no parent; it goes in {_in(left)} unless its agent puts that back")
-    return _LACKS
+        return unconfirmed(f"and the sidecar has no parent; it goes in {_in(left)} unless its agent puts that back")
+    return MARK_STAYED
 
 
 def _written_since(marked: Entry, evidence: Evidence) -> list[Entry]:
@@ -145,7 +129,7 @@ def _can_be_marked(entry: Entry) -> bool:
     if any(name not in _DERIVED_ADDRESSES or address != own for name, address in tagged.items()):
         return False
     lost = [value for name, value in fields.items() if name not in _KEPT | _DISPENSABLE]
-    return len(fields.get("Meta") or {}) < _MAX_META and all(map(_is_empty, lost))
+    return len(fields.get("Meta") or {}) < MAX_META_PAIRS and all(map(_is_empty, lost))
 
 
 def _is_empty(value: Any) -> bool:
@@ -154,12 +138,15 @@ def _is_empty(value: Any) -> bool:
 
 def _two_syncs(evidence: Evidence) -> float:
     """An agent syncs after a minute, plus up to another for 128 hosts and for each doubling of that."""
-    doublings = ceil(log2(max(evidence.observation.hosts, 128) / 128))
+    observation = evidence.observation
+    # With network segments, the gossip that was counted may be a smaller one than that host's.
+    in_catalog = len(observation.nodes) + (len(observation.others.nodes) if observation.others else 0)
+    doublings = ceil(log2(max(observation.hosts, in_catalog, 128) / 128))
     return 2 * 60.0 * (2 + doublings)
 
 
-def _key(kind: str, entry: Entry, index: int = 0) -> str:
-    return f"mark-{kind}/{entry.node}/{quote(entry.id, safe='')}@{index}"
+def _key(step: str, entry: Entry, index: int = 0) -> str:
+    return timer_key(Kind.SERVICE, entry.node, f"mark-{step}", f"{entry.id}@{index}")
 
 
 def _in(seconds: float) -> str:

@@ -4,29 +4,34 @@ from collections.abc import Sequence, Set
 from dataclasses import replace
 
 from reconciler.model.allocation import AllocationState
-from reconciler.model.finding import Finding, Kind, Outcome
-from reconciler.model.memory import Memory, Timers, node_of_timer
+from reconciler.model.finding import PUT_BACK_BY_AGENTS, Finding, Kind, Outcome
+from reconciler.model.memory import Memory, place_of
 from reconciler.model.mode import Mode
-from reconciler.model.observation import Observation
 from reconciler.model.read import Found
 from reconciler.plan.brakes import HELD_BY_BREAKER, WINDOW
-from reconciler.plan.evidence import Evidence
+from reconciler.plan.evidence import Evidence, Pass
+from reconciler.plan.kinds.tokens import hosts_of_logins
 from reconciler.plan.links import own_servers
 
 
-def remember(observation: Observation, mode: Mode, nodes: Sequence[Evidence], timers: Timers) -> Memory:
+def remember(this: Pass, skipped: Set[Kind]) -> Memory:
+    observation, mode, nodes = this.observation, this.mode, this.nodes
     memory, nomad, now = observation.memory, observation.nomad, observation.now
     entries = (entry for evidence in nodes if memory.removals for entry in evidence.node.entries)
     live = {e.key for e in entries if e.allocation and nomad.state_of(e.allocation) is AllocationState.LIVE}
     recent = {key: tuple(at for at in times if now - at < WINDOW) for key, times in memory.removals.items()}
-    # What a pass did not judge stays as it was. It judges tokens, which have no node, only with the whole fleet.
-    unjudged: Set[str | None] = observation.others.nodes | {None} if observation.others else set()
+    # What a pass did not judge stays as it was.
+    unjudged = observation.others.nodes if observation.others else frozenset()
+    places = {key: place_of(key) for key in memory.timers}
+    untouched = {key: memory.timers[key] for key, (kind, node) in places.items() if kind in skipped or node in unjudged}
     memory = replace(
         memory,
-        timers={key: at for key, at in memory.timers.items() if node_of_timer(key) in unjudged} | timers.running,
+        timers=untouched | this.timers.running,
         cleaned={node: at for node, at in memory.cleaned.items() if now - at < WINDOW and not mode.force},
         removals={key: times for key, times in recent.items() if times and key not in live},
     )
+    if observation.tokens:
+        memory = replace(memory, token_nodes=hosts_of_logins(observation))
     if isinstance(nomad.index, Found):
         highest = nomad.index.value if mode.force else max(nomad.index.value, memory.highest_index)
         memory = replace(memory, highest_index=highest)
@@ -57,7 +62,7 @@ def _remember_host(memory: Memory, evidence: Evidence) -> Memory:
         return memory
     if isinstance(clients := evidence.observation.nomad.nodes, Found):
         memory = replace(memory, nomad_nodes=frozenset(clients.value))
-    if client := next(filter(host.runs, evidence.link.ready if evidence.link else ()), None):
+    if client := next(filter(host.runs, evidence.ready_clients.values()), None):
         return replace(memory, client_boot=memory.boot, client_address=client.http_addr, recorded=allocations)
     return memory
 
@@ -65,13 +70,13 @@ def _remember_host(memory: Memory, evidence: Evidence) -> Memory:
 def remember_removals(memory: Memory, findings: Sequence[Finding], mode: Mode, now: float) -> Memory:
     removals, cleaned = dict(memory.removals), dict(memory.cleaned)
     for finding in findings:
-        if finding.outcome is Outcome.REMOVED and finding.kind in {Kind.SERVICE, Kind.CHECK}:
+        if finding.outcome is Outcome.REMOVED and finding.kind in PUT_BACK_BY_AGENTS:
             if finding.allocation or finding.id.startswith("_nomad-"):  # A declared task stops and starts at will.
                 removals[finding.key] = (*removals.get(finding.key, ()), now)
             if finding.reason in HELD_BY_BREAKER and not mode.force:
                 cleaned[finding.node] = now
     # An entry that is back after its removal was registered in this boot.
-    failed = {f.allocation for f in findings if f.outcome is Outcome.FAILED}
+    failed = {f.allocation for f in findings if f.outcome is Outcome.FAILED and f.kind in PUT_BACK_BY_AGENTS}
     gone = {f.allocation for f in findings if f.outcome is Outcome.REMOVED and f.entry} - failed
     return replace(memory, removals=removals, cleaned=cleaned, recorded=memory.recorded - gone)
 

@@ -1,19 +1,22 @@
 """What the planner decided, and the removals among it."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from reconciler.model.entry import Entry
 from reconciler.model.finding import Finding, Kind, Verdict
-from reconciler.model.focus import FleetCount
-from reconciler.model.memory import Memory
+from reconciler.model.memory import Memory, Place
+from reconciler.model.mode import FleetCount
 
 
 @dataclass(frozen=True, slots=True)
 class Removal:
-    """Code that deletes anything requires one. Only a Plan and the `remove` command make them."""
+    """Code that deletes anything requires one. A Plan and the `remove` command make them."""
 
     finding: Finding
+
+    def __post_init__(self) -> None:
+        assert self.finding.verdict is Verdict.REMOVE and self.finding.outcome is None, "a brake or a doubt holds it"
 
     @property
     def entry(self) -> Entry:
@@ -34,23 +37,10 @@ class Plan:
     findings: tuple[Finding, ...]
     memory: Memory
     breaker: str  # Why the breaker is open, or "".
-    grace_ends: Mapping[str | None, float]  # Seconds until the next one, by Consul node; None stands for the tokens.
+    grace_ends: Mapping[Place, float]  # Seconds until the next one.
     fleet: FleetCount
-    tokens: tuple[Finding, ...] | None = None  # Nomad's service identity tokens; None if they were not listed.
-    leftovers: tuple[Finding, ...] = ()  # Checks, nodes, and the records of Nomad's own registry.
     markings: tuple[Marking, ...] = ()
+    skipped: frozenset[Kind] = frozenset()  # The kinds that this pass did not read.
 
-    @property
-    def removals(self) -> list[Removal]:
-        return _removals(self.findings)
-
-    @property
-    def token_removals(self) -> list[Removal]:
-        return _removals(self.tokens or ())
-
-    def removals_of(self, kind: Kind) -> list[Removal]:
-        return _removals(finding for finding in self.leftovers if finding.kind is kind)
-
-
-def _removals(findings: Iterable[Finding]) -> list[Removal]:
-    return [Removal(finding) for finding in findings if finding.verdict is Verdict.REMOVE and finding.outcome is None]
+    def removals(self, kind: Kind) -> list[Removal]:
+        return [Removal(f) for f in self.findings if f.verdict is Verdict.REMOVE and f.kind is kind and not f.outcome]

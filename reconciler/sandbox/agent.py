@@ -3,8 +3,7 @@
 import json
 import subprocess
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
-from copy import deepcopy
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -20,16 +19,6 @@ T = TypeVar("T")
 A = TypeVar("A", bound="AgentProcess")
 Json = dict[str, Any]
 LOOPBACK = "127.0.0.1"
-
-
-def merged(base: Mapping[str, Any], *overrides: Mapping[str, Any] | None) -> Json:
-    """A copy of `base` with each override applied. Nested mappings are merged too."""
-    result = deepcopy(dict(base))
-    for override in overrides:
-        for key, value in (override or {}).items():
-            both = isinstance(value, Mapping) and isinstance(result.get(key), Mapping)
-            result[key] = merged(result[key], value) if both else deepcopy(value)
-    return result
 
 
 @dataclass(frozen=True)

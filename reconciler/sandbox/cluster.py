@@ -1,9 +1,8 @@
 """The sandbox: a Consul server, a Nomad server, and a host that runs a client of each."""
 
 import tempfile
-from collections.abc import Sequence
 from pathlib import Path
-from typing import Self
+from typing import NamedTuple, Self
 
 from reconciler.sandbox import processes
 from reconciler.sandbox.agent import AgentProcess, Json, SharedResources
@@ -17,36 +16,21 @@ from reconciler.sandbox.wait import until
 _HEARTBEAT = "3s"
 
 
-class Host:
+class Host(NamedTuple):
     """A Consul agent and a Nomad client that lose power together."""
 
-    def __init__(self, name: str, consul: ConsulProcess, nomad: NomadProcess) -> None:
-        self.name = name
-        self._consul, self._nomad = consul, nomad
-
-    @property
-    def consul(self) -> ConsulProcess:
-        return self._consul
-
-    @property
-    def nomad(self) -> NomadProcess:
-        return self._nomad
-
-    @property
-    def agents(self) -> list[AgentProcess]:
-        return [self._consul, self._nomad]
+    name: str
+    consul: ConsulProcess
+    nomad: NomadProcess
 
     def power_cut(self) -> None:
-        self._kill_processes()
-        for agent in self.agents:
-            agent.kill()
-
-    def _kill_processes(self) -> None:
-        processes.cut_power(*(agent.folder for agent in self.agents))
+        processes.cut_power(self.consul.folder, self.nomad.folder)
+        self.consul.kill()
+        self.nomad.kill()
 
     def start(self) -> None:
-        for agent in self.agents:
-            agent.start()
+        self.consul.start()
+        self.nomad.start()
 
 
 class Sandbox:
@@ -84,25 +68,13 @@ class Sandbox:
         return [agent for cluster in self._clusters for agent in cluster.agents]
 
     def start(self) -> Self:
-        self._start(self.agents)
+        self.consul.server.start()
+        self.host.consul.start(wait=False)
+        for agent in self.nomad.agents:
+            agent.config["consul"]["token"] = self.consul.create_token(NOMAD_POLICY).secret
+        self.nomad.server.start()
+        self.host.start()
         return self
-
-    def _start(self, agents: list[AgentProcess]) -> None:
-        consuls = [agent for agent in agents if isinstance(agent, ConsulProcess)]
-        nomads = [agent for agent in agents if isinstance(agent, NomadProcess)]
-        servers = [agent for agent in nomads if "server" in agent.config]
-        _start_together([agent for agent in consuls if agent in self.consul.servers])
-        for consul in consuls:
-            consul.start(wait=False)
-        self.give_nomad_tokens()
-        _start_together([*servers, *consuls])
-        _start_together([agent for agent in nomads if agent not in servers])
-
-    def give_nomad_tokens(self) -> None:
-        """Give each Nomad agent that lacks one a Consul token of its own. Consul's server must be up."""
-        for agent in self.agents:
-            if isinstance(agent, NomadProcess) and not agent.consul_token:
-                agent.use_consul_token(self.consul.create_token(NOMAD_POLICY))
 
     def entries(self, *allocations: Json) -> set[str]:
         """The IDs of these allocations' entries in the catalog, on any host."""
@@ -127,10 +99,3 @@ class Sandbox:
 
     def __exit__(self, *_: object) -> None:
         self.close()
-
-
-def _start_together(agents: Sequence[AgentProcess]) -> None:
-    for agent in agents:
-        agent.start(wait=False)
-    for agent in agents:
-        agent.wait_ready()

@@ -53,8 +53,8 @@ class ConsulProcess(AgentProcess):
 class ConsulCluster(Cluster[ConsulProcess]):
     reconciler_policy = RECONCILER_POLICY
 
-    def __init__(self, shared: SharedResources) -> None:
-        super().__init__(shared, binaries.fetch("consul", binaries.CONSUL_VERSION))
+    def __init__(self, shared: SharedResources, binary: Path | None = None) -> None:
+        super().__init__(shared, binary or binaries.fetch("consul", binaries.CONSUL_VERSION))
 
     def add_server(self, name: str) -> None:
         self.servers.append(self._add(name, {"server": True, "bootstrap": True}))

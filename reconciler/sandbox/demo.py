@@ -10,11 +10,11 @@ from collections.abc import Callable
 
 from click import style
 
+from reconciler.model.duration import NANOSECONDS
 from reconciler.sandbox import processes
 from reconciler.sandbox.agent import LOOPBACK, Json
 from reconciler.sandbox.api import Api, ApiError
 from reconciler.sandbox.cluster import Sandbox
-from reconciler.sandbox.jobs import group, job, service, task
 from reconciler.sandbox.wait import SandboxError, until
 
 Say = Callable[[str], None]
@@ -30,9 +30,30 @@ _PAGE = {
     "DestPath": "local/index.html",
     "ChangeMode": "noop",
 }
-_SERVE = [sys.executable, "-I", "-S", "-m", "http.server", "-d", "local", "-b", LOOPBACK, "${NOMAD_PORT_http}"]
-_TASK = task("server", _SERVE, services=[service("web", check="tcp")], Templates=[_PAGE])
-_JOB = job("web", group(tasks=[_TASK], count=_COUNT))
+_SERVE = ["-I", "-S", "-m", "http.server", "-d", "local", "-b", LOOPBACK, "${NOMAD_PORT_http}"]
+_CHECK = {"Type": "tcp", "Interval": NANOSECONDS, "Timeout": NANOSECONDS}
+# From 1.7 Nomad asks for Consul 1.8, unless both the group and the task have a constraint of their own.
+_CONSTRAINT = {"LTarget": "${attr.consul.version}", "Operand": "semver", "RTarget": ">= 1.7.0"}
+_TASK = {
+    "Name": "server",
+    "Driver": "raw_exec",
+    "Config": {"command": sys.executable, "args": _SERVE},
+    "Services": [{"Name": "web", "PortLabel": "http", "Checks": [_CHECK]}],
+    "Constraints": [_CONSTRAINT],
+    "Resources": {"CPU": 10, "MemoryMB": 128},
+    "KillSignal": "SIGTERM",
+    "LogConfig": {"Disabled": True, "MaxFiles": 1, "MaxFileSizeMB": 1},  # Saves a logmon process for each task.
+    "Templates": [_PAGE],
+}
+_GROUP = {
+    "Name": "app",
+    "Count": _COUNT,
+    "Networks": [{"DynamicPorts": [{"Label": "http"}]}],
+    "Tasks": [_TASK],
+    "Constraints": [_CONSTRAINT],
+    "EphemeralDisk": {"SizeMB": 10},
+}
+_JOB = {"ID": "web", "Name": "web", "Type": "service", "Datacenters": ["*"], "TaskGroups": [_GROUP]}
 
 
 def run_demo(say: Say, *, keep: bool) -> None:

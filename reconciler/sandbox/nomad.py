@@ -3,7 +3,7 @@
 from uuid import uuid4
 
 from reconciler.sandbox import binaries
-from reconciler.sandbox.agent import LOOPBACK, AclToken, AgentProcess, Cluster, Json, SharedResources, merged
+from reconciler.sandbox.agent import LOOPBACK, AclToken, AgentProcess, Cluster, Json, SharedResources
 from reconciler.sandbox.api import ApiError
 from reconciler.sandbox.wait import until
 
@@ -18,11 +18,6 @@ _CLOUD_FINGERPRINTS = "env_aws,env_gce,env_azure,env_digitalocean"
 
 class NomadProcess(AgentProcess):
     config_flag = "-config"
-    consul_token: AclToken | None = None
-
-    @property
-    def is_client(self) -> bool:
-        return "client" in self.config
 
     @property
     def node_id(self) -> str:
@@ -31,12 +26,6 @@ class NomadProcess(AgentProcess):
     def node(self) -> Json:
         return dict(self.api.get(f"/v1/node/{self.node_id}"))
 
-    def use_consul_token(self, token: AclToken) -> None:
-        """The agent uses the token from its next start."""
-        self.consul_token = token
-        self.config["consul"]["token"] = token.secret
-        self.write_config()
-
     def wait_ready(self) -> None:
         self.until(lambda: self.api.get("/v1/status/leader"), "to find a leader")
         if "server" in self.config:
@@ -44,7 +33,7 @@ class NomadProcess(AgentProcess):
             if binaries.version_of(self.binary) >= (1, 9):
                 # A client that registers before the keyring exists backs off for 15 seconds or more.
                 self.until(lambda: self.api.get("/.well-known/jwks.json")["keys"], "to create its keyring")
-        if self.is_client:
+        if "client" in self.config:
             self.until(self._node_is_ready, "to be ready")
 
     def _node_is_ready(self) -> bool:
@@ -60,8 +49,7 @@ class NomadProcess(AgentProcess):
                     raise
             return True
 
-        if self.api.token:
-            self.until(bootstrap, "to bootstrap its ACLs")
+        self.until(bootstrap, "to bootstrap its ACLs")
 
 
 class NomadCluster(Cluster[NomadProcess]):
@@ -74,7 +62,9 @@ class NomadCluster(Cluster[NomadProcess]):
         self.servers.append(self._add(name, consul, self._server_config(heartbeat)))
 
     def add_client(self, name: str, consul: AgentProcess) -> NomadProcess:
-        return self._add(name, consul, merged(self._client_config(), self._join_config()))
+        role = self._client_config()
+        role["client"]["servers"] = [f"{LOOPBACK}:{self.server.config['ports']['rpc']}"]
+        return self._add(name, consul, role)
 
     def _add(self, name: str, consul: AgentProcess, role: Json) -> NomadProcess:
         config = self._base_config(name, LOOPBACK, f"{consul.address}:{consul.port}") | role
@@ -123,12 +113,6 @@ class NomadCluster(Cluster[NomadProcess]):
             },
             "plugin": [{"raw_exec": [{"config": [raw_exec]}]}],
         }
-
-    def _join_config(self) -> Json:
-        return {"client": {"servers": [self._raft_address(server) for server in self.servers]}}
-
-    def _raft_address(self, server: NomadProcess) -> str:
-        return f"{server.config['advertise']['rpc']}:{server.config['ports']['rpc']}"
 
     def create_token(self, rules: str, **fields: object) -> AclToken:
         """A token with one policy of its own. `fields` go into the request, such as `ExpirationTTL`."""

@@ -10,11 +10,10 @@ from reconciler.model.read import Absent, Found, FoundOrUnknown
 from reconciler.state.database import Database
 
 HOUR = 3600
-_COLUMNS = ("time", "node", "id", "service", "allocation", "reason", "outcome", "detail")
-# The journal also has tokens, which are on no node, and registrations.
+_COLUMNS = ("time", "kind", "node", "id", "service", "allocation", "reason", "outcome", "detail")
+# The journal also has registrations.
 _IS_REMOVAL = (
-    f"node != '' AND outcome IS NOT '{Outcome.REGISTERED}'"
-    f" AND reason NOT IN ('{Reason.NOT_REGISTERED}', '{Reason.SERVICE_CHANGED}')"
+    f"outcome IS NOT '{Outcome.REGISTERED}' AND reason NOT IN ('{Reason.NOT_REGISTERED}', '{Reason.SERVICE_CHANGED}')"
 )
 _TEXT = " || ' ' || ".join(("node", "id", "service", "reason", "detail", "coalesce(outcome, 'not verified')"))
 

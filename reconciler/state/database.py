@@ -2,31 +2,22 @@
 
 import os
 import sqlite3
+from collections import deque
 from collections.abc import Callable
 from contextlib import closing, suppress
 from pathlib import Path
 from typing import TypeVar
 
 from reconciler.model.read import Absent, Fault, Found, FoundOrUnknown, Read, Unknown
-from reconciler.state.backlog import Backlog
+from reconciler.state.migrations import MIGRATIONS
 
 T = TypeVar("T")
 SHARED_FOLDER = Path("/var/lib/consul-reconciler")
 _BUSY_TIMEOUT = 1.0  # A hook must not wait long for a daemon that is frozen in a write.
 _CORRUPT = {sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB}
-
-# `PRAGMA user_version` counts the steps that a file has had. A released step never changes; append another.
-_MIGRATIONS = (
-    (
-        "CREATE TABLE documents (name TEXT PRIMARY KEY, content TEXT NOT NULL)",
-        """CREATE TABLE journal (
-            number INTEGER PRIMARY KEY, time REAL NOT NULL, node TEXT NOT NULL, id TEXT NOT NULL,
-            service TEXT NOT NULL, allocation TEXT, reason TEXT NOT NULL, detail TEXT NOT NULL,
-            outcome TEXT, registration TEXT NOT NULL)""",
-        "CREATE INDEX journal_by_entry ON journal (id, node)",
-    ),
-)
-FORMAT = len(_MIGRATIONS)
+FORMAT = len(MIGRATIONS)
+Write = Callable[[sqlite3.Connection], object]
+BACKLOG_LIMIT = 10_000  # Rows, of about 2 kB each. A record takes two: its start and its outcome.
 
 
 def default_folder() -> Path:
@@ -40,12 +31,40 @@ class _NewerFormatError(Exception):
     pass
 
 
+class Backlog:
+    """Writes to the journal that failed. They wait in memory until the state file takes them."""
+
+    def __init__(self) -> None:
+        self._writes: deque[tuple[Write, int]] = deque()
+        self._rows = 0
+
+    def __bool__(self) -> bool:
+        return bool(self._writes)
+
+    def add(self, write: Write, rows: int) -> None:
+        """Drops the oldest writes past the limit, but never the last one."""
+        self._writes.append((write, rows))
+        self._rows += rows
+        while self._rows > BACKLOG_LIMIT and len(self._writes) > 1:
+            self._rows -= self._writes.popleft()[1]
+
+    def replay(self, connection: sqlite3.Connection) -> None:
+        for write, _ in self._writes:
+            write(connection)
+
+    def clear(self) -> None:
+        self._writes.clear()
+        self._rows = 0
+
+
 class Database:
     """Opened for each use, so that a file that is deleted, repaired or remounted meanwhile just works. Never raises."""
 
     def __init__(self, folder: Path | None, backlog: Backlog | None = None) -> None:
+        """Only the daemon has a backlog."""
         self.path = (folder or default_folder()).absolute() / "state.db"
         self.warnings: set[str] = set()  # For the next report.
+        self._daemon = backlog is not None
         self.backlog = Backlog() if backlog is None else backlog
 
     def read(self, query: Callable[[sqlite3.Connection], T]) -> Read[T]:
@@ -61,7 +80,7 @@ class Database:
             ) as connection:
                 version = _version(connection)
                 if 0 < version < FORMAT:
-                    return self.write(query)
+                    return self.write(query) if self._daemon else Found(_query_migrated_copy(connection, query))
                 return Found(query(connection)) if version else Absent()
         except (sqlite3.Error, OSError, _NewerFormatError) as error:
             return self._failure("read", error)
@@ -83,10 +102,7 @@ class Database:
         self._create()
         with closing(sqlite3.connect(self.path, timeout=_BUSY_TIMEOUT, isolation_level=None)) as connection:
             connection.execute("BEGIN IMMEDIATE")
-            for statements in _MIGRATIONS[_version(connection) :]:
-                for statement in statements:
-                    connection.execute(statement)
-            connection.execute(f"PRAGMA user_version = {FORMAT}")
+            _migrate(connection)
             result = change(connection)
             connection.execute("COMMIT")
             return result
@@ -107,6 +123,20 @@ class Database:
         failure = Unknown(Fault.LOCAL, f"the state file {self.path} cannot be {verb}: {cause}", fix)
         self.warnings.add(str(failure))
         return failure
+
+
+def _migrate(connection: sqlite3.Connection) -> None:
+    for step in MIGRATIONS[_version(connection) :]:
+        step(connection)
+    connection.execute(f"PRAGMA user_version = {FORMAT}")
+
+
+def _query_migrated_copy(connection: sqlite3.Connection, query: Callable[[sqlite3.Connection], T]) -> T:
+    """A command's read leaves the file as it is: its user may not write it, and an older daemon may use it."""
+    with closing(sqlite3.connect("")) as copy:  # A temporary file.
+        connection.backup(copy)
+        _migrate(copy)
+        return query(copy)
 
 
 def _version(connection: sqlite3.Connection) -> int:

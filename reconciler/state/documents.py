@@ -1,11 +1,9 @@
 """Small named JSON documents in the state: a pass's memory, the node's eligibility, signals that are due."""
 
-import dataclasses
-import json
 import sqlite3
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any, Generic, TypeVar
+from typing import Generic, TypeVar
 
 from pydantic import TypeAdapter, ValidationError
 
@@ -20,10 +18,8 @@ class Document(Generic[T]):
 
     def __init__(self, database: Database, name: str, shape: type[T]) -> None:
         self._database, self._name, self._adapter = database, name, TypeAdapter(shape)
-        self._fields = {f.name for f in dataclasses.fields(shape)} if dataclasses.is_dataclass(shape) else None
         self._value: T | None = None
         self._stored: str | None = None
-        self._unknown_fields: dict[str, Any] = {}  # Fields that this release does not use are written back.
         self._unread = False
         self.unsaved = False
 
@@ -57,8 +53,6 @@ class Document(Generic[T]):
             self._database.warnings.add(f"{self._name!r} in {self._database.path} is damaged; it is kept as {aside!r}")
             return
         self._stored, self.unsaved = content, False
-        if self._fields and self._value is not None:
-            self._unknown_fields = {k: v for k, v in json.loads(content).items() if k not in self._fields}
 
     def save(self, value: T | None, *, always: bool = False) -> bool:
         """None clears it. Writes only a change, unless `always`. Returns False if the write failed."""
@@ -82,7 +76,7 @@ class Document(Generic[T]):
                     return None
                 with suppress(ValidationError):
                     value = change(self._adapter.validate_json(latest))
-            content = self._encode(value)
+            content = "null" if value is None else self._adapter.dump_json(value).decode()
             connection.execute("INSERT OR REPLACE INTO documents VALUES (?, ?)", [self._name, content])
             return content
 
@@ -91,9 +85,3 @@ class Document(Generic[T]):
         if isinstance(written, Found) and written.value:
             self._stored, self._unread, self.unsaved = written.value, False, False
         return not self.unsaved
-
-    def _encode(self, value: T | None) -> str:
-        if value is None:
-            return "null"
-        content = self._adapter.dump_json(value).decode()
-        return json.dumps(self._unknown_fields | json.loads(content)) if self._unknown_fields else content

@@ -5,26 +5,24 @@ import re
 import sqlite3
 import time
 from collections.abc import Container, Mapping, Sequence
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, fields
 from typing import Any
 
 from reconciler.config.redaction import redact
+from reconciler.model.entry import Checks, Layer
 from reconciler.model.finding import Finding, Kind, Outcome, Reason
 from reconciler.model.read import Absent, Found, FoundOrUnknown
-from reconciler.state.backlog import Write
-from reconciler.state.database import Database
+from reconciler.state.database import Database, Write
 
 LIMIT = 50_000  # Records, of about 1 kB each.
-_LAST = "SELECT max(number) FROM journal WHERE id = :id AND node = :node"
-_MORE = "_journal"
+_LAST = "SELECT max(number) FROM journal WHERE id = :id AND node = :node AND kind = :kind"
 _CHECK_FIELDS = ("CheckID", "Name", "Type", "Status", "Notes", "ServiceID", "ServiceName")
 _DEFINITION_FIELDS = {
     *("HTTP", "Method", "TCP", "TCPUseTLS", "UDP", "GRPC", "GRPCUseTLS", "TLSServerName", "TLSSkipVerify"),
     *("Interval", "Timeout", "TTL", "DeregisterCriticalServiceAfter", "DisableRedirects", "OutputMaxSize"),
 }
 _PRIVATE_IN_URL = re.compile(r"(?<=//)[^/]*@|[?#].*", re.DOTALL)
-
-Checks = dict[str, list[dict[str, Any]]]  # By entry key. It lacks an entry whose checks were not read.
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,12 +37,15 @@ class Record:
     outcome: str | None  # None if the process ended before it knew.
     registration: dict[str, Any]
     kind: str
-    layers: list[str] | None  # None if the record does not say.
-    checks: list[dict[str, Any]] | None  # Likewise.
+    layers: list[str] | None  # None for all but an entry, and if they were not recorded.
+    checks: list[dict[str, Any]] | None  # None if they were not read.
 
     @property
     def is_removal(self) -> bool:
         return self.outcome != Outcome.REGISTERED and self.reason not in {Reason.NOT_REGISTERED, Reason.SERVICE_CHANGED}
+
+
+_COLUMNS = [column.name for column in fields(Record)]
 
 
 class Journal:
@@ -53,26 +54,22 @@ class Journal:
 
     def begin(self, findings: Sequence[Finding], checks: Checks | None = None) -> None:
         """A finding that has its outcome already needs no `finish`."""
-        rows = [{**_row(f), "time": time.time(), "registration": _stored(f, checks or {})} for f in findings]
+        rows = [_row(finding) | _stored(finding, (checks or {}).get(finding.key)) for finding in findings]
+        statement = f"INSERT INTO journal ({', '.join(_COLUMNS)}) VALUES (:{', :'.join(_COLUMNS)})"
 
         def insert(connection: sqlite3.Connection) -> None:
-            # A removal that fails in every pass keeps one record, or it would push all others out.
-            connection.executemany(f"DELETE FROM journal WHERE number = ({_LAST}) AND outcome = 'failed'", rows)
-            connection.executemany(
-                "INSERT INTO journal VALUES"
-                " (NULL, :time, :node, :id, :service, :allocation, :reason, :detail, :outcome, :registration)",
-                rows,
-            )
+            connection.executemany(statement, [_after_earlier_try(connection, row) for row in rows])
             connection.execute("DELETE FROM journal WHERE number <= (SELECT max(number) FROM journal) - ?", [LIMIT])
 
         self._write(insert, len(rows))
 
     def finish(self, findings: Sequence[Finding], checks_in_doubt: Container[str] = ()) -> None:
         """The records of the entries whose keys are in `checks_in_doubt` will not say what checks they had."""
-        rows = [_row(f) | {"registration": _stored(f, {}) if f.key in checks_in_doubt else None} for f in findings]
+        rows = [_row(finding) | {"in_doubt": finding.key in checks_in_doubt} for finding in findings]
         update = (
             "UPDATE journal SET outcome = :outcome, detail = :detail,"
-            f" registration = coalesce(:registration, registration) WHERE number = ({_LAST}) AND outcome IS NULL"
+            " checks = CASE WHEN :in_doubt AND checks = '[]' THEN NULL ELSE checks END"
+            f" WHERE number = ({_LAST}) AND outcome IS NULL"
         )
         self._write(lambda connection: connection.executemany(update, rows), len(rows))
 
@@ -110,7 +107,7 @@ class Journal:
         filters |= {"id = ?": entry_id, "instr(id, ?)": id_part}
         given = {test: value for test, value in filters.items() if value is not None}
         query = (
-            "SELECT time, node, id, service, allocation, reason, detail, outcome, registration FROM journal"
+            f"SELECT {', '.join(_COLUMNS)} FROM journal"
             f" WHERE {' AND '.join(['1', *given])} ORDER BY number DESC LIMIT ?"
         )
         read = self._database.read(lambda connection: connection.execute(query, [*given.values(), limit]).fetchall())
@@ -120,27 +117,43 @@ class Journal:
 
 
 def _row(finding: Finding) -> dict[str, Any]:
-    return finding.as_json() | {"detail": redact(finding.detail)}
+    return finding.as_json() | {"kind": finding.kind, "detail": redact(finding.detail)}
 
 
-def _stored(finding: Finding, checks: Checks) -> str:
-    """Returns the `registration` column. What format 1 has no column for goes under one more key."""
-    if entry := finding.entry:
-        listed = checks.get(entry.key)
-        more: dict[str, Any] = {"layers": entry.layers, "checks": listed and list(map(_without_secrets, listed))}
-        registration = entry.registration.whole
-    else:
-        more, registration = {"kind": finding.kind}, dict(finding.record or {})
-        if finding.kind is Kind.CHECK:
-            registration = _without_secrets(registration)
-    return redact(json.dumps(registration | {_MORE: more}, ensure_ascii=False))
+def _stored(finding: Finding, checks: list[dict[str, Any]] | None) -> dict[str, Any]:
+    registration = _without_secrets(finding.registration) if finding.kind is Kind.CHECK else finding.registration
+    return {
+        "time": time.time(),
+        "registration": _as_text(registration),
+        "layers": _as_text(finding.entry.layers) if finding.entry else None,
+        "checks": None if checks is None else _as_text(list(map(_without_secrets, checks))),
+    }
+
+
+def _as_text(value: object) -> str:
+    return redact(json.dumps(value, ensure_ascii=False))
+
+
+def _after_earlier_try(connection: sqlite3.Connection, row: dict[str, Any]) -> dict[str, Any]:
+    """A try that failed or was cut short may have taken the entry off its agent. Only its record says so."""
+    query = f"SELECT number, outcome, registration, layers, checks FROM journal WHERE number = ({_LAST})"
+    earlier = connection.execute(f"{query} AND (outcome IS NULL OR outcome = 'failed')", row).fetchone()
+    if earlier is None:
+        return row
+    number, outcome, registration, layers, checks = earlier
+    if outcome:  # A removal that fails in every pass keeps one record, or it would push all others out.
+        connection.execute("DELETE FROM journal WHERE number = ?", [number])
+    if Layer.AGENT in (layers or "") and Layer.AGENT not in (row["layers"] or ""):
+        with suppress(ValueError, AttributeError):  # A damaged record must not stop a removal.
+            if json.loads(registration).get("CreateIndex") == json.loads(row["registration"]).get("CreateIndex"):
+                return row | {"layers": layers, "checks": checks or row["checks"]}
+    return row
 
 
 def _record(row: Sequence[Any]) -> Record:
-    registration = json.loads(row[-1])
-    more = registration.pop(_MORE, {})
-    kind = more.get("kind", Kind.SERVICE if row[1] else Kind.TOKEN)  # In an old record, only a token has no node.
-    return Record(*(*row[:-1], registration, kind, more.get("layers"), more.get("checks")))
+    values = dict(zip(_COLUMNS, row, strict=True))
+    values |= {name: json.loads(values[name] or "null") for name in ("registration", "layers", "checks")}
+    return Record(**values)
 
 
 def _without_secrets(check: Mapping[str, Any]) -> dict[str, Any]:

@@ -13,7 +13,7 @@ from reconciler.config.settings import Settings
 from reconciler.host.boot import boot_id
 from reconciler.model.memory import Memory
 from reconciler.model.mode import HeldLock, Mode
-from reconciler.plan.leftovers.dead_nodes import outlasts_a_gap
+from reconciler.plan.kinds.nodes import outlasts_a_gap
 from reconciler.plan.memory import keep_breaker_reset, remember_removals
 from reconciler.plan.result import Plan
 from reconciler.state.claim import Claim
@@ -83,7 +83,7 @@ class MemoryStore:
     def save(self, planned: Plan, now: float, mode: Mode, *, complete: bool) -> None:
         if self._current is None or not mode.remembers:
             return
-        (document, claim), findings = self._current, planned.findings + planned.leftovers
+        (document, claim), findings = self._current, planned.findings
         beside_keeper = not self._keeps and claim.is_taken()
 
         def merge(stored: _Stored | None) -> _Stored:

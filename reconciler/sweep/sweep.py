@@ -1,13 +1,12 @@
 """The one pass. Every command that removes anything runs it; events, timers and signals only wake it."""
 
 import time
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Awaitable, Callable
 from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING, Protocol
+from typing import TYPE_CHECKING
 
 from reconciler.clients.agents import Agents
-from reconciler.clients.consul import Consul, ConsulAgent
 from reconciler.config.settings import Settings
 from reconciler.model.finding import Finding, Kind, Verdict
 from reconciler.model.memory import Memory
@@ -17,18 +16,17 @@ from reconciler.model.policy import Scope
 from reconciler.model.read import Unknown
 from reconciler.model.report import MAX_PROBLEMS, Report
 from reconciler.plan.cached_reads import needs_fresh_reads
-from reconciler.plan.leftovers.tokens import judge_tokens
 from reconciler.plan.planner import plan
 from reconciler.plan.result import Plan
 from reconciler.state.database import Database
 from reconciler.state.journal import Journal
-from reconciler.sweep.apply.client_guard import ClientGuard
-from reconciler.sweep.apply.mark_entries import mark
-from reconciler.sweep.apply.prune_nodes import prune_nodes
-from reconciler.sweep.apply.remove_checks import remove_checks
-from reconciler.sweep.apply.remove_entries import remove
-from reconciler.sweep.apply.remove_nomad_services import remove_nomad_services
-from reconciler.sweep.apply.revoke_tokens import revoke
+from reconciler.sweep.apply.applier import Remover, apply
+from reconciler.sweep.apply.checks import CheckRemover
+from reconciler.sweep.apply.entries import EntryRemover
+from reconciler.sweep.apply.marks import mark
+from reconciler.sweep.apply.nodes import NodeRemover
+from reconciler.sweep.apply.nomad_records import RecordRemover
+from reconciler.sweep.apply.tokens import TokenRemover
 from reconciler.sweep.memory import MemoryStore, coverage_of
 from reconciler.sweep.observe.node import DeclaredJobs, NodeObserver
 from reconciler.sweep.observe.other_namespaces import note_other_namespaces
@@ -36,19 +34,17 @@ from reconciler.sweep.observe.shared_reads import ReadProblems
 from reconciler.sweep.progress import Progress
 
 if TYPE_CHECKING:
+    from reconciler.sweep.observe.cluster import ClusterObserver
     from reconciler.sweep.observe.registry import RegistryObserver
 
 Observe = Callable[[Memory, Mode, ReadProblems, Progress], Awaitable[Observation]]
-
-
-class Observer(Protocol):
-    """Reads for one scope: NodeObserver or ClusterObserver."""
-
-    async def memory_name(self, agent: ConsulAgent) -> str | None: ...
-
-    async def observe(
-        self, agent: ConsulAgent, memory: Memory, mode: Mode, problems: ReadProblems, progress: Progress
-    ) -> Observation: ...
+REMOVERS: dict[Kind, type[Remover]] = {
+    Kind.SERVICE: EntryRemover,
+    Kind.TOKEN: TokenRemover,
+    Kind.CHECK: CheckRemover,
+    Kind.NODE: NodeRemover,
+    Kind.NOMAD_SERVICE: RecordRemover,
+}
 
 
 class Sweep:
@@ -64,8 +60,8 @@ class Sweep:
         self._settings, self._consul, self._database, self._declared = settings, agents.consul, database, declared
         self._policy = settings.policy
         self._memory = MemoryStore(database, coverage_of(settings, with_jobs=declared is not None), daemon=daemon)
-        self._nomad = agents.nomad
-        self._scope: Observer | None = None
+        self._agents = agents
+        self._scope: NodeObserver | ClusterObserver | None = None
         self._without_consul: RegistryObserver | None = None
         if agents.nomad and settings.scope is Scope.CLUSTER:
             from reconciler.sweep.observe import cluster, registry  # The hooks start faster without them.
@@ -108,52 +104,18 @@ class Sweep:
             mode, problems = replace(mode, focus=fresher), ReadProblems()
             observation = await observe(memory, mode, problems, progress)
             planned = plan(observation, self._policy, mode)
+        if mode.acts:
+            planned = await self._apply(planned, observation, mode, progress)
         if mode.acts and self._consul:
-            planned = await self._apply(self._consul, planned, observation, mode, progress)
             for failure in await mark(self._consul, planned.markings, mode.held_lock, progress):
                 problems.note(failure)
-        if mode.acts and self._nomad and observation.registry and (stale := planned.removals_of(Kind.NOMAD_SERVICE)):
-            done = await remove_nomad_services(
-                self._nomad,
-                self._consul,
-                Journal(self._database),
-                stale,
-                observation.registry,
-                mode.held_lock,
-                progress,
-            )
-            planned = replace(planned, leftovers=_with_outcomes(planned.leftovers, done))
         if not observation.without_nomad:
             self._memory.save(planned, observation.now, mode, complete=not problems.failures)
-        return self._report(observation, planned, problems, time.monotonic() - started)
-
-    async def _apply(
-        self, consul: Consul, planned: Plan, observation: Observation, mode: Mode, progress: Progress
-    ) -> Plan:
-        """Carries out the plan, and returns it with the outcome of each removal and registration."""
-        journal, done = Journal(self._database), []
-        if removals := planned.removals:
-            done += await remove(consul, journal, removals, mode.held_lock, progress, ClientGuard(observation))
-        if self._declared and (wanted := [f for f in planned.findings if f.verdict is Verdict.REGISTER]):
-            done += await self._declared.register(wanted)
-        if done:  # The token of an entry that could not be removed may still be in use.
-            planned = replace(planned, findings=_with_outcomes(planned.findings, done))
-            planned = judge_tokens(observation, self._policy, planned)
-        if self._settings.revoke_tokens and (leaked := planned.token_removals):
-            revoked = await revoke(consul, journal, leaked, mode.held_lock, progress)
-            planned = replace(planned, tokens=_with_outcomes(planned.tokens or (), revoked))
-        done = []
-        if checks := planned.removals_of(Kind.CHECK):
-            done += await remove_checks(consul, journal, checks, mode.held_lock)
-        if nodes := planned.removals_of(Kind.NODE):
-            done += await prune_nodes(consul, journal, nodes, mode.held_lock, progress)
-        return replace(planned, leftovers=_with_outcomes(planned.leftovers, done))
-
-    def _report(self, observation: Observation, planned: Plan, problems: ReadProblems, duration: float) -> Report:
-        if planned.token_removals and not self._settings.revoke_tokens:
-            problems.warnings.append("identity tokens have outlived their allocations; --revoke-tokens revokes them")
         warnings = (*problems.warnings, *self._policy.warnings, *sorted(self._database.warnings))
         self._database.warnings.clear()
+        grace_ends = dict(planned.grace_ends)
+        for node, wait in observation.ask_clients_in.items():
+            grace_ends[Kind.SERVICE, node] = min(wait, grace_ends.get((Kind.SERVICE, node), wait))
         return Report(
             self._policy.scope,
             planned.findings,
@@ -161,14 +123,21 @@ class Sweep:
             warnings,
             planned.breaker,
             observation,
-            planned.grace_ends,
-            duration,
-            planned.tokens,
+            grace_ends,
+            time.monotonic() - started,
             fleet=planned.fleet,
-            leftovers=planned.leftovers,
+            skipped=planned.skipped,
         )
 
-
-def _with_outcomes(findings: Iterable[Finding], done: Iterable[Finding]) -> tuple[Finding, ...]:
-    by_entry = {(finding.kind, finding.node, finding.id): finding for finding in done}
-    return tuple(by_entry.get((finding.kind, finding.node, finding.id), finding) for finding in findings)
+    async def _apply(self, planned: Plan, observation: Observation, mode: Mode, progress: Progress) -> Plan:
+        """Carries out the plan, and returns it with the outcome of each removal and registration."""
+        journal, done = Journal(self._database), list[Finding]()
+        for kind, remover in REMOVERS.items():
+            if stale := planned.removals(kind):
+                done += await apply(remover(self._agents, observation, mode.held_lock, progress), journal, stale)
+        if self._declared and (wanted := [f for f in planned.findings if f.verdict is Verdict.REGISTER]):
+            done += await self._declared.register(wanted)
+        if not done:
+            return planned
+        outcomes = {(finding.kind, finding.node, finding.id): finding for finding in done}
+        return replace(planned, findings=tuple(outcomes.get((f.kind, f.node, f.id), f) for f in planned.findings))

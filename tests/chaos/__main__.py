@@ -41,7 +41,8 @@ def play(world, schedule, minutes, patience, result):
             say(f"wave {number}: {wave}")
             world.play(wave)
             result["waves"] = number
-            if world.judge.wrong:
+            world.false_alarms.check()
+            if world.judge.wrong or world.false_alarms.found:
                 return
             if time.monotonic() > end:
                 break
@@ -55,6 +56,7 @@ def play(world, schedule, minutes, patience, result):
             return
         say(f"Consul equals the truth after {result['settling_seconds'][-1]}s; {len(world.judge.removed)} removed")
         world.wait_for_daemons()
+        world.false_alarms.check()
         for daemon in world.daemons.values():
             daemon.sample()
         if time.monotonic() > end:
@@ -131,17 +133,20 @@ def main(seed, minutes, count, only, without, often, patience, nomad_version, so
             "nodes_pruned": sum(entry == NODE for _, entry in world.judge.removed),
             "nodes_pruned_by_hand": len(world.destroyed_hosts.pruned_by_hand),
             "wrong_removals": world.judge.wrong,
+            "false_alarms": world.false_alarms.found,
+            "traffic_findings": Counter(reason for _, reason in world.false_alarms.reported),
             "excused_removals": world.judge.excused,
             **world.repairs.counts(),
         }
     click.echo(json.dumps(result))
-    problems = [f"{kind}: {line}" for kind in ("wrong_removals", "stale", "missing", "errors") for line in result[kind]]
+    kinds = ("wrong_removals", "false_alarms", "stale", "missing", "errors")
+    problems = [f"{kind}: {line}" for kind in kinds for line in result[kind]]
     for problem in problems:
         say(problem)
     if problems:
         again = [f"--seed {seed} --waves {result['waves'] or 1} --nomad-version {nomad_version}"]
-        for flag, kinds in (("--only", only), ("--without", without), ("--often", often)):
-            again += [f"{flag} {kind}" for kind in kinds]
+        for flag, faults in (("--only", only), ("--without", without), ("--often", often)):
+            again += [f"{flag} {fault}" for fault in faults]
         say(f"FAILED; replay with: make chaos ARGS='{' '.join(again)}'")
         sys.exit(1)
     say(f"passed: {world.faults.total()} faults, {result['removed']} entries removed, none wrongly, none left")

@@ -48,6 +48,7 @@ class Daemon:
         addresses = [urls["nomad"], self.second_nomad.agent.url if host else self.second_nomad.url]
         self.config = self.cli.folder / "config.toml"
         self.config.write_text(
+            f"status_page = true\nreadiness_checks = {json.dumps(bool(host))}\n"
             f'[consul]\ntoken_file = "{self.cli.folder}/consul.token"\n'
             f'[nomad]\ntoken_file = "{self.cli.folder}/nomad.token"\naddresses = {json.dumps(addresses)}\n'
             # Destroyed hosts would add up, and open the breaker until someone resets it.

@@ -3,9 +3,8 @@
 import contextlib
 
 from reconciler.sandbox.api import ApiError
-from reconciler.sandbox.jobs import service
 from tests.chaos.servers import read, with_retries
-from tests.support.sandbox.jobs import job, shaped_group
+from tests.support.sandbox.jobs import job, service, shaped_group
 from tests.support.wait import eventually
 
 # A node pool of their own keeps the other jobs off them.

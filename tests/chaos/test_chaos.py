@@ -19,12 +19,12 @@ def state_of(*args):
     return AllocationState.FINISHED if _state_of(*args) is AllocationState.LOST else _state_of(*args)
 """
 ONLY_CLAIMS_TO_REMOVE = """
-async def _apply(*args):
-    return {}, ()
+async def _nothing(*args):
+    return {}
+EntryRemover.delete = EntryRemover.still_there = _nothing
 """
 TAKES_EVERY_RECORD_FOR_STALE = """
-def _decide(*args):
-    return Verdict.REMOVE, Reason.ALLOCATION_FINISHED, ""
+NomadRecord.observed = lambda _: {F.FINISHED: True}
 """
 
 
@@ -81,7 +81,7 @@ def test_the_judge_catches_a_product_that_removes_lost_allocations_which_still_s
 
 @pytest.mark.full
 def test_the_judge_catches_a_product_that_removes_live_records_from_nomads_registry(tmp_path):
-    source = mutant(tmp_path, "plan/leftovers/registry.py", TAKES_EVERY_RECORD_FOR_STALE)
+    source = mutant(tmp_path, "plan/kinds/nomad_records.py", TAKES_EVERY_RECORD_FOR_STALE)
 
     code, result = chaos(tmp_path, "--source", source, "--seed", "3", "--waves", "1", "--only", "streams_delayed")
 
@@ -91,7 +91,7 @@ def test_the_judge_catches_a_product_that_removes_live_records_from_nomads_regis
 
 @pytest.mark.full
 def test_the_judge_catches_a_product_that_only_claims_to_remove(tmp_path):
-    source = mutant(tmp_path, "sweep/apply/remove_entries.py", ONLY_CLAIMS_TO_REMOVE)
+    source = mutant(tmp_path, "sweep/apply/entries.py", ONLY_CLAIMS_TO_REMOVE)
 
     # This wave drains a host while its Nomad has no Consul token, so Nomad is certain to leave entries behind.
     only = ["--only", "nomad_token_revocation", "--patience", "20"]

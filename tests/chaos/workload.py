@@ -7,9 +7,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from reconciler.sandbox import processes
-from reconciler.sandbox.jobs import SECOND, service
 from tests.chaos.truth import living_tasks
-from tests.support.sandbox.jobs import group, job, shaped_group, task
+from tests.support.sandbox.jobs import SECOND, group, job, service, shaped_group, task
 
 HOSTS = ("host1", "host2", "host3")
 # Each job's shape. "udp" is raw_exec with a UDP port and no check. "native" is in Nomad's own registry.

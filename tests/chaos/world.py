@@ -12,6 +12,7 @@ from dataclasses import replace
 from reconciler.sandbox.api import ApiError
 from tests.chaos.daemons import Daemon
 from tests.chaos.destroyed_hosts import DestroyedHosts
+from tests.chaos.false_alarms import FalseAlarms
 from tests.chaos.faults import DAEMONS, FAULTS
 from tests.chaos.judge import BY_HAND, Judge
 from tests.chaos.repairs import Repairs
@@ -44,6 +45,7 @@ class World(contextlib.ExitStack):
         self.workload = Workload(self.sandbox)
         self.faults, self.changes = Counter(), Counter()
         self.daemons = {}
+        self.false_alarms = FalseAlarms(self)
         # Faults that end only when the judge has ruled.
         self.until_settled = contextlib.ExitStack()
         self.repairs = Repairs(self.sandbox, self.judge, self.daemons)

@@ -46,10 +46,19 @@ def test_help_has_an_example_that_the_command_accepts(name):
         parse(group, shlex.split(example), "consul-reconciler")
 
 
-def test_help_lists_every_command_with_a_whole_sentence(cli):
-    lines = cli("--help").stdout.partition("Commands:\n")[2].splitlines()
-    assert [line.split()[0] for line in lines if line[2] != " "] == COMMANDS
-    assert not [line for line in lines if line.endswith("...")]
+def test_help_lists_every_command_under_a_task_with_a_whole_sentence(cli):
+    sections = cli("--help").stdout.partition("Options:\n")[2].split("\n\n")[1:]
+    groups = {section.partition(":\n")[0]: re.findall(r"^  (\S+)", section, re.M) for section in sections}
+    assert [name for names in groups.values() for name in names] == COMMANDS
+    assert groups["Find and remove stale entries"] == ["plan", "sync", "run"]
+    assert "setup" in groups["Set up a host"]
+    assert not [line for section in sections for line in section.splitlines() if line.endswith("...")]
+
+
+def test_help_loads_no_client_parser_or_template_engine(cli):
+    log = cli("--help", env={"PYTHONPROFILEIMPORTTIME": "1"}).stderr
+    loaded = {line.rpartition("|")[2].strip() for line in log.splitlines()}
+    assert "click" in loaded and not loaded & {"aiohttp", "pydantic", "lark", "gotpl"}
 
 
 def test_version(cli):

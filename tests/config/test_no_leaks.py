@@ -2,6 +2,7 @@
 
 import base64
 import json
+import os
 import signal
 from contextlib import ExitStack
 from pathlib import Path
@@ -10,11 +11,11 @@ import pytest
 from click import Context
 
 from reconciler.cli.main import cli as commands
+from tests.jobs.templates.declaring import declare, hup, template
 from tests.support.policies import policy
 from tests.support.proxy import Proxy, Response
 from tests.support.sandbox.vault import Vault
 from tests.support.wait import eventually
-from tests.templates.declaring import declare, hup, template
 
 PASSWORD = "basic-auth-password"
 PINS = ("pin4a7c90e1d2b3", "pin58f6c1a09e7d")  # A secret in Vault, before and after its rotation.
@@ -59,7 +60,7 @@ job "edge" {
 def arguments(entry, jobs, job):
     """For every command but `run` and `demo`, which have tests of their own below, and `copy-credentials`.
 
-    That one asks no server, and would write in this machine's /etc. tests/setup runs it on a host of its own.
+    That one asks no server, and would write in this machine's /etc. tests/install/setup runs it on a host of its own.
     """
     return {
         "plan": ["--json", "--scope", "cluster"],
@@ -68,6 +69,7 @@ def arguments(entry, jobs, job):
         "remove": [entry, "--yes"],
         "restore": [entry, "--dry-run"],
         "adopt": [job],
+        "apply": [f"{jobs}.json", "--yes"],
         "policy": ["consul-node"],
         "setup": ["--dry-run"],
         "sync": ["--jobs", jobs],
@@ -173,6 +175,7 @@ def test_no_command_shows_a_token_or_a_secret(job_host, vault, new_cli, tmp_path
     box, jobs = job_host.box, tmp_path / "jobs"
     jobs.mkdir(0o755)
     (jobs / "edge.hcl").write_text(JOB.replace("FOLDER", str(tmp_path)))
+    (tmp_path / "jobs.json").write_text(json.dumps({"Job": job_host.job}))
     declare_secrets(jobs, destinations := tmp_path_factory.mktemp("destinations"))
     vault.api.put("/v1/kv/shop", {"pin": PINS[0]})
     tokens = (
@@ -189,6 +192,7 @@ def test_no_command_shows_a_token_or_a_secret(job_host, vault, new_cli, tmp_path
         proxies = [stack.enter_context(Proxy(agent)) for agent in (box.host.consul, box.host.nomad, vault)]
         env = {"CONSUL_HTTP_ADDR": proxies[0].url, "NOMAD_ADDR": proxies[1].url, "CONSUL_HTTP_AUTH": f"user:{PASSWORD}"}
         env |= {"CONSUL_HTTP_TOKEN": secrets[0], "NOMAD_TOKEN": secrets[1], "CONSUL_RECONCILER_LOG_LEVEL": "debug"}
+        env["PATH"] = f"{box.nomad.binary.parent}:{os.environ['PATH']}"
         cli = new_cli(box, env=env | {"VAULT_ADDR": proxies[2].url, "VAULT_TOKEN": tokens[2]})
         failure(box, proxies, tokens)
 

@@ -34,6 +34,12 @@ def load(tmp_path):
     return load
 
 
+def test_a_slip_in_a_variable_is_refused_and_another_program_s_variable_is_not(load):
+    with pytest.raises(ConfigError, match="did you mean CONSUL_RECONCILER_DRY_RUN"):
+        load("", {"CONSUL_RECONCILER_DRYRUN": "true"})
+    assert load(env={f"CONSUL_RECONCILER_{name}": "1" for name in ("PORT", "SERVICE_HOST", "VERSION")}).dry_run
+
+
 def test_the_file_is_read(load):
     settings = load()
     assert (settings.dry_run, settings.interval, settings.listen) == (True, 90, ("::1", 9000))

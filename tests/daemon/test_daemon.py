@@ -3,11 +3,10 @@
 import json
 import socket
 
-from reconciler.sandbox.jobs import SECOND
 from tests.support.cluster_scope import more_passes, passes
 from tests.support.observer import Observer
 from tests.support.proxy import Proxy
-from tests.support.sandbox.jobs import web_job
+from tests.support.sandbox.jobs import SECOND, web_job
 from tests.support.wait import eventually
 
 

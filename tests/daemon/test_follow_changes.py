@@ -1,5 +1,6 @@
 """What wakes a daemon, and what it reads then. The interval is an hour unless a test says otherwise."""
 
+import math
 import re
 import socket
 import threading
@@ -12,12 +13,12 @@ from uuid import uuid4
 import pytest
 
 from tests.daemon.following import ALLOCATION_LISTS, SCOPES, SEARCH, STREAM, Follower, Hosts
+from tests.jobs.templates.declaring import HostTask, becomes, template
 from tests.support.capped import MIB, CappedCli
 from tests.support.cluster_scope import more_passes, passes, put_in_catalog
 from tests.support.policies import policy
 from tests.support.proxy import respond
 from tests.support.wait import consistently, eventually
-from tests.templates.declaring import HostTask, becomes, template
 
 full = pytest.mark.full
 each_scope = pytest.mark.parametrize("scope", SCOPES)
@@ -107,7 +108,7 @@ def test_a_purge_is_noticed_although_its_allocations_get_no_event(follow, hosts,
     daemon = follower.start()
     follower.subscribed()
     assert daemon.metric("entries", reason="allocation_live") == 1
-    follower.streams.drop(lambda event: event["Topic"] != "Job")
+    follower.streams.drop(lambda event: event["Topic"] == "Allocation")
     hosts.box.nomad.stop_job(running.job, purge=True)
     eventually(lambda: daemon.metric("entries", reason="allocation_live") == 0, "the entry to be in doubt")
 
@@ -154,12 +155,11 @@ def test_changes_on_other_consul_nodes_cause_no_pass_in_node_scope(follow, hosts
 
 
 @full
-@each_scope
-def test_a_token_that_cannot_read_one_namespace_falls_back_on_blocking_queries(follow, hosts, scope, request):
+def test_a_token_that_cannot_read_one_namespace_falls_back_on_blocking_queries(follow, hosts, request):
     api, name = hosts.box.nomad.api, f"closed-{uuid4().hex[:8]}"
     api.put(f"/v1/namespace/{name}", {"Name": name})
     request.addfinalizer(lambda: api.delete(f"/v1/namespace/{name}"))
-    follow(scope, nomad_rules=f'namespace "{name}" {{ policy = "deny" }}').does_without_the_stream()
+    follow("cluster", nomad_rules=f'namespace "{name}" {{ policy = "deny" }}').does_without_the_stream()
 
 
 @cluster_scope_first
@@ -169,9 +169,11 @@ def test_after_a_cut_it_catches_up_and_subscribes_again(follow, scope):
     follower.start()
     follower.subscribed()
     # For good, since Nomad begins a new stream with its latest event.
-    follower.streams.drop(lambda event: event["Key"] == missed.id)
+    lost_until = [math.inf]
+    follower.streams.drop(lambda event: event["Index"] <= lost_until[0])
     missed.end()
     consistently(lambda: follower.hosts.listed(missed), "the entry to stay without an event", seconds=0.5)
+    lost_until[0] = follower.hosts.box.nomad.api.get(f"/v1/allocation/{missed.id}")["ModifyIndex"]
     follower.streams.cut()
     follower.removes(missed)
     follower.subscribed()

@@ -1,6 +1,7 @@
 """What a daemon lets go of. benchmarks/churn_memory.py measures the whole."""
 
 import asyncio
+import os
 from pathlib import Path
 
 from reconciler.clients.agents import connect
@@ -20,7 +21,11 @@ def test_an_event_stream_that_is_replaced_leaves_no_tls_connection_open(new_sand
         monkeypatch.setenv(name, value)
 
     async def left_open():
-        async with connect(load_settings(None, {})) as agents, asyncio.timeout(60), asyncio.TaskGroup() as tasks:
+        async with (
+            connect(load_settings(Path(os.devnull), {})) as agents,
+            asyncio.timeout(60),
+            asyncio.TaskGroup() as tasks,
+        ):
             opened, before = asyncio.Event(), open_files()
             stream = EventStream(agents.nomad, tasks, lambda _: None, lambda: stream.failed or opened.set())
             stream.follow(["Job:web"])

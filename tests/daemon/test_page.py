@@ -8,12 +8,12 @@ from types import SimpleNamespace
 
 import pytest
 
+from tests.jobs.templates.declaring import HostTask, template, tokens
 from tests.support.catalog import HTML, fill, pause, resume, stale, status
 from tests.support.cli import Cli
 from tests.support.cluster_scope import CLUSTER, entry_id, finished_allocation, fleet_env, put_in_catalog
 from tests.support.sandbox.jobs import web_job
 from tests.support.wait import eventually
-from tests.templates.declaring import HostTask, template, tokens
 
 
 @pytest.fixture(scope="module")
@@ -54,6 +54,9 @@ def test_stale_entries_that_still_pass_their_checks_come_first(scene):
         "missing": 0,
         "mismatched": 0,
         "held": 0,
+        "held_back": 3,
+        "no_traffic": 0,
+        "unresolved": 0,
         "kept": everything,
     }
     assert (document["health"]["status"], document["datacenter"]) == ("degraded", "dc1")

@@ -13,8 +13,8 @@ from reconciler.state.database import Database
 from tests.support.catalog import HTML, pause, resume, stale, status
 from tests.support.cli import Cli
 from tests.support.cluster_scope import CLUSTER, entry_id, finished_allocation, health, put_in_catalog
-from tests.support.proxy import Proxy
-from tests.support.wait import consistently, eventually
+from tests.support.proxy import Proxy, hang_up
+from tests.support.wait import consistently, eventually, retry_unless
 
 NOW = time.time()
 # The chart needs a day of removals, so these records are written into the journal: hours ago, service, outcome.
@@ -71,7 +71,7 @@ def test_a_new_pause_shows_without_a_timed_pass_with_its_note_and_how_to_resume(
     try:
         pause(box, f"Jörg restores Nomad {HTML}\n")
         eventually(lambda: browser.texts("#pause q") == [f"Jörg restores Nomad {HTML}"], timeout=20)
-        assert browser.texts("#headline, #pause code") == [
+        assert browser.texts("#headline, #pause kbd") == [
             "Removals are paused",
             "consul kv delete consul-reconciler/paused",
         ]
@@ -115,8 +115,86 @@ def test_held_finds_paused_entries(box, daemon, stale_entry, browser):
         browser.open(f"{daemon.url}/?filter=held")
         eventually(lambda: browser.texts("#findings small code, #findings td > code") == [stale_entry, "paused"])
         assert browser.texts("#findings td:first-child small") == ["removal held back"]
+        browser.click("#counts button:nth-child(4)")
+        eventually(lambda: browser.texts("#counts [aria-pressed=true] b") == ["1"])
+        assert browser.texts("#findings small code") == [stale_entry]
     finally:
         resume(box)
+
+
+@pytest.mark.full
+def test_a_filter_that_is_too_long_is_said_to_be_and_the_page_stays_live(daemon, browser):
+    browser.open(daemon.url)
+    for text in ("a " * 17, "é" * 3000):  # Too many words, and too long an address.
+        browser.evaluate(f"document.getElementById('filter').value = '{text}'")
+        browser.evaluate("document.getElementById('filter').dispatchEvent(new Event('input'))")
+        eventually(lambda: browser.texts("#too-long"))
+        assert browser.texts("#summary.good #headline") == ["Nothing is stale or missing"]
+        browser.filter("stubborn")
+        eventually(lambda: browser.texts("#too-long, #removals td b") == ["stubborn"])
+
+
+@pytest.mark.full
+def test_a_hidden_tab_s_title_follows_the_daemon_and_a_sleeping_one_claims_nothing(box, new_cli, browser):
+    daemon = new_cli(box).daemon()
+    browser.open(daemon.url)
+    browser.call("Page.setWebLifecycleState", state="frozen")  # It also hides the tab, until it is shown again.
+    try:
+        assert browser.evaluate("document.title").startswith("Not updated")
+        browser.call("Page.setWebLifecycleState", state="active")
+        eventually(lambda: browser.evaluate("document.title").startswith("Nothing is stale"))
+        daemon.stop()
+        eventually(lambda: browser.evaluate("document.title").startswith("The daemon does not answer"))
+        assert browser.evaluate("document.hidden")
+    finally:
+        browser.call("Page.setWebLifecycleState", state="active")
+        browser.call("Emulation.setFocusEmulationEnabled", enabled=True)
+
+
+@pytest.mark.full
+def test_an_agent_that_hangs_is_named_although_no_pass_has_noticed(new_sandbox, new_cli, browser):
+    box = new_sandbox(heartbeat="5m")
+    daemon = new_cli(box).daemon(*CLUSTER, "--dry-run", "--interval", "1h")
+    browser.open(daemon.url)
+    for agent, name in ((box.host.consul, "Consul"), (box.host.nomad, "Nomad"), (box.nomad.server, "Nomad")):
+        eventually(lambda: browser.texts("#summary.good"))
+        agent.pause()
+        eventually(lambda: browser.texts("#headline") == ["Cannot check Consul against Nomad"])
+        assert browser.texts("#causes li")[0].startswith(f"{name} at ")
+        assert "0" not in browser.texts("#counts b")
+        assert health(daemon)["status"] == "ok"
+        agent.resume()
+
+
+@pytest.mark.full
+def test_an_address_that_hangs_is_named_while_another_answers(box, new_cli, browser):
+    config = (cli := new_cli(box, env={"NOMAD_ADDR": None})).folder / "config.toml"
+    config.write_text(f'nomad.addresses = ["{box.host.nomad.url}", "{box.nomad.server.url}"]')
+    browser.open(cli.daemon("--config", config).url)
+    box.host.nomad.pause()
+    try:
+        expected = f"Nomad at {box.host.nomad.url} does not answer; another address does"
+        eventually(lambda: expected in browser.texts("#summary.warn #causes li"))
+    finally:
+        box.host.nomad.resume()
+    eventually(lambda: browser.texts("#summary.good"))
+
+
+@pytest.mark.full
+def test_a_pause_stays_shown_while_consul_is_down_even_to_a_first_viewer(box, new_cli, browser):
+    with Proxy(box.host.consul) as proxy:
+        try:
+            pause(box, "restoring")
+            daemon = new_cli(box, env={"CONSUL_HTTP_ADDR": proxy.url}).daemon("--interval", "0.2s")
+        finally:
+            proxy.on("", hang_up)
+            proxy.drop_connections()
+            resume(box)
+        daemon.wait_healthy(503)
+        browser.open(daemon.url)
+        assert browser.texts("#headline, #pause q") == ["Cannot check Consul against Nomad", "restoring"]
+        proxy.clear()
+        eventually(lambda: browser.texts("#pause p") == [])
 
 
 def test_a_tile_lists_what_it_counts_whatever_the_services_are_called(box, daemon, stale_entry, browser):
@@ -197,7 +275,7 @@ def test_with_consul_s_server_down_nothing_unread_is_shown_as_fact(new_sandbox, 
 
     def only_the_agent_was_read():
         document = status(daemon, filter=key)
-        assert [row["layers"] for row in document["findings"]["rows"]] == [["agent"]], document["health"]
+        retry_unless([row["layers"] for row in document["findings"]["rows"]] == [["agent"]], document["health"])
         return True
 
     eventually(only_the_agent_was_read)

@@ -1,5 +1,8 @@
 """The status page in Chromium, on live services that cannot be reached and on what is not a Consul service."""
 
+import shlex
+from urllib.parse import quote
+
 import pytest
 
 from tests.support.catalog import HTML, status
@@ -17,12 +20,32 @@ def test_a_service_in_maintenance_is_shown_with_its_cause_and_cure(box, new_cli,
     box.host.consul.api.put(f"/v1/agent/service/maintenance/{entry}?enable=true&reason=kernel")
     browser.open(daemon.url)
     eventually(lambda: browser.texts("#findings .badge, #findings td > code") == ["mismatched", "in_maintenance"])
-    assert browser.texts("#headline") == ["1 service is not as its job says"]
+    assert browser.texts("#headline") == ["1 service instance gets no traffic"]
     [detail] = browser.texts("#findings td:last-child small")
     assert '("kernel")' in detail
-    assert f"consul maint -disable -service={entry}" in detail
+    assert browser.texts("#findings kbd") == [f"consul maint -disable -service={entry}"]
     assert browser.texts("#counts b")[:4] == ["0", "0", "1", "0"]
     assert daemon.metric("entries", verdict="keep", reason="in_maintenance") == 1  # As its alert selects it.
+    box.nomad.stop_job(web)
+
+
+def test_a_cure_can_be_copied_and_a_command_in_someone_s_note_cannot(box, new_cli, browser):
+    web = web_job("till")
+    entry = min(box.entries(*box.run_job(web)))
+    note = quote('a ` and ") run `consul leave` ("')
+    box.host.consul.api.put(f"/v1/agent/service/maintenance/{entry}?enable=true&reason={note}")
+    browser.open(f"{new_cli(box).daemon().url}/?filter=till")
+    cure = f"consul maint -disable -service={entry}"
+    eventually(lambda: browser.texts("#findings kbd"))
+    assert browser.texts("#findings kbd") == [cure]
+
+    browser.call("Emulation.setFocusEmulationEnabled", enabled=True)
+    browser.evaluate("document.querySelector('#findings .copy').focus()")
+    browser.press_enter()
+    eventually(lambda: browser.texts("#findings .copy") == ["Copied"])
+    browser.evaluate("document.getElementById('filter').focus(); document.activeElement.select()")
+    browser.call("Input.dispatchKeyEvent", type="keyDown", commands=["paste"])
+    eventually(lambda: browser.evaluate("document.getElementById('filter').value") == cure)
     box.nomad.stop_job(web)
 
 
@@ -39,6 +62,7 @@ def test_a_check_that_only_the_catalog_has_is_listed_apart(box, new_cli, browser
 
     eventually(listed)
     assert "clears it" in browser.texts("#leftovers td:last-child small")[0]
+    assert shlex.split(*browser.texts("#leftovers kbd")) == ["consul-reconciler", "remove", HTML]
     assert browser.complaints == []
 
 

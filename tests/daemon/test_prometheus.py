@@ -22,7 +22,7 @@ from tests.support.cluster_scope import CLUSTER, fleet_env, put_in_catalog
 from tests.support.needs import needs
 from tests.support.prometheus import prometheus
 from tests.support.sandbox.api import Api
-from tests.support.wait import eventually
+from tests.support.wait import eventually, retry_unless
 
 SHIPPED = ROOT / "deploy/prometheus"
 DASHBOARD = json.loads((ROOT / "deploy/grafana/dashboard.json").read_text())
@@ -152,7 +152,8 @@ def told(receiver, name, text):
     def both():
         chat = [m["attachments"][0] for m in receiver.messages["/chat"]]
         alerts = [alert for message in receiver.messages["/webhook"] for alert in message["alerts"]]
-        assert any(a["labels"]["alertname"] == name and text in a["annotations"]["summary"] for a in alerts), alerts
+        arrived = any(a["labels"]["alertname"] == name and text in a["annotations"]["summary"] for a in alerts)
+        retry_unless(arrived, alerts)
         return next((m for m in chat if m["title"].startswith(f"{name}:") and text in m["text"]), None)
 
     return eventually(both, f"{name} to arrive")

@@ -10,8 +10,8 @@ from reconciler.daemon.status import DaemonStatus
 from reconciler.daemon.web import endpoints
 from reconciler.daemon.web.metrics import Metrics
 from reconciler.daemon.web.pause_key import PauseKey
-from reconciler.model.focus import FleetCount
 from reconciler.model.memory import Memory
+from reconciler.model.mode import FleetCount
 from reconciler.model.observation import ConsulNode, Observation
 from reconciler.model.policy import Scope
 from reconciler.model.report import Report
@@ -31,7 +31,7 @@ def test_a_pass_that_ends_while_the_page_is_built_changes_nothing_in_it(monkeypa
     record("b", FleetCount(nodes=frozenset("a")))
     monkeypatch.setattr(endpoints, "overview", overview)
     pause = PauseKey(None, asyncio.Event(), 0)
-    handlers = endpoints._Handlers(Settings(status_page=True), status, Metrics(status), pause)
+    handlers = endpoints._Handlers(Settings(status_page=True), status, Metrics(status), pause, [])
 
     async def ask():
         return await handlers.status(make_mocked_request("GET", "/v1/status"))

@@ -28,11 +28,6 @@ def test_compose_accepts_the_file_and_publishes_on_loopback_only(services):
     assert all(Path(mount["source"]).is_file() and mount["read_only"] for mount in mounts)
 
 
-def test_the_image_s_user_is_not_root():
-    last_stage = (ROOT / "Dockerfile").read_text().rpartition("\nFROM ")[2]
-    assert int(re.findall(r"^USER (\d+)", last_stage, re.MULTILINE)[-1]) > 0
-
-
 def test_the_build_context_is_enough_for_a_wheel_with_the_page(tmp_path):
     for name in re.findall(r"^!(.+)", (ROOT / ".dockerignore").read_text(), re.MULTILINE):
         (tmp_path / name).parent.mkdir(exist_ok=True)

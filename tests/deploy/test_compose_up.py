@@ -19,7 +19,7 @@ from tests.support.needs import needs, needs_containers
 from tests.support.prometheus import prometheus
 from tests.support.sandbox import images, namespaces
 from tests.support.sandbox.api import Api
-from tests.support.wait import eventually
+from tests.support.wait import eventually, retry_unless
 
 pytestmark = [pytest.mark.full, pytest.mark.timeout(1200)]
 
@@ -106,11 +106,12 @@ def test_the_stack_starts_the_tour_works_and_it_starts_again_after_a_power_cut(h
 
     def is_settled():
         rows = get(RECONCILER, "/v1/status", filter="web")["findings"]["rows"]
-        assert [row["state"] for row in rows] == ["kept", "kept"]
-        assert get(RECONCILER, "/health")["status"] == "ok"
+        retry_unless([row["state"] for row in rows] == ["kept", "kept"], rows)
+        health = get(RECONCILER, "/health")
+        retry_unless(health["status"] == "ok", health)
         for entry in get(CONSUL.using(token), "/v1/catalog/service/web"):
-            page = run(f"docker compose exec host wget -qO- http://127.0.0.1:{entry['ServicePort']}")
-            assert page.split()[1] in entry["ServiceID"]
+            page = run(f"docker compose exec host wget -qO- http://127.0.0.1:{entry['ServicePort']} || true")
+            retry_unless(page and page.split()[1] in entry["ServiceID"], (entry["ServiceID"], page))
         return len(web()) == 2
 
     run("docker compose up --detach")

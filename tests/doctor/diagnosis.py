@@ -4,12 +4,14 @@ import json
 import subprocess
 from uuid import uuid4
 
+from tests.support.wait import retry_unless
+
 
 class Diagnosis:
     def __init__(self, code, document):
         self.checks = document["checks"]
         self.faults = {check["name"] for check in self.checks if check["status"] == "fault"}
-        assert (code, document["healthy"]) == (int(bool(self.faults)), not self.faults)
+        assert (code, document["healthy"]) == (int(bool(self.faults)), not self.faults), self
         assert all(check["fix"] for check in self.checks if check["status"] in ("fault", "warning")), self
 
     def said(self, status, name):
@@ -19,7 +21,7 @@ class Diagnosis:
 
     def expect(self, status, name, *words):
         said = self.said(status, name)
-        assert said and all(word in said for word in words), f"no {status} for {name} with {words} in:\n{self}"
+        retry_unless(said and all(word in said for word in words), f"no {status} for {name} with {words} in:\n{self}")
         return self
 
     def __repr__(self):

@@ -1,40 +1,29 @@
-"""A revoked workload identity token, on a real Nomad client.
-
-The pinned Consul has no JWT auth method, so a proxy stands in for its login alone. The tokens that it gives are real.
-"""
+"""A revoked workload identity token, on a real Nomad client."""
 
 import re
 import shlex
 
 import pytest
 
-from reconciler.sandbox.jobs import service
 from tests.doctor.diagnosis import diagnose
-from tests.support.proxy import Proxy, respond, rewrite
-from tests.support.sandbox.jobs import group, job
+from tests.support.proxy import Proxy, rewrite
+from tests.support.sandbox.jobs import group, job, service
 from tests.support.wait import eventually
 
 pytestmark = pytest.mark.full
 
-IDENTITY = {"Audience": ["consul.io"], "TTL": 3600 * 10**9}
-
 
 def test_a_restart_keeps_the_revoked_token_and_the_new_allocation_that_doctor_advises_cures_it(new_sandbox, new_cli):
-    box, tokens = new_sandbox(start=False), []
+    box = new_sandbox(start=False, workload_identity=True)
     if box.nomad.version < (1, 10, 5):
         pytest.skip("this Nomad logs in again at each restart")
 
-    def login(request, forward):
-        tokens.append(token := box.consul.create_token('service "web" { policy = "write" }'))
-        return respond(200, {"AccessorID": token.accessor, "SecretID": token.secret})(request, forward)
-
     with Proxy(box.host.consul) as consul, Proxy(box.host.nomad) as nomad:
-        consul.on("^POST /v1/acl/login", login)
         box.host.nomad.config["consul"]["address"] = consul.url.removeprefix("http://")
         cli, client = new_cli(box.start()), box.host.nomad
-        [old] = box.run_job(web := job("web", group(services=[service("web", Identity=IDENTITY)])))
-        [entry], [token] = box.entries(old), tokens
-        box.consul.revoke(token)
+        [old] = box.run_job(web := job("web", group(services=[service("web")])))
+        [entry], [token] = box.entries(old), box.identity().tokens()
+        box.consul.api.delete(f"/v1/acl/token/{token}")
         box.consul.api.put("/v1/catalog/deregister", {"Node": box.host.name, "ServiceID": entry})
 
         found = diagnose(cli).expect("fault", "registrations", "holds web", "only a new allocation")
@@ -48,7 +37,7 @@ def test_a_restart_keeps_the_revoked_token_and_the_new_allocation_that_doctor_ad
         consul.requests.clear()
         client.restart()
         eventually(lambda: any(entry.encode() in r.body for r in list(consul.requests)), "Nomad to try to register it")
-        assert tokens == [token] and entry not in box.host.consul.services()
+        assert not box.identity().tokens() and entry not in box.host.consul.services()
         found = eventually(lambda: diagnose(cli).expect("fault", "registrations", "not registered", "new allocation"))
 
         *_, namespace, allocation = shlex.split(re.findall("`(nomad alloc stop .*?)`", repr(found))[0])

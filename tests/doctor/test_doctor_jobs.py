@@ -5,9 +5,9 @@ import json
 import pytest
 
 from tests.doctor.diagnosis import diagnose, unique
+from tests.jobs.templates.declaring import tokens
 from tests.support.policies import policy
 from tests.support.sandbox.jobs import group, job, task
-from tests.templates.declaring import tokens
 
 
 @pytest.fixture

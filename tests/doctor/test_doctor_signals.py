@@ -3,11 +3,11 @@
 import pytest
 
 from tests.doctor.diagnosis import diagnose, unique
-from tests.support.policies import policy
+from tests.jobs.templates.declaring import declare, hup, template
+from tests.support.policies import policy, without
 from tests.support.proxy import Proxy
 from tests.support.sandbox.jobs import group, job, task
 from tests.support.wait import eventually
-from tests.templates.declaring import declare, hup, template
 
 NEEDED = 'namespace "default" { capabilities = ["read-job", "alloc-lifecycle"] }'
 
@@ -34,9 +34,12 @@ def test_a_token_that_cannot_signal_is_a_fault_whose_fix_is_enough(cluster, cli,
     with Proxy(cluster.host.nomad) as proxy:
         found = diagnose(cli, "--jobs", tmp_path / "jobs", NOMAD_ADDR=proxy.url)
         found.expect("fault", "signals", "cannot signal and restart edge/g/t", f"add to its policy: {NEEDED}")
-        assert found.faults == {"signals"}
+        assert found.expect("fault", "edits", 'path "consul-reconciler/rollouts/*"').faults == {"signals", "edits"}
 
-        token = cluster.nomad.create_token(policy("nomad-read") + NEEDED).secret
+        others = without(
+            'namespace "*" { capabilities = ["read-job", "alloc-lifecycle"] }', "nomad-read", "nomad-edits"
+        )
+        token = cluster.nomad.create_token(others + NEEDED).secret
         found = diagnose(cli, "--jobs", tmp_path / "jobs", NOMAD_ADDR=proxy.url, NOMAD_TOKEN=token)
         assert not found.expect("ok", "signals", "edge/g/t").faults
         assert proxy.count("/signal") == proxy.count("/restart") == 0

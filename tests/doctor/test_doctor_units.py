@@ -4,7 +4,7 @@ import json
 
 from tests.doctor.diagnosis import Diagnosis
 from tests.support.policies import policy
-from tests.support.systemd import DAEMON, DRAIN, HOOKS, Machine, needs_systemd
+from tests.support.systemd import DAEMON, DRAIN, HOOKS, HOOKS_ORDER, Machine, needs_systemd
 from tests.support.systemd_agents import ETC, install, start_agents, write_secret
 
 pytestmark = needs_systemd
@@ -36,7 +36,13 @@ def test_units_that_are_missing_unarmed_or_out_of_order_are_found(new_sandbox, t
         install(machine, box)
         assert not diagnose(machine).expect("ok", "units").faults
         assert not diagnose(machine).said("warning", "host")
-        machine.add_unit(f"{DAEMON}.d/old.conf", "[Service]\nProtectProc=invisible\n")
+        machine.systemctl("stop", HOOKS_ORDER)
+        diagnose(machine).expect("fault", "units", f"systemctl start {HOOKS_ORDER}")
+        machine.systemctl("start", HOOKS_ORDER)
+        machine.add_unit(f"{HOOKS}.d/docker.conf", "[Unit]\nAfter=docker.service\n")
+        diagnose(machine).expect("warning", "units", "Nomad waits for docker.service", HOOKS_ORDER)
+        machine.add_unit(f"{HOOKS}.d/docker.conf", "")
+        machine.add_unit(f"{DAEMON}.d/hidden.conf", "[Service]\nProtectProc=invisible\n")
         diagnose(machine).expect("warning", "host", f"ProtectProc= hides the tasks' processes from {DAEMON}")
         machine.path(f"/etc/systemd/system/multi-user.target.wants/{DAEMON}").unlink()
         machine.systemctl("daemon-reload")
@@ -60,14 +66,15 @@ def test_units_that_are_missing_unarmed_or_out_of_order_are_found(new_sandbox, t
         found = diagnose(machine).expect("warning", "units", f"{DAEMON} is not active")
         found.expect("fault", "units", "will not drain at shutdown", "may stop before the drain has ended")
         found.expect("fault", "units", "the shutdown hook will not run", f"may not read {ETC}/consul.token")
-        found.expect("fault", "units", "After=discovery.service", "Before=nomad-client.service")
+        found.expect("fault", "units", "After=discovery.service", "Before=nomad-client.service", HOOKS_ORDER)
 
         machine.run("install", "-m", "600", f"{ETC}/consul.token", own := f"{ETC}/operator.token")
         found = diagnose(machine, NOMAD_TOKEN=box.nomad.reconciler_token, CONSUL_HTTP_TOKEN_FILE=own)
         assert own not in found.said("fault", "units")
         found.expect("fault", "nomad rights", "cannot drain this node")
 
-        machine.add_unit(f"{HOOKS}.d/order.conf", "[Unit]\nAfter=discovery.service\nBefore=nomad-client.service\n")
-        assert f"systemctl edit {HOOKS}" not in diagnose(machine).said("fault", "units")
+        machine.add_unit(f"{HOOKS}.d/order.conf", "[Unit]\nBefore=nomad-client.service\n")
+        machine.add_unit(f"{HOOKS_ORDER}.d/order.conf", "[Unit]\nAfter=discovery.service\n")
+        assert "systemctl edit consul-reconciler-hooks" not in diagnose(machine).said("fault", "units")
         machine.add_unit("discovery.service.d/order.conf", "[Unit]\nAfter=nomad-client.service\n")
         diagnose(machine).expect("fault", "units", "in a cycle", "discovery.service")

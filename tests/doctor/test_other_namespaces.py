@@ -8,12 +8,11 @@ from contextlib import closing
 
 import pytest
 
-from reconciler.sandbox.jobs import service
 from tests.doctor.diagnosis import diagnose
 from tests.support.browser import Browser
 from tests.support.needs import needs
 from tests.support.proxy import Proxy, respond, rewrite
-from tests.support.sandbox.jobs import group, job, task
+from tests.support.sandbox.jobs import group, job, service, task
 from tests.support.wait import eventually
 
 LIMIT = "only Consul's default namespace is checked"

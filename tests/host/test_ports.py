@@ -4,8 +4,7 @@ import subprocess
 
 from reconciler.host.ports import dial, own_addresses
 from reconciler.host.sockets import open_ports
-from reconciler.model.address import Address
-from reconciler.model.observation import Dial
+from reconciler.model.address import Address, Dial
 
 
 def test_listening_and_udp_sockets_are_open_ports_and_an_outgoing_connection_is_not(own_network):

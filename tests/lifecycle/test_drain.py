@@ -9,9 +9,8 @@ import subprocess
 import pytest
 
 from reconciler.sandbox.consul import NOMAD_POLICY
-from reconciler.sandbox.jobs import SECOND
 from tests.support.observer import Observer
-from tests.support.sandbox.jobs import web_job
+from tests.support.sandbox.jobs import SECOND, web_job
 from tests.support.systemd_agents import NODE_WRITE
 from tests.support.wait import eventually
 

@@ -2,8 +2,7 @@
 
 import pytest
 
-from reconciler.sandbox.jobs import SECOND
-from tests.support.sandbox.jobs import group, job, task
+from tests.support.sandbox.jobs import SECOND, group, job, task
 from tests.support.systemd_agents import NODE_WRITE
 from tests.support.wait import consistently, eventually
 

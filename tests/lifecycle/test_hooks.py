@@ -11,6 +11,7 @@ from uuid import uuid4
 
 import pytest
 
+from reconciler.cli.commands import startup
 from tests.support.needs import needs
 from tests.support.observer import Observer
 from tests.support.proxy import Proxy, hang_up, respond
@@ -102,6 +103,14 @@ def test_a_hung_consul_ends_the_hook_by_its_deadline(box, hook, command):
     assert re.search("did not answer in time|not done after|deadline passed", result.stderr)
 
 
+def test_the_shutdowns_delay_does_not_make_nomad_wait_longer_at_boot(monkeypatch):
+    deadlines = []
+    monkeypatch.setattr(startup, "run_hook", lambda work, flags, deadline, as_json: deadlines.append(deadline))
+    for arguments in ("--delay 60s --deadline 80s", "--delay 1h", "--delay 5s --deadline 6s --force", "--deadline 25s"):
+        startup.command.main(arguments.split(), standalone_mode=False)
+    assert deadlines == [20, 15, 6, 25]
+
+
 def test_shutdown_does_not_wait_for_a_consul_that_has_stopped(box, hook):
     result = hook("shutdown", "--force", "--deadline", "10m", env={"CONSUL_HTTP_ADDR": f"127.0.0.1:{box.ports.one()}"})
     assert result.code == 1 and "connection refused" in result.stderr
@@ -162,7 +171,7 @@ def test_the_hooks_import_nothing_heavy_even_on_a_host_with_declared_jobs(hook, 
     imported = set(re.findall(r"^import time:.*\| +([\w.]+)$", result.stderr, re.MULTILINE))
     heavy = {"rich", "hcl2", "lark", "gotpl", "apscheduler", "prometheus_client"}
     assert "reconciler.sweep.sweep" in imported
-    assert not imported & {*heavy, "reconciler.declared", "reconciler.templates", "reconciler.daemon"}
+    assert not imported & {*heavy, "reconciler.jobs", "reconciler.daemon"}
 
 
 @pytest.mark.full

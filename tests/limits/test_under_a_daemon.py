@@ -125,7 +125,7 @@ def test_a_reload_keeps_the_old_settings_when_the_default_file_is_gone_but_not_w
     path = tmp_path / "config.toml"
     moved = f"from reconciler.config import loading\nloading.DEFAULT_FILE = loading.Path({str(path)!r})"
     (tmp_path / "sitecustomize.py").write_text(moved)
-    daemon = sweep.daemon(env={"PYTHONPATH": f"{sweep.source}:{tmp_path}"})
+    daemon = sweep.daemon(env={"PYTHONPATH": f"{sweep.source}:{tmp_path}", "CONSUL_RECONCILER_CONFIG": None})
     daemon.send(signal.SIGHUP)
     eventually(lambda: "configuration reloaded changed=false" in daemon.log, "a reload with no file")
     path.write_text("dry_run = true")

@@ -1,7 +1,7 @@
 import pytest
 
 from reconciler.model.jobs.nomad_blocks import reads_data, why_written_again
-from reconciler.model.jobs.placed_allocation import NomadBlock
+from reconciler.model.jobs.nomad_job import NomadBlock
 
 
 @pytest.mark.parametrize(

@@ -118,11 +118,10 @@ def test_dpkg_installs_upgrades_and_removes_it_with_no_python_and_no_network(deb
     assert {path: debian.run("cat", path).stdout for path in kept} == kept
 
 
-def test_a_virtual_environment_returns_if_dpkg_cannot_unpack_the_package(debian, packages):
+def test_dpkg_refuses_to_install_over_a_virtual_environment(debian, packages):
     debian.write(f"{PREFIX}/pyvenv.cfg", "")
-    (debian.changes / "cut.deb").write_bytes(packages.deb.read_bytes()[:1_000_000])
-    failed = debian.run("dpkg", "-i", "/cut.deb", check=False)
-    assert failed.returncode != 0 and f"kept as {PREFIX}.venv" in failed.stdout
+    failed = debian.run("dpkg", "-i", debian.write("/root/new.deb", packages.deb), check=False)
+    assert failed.returncode != 0 and "is a virtual environment; move it away" in failed.stderr
     assert debian.run("ls", PREFIX).stdout == "pyvenv.cfg\n"
 
 
@@ -147,8 +146,11 @@ def test_rpm_runs_the_scripts_so_that_only_a_removal_takes_the_units_away(debian
 
     debian.write(f"{PREFIX}/pyvenv.cfg", "home = /nowhere\n")
     debian.run("useradd", "--system", "consul-reconciler")
+    with pytest.raises(AssertionError, match="is a virtual environment; move it away"):
+        rpm("--install", packages.rpm)
+    assert debian.run("ls", PREFIX).stdout == "pyvenv.cfg\n"
+    debian.run("rm", "-r", PREFIX)
     rpm("--install", packages.rpm)
-    assert debian.has(f"{PREFIX}.venv/pyvenv.cfg")
     debian.run(COMMAND, "install-units")
     debian.run("rm", f"{UNITS}/{DRAIN}")
     rpm("--reinstall", packages.rpm)  # It runs the scripts of an upgrade.
@@ -211,8 +213,8 @@ def test_package_setup_and_start_give_a_daemon_that_cleans_up_after_a_power_cut(
         machine.add_unit(f"{DAEMON}.d/port.conf", listen)
         machine.systemctl("start", HOOKS, DAEMON)
         stale = box.entries(*box.run_job(web := web_job()))
-        # Otherwise the boot hook would be first.
-        machine.path(f"{UNITS}/multi-user.target.wants/{HOOKS}").unlink()
+        for unit in (HOOKS, "nomad.service"):  # Otherwise the boot hook would be first, or Nomad itself might be.
+            machine.path(f"{UNITS}/multi-user.target.wants/{unit}").unlink()
 
         machine.cut_power()
         box.nomad.wait_for(web, "lost")
@@ -221,6 +223,7 @@ def test_package_setup_and_start_give_a_daemon_that_cleans_up_after_a_power_cut(
         eventually(lambda: not stale & Observer(box.host.consul).anywhere(), "the stale entries to go")
         eventually(lambda: all(entry in machine.log(DAEMON) for entry in stale), "the daemon to log the removals")
         assert all(entry in machine.run(COMMAND, "history", "--json").stdout for entry in stale)
+        machine.systemctl("start", "nomad.service")
         live = eventually(lambda: box.entries(*box.nomad.allocations(web, "running")), "the job to return")
         eventually(lambda: live <= Observer(box.host.consul).everywhere(), "its new entries")
 
@@ -253,8 +256,8 @@ def test_a_move_from_a_wheel_an_upgrade_and_a_removal_take_out_no_service(packag
             return done
 
         registered = registrations()
+        machine.run("mv", PREFIX, f"{PREFIX}.venv")
         dpkg_install(older_deb)
-        assert machine.path(f"{PREFIX}.venv/pyvenv.cfg").exists()
         assert OLD_LINE in unit.read_text()
         dpkg_install(packages.deb)
         assert OLD_LINE not in unit.read_text()

@@ -1,15 +1,14 @@
 """Random observations of several hosts, with no truth behind them: the witnesses may contradict each other."""
 
-from reconciler.model.address import Address
+from reconciler.model.address import Address, Dial
 from reconciler.model.entry import Layer
-from reconciler.model.memory import Memory
+from reconciler.model.memory import Memory, timer_key
 from reconciler.model.mode import Mode
-from reconciler.model.observation import ConsulNode, Dial, HostView, NomadView, Observation
+from reconciler.model.observation import ConsulNode, HostView, NomadView, Observation, ThisHost
 from reconciler.model.policy import Policy, Scope
 from reconciler.model.processes import ProcessTable
 from reconciler.model.read import Absent, Found
-from reconciler.model.this_host import ThisHost
-from reconciler.plan.proofs import TIMED
+from reconciler.plan.kinds.allocation_entries import PROOFS
 from tests.plan.world import (
     BOTH,
     CLIENT_PROCESS,
@@ -23,6 +22,8 @@ from tests.plan.world import (
     entry_id,
     port,
 )
+
+TIMED = sorted({"+".join(sorted(fact.name for fact in proof.for_the_grace_period)) for proof in PROOFS} - {""})
 
 
 def _some(rng, items, share=0.5):
@@ -68,9 +69,9 @@ def observation(rng):
     nodes = tuple(node for node, _, _ in hosts)
     reads = {key: read for _, _, of_host in hosts for key, read in of_host.items()}
     addresses = sorted({Address(IP, 4646), *(e.address for node in nodes for e in node.entries)})
-    timers = [f"dead/{node.name}/7" for node in nodes]
+    timers = [timer_key("service", node.name, "dead", "7") for node in nodes]
     timers += [
-        f"{fact}/{n.name}/{e.allocation}" for n in nodes for e in n.entries for fact in sorted(f.name for f in TIMED)
+        timer_key("service", n.name, timed, key) for n in nodes for key in sorted(n.allocations) for timed in TIMED
     ]
     memory = Memory(
         boot="now",

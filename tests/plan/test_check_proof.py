@@ -5,6 +5,7 @@ from itertools import pairwise
 
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from msgspec import structs
 
 from reconciler.model.entry import HealthCheck
 from reconciler.model.finding import Outcome
@@ -15,14 +16,14 @@ from reconciler.model.read import Absent, Found
 from reconciler.plan.differences import find_differences
 from reconciler.plan.memory import remember_removals
 from reconciler.plan.planner import gather_evidence, plan
-from tests.plan.world import DENIED, DOWN, NOW, World, entry_id
+from tests.plan.world import DENIED, DOWN, NOW, World, entry, entry_id
 
 seeded = settings(max_examples=400, derandomize=True, deadline=None, database=None)
 NOMADS = HealthCheck(
     node="host", check_id="_nomad-check-1", status="critical", service_id=entry_id(), service_name="web"
 )
 OTHERS = [
-    NOMADS.model_copy(update=change)
+    structs.replace(NOMADS, **change)
     for change in ({"check_id": "mine"}, {"service_id": "billing-1"}, {"service_id": "", "service_name": ""})
 ]
 
@@ -38,7 +39,7 @@ class Look:
     later: float = SETTLE_TIME  # Than the last look.
 
     def lists(self, check):
-        check, held = check.model_copy(update={"create_index": self.created_at}), self.on_agent and self.has_service
+        check, held = structs.replace(check, create_index=self.created_at), self.on_agent and self.has_service
         service = Found(None) if self.has_service else Absent()
         listed, service = {
             "whole": (Found(frozenset([check.check_id] * held)), service),
@@ -74,9 +75,13 @@ def passes(history, check=NOMADS, world=World()):
         yield plan(replace(observation, differences=seen), world.policy)
 
 
+def checks(planned):
+    return [finding for finding in planned.findings if finding.kind == "check"]
+
+
 def verdicts(history, **options):
     *_, last = passes(history, **options)
-    return [finding.outcome or f"{finding.verdict} {finding.reason}" for finding in last.leftovers]
+    return [finding.outcome or f"{finding.verdict} {finding.reason}" for finding in checks(last)]
 
 
 @seeded
@@ -103,11 +108,20 @@ def test_an_excluded_service_keeps_its_check_and_so_does_a_node_that_was_not_all
     assert verdicts([Look(), Look()], world=World(whole=False)) == []
 
 
+def test_a_sidecars_check_stays_while_its_parent_is_excluded():
+    proxy = {"kind": "connect-proxy", "proxy": {"DestinationServiceName": "web"}}
+    sidecar = entry(f"{entry_id()}-sidecar-proxy", "web-sidecar-proxy", **proxy)
+    check = structs.replace(NOMADS, service_id=sidecar.id, service_name=sidecar.service)
+    world, excluding = World(others=(sidecar,)), Policy(exclude=Patterns(services=("web",)))
+    assert verdicts([Look(), Look()], check=check, world=world) == ["remove check_ghost"]
+    assert verdicts([Look(), Look()], check=check, world=world.but(policy=excluding)) == ["keep excluded"]
+
+
 def test_a_check_that_keeps_coming_back_is_given_three_tries():
     world = World()
     for _ in range(3):
         *_, last = passes([Look(), Look()], world=world)
-        assert [finding.outcome for finding in last.leftovers] == [None]
-        removed = [finding.ended(Outcome.REMOVED) for finding in last.leftovers]
+        assert [finding.outcome for finding in checks(last)] == [None]
+        removed = [finding.ended(Outcome.REMOVED) for finding in checks(last)]
         world = world.but(memory=remember_removals(last.memory, removed, Mode(), NOW))
     assert verdicts([Look(), Look()], world=world) == [Outcome.RETURNED]

@@ -2,8 +2,8 @@
 
 from dataclasses import replace
 
-from reconciler.model.address import Address
-from reconciler.model.observation import Dial, Members
+from reconciler.model.address import Address, Dial
+from reconciler.model.observation import Members
 from reconciler.model.read import Found
 from reconciler.plan.planner import plan
 from tests.plan.world import CLIENT, CLIENT_DOWN, CLUSTER, CONTROL, IP, LATER, LOST, NOW, World, entry
@@ -44,5 +44,5 @@ def test_a_port_that_refuses_only_tcp_holds_its_entry():
 def test_a_node_is_not_pruned_while_its_client_answers():
     empty = DEAD.but(layers=(), policy=replace(CLUSTER, prune_nodes=1)).then()
     members = Found(Members(frozenset(), frozenset()))
-    assert planned(empty, NOW + 1, for_pruning=members).leftovers[0].verdict == "remove"
-    assert planned(empty, NOW + 1, for_pruning=members, answering=HOST).leftovers[0].verdict == "hold"
+    assert planned(empty, NOW + 1, for_pruning=members).findings[-1].verdict == "remove"
+    assert planned(empty, NOW + 1, for_pruning=members, answering=HOST).findings[-1].verdict == "hold"

@@ -4,25 +4,23 @@ from dataclasses import replace
 
 import pytest
 
-from reconciler.model.focus import FleetCount
+from reconciler.model.address import Dial
 from reconciler.model.memory import Memory
+from reconciler.model.mode import FleetCount
 from reconciler.model.observation import (
     ConsulNode,
     IdentityToken,
-    IdentityTokens,
     LoginToken,
     Members,
     NomadView,
     Observation,
+    WorkloadTokens,
 )
 from reconciler.model.policy import Patterns, Policy, Scope
 from reconciler.model.read import Absent, Found
-from reconciler.model.registry import PortState, Registry
-from reconciler.plan.leftovers import dead_nodes, login_tokens
-from reconciler.plan.leftovers.dead_nodes import NodeFact
-from reconciler.plan.leftovers.login_tokens import TokenFact
+from reconciler.model.registry import Registry
 from reconciler.plan.planner import plan
-from tests.plan.machine.run import LiveEntryRemoved, play
+from tests.plan.machine.run import play
 from tests.plan.test_registry import PORT, record
 from tests.plan.world import CLIENT, DOWN, LOST, client
 
@@ -63,34 +61,19 @@ def test_only_the_check_that_its_agent_has_dropped_goes():
     assert run.unchecked == {1}
 
 
-NODE_STORIES = {
-    NodeFact.LONG_ENOUGH: f"{DEAD}, wait 121, wait 1",
-    NodeFact.NO_SERVICES: f"{DEAD}, sleep, wait 660, wake",
-    NodeFact.NO_SERVER: f"{DEAD}, promote, wait 121, wait 660",
-}
-
-
-@pytest.mark.parametrize("fact", NODE_STORIES)
-def test_a_node_goes_wrongly_without(fact, monkeypatch):
-    play(NODE_STORIES[fact])
-    monkeypatch.setattr(dead_nodes, "PROOF", dead_nodes.PROOF - {fact})
-    with pytest.raises(LiveEntryRemoved, match="node a was pruned"):
-        play(NODE_STORIES[fact])
-
-
 WITHDRAWN = "cluster, leak nowhere, start docker nat lingers, stop"  # It runs on, with no entry.
-TOKEN_STORIES = {
-    TokenFact.HOST_DEAD: f"{WITHDRAWN}, wait 1, crash_client, wait 30, wait 121",
-    TokenFact.NO_ENTRIES: "cluster, start docker none waits, partition, lose_gossip, wait 30, wait 121",
+STAY = {
+    "a node that has not been dead for long": f"{DEAD}, wait 121, wait 1",
+    "a node with entries": f"{DEAD}, sleep, wait 660, wake",
+    "a Consul server": f"{DEAD}, promote, wait 121, wait 660",
+    "a token on a living host": f"{WITHDRAWN}, wait 1, crash_client, wait 30, wait 121",
+    "a token of a node with entries": "cluster, start docker none waits, partition, lose_gossip, wait 30, wait 121",
 }
 
 
-@pytest.mark.parametrize("fact", TOKEN_STORIES)
-def test_a_token_goes_wrongly_without(fact, monkeypatch):
-    play(TOKEN_STORIES[fact])
-    monkeypatch.setattr(login_tokens, "PROOF", login_tokens.PROOF - {fact})
-    with pytest.raises(LiveEntryRemoved, match="its token was revoked"):
-        play(TOKEN_STORIES[fact])
+@pytest.mark.parametrize("story", STAY.values(), ids=STAY)
+def test_the_model_sees_no_wrong_removal_of(story):
+    play(story)
 
 
 DAY = 86_400
@@ -100,14 +83,14 @@ POLICY = Policy(Scope.CLUSTER, prune_nodes=DAY)
 def seen(*clients, now=DAY, dead_since=7, living=(), **fields):
     """An empty node whose `serfHealth` has been critical for a day."""
     nomad = NomadView(Found(1), Found({c.id: c for c in clients or [client("down")]}))
-    memory = Memory(timers={"prune/host/7": 0}, links={"host": frozenset({str(CLIENT)})})
+    memory = Memory(timers={"node/host/DOWN_IN_NOMAD+NO_CLIENT_ANSWERS@7": 0}, links={"host": frozenset({str(CLIENT)})})
     members = Found(Members(frozenset(living), frozenset()))
     node = ConsulNode("host", dead_since=dead_since)
     return replace(Observation(now, "dc1", (node,), memory, nomad=nomad, clock=now, for_pruning=members), **fields)
 
 
 def pruned(observation, policy=POLICY):
-    return [finding.verdict for finding in plan(observation, policy).leftovers] == ["remove"]
+    return [finding.verdict for finding in plan(observation, policy).findings] == ["remove"]
 
 
 STAYS = {
@@ -159,10 +142,11 @@ def test_a_failed_read_does_not_start_the_wait_again(failed):
 
 def revoked(token, *clients, read=Absent(1), living=(), **fields):
     """With no entry left anywhere, and no grace period."""
-    tokens = IdentityTokens((token,), "own", True) if isinstance(token, IdentityToken) else None
+    tokens = WorkloadTokens((token,), "own", True) if isinstance(token, IdentityToken) else None
     nomad = NomadView(Found(1), Found({c.id: c for c in clients}), {"a": read})
-    fields = {"members": Found(frozenset(living)), "tokens": tokens or IdentityTokens((), "", True, (token,))} | fields
-    [finding] = plan(seen(nomad=nomad, **fields), Policy(Scope.CLUSTER, 0, revoke_tokens=True)).tokens
+    fields = {"members": Found(frozenset(living)), "tokens": tokens or WorkloadTokens((), "", True, (token,))} | fields
+    planned = plan(seen(nomad=nomad, **fields), Policy(Scope.CLUSTER, 0, revoke_tokens=True))
+    [finding] = (finding for finding in planned.findings if finding.kind == "token")
     return finding.verdict == "remove"
 
 
@@ -185,14 +169,14 @@ def test_a_forgotten_allocations_token_stays_while_a_ready_client_has_no_living_
 
 
 def test_a_login_token_stays_while_a_record_of_its_node_accepts_connections():
-    registry = Registry((record(node="n1"),), {"a": Absent(1)}, ports={PORT: PortState.OPEN})
+    registry = Registry((record(node="n1"),), {"a": Absent(1)}, ports={PORT: Dial.ACCEPTED})
     assert not revoked(LOGIN, client("down"), registry=registry)
 
 
-@pytest.mark.parametrize("state", PortState)
+@pytest.mark.parametrize("state", Dial)
 def test_a_login_token_goes_only_if_its_nodes_records_were_tried_and_do_not_serve(state):
     registry = Registry((record(node="n1"),), {"a": Absent(1)}, ports={PORT: state})
-    assert revoked(LOGIN, client("down"), registry=registry) == (state in {PortState.CLOSED, PortState.SILENT})
+    assert revoked(LOGIN, client("down"), registry=registry) == (state in {Dial.REFUSED, Dial.FAILED})
 
 
 def test_a_login_token_stays_while_the_registry_is_unread():

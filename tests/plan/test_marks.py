@@ -4,9 +4,9 @@ from dataclasses import replace
 
 import pytest
 
-from reconciler.model.address import Address
+from reconciler.model.address import Address, Dial
 from reconciler.model.memory import Memory
-from reconciler.model.observation import Dial
+from reconciler.model.mode import FleetCount
 from reconciler.model.policy import Patterns
 from reconciler.model.read import Found
 from reconciler.plan.planner import plan
@@ -52,7 +52,7 @@ def test_time_alone_is_no_proof():
 
 def test_an_erased_control_counts_once_the_sync_has_surely_ended():
     assert goes_after(SYNCED, 30)
-    assert SYNCED.plan(LATER).grace_ends == {"host": 30}
+    assert SYNCED.plan(LATER).grace_ends == {("service", "host"): 30}
 
 
 @pytest.mark.parametrize(
@@ -71,7 +71,13 @@ def test_a_write_that_may_be_no_full_sync_counts_after_two_of_the_agents_periods
 
 def test_those_periods_grow_with_the_cluster():
     seen = replace(SYNCED.but(check_indexes=None).observation(LATER), hosts=2000)
-    assert plan(seen, CLUSTER).grace_ends == {"host": 720}
+    assert plan(seen, CLUSTER).grace_ends == {("service", "host"): 720}
+
+
+def test_those_periods_grow_with_the_catalog_where_the_gossip_is_one_small_segment():
+    rest = FleetCount(frozenset(map(str, range(2000))))
+    seen = replace(SYNCED.but(check_indexes=None).observation(LATER), hosts=3, others=rest)
+    assert plan(seen, CLUSTER).grace_ends == {("service", "host"): 720}
 
 
 def test_a_later_mark_on_the_control_does_not_undo_what_was_seen():

@@ -1,8 +1,7 @@
 """A Nomad client that has moved to another port, seen from cluster scope."""
 
-from reconciler.model.address import Address
+from reconciler.model.address import Address, Dial
 from reconciler.model.entry import Layer
-from reconciler.model.observation import Dial
 from tests.plan.world import CLIENT, CLUSTER, IP, World, client, entry
 
 MOVED = Address(IP, 5656)

@@ -7,8 +7,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from reconciler.model.address import Dial
 from reconciler.model.entry import Layer
-from reconciler.model.observation import Dial, NomadView
+from reconciler.model.observation import NomadView
 from reconciler.model.read import Found
 from reconciler.plan.planner import plan
 from tests.plan.random_observations import observation

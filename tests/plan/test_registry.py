@@ -7,18 +7,16 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from reconciler.model.address import Address
+from reconciler.model.address import Address, Dial
 from reconciler.model.allocation import Allocation, NomadNode, TaskState
 from reconciler.model.finding import Reason, Verdict
-from reconciler.model.focus import FleetCount
 from reconciler.model.memory import Memory
-from reconciler.model.mode import Mode
+from reconciler.model.mode import FleetCount, Mode
 from reconciler.model.observation import NomadView, Observation
 from reconciler.model.policy import Patterns, Policy, Scope
 from reconciler.model.read import Absent, Fault, Found, Unknown
-from reconciler.model.registry import PortState, Registry, ServiceRecord
+from reconciler.model.registry import Registry, ServiceRecord
 from reconciler.model.report import Report
-from reconciler.plan.leftovers import registry as proofs
 from reconciler.plan.planner import plan
 
 GRACE = 10
@@ -158,23 +156,23 @@ class Model:
             read = allocation("failed", "dead")
         fields = {"status_updated_at": self.changed_at, "create_index": int(self.registered_again)}
         node = NomadNode(id="n", name="n", status=self.node or "", http_addr=str(CLIENT), **fields)
-        serving = PortState.OPEN if self.port == "tcp" else PortState.NO_TCP
+        serving = Dial.ACCEPTED if self.port == "tcp" else Dial.NO_TCP
         listens = self.task_runs and not self.rebinds
         asked = self.client_up and self.reachable and self.node is not None
         return Registry(
             (record(port=0 if self.port == "none" else PORT.port),),
             {"a": FAILED if self.hidden else read if self.status else Absent(100)},
             FAILED if self.nodes_fail else Found({"n": node} if self.node else {}),
-            {CLIENT: self._dial(self.client_up, PortState.OPEN), PORT: self._dial(listens, serving)},
+            {CLIENT: self._dial(self.client_up, Dial.ACCEPTED), PORT: self._dial(listens, serving)},
             {"a": Found(self.client_has and not self.glitch)} if asked else {},
         )
 
     def _dial(self, listens, state):
         if not self.can_dial:
-            return PortState.UNTRIED
+            return Dial.UNTRIED
         if not (self.powered and self.reachable):
-            return PortState.SILENT
-        return state if listens and not self.glitch else PortState.CLOSED
+            return Dial.FAILED
+        return state if listens and not self.glitch else Dial.REFUSED
 
     def _must_stay(self):
         if self.hidden:
@@ -199,7 +197,7 @@ class Model:
     def _pass(self):
         self.now += 1
         planned = plan(observation(self._registry(), self.memory, self.now), POLICY)
-        [finding], self.memory, self.glitch = planned.leftovers, planned.memory, False
+        [finding], self.memory, self.glitch = planned.findings, planned.memory, False
         self.rebinds = False
         if finding.verdict is Verdict.REMOVE and self._must_stay():
             raise LiveRecordRemovedError(finding.detail)
@@ -263,41 +261,19 @@ def test_no_live_record_goes_and_stale_ones_do(port, steps):
     Model(port).play(steps)
 
 
-def weakenings():
-    table = proofs.PROOFS
-    for at, proof in enumerate(table):
-        timed, rows = proof.for_the_grace_period, {"the row": ()}
-        for fact in proof.now | timed:
-            rows[fact.name] = (proof._replace(now=proof.now - {fact}, for_the_grace_period=timed - {fact}),)
-        if timed:
-            rows["its grace"] = (proof._replace(now=proof.now | timed, for_the_grace_period=set()),)
-        for dropped in sorted(rows):
-            yield f"{proof.reason} without {dropped}", (*table[:at], *rows[dropped], *table[at + 1 :])
-
-
-WEAKENINGS = dict(weakenings())
-
-
-@pytest.mark.parametrize("name", WEAKENINGS)
-def test_the_model_fails_with_a_weakened_proof(name, monkeypatch):
-    monkeypatch.setattr(proofs, "PROOFS", WEAKENINGS[name])
-    with pytest.raises(StaleRecordStayedError if name.endswith("the row") else LiveRecordRemovedError):
-        play_stories()
-
-
 FINISHED = Registry((record(),), {"a": allocation("complete", "dead", "stop")})
-PURGED = Registry((record(),), {"a": Absent(100)}, ports={PORT: PortState.CLOSED})
+PURGED = Registry((record(),), {"a": Absent(100)}, ports={PORT: Dial.REFUSED})
 AT_ONCE = replace(POLICY, grace=0)
 
 
 def reasons(registry, policy=AT_ONCE, mode=Mode(), **fields):
-    return [finding.reason for finding in plan(observation(registry, **fields), policy, mode).leftovers]
+    return [finding.reason for finding in plan(observation(registry, **fields), policy, mode).findings]
 
 
 def test_without_the_switch_nothing_goes_and_the_exit_code_stays_even_while_paused():
     planned = plan(observation(FINISHED, pause=Found("")), replace(POLICY, sweep_nomad_registry=False))
-    assert [(f.verdict, f.reason) for f in planned.leftovers] == [(Verdict.HOLD, Reason.NOT_ENABLED)]
-    assert Report(Scope.CLUSTER, leftovers=planned.leftovers).exit_code() == 0
+    assert [(f.verdict, f.reason) for f in planned.findings] == [(Verdict.HOLD, Reason.NOT_ENABLED)]
+    assert Report(Scope.CLUSTER, findings=planned.findings).exit_code() == 0
 
 
 def test_the_pause_key_and_a_restore_hold_records():
@@ -311,6 +287,10 @@ def test_the_breaker_counts_nodes_that_went_down_lately_with_no_record_left():
         nodes = {key: NomadNode(id=key, status="down", status_updated_at=int(1e6) - seconds) for key in "xyz"}
         return replace(PURGED, nodes=Found(nodes))
 
+    held = plan(observation(beside_three_down_for(60)), AT_ONCE)
+    report = Report(Scope.CLUSTER, held.findings, fleet_breaker=held.breaker)
+    assert report.as_json()["breaker"].startswith("4 of 4 Nomad nodes look stale")
+    assert report.degraded == (f"the breaker is open: {report.breaker}",)
     assert reasons(beside_three_down_for(60)) == [Reason.BREAKER]
     assert reasons(beside_three_down_for(60), mode=Mode(force=True)) == [Reason.HOST_DEAD]
     assert reasons(beside_three_down_for(3600)) == [Reason.HOST_DEAD]
@@ -324,7 +304,7 @@ def test_exclude_keeps_a_record_by_its_service_or_either_name_of_its_node(exclud
 
 
 def test_a_port_that_a_live_record_of_the_same_service_has_is_no_sign_of_life():
-    serving = replace(PURGED, ports={PORT: PortState.OPEN})
+    serving = replace(PURGED, ports={PORT: Dial.ACCEPTED})
     reused = replace(
         serving, records=(record(), record("b")), allocations={"a": Absent(100), "b": allocation("running")}
     )
@@ -338,7 +318,7 @@ def test_a_client_on_loopback_proves_nothing_about_a_service_elsewhere():
     nodes = Found({"n": NomadNode(id="n", status="ready", http_addr="127.0.0.1:4646")})
     lacking = replace(PURGED, nodes=nodes, client_has={"a": Found(False)})
     here = replace(
-        lacking, records=(record(address="127.0.0.1"),), ports={Address("127.0.0.1", PORT.port): PortState.CLOSED}
+        lacking, records=(record(address="127.0.0.1"),), ports={Address("127.0.0.1", PORT.port): Dial.REFUSED}
     )
     assert (reasons(lacking), reasons(here)) == ([Reason.UNCONFIRMED], [Reason.ALLOCATION_FORGOTTEN])
 

@@ -4,11 +4,10 @@ from dataclasses import replace
 
 import pytest
 
-from reconciler.model.address import Address
+from reconciler.model.address import Address, Dial
 from reconciler.model.finding import Outcome
 from reconciler.model.memory import Memory
 from reconciler.model.mode import Mode
-from reconciler.model.observation import Dial
 from reconciler.model.policy import Policy
 from reconciler.model.read import Found
 from reconciler.plan.memory import remember_removals

@@ -4,12 +4,11 @@ from dataclasses import replace
 
 import pytest
 
-from reconciler.model.address import Address
+from reconciler.model.address import Address, Dial
 from reconciler.model.entry import Layer
 from reconciler.model.finding import Outcome
 from reconciler.model.memory import Memory
 from reconciler.model.mode import Mode
-from reconciler.model.observation import Dial
 from reconciler.model.policy import Patterns, Policy
 from reconciler.model.processes import NomadAgent
 from reconciler.model.read import Absent, Found
@@ -74,6 +73,10 @@ RENAMED = FORGOTTEN.but(clients=(client(consul="old"),), others=(OWN_CLIENT,))
 def cut_off(**spec):
     """Its client is cut off, and the daemon has never seen its task."""
     return World(allocation("lost", desired="stop", **spec), CLIENT_DOWN, processes=EXECUTOR_ONLY)
+
+
+def port_has_just_closed():
+    return CLUSTER_VIEW.but(dials={HERE: Dial.ACCEPTED}).then(NOW - 200, dials={}).after_a_mark(NOW - 60).then(NOW - 60)
 
 
 AT_ONCE = {
@@ -196,10 +199,7 @@ AT_ONCE = {
     ),
     "linked as remembered": (World().then(read=NOT_FOUND, clients=(), **GHOST), "remove catalog_ghost"),
     "own_all_nodes": (FORGOTTEN.but(clients=(), policy=Policy(own_all_nodes=True), **GHOST), "remove catalog_ghost"),
-    "marked, and its port has just closed": (
-        CLUSTER_VIEW.but(dials={HERE: Dial.ACCEPTED}).then(NOW - 200, dials={}).after_a_mark(NOW - 60).then(NOW - 60),
-        "hold unconfirmed",
-    ),
+    "marked, and its port has just closed": (port_has_just_closed(), "hold unconfirmed"),
     "another cluster's": (CLUSTER_VIEW.but(clients=()), "keep other_cluster"),
     "a lost ghost": (World(LOST, CLIENT_DOWN, **GHOST), "remove catalog_ghost"),
     "a lost ghost, but a list failed": (World(LOST, CLIENT_DOWN, whole=False, **GHOST), "hold unconfirmed"),

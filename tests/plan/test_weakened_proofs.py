@@ -1,14 +1,18 @@
-"""Shows that every part of the table of proofs is needed: without it, a run of the model or a planner's case fails."""
+"""Shows that every part of every kind's proofs is needed: without it, a run of the model or a case fails.
+
+An allocation's entries have the model. The other kinds have `one_fact_short.py`.
+"""
 
 import random
 
 import pytest
 
-from reconciler.plan import proofs
-from reconciler.plan.planner import plan
+from reconciler.plan.kinds.allocation_entries import AllocationEntry
+from reconciler.plan.planner import SUBJECTS, plan
 from tests.plan import test_verdicts as cases
 from tests.plan.machine import stories
 from tests.plan.machine.run import LiveEntryRemoved, Run, StaleEntryStayed, play
+from tests.plan.one_fact_short import CASES as OTHER_KINDS
 from tests.plan.random_observations import observation
 
 _STARTING = "a container may be starting for a client that has died"
@@ -54,9 +58,8 @@ EQUIVALENT = {
 }
 
 
-def _weakenings():
-    """By name, the table with one fact or one grace period dropped, and with each row dropped."""
-    table = proofs.PROOFS
+def _weakenings(table):
+    """Yields the table with one fact or one grace period dropped, and with each row dropped."""
     for at, proof in enumerate(table):
         timed, rows = proof.for_the_grace_period, {"the row": ()}
         for fact in proof.now | timed:
@@ -69,20 +72,36 @@ def _weakenings():
             rows["its grace"] = (proof._replace(now=proof.now | timed, for_the_grace_period=set()),)
         nth = sum(other.reason is proof.reason for other in table[: at + 1])
         for dropped in sorted(rows):
-            yield f"{proof.reason} {nth} without {dropped}", (*table[:at], *rows[dropped], *table[at + 1 :])
+            yield (
+                f"{proof.reason} {nth} without {dropped}",
+                at,
+                dropped,
+                (*table[:at], *rows[dropped], *table[at + 1 :]),
+            )
 
 
-WEAKENINGS = dict(_weakenings())
+WEAKENINGS = {name: table for name, _, _, table in _weakenings(AllocationEntry.proofs)}
+OF_OTHER_KINDS = {
+    f"{rules.__name__}: {name}": (rules, *weakening)
+    for rules in SUBJECTS
+    if rules is not AllocationEntry
+    for name, *weakening in _weakenings(rules.proofs)
+}
+# As in EQUIVALENT.
+IMPLIED = {
+    "AgentEntry: agent_superseded 1 without MOVED": "an address is called old only beside a newer one",
+    "CatalogCheck: check_ghost 1 without AGENT_LACKS": "no other check is judged",
+}
 RUNNING = [*stories.MUST_STAY.values(), *stories.NOT_YET.values(), *stories.LIMITS.values()]
 
 
 def test_the_exceptions_name_weakenings_that_exist():
-    assert {*CASES, *EQUIVALENT} <= WEAKENINGS.keys()
+    assert {*CASES, *EQUIVALENT} <= WEAKENINGS.keys() and IMPLIED.keys() <= OF_OTHER_KINDS.keys()
 
 
 @pytest.mark.parametrize("name", [name for name in WEAKENINGS if name not in CASES and name not in EQUIVALENT])
 def test_the_model_fails(name, monkeypatch):
-    monkeypatch.setattr(proofs, "PROOFS", WEAKENINGS[name])
+    monkeypatch.setattr(AllocationEntry, "proofs", WEAKENINGS[name])
     # Only the first and the last invariant are at stake, and erasing memory takes most of a pass.
     monkeypatch.setattr(Run, "_forget_each_field", lambda *_: None)
     bolder = not name.endswith("the row")
@@ -100,9 +119,27 @@ def test_a_planners_case_fails(name, case, monkeypatch):
     )
     check = at_once if case in cases.AT_ONCE else after_grace
     check(world, expected)
-    monkeypatch.setattr(proofs, "PROOFS", WEAKENINGS[name])
+    monkeypatch.setattr(AllocationEntry, "proofs", WEAKENINGS[name])
+    # A timer is named by its facts, so a case's earlier passes must have had the same table.
+    world = cases.port_has_just_closed() if case == "marked, and its port has just closed" else world
     with pytest.raises(AssertionError):
         check(world, expected)
+
+
+@pytest.mark.parametrize("name", OF_OTHER_KINDS)
+def test_a_case_of_another_kind_fails(name, monkeypatch):
+    rules, row, dropped, weakened = OF_OTHER_KINDS[name]
+    case, timed = OTHER_KINDS[rules][row], bool(rules.proofs[row].for_the_grace_period)
+    fact = dropped.removeprefix("the grace of ")
+    last = case.short_of.get(dropped, case.stale)
+    if dropped == "its grace" or not timed:
+        earlier = None
+    else:
+        earlier = case.stale if dropped == "the row" else case.short_of[fact]
+
+    assert case.goes(rules.kind, earlier, last) == (dropped == "the row")
+    monkeypatch.setattr(rules, "proofs", weakened)
+    assert case.goes(rules.kind, earlier, last) == (dropped != "the row" and name not in IMPLIED)
 
 
 def test_the_equivalent_ones_change_no_finding(monkeypatch):
@@ -110,5 +147,5 @@ def test_the_equivalent_ones_change_no_finding(monkeypatch):
     seen = [observation(rng) for _ in range(300)]
     whole = [plan(one, *how).findings for one, how in seen]
     for name, why in EQUIVALENT.items():
-        monkeypatch.setattr(proofs, "PROOFS", WEAKENINGS[name])
+        monkeypatch.setattr(AllocationEntry, "proofs", WEAKENINGS[name])
         assert [plan(one, *how).findings for one, how in seen] == whole, f"{name} matters, unless {why}"

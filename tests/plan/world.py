@@ -3,17 +3,16 @@
 import json
 from dataclasses import dataclass, field, replace
 
-from reconciler.model.address import Address, parse_address
+from reconciler.model.address import Address, Dial, parse_address
 from reconciler.model.allocation import Allocation, NomadNode
 from reconciler.model.entry import MARK_KEY, ConsulService, Entry, Layer
 from reconciler.model.memory import Memory
 from reconciler.model.mode import Mode
-from reconciler.model.observation import ConsulNode, Dial, HostView, NomadView, Observation
+from reconciler.model.observation import ConsulNode, HostView, NomadView, Observation, ThisHost
 from reconciler.model.payload import decoder, go_name
 from reconciler.model.policy import Policy, Scope
 from reconciler.model.processes import NomadAgent, ProcessTable
 from reconciler.model.read import Absent, Fault, Found, Unknown
-from reconciler.model.this_host import ThisHost
 from reconciler.plan.planner import plan
 
 IP = "10.0.0.1"

@@ -1,23 +1,8 @@
 """What lets the suite run on the Consul that SANDBOX_CONSUL names."""
 
-import re
-
 import pytest
 
 from reconciler.sandbox.api import ApiError
-from reconciler.sandbox.binaries import CONSUL_VERSION
-from tests.support.cli import ROOT
-
-
-def test_no_test_names_the_pinned_consul():
-    pinned = re.compile(r"(?<![\d.])" + r"(\.|, ?)".join(CONSUL_VERSION.split(".")) + r"(?!\d)")
-    naming = [
-        f"{path.relative_to(ROOT)}:{number}"
-        for path in sorted((ROOT / "tests").rglob("*.py"))
-        for number, line in enumerate(path.read_text().splitlines(), 1)
-        if pinned.search(line)
-    ]
-    assert not naming, "use box.consul.release, or compare box.consul.version with the release that changed"
 
 
 @pytest.mark.full

@@ -39,6 +39,7 @@ def test_a_task_survives_its_agent_but_not_a_later_power_cut(new_sandbox, nomad_
     assert not serves(port)
 
 
+@pytest.mark.slow
 def test_nothing_outlives_a_killed_owner():
     script = (
         "from tests.support.sandbox.cluster import *; box = Sandbox(Layout(nomad=False)).start();"

@@ -1,9 +1,8 @@
 """A host with Docker, one allocation of each shape on it, and the daemon there with no privilege."""
 
-from reconciler.sandbox.jobs import SECOND
 from tests.scenarios.faults import disarm_nomad, wait_status
 from tests.scenarios.watching import LIVE, PATIENCE, Watcher, removals
-from tests.support.sandbox.jobs import SHAPES, shaped_job
+from tests.support.sandbox.jobs import SECOND, SHAPES, shaped_job
 from tests.support.wait import eventually
 
 # Starting six allocations at once keeps a client busy for longer than raw tasks do.

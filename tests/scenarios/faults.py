@@ -2,9 +2,8 @@
 
 from uuid import uuid4
 
-from reconciler.sandbox.jobs import service
-from tests.support.sandbox.jobs import group, job, task
-from tests.support.wait import eventually
+from tests.support.sandbox.jobs import group, job, service, task
+from tests.support.wait import eventually, retry_unless
 
 SLEEP = ["/bin/sleep", "3600"]
 
@@ -32,7 +31,7 @@ def wait_status(box, allocations, *statuses):
 
     def reached():
         found = {a["ClientStatus"] for a in box.nomad.api.get("/v1/allocations") if a["ID"] in ids}
-        assert found and found <= set(statuses), found
+        retry_unless(found and found <= set(statuses), found)
         return True
 
     eventually(reached, f"the allocations to be {' or '.join(statuses)}", timeout=120, interval=0.25)

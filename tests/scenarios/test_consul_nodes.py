@@ -5,6 +5,7 @@ import pytest
 from tests.scenarios.faults import disarm_nomad, wait_status
 from tests.scenarios.watching import LIVE, UNCONFIRMED, removals
 from tests.support.cluster_scope import CLUSTER, HEARTBEAT, entry_id, fleet_env, wait_dead
+from tests.support.layouts import also_with_workload_identity
 from tests.support.sandbox.jobs import web_job
 from tests.support.wait import eventually
 
@@ -13,6 +14,7 @@ def complaints(doctor):
     return [check for check in doctor.json["checks"] if check["status"] in ("fault", "warning")]
 
 
+@also_with_workload_identity
 def test_a_cloned_host_leaves_the_entries_of_the_host_whose_name_it_has_and_names_the_clash(new_sandbox, new_cli):
     box = new_sandbox(separate_consul_server=True)
     original = box.host
@@ -68,6 +70,7 @@ def test_a_renamed_consul_agent_stays_linked_to_its_running_client(new_sandbox, 
     assert stale not in box.consul.catalog("renamed").keys() | host.consul.services().keys()
 
 
+@also_with_workload_identity
 def test_a_terminated_host_with_no_serf_health_and_no_member_is_cleaned_after_the_grace_period(new_sandbox, new_cli):
     box = new_sandbox(separate_consul_server=True, heartbeat=HEARTBEAT)
     host, allocations = box.host, box.run_job(web_job())

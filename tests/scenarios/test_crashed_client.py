@@ -4,10 +4,12 @@ from tests.scenarios import docker_host
 from tests.scenarios.faults import wait_status
 from tests.scenarios.watching import LIVE, SERVING, Watcher, removals
 from tests.support.cluster_scope import HEARTBEAT, more_passes
+from tests.support.layouts import also_with_workload_identity
 from tests.support.sandbox.jobs import web_job
 from tests.support.wait import eventually
 
 
+@also_with_workload_identity
 def test_a_daemon_with_only_its_clients_address_goes_on_judging_after_that_client_crashes(new_sandbox, new_cli):
     box = new_sandbox(separate_consul_server=True, heartbeat=HEARTBEAT)
     host, allocations = box.host, box.run_job(web_job())

@@ -2,9 +2,9 @@
 
 import pytest
 
-from reconciler.sandbox.agent import merged
 from tests.scenarios.watching import PATIENCE, removals
 from tests.support.cluster_scope import CLUSTER, HEARTBEAT, fleet_env, wait_dead
+from tests.support.sandbox.agent import merged
 from tests.support.wait import eventually
 
 pytestmark = pytest.mark.full
@@ -68,5 +68,9 @@ def test_a_dead_servers_entries_go_after_the_grace_period_and_the_living_ones_st
     stateless = new_cli(box, env=cli.env)("plan", *CLUSTER, "--json", "--grace", "0")
     assert (stateless.verdicts(own), stateless.verdicts(others)) == ({("remove", "host_dead")}, KEPT)
 
-    eventually(lambda: sync("1s").verdicts(others) == KEPT and not agent_entries(box, host.name), "its entries to go")
+    def gone():
+        assert sync("1s").verdicts(others) == KEPT
+        return not agent_entries(box, host.name)
+
+    eventually(gone, "its entries to go")
     assert removals(cli) == {entry: {"host_dead"} for entry in own}

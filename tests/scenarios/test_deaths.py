@@ -1,20 +1,28 @@
 """A task dies. What its entries do depends on whether a Nomad client could bring it back."""
 
+import asyncio
 import itertools
+import math
 import os
 import signal
 from pathlib import Path
 
 import pytest
 
-from reconciler.sandbox.jobs import SECOND, service
+from reconciler.clients.agents import connect
+from reconciler.config.loading import load_settings
+from reconciler.host.process_table import read_process_table
+from reconciler.model.mode import Mode
+from reconciler.state.database import Database
+from reconciler.sweep.sweep import Sweep
 from tests.scenarios.faults import SLEEP, portless_job, wait_status
 from tests.scenarios.watching import LIVE, UNCONFIRMED, Watcher, removals
 from tests.support.cluster_scope import HEARTBEAT, more_passes
+from tests.support.layouts import also_with_workload_identity
 from tests.support.observer import Observer
 from tests.support.proxy import Proxy
 from tests.support.sandbox.docker import BUSYBOX
-from tests.support.sandbox.jobs import group, job, shaped_job, task, web_job
+from tests.support.sandbox.jobs import SECOND, group, job, service, shaped_job, task, web_job
 from tests.support.wait import eventually
 
 # With these, only a look at the processes can lead to a removal within the test's time.
@@ -32,6 +40,7 @@ def pid_of_task(host, allocation, name):
     return next(pid for pid in host.tasks()[allocation["ID"]] if marker in Path(f"/proc/{pid}/environ").read_bytes())
 
 
+@also_with_workload_identity
 def test_with_no_client_and_no_nomad_api_only_the_dead_tasks_entries_go_and_the_client_brings_them_back(
     new_sandbox, new_cli, nomad_version
 ):
@@ -61,6 +70,7 @@ def test_with_no_client_and_no_nomad_api_only_the_dead_tasks_entries_go_and_the_
     eventually(lambda: entries <= seen.everywhere(), "the client to run and register them again")
 
 
+@also_with_workload_identity
 def test_entries_go_when_nomad_and_its_tasks_die_though_the_servers_wait_for_days(new_sandbox, new_cli):
     box = new_sandbox(separate_consul_server=True, heartbeat=HEARTBEAT)
     waiting = web_job()
@@ -74,6 +84,30 @@ def test_entries_go_when_nomad_and_its_tasks_die_though_the_servers_wait_for_day
     assert removals(cli) == {entry: {"task_dead"} for entry in entries}
     assert not entries & cli("plan", "--json").findings.keys(), "what is dead is not missing"
     wait_status(box, allocations, "unknown")
+
+
+def test_a_client_that_dies_in_mid_pass_is_not_taken_to_be_the_server_beside_it(
+    new_sandbox, new_cli, tmp_path, monkeypatch
+):
+    """The passes run in this process, so that the death falls between the reads of the sockets and the processes."""
+    box = new_sandbox(separate_consul_server=True)
+    entries = box.entries(*box.run_job(portless_job()))
+    settings = load_settings(None, {}, new_cli(box).environment())
+
+    async def one_pass():
+        async with connect(settings, math.inf) as agents:
+            await Sweep(settings, agents, Database(tmp_path)).run(Mode())
+
+    def after_a_power_cut(unrelated):
+        box.host.nomad.power_cut()
+        return read_process_table(unrelated)
+
+    asyncio.run(one_pass())
+    with monkeypatch.context() as patch:
+        patch.setattr("reconciler.sweep.observe.host.read_process_table", after_a_power_cut)
+        asyncio.run(one_pass())
+    asyncio.run(one_pass())
+    assert not entries & Observer(box.host.consul).anywhere()
 
 
 def test_nothing_is_deleted_once_a_clients_process_has_started_though_it_does_not_listen_yet(new_sandbox, new_cli):
@@ -99,6 +133,7 @@ def test_nothing_is_deleted_once_a_clients_process_has_started_though_it_does_no
     assert "the Nomad client has started meanwhile" in result.findings[min(entries)]["detail"]
 
 
+@also_with_workload_identity
 def test_a_dead_task_that_its_living_client_calls_running_is_reported_and_stays(new_sandbox, new_cli):
     box = new_sandbox()
     [allocation] = box.run_job(web_job())
@@ -117,6 +152,19 @@ def test_a_dead_task_that_its_living_client_calls_running_is_reported_and_stays(
 
     box.host.nomad.resume()
     eventually(lambda: watcher.daemon.metric("entries", reason="allocation_stuck") == 0, "the client to notice")
+
+
+@pytest.mark.full
+def test_a_daemon_sees_the_end_of_a_task_that_started_after_its_allocation_was_read(new_sandbox, new_cli):
+    box = new_sandbox(nomad_acls=False)
+    waits = {"EmbeddedTmpl": '{{ with nomadVar "nomad/jobs" }}{{ end }}', "DestPath": "local/waits"}
+    warm = task("warm", command=["/bin/true"], Lifecycle={"Hook": "poststart"}, Templates=[waits])
+    [allocation] = box.run_job(job("web", group(tasks=[task(services=[service("web")]), warm])))
+    with Proxy(box.host.nomad) as proxy:
+        new_cli(box).daemon("--interval", "1h", env={"NOMAD_ADDR": proxy.url})
+        proxy.requests.clear()
+        box.nomad.api.put("/v1/var/nomad/jobs", {"Items": {"go": "on"}})
+        eventually(lambda: proxy.count(f"GET /v1/allocation/{allocation['ID']}"), "it to be read again", timeout=30)
 
 
 def test_the_entry_of_a_poststart_task_that_has_ended_goes_from_the_catalog(new_sandbox, new_cli):

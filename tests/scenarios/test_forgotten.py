@@ -3,16 +3,17 @@
 import pytest
 import trustme
 
-from reconciler.sandbox.jobs import service
 from tests.scenarios.faults import SLEEP, disarm_nomad, portless_job, snapshot_that_stops_no_task
 from tests.scenarios.watching import LIVE, SERVING, Watcher, in_scope
 from tests.support.certificates import NAMES
 from tests.support.cluster_scope import CLUSTER, entry_id, fleet_env, health, more_passes
+from tests.support.layouts import also_with_workload_identity
 from tests.support.sandbox.api import Tls
-from tests.support.sandbox.jobs import group, job, task, web_job
+from tests.support.sandbox.jobs import group, job, service, task, web_job
 from tests.support.wait import eventually
 
 
+@also_with_workload_identity
 def test_tasks_that_fail_their_checks_are_held_by_stateless_cluster_scope_after_a_rebuild(new_sandbox, new_cli):
     # Rebuilt servers have no tokens, and a client that they do not know yet cannot check one.
     box = new_sandbox(nomad_acls=False)
@@ -31,6 +32,7 @@ def test_tasks_that_fail_their_checks_are_held_by_stateless_cluster_scope_after_
     assert entries <= box.consul.catalog(box.host.name).keys() and len(box.host.tasks()) == 4
 
 
+@also_with_workload_identity
 def test_a_purged_running_jobs_entries_go_with_no_breaker(new_sandbox, new_cli):
     box, jobs = new_sandbox(), [web_job(), portless_job()]
     entries = box.entries(*(allocation for each in jobs for allocation in box.run_job(each)))

@@ -5,12 +5,14 @@ import pytest
 from tests.scenarios.docker_host import SLOW_STOPS, DockerHost, slow_to_stop
 from tests.scenarios.faults import disarm_nomad, snapshot_that_stops_no_task
 from tests.scenarios.watching import LIVE, SERVING
+from tests.support.layouts import also_with_workload_identity
 from tests.support.sandbox.jobs import SHAPES
 from tests.support.wait import eventually
 
 pytestmark = [pytest.mark.full, pytest.mark.timeout(600)]
 
 
+@also_with_workload_identity
 def test_purged_jobs_entries_stay_until_their_tasks_die(new_sandbox, new_cli):
     box = new_sandbox(containers=True, client_config=SLOW_STOPS)
     docker = DockerHost(box, new_cli(box, box.host), change=slow_to_stop)

@@ -9,15 +9,17 @@ from tests.scenarios.docker_host import HEARTBEAT, DockerHost
 from tests.scenarios.watching import LIVE, PATIENCE, removals
 from tests.support.cli import ROOT
 from tests.support.cluster_scope import health
+from tests.support.layouts import also_with_workload_identity
 from tests.support.needs import needs_containers
 from tests.support.sandbox.jobs import SHAPES, shaped_job
-from tests.support.wait import eventually
+from tests.support.wait import NotYet, eventually
 
 pytestmark = [pytest.mark.full, pytest.mark.timeout(600)]
 
 CONTAINERS = ("docker_ports", "bridge", "alloc_address", "no_port")
 
 
+@also_with_workload_identity
 def test_an_ordinary_power_cut_is_cleaned_up_quietly(new_sandbox, new_cli):
     """The client that returns registers entries again while it tears their allocations down."""
     box = new_sandbox(containers=True, heartbeat=HEARTBEAT)
@@ -42,7 +44,8 @@ def test_an_ordinary_power_cut_is_cleaned_up_quietly(new_sandbox, new_cli):
         return old & (box.consul.catalog(box.host.name).keys() | box.host.consul.services().keys())
 
     def gone_for_good():
-        assert not left(), watcher.verdicts(left())
+        if stayed := left():
+            raise NotYet(watcher.verdicts(stayed))
         watcher.outlast_grace()
         return not left()
 

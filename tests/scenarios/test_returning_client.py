@@ -1,6 +1,8 @@
+from tests.support.layouts import also_with_workload_identity
 from tests.support.sandbox.jobs import web_job
 
 
+@also_with_workload_identity
 def test_entries_that_come_back_in_a_clients_first_minute_go_each_time(new_sandbox, new_cli):
     """A client that returns does this only now and then, so the test registers the entry in its place."""
     box, web = new_sandbox(), web_job()

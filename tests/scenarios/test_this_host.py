@@ -24,7 +24,7 @@ SETUPS_ADDRESSES = """
 import asyncio, os, pathlib
 from reconciler.clients.agents import connect
 from reconciler.config.loading import load_settings
-from reconciler.setup.addresses import client_and_servers, require_local_agent
+from reconciler.install.setup.addresses import client_and_servers, require_local_agent
 
 async def main():
     async with connect(load_settings(pathlib.Path(os.devnull), {}, os.environ)) as agents:

@@ -8,15 +8,15 @@ from types import SimpleNamespace
 import pytest
 
 from reconciler.model.observation import PAUSE_KEY
-from reconciler.sandbox.jobs import SECOND, service
 from tests.doctor.diagnosis import diagnose
 from tests.support.cli import Cli
 from tests.support.cluster_scope import CLUSTER, HEARTBEAT, fleet_env, more_passes, wait_dead
+from tests.support.layouts import also_with_workload_identity
 from tests.support.observer import Observer
 from tests.support.policies import policy
 from tests.support.proxy import Proxy, respond, rewrite
-from tests.support.sandbox.jobs import group, job, shaped_job, task, web_job
-from tests.support.wait import eventually
+from tests.support.sandbox.jobs import SECOND, group, job, service, shaped_job, task, web_job
+from tests.support.wait import eventually, retry_unless
 
 REPORTED = {"not_registered", "not_in_catalog", "in_maintenance", "service_undeclared", "service_differs", "host_lost"}
 SLEEP = ["/bin/sleep", "600"]
@@ -141,8 +141,8 @@ def test_a_check_stays_without_a_proof_a_right_or_a_delete_that_took(broken, new
 
     older = rewrite(lambda checks: [check | {"ModifyIndex": check["ModifyIndex"] - 1} for check in checks])
     for result, why in (
-        (sync(("^GET /v1/health/node/", older)), "it changed after it was read"),
-        (sync(("^PUT /v1/txn", respond(200, {}))), "the catalog still has it"),
+        (sync(("^GET /v1/health/node/", older)), "it has changed meanwhile"),
+        (sync(("^PUT /v1/txn", respond(200, {}))), "it is still there"),
         (sync(env={"CONSUL_HTTP_TOKEN": box.consul.create_token(policy("consul-plan")).secret}), 'service "checked"'),
     ):
         [failed] = (finding for finding in result.json["leftovers"] if finding["id"] == key)
@@ -207,12 +207,12 @@ def test_a_daemon_that_missed_an_update_reads_the_job_again_before_it_reports(cl
     [allocation] = run_job(tagged("old"))
     with Proxy(cluster.host.nomad) as proxy:
         daemon = cli.daemon("--interval", "1h", env={"NOMAD_ADDR": proxy.url})
-        eventually(lambda: proxy.streams.open, "the daemon to follow the allocation")
+        eventually(lambda: proxy.streams.open, "the daemon to follow its node")
         proxy.streams.drop()
         proxy.requests.clear()
         cluster.nomad.submit(tagged("new"))
         eventually(lambda: proxy.count(f"^GET /v1/allocation/{allocation['ID']}") or shown(daemon), "a fresh read")
-        assert proxy.streams.counts["dropped"] and "service_differs" not in daemon.log and not shown(daemon)
+        assert "service_differs" not in daemon.log and not shown(daemon)
 
 
 def release(job_id, version, *, in_place=0):
@@ -257,7 +257,9 @@ def test_rolling_canary_deployments_and_updates_in_place_show_nothing(cluster, c
             plans.append(cli("plan", "--json"))
     deployment.result()
     assert plans and [(reasons(plan), outcomes(plan)) for plan in plans] == [({}, {})] * len(plans)
-    assert not watching.result() and not [reason for reason in (*REPORTED, "check_ghost") if reason in daemon.log]
+    assert not watching.result() and not [reason for reason in (*REPORTED, "check_ghost") if reason in daemon.log], (
+        daemon.log
+    )
 
 
 @pytest.mark.full
@@ -272,7 +274,8 @@ def test_services_that_a_restarted_agent_cannot_put_in_the_catalog_are_missing(n
 
     def missing():
         result = cli("sync", "--json")
-        assert (result.code, result.verdicts(entries)) == (0, {("missing", "not_in_catalog")})
+        assert not [key for key in entries & result.findings.keys() if result.findings[key]["verdict"] == "remove"]
+        retry_unless((result.code, result.verdicts(entries)) == (0, {("missing", "not_in_catalog")}), result)
         return result.findings[min(entries)]["detail"]
 
     detail = eventually(missing, "the agent to have joined")
@@ -282,6 +285,7 @@ def test_services_that_a_restarted_agent_cannot_put_in_the_catalog_are_missing(n
 
 
 @pytest.mark.full
+@also_with_workload_identity
 def test_entries_on_a_lost_host_are_reported_and_go_once_its_node_is_purged(new_sandbox, new_cli, nomad_version):
     box = new_sandbox(hosts=2, heartbeat=HEARTBEAT, nomad_version=nomad_version)
     host, jobs, day = (

@@ -5,7 +5,7 @@ import time
 from collections import defaultdict
 
 from tests.support.cluster_scope import CLUSTER, QUICK, config, fleet_env, more_passes
-from tests.support.wait import eventually
+from tests.support.wait import NotYet, eventually, retry_unless
 
 GRACE = 2
 LIVE = ("keep", "allocation_live")
@@ -47,7 +47,8 @@ class Watcher:
 
     def wait_for(self, entries, verdict):
         def judged():
-            assert (found := self.verdicts(entries)) == {verdict}, found
+            found = self.verdicts(entries)
+            retry_unless(found == {verdict}, found)
             return True
 
         eventually(judged, f"the verdict {verdict}", timeout=PATIENCE, interval=0.25)
@@ -64,7 +65,8 @@ class Watcher:
         """The reasons for which the daemon, and nobody else, removed these entries."""
 
         def gone():
-            assert not entries & box.consul.catalog(node).keys(), self.verdicts(entries)
+            if entries & box.consul.catalog(node).keys():
+                raise NotYet(self.verdicts(entries))
             return True
 
         eventually(gone, "the entries to go", timeout=PATIENCE, interval=0.25)

@@ -55,7 +55,7 @@ def test_removals_go_on_and_the_daemon_is_degraded_until_the_journal_has_them(ba
 
 
 def test_the_records_that_wait_are_the_latest_and_are_bounded(tmp_path, monkeypatch):
-    monkeypatch.setattr("reconciler.state.backlog.LIMIT", 4)
+    monkeypatch.setattr("reconciler.state.database.BACKLOG_LIMIT", 4)
     journal = Journal(Database(folder := tmp_path / "state"))
     folder.write_text("not a folder")
     for name in "abc":

@@ -9,9 +9,8 @@ from dataclasses import replace
 import pytest
 
 from reconciler.model.finding import Finding, Outcome, Reason, Verdict
-from reconciler.model.focus import FleetCount
 from reconciler.model.memory import Memory
-from reconciler.model.mode import Mode
+from reconciler.model.mode import FleetCount, Mode
 from reconciler.plan.result import Plan
 from reconciler.state.database import Database
 from reconciler.state.documents import Document
@@ -20,7 +19,7 @@ from tests.support.cluster_scope import CLUSTER, HEARTBEAT, QUICK, config, fleet
 from tests.support.sandbox.jobs import web_job
 from tests.support.wait import eventually
 
-NAME, QUIET, PRUNE = "memory", "quiet/host1/a", "prune/host2/17"
+NAME, QUIET, PRUNE = "memory", "service/host1/NO_TASK_RUNS@a", "node/host2/DOWN_IN_NOMAD+NO_CLIENT_ANSWERS@17"
 
 
 @pytest.fixture(scope="module")
@@ -63,7 +62,7 @@ def test_a_wait_to_prune_goes_on_through_other_commands_and_a_restart(box, new_c
     flags = (*CLUSTER, "--grace", "1h", "--prune-nodes", "72h")
     daemon = cli.daemon(*flags, "--interval", "500ms")
     before = eventually(lambda: (memory := stored(cli)).timers and memory, "the waits to begin")
-    [wait] = (key for key in before.timers if key.startswith("prune/host3/"))
+    [wait] = (key for key in before.timers if key.startswith("node/host3/"))
 
     blind = {"NOMAD_TOKEN": box.nomad.create_token('agent { policy = "read" } node { policy = "read" }').secret}
     cli("sync", *CLUSTER)

@@ -9,7 +9,7 @@ from pathlib import Path
 from uuid import uuid4
 
 from reconciler.sandbox import processes
-from tests.support.wait import eventually
+from tests.support.wait import eventually, retry_unless
 
 FLAGS = (
     "--headless",
@@ -77,7 +77,7 @@ class Browser:
         self._process.stdin.flush()
         while (message := self._receive()).get("id") != number:
             self.events.append(message)
-        assert "error" not in message, message
+        retry_unless("error" not in message, message)  # As when the page is being replaced.
         return message["result"]
 
     def _receive(self):
@@ -101,7 +101,7 @@ class Browser:
 
     def evaluate(self, expression):
         result = self.call("Runtime.evaluate", expression=expression, returnByValue=True, awaitPromise=True)
-        assert "exceptionDetails" not in result, result
+        retry_unless("exceptionDetails" not in result, result)  # As when an element is not drawn yet.
         return result["result"].get("value")
 
     def texts(self, selector):

@@ -21,7 +21,7 @@ from tests.support.needs import unavailable
 from tests.support.sandbox.api import Api
 from tests.support.sandbox.machine import PATH
 from tests.support.unprivileged import BOOT_ID
-from tests.support.wait import eventually
+from tests.support.wait import eventually, retry_unless
 
 ROOT = Path(__file__).parents[2]
 
@@ -35,7 +35,7 @@ class Result:
 
     @property
     def json(self):
-        assert self.stdout.strip(), f"no output: {self}"
+        retry_unless(self.stdout.strip(), f"no output: {self}")
         return json.loads(self.stdout)
 
     @property
@@ -128,6 +128,7 @@ class Cli:
 
     def environment(self, env=None):
         own = {processes.MARK: str(self.folder), "PYTHONPATH": self.source, "HOME": str(self.folder)}
+        own["CONSUL_RECONCILER_CONFIG"] = os.devnull  # The machine may have the product installed.
         if self.machine:
             own["PATH"] = PATH
         unset = dict.fromkeys(["PYTHONDONTWRITEBYTECODE", "XDG_STATE_HOME", "FORCE_COLOR"])
@@ -201,7 +202,7 @@ class Daemon:
             if not self.running:
                 raise RuntimeError(f"the daemon exited with {self.process.returncode}:\n{self.log}")
             code, text = self.health()
-            assert code == status, text
+            retry_unless(code == status, text)
             return True
 
         eventually(answers, f"/health to be {status}")

@@ -5,7 +5,6 @@ from uuid import uuid4
 
 from reconciler.model.entry import MARK_KEY
 from tests.support.policies import policy
-from tests.support.proxy import rewrite
 from tests.support.sandbox.jobs import group, job, task
 from tests.support.wait import eventually
 
@@ -95,13 +94,3 @@ def wait_dead(box, *hosts):
         return {host.name for host in hosts} <= {c["Node"] for c in checks if c["CheckID"] == "serfHealth"}
 
     eventually(dead, "serfHealth to turn critical")
-
-
-def login(box, **meta):
-    text = json.dumps(meta | {"requested_by": "nomad_service_web"}, separators=(",", ":"))
-    return box.consul.api.put("/v1/acl/token", {"Description": f"token created via login: {text}"})["AccessorID"]
-
-
-def as_logins(but=None):
-    """Consul 1.7 has no JWT auth method, so a proxy marks real tokens as a login's."""
-    return rewrite(lambda tokens: [t | {"AuthMethod": "jwt" * (t["AccessorID"] != but)} for t in tokens or ()])

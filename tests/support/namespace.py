@@ -7,6 +7,7 @@ from uuid import uuid4
 
 from reconciler.sandbox import processes
 from tests.support.needs import needs
+from tests.support.wait import retry_unless
 
 _GET = """
 import http.client, json, sys
@@ -42,7 +43,7 @@ class Namespace:
         """The status and text of a page on the namespace's own loopback."""
         argv = [*self.enter, sys.executable, "-I", "-S", "-c", _GET, str(port), path, json.dumps(headers or {})]
         done = subprocess.run(argv, capture_output=True, text=True, timeout=60, check=False)
-        assert done.returncode == 0, done.stderr[-200:]
+        retry_unless(done.returncode == 0, done.stderr[-200:])
         return tuple(json.loads(done.stdout))
 
     def close(self):

@@ -10,15 +10,19 @@ from tests.support.sandbox import machine
 
 def needs(*requirements):
     """Call inside a test or fixture with "root" or programs' names. Skips where one is lacking, but fails in CI."""
-    lacking = [name for name in requirements if not (os.geteuid() == 0 if name == "root" else shutil.which(name))]
-    if lacking:
-        unavailable(f"needs {' and '.join(lacking)}")
+    if missing := lacking(requirements):
+        unavailable(f"needs {' and '.join(missing)}")
 
 
 def needs_containers():
     """For `Layout(containers=True)`. The `new_sandbox` fixtures call it themselves."""
-    if lacking := machine.lacking():
-        unavailable(f"needs {' and '.join(lacking)}")
+    needs("root")
+    if missing := machine.lacking():
+        unavailable(f"needs {' and '.join(missing)}")
+
+
+def lacking(requirements):
+    return [name for name in requirements if not (os.geteuid() == 0 if name == "root" else shutil.which(name))]
 
 
 def unavailable(reason):

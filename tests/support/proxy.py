@@ -159,6 +159,14 @@ class Proxy(ThreadingHTTPServer):
         self.close()
 
 
+def _still_open(sockets):
+    """A caller may have hung up before its handler has had the processor to notice."""
+    poll, numbers = select.poll(), {each.fileno() for each in sockets} - {-1}
+    for number in numbers:
+        poll.register(number, select.POLLRDHUP)
+    return len(numbers) - len(poll.poll(0))
+
+
 class _Handler(BaseHTTPRequestHandler):
     protocol_version = "HTTP/1.1"
     disable_nagle_algorithm = True
@@ -168,7 +176,7 @@ class _Handler(BaseHTTPRequestHandler):
         with proxy.lock:
             proxy.open_sockets.add(self.connection)
             proxy.connections += 1
-            proxy.peak_connections = max(proxy.peak_connections, len(proxy.open_sockets))
+            proxy.peak_connections = max(proxy.peak_connections, _still_open(list(proxy.open_sockets)))
         try:
             with contextlib.suppress(OSError, http.client.HTTPException):
                 super().handle()

@@ -23,6 +23,7 @@ import reconciler
 PROGRAM = "/opt/consul-reconciler/bin/consul-reconciler"
 CONFIG = "/etc/consul-reconciler/config.toml"
 DAEMON, HOOKS, DRAIN = (f"consul-reconciler{part}.service" for part in ("", "-hooks", "-drain"))
+HOOKS_ORDER, DAEMON_ORDER = (f"consul-reconciler-{part}-order.target" for part in ("hooks", "daemon"))
 
 _ENVIRONMENT = {"PATH": "/opt/consul-reconciler/bin:/usr/sbin:/usr/bin:/sbin:/bin", "LANG": "C.UTF-8", "HOME": "/root"}
 _USER_UNITS = Path("/usr/lib/systemd/user")
@@ -164,9 +165,6 @@ class Machine:
         files["base/multi-user.target"] = "[Unit]\nRequires=basic.target\n"
         # There is no journal.
         files["base/service.d/log.conf"] = "[Service]\nStandardOutput=append:/var/log/%n.log\nStandardError=inherit\n"
-        # A hardened unit mounts a fresh /proc, which would show the real boot ID.
-        boot_id = "[Service]\nBindReadOnlyPaths=/run/test/disk/boot_id:/proc/sys/kernel/random/boot_id\n"
-        files |= {f"base/{unit}.d/boot-id.conf": boot_id for unit in (DAEMON, HOOKS, DRAIN)}
 
         # A virtual environment that an unprivileged unit can reach, wherever the tests' own lies.
         venv = "opt/consul-reconciler"

@@ -13,9 +13,25 @@ mount --bind -o ro "$interpreter" /run/test/interpreter
 mount --bind "$disk" /run/test/disk
 disk=/run/test/disk
 
+# The product may be installed on the host. A layer between the host's folders and the disk hides that installation.
+mask=/run/test/mask name=consul-reconciler
+mkdir -p $mask/etc $mask/opt $mask/usr $mask/var/lib/dpkg
+for path in /etc/$name /etc/sysusers.d/$name.conf /opt/$name /usr/bin/$name /var/lib/$name /var/lib/dpkg/info/$name.*; do
+    if [ -e "$path" ] || [ -L "$path" ]; then
+        mkdir -p "$mask${path%/*}"
+        mknod "$mask$path" c 0 0 # A whiteout.
+    fi
+done
+for file in /etc/passwd /etc/group /etc/shadow /etc/gshadow /var/lib/dpkg/status; do
+    if grep -qsE "^($name:|Package: $name\$)" $file; then
+        cp -p $file $mask$file
+        sed -i "/^$name:/d; /^Package: $name\$/,/^\$/d" $mask$file
+    fi
+done
+
 for folder in etc opt usr var/lib; do
     mkdir -p "$disk/$folder" "$disk/work/$folder"
-    mount -t overlay -o "lowerdir=/$folder,upperdir=$disk/$folder,workdir=$disk/work/$folder" overlay "/$folder"
+    mount -t overlay -o "lowerdir=$mask/$folder:/$folder,upperdir=$disk/$folder,workdir=$disk/work/$folder" overlay "/$folder"
 done
 mount --bind "$disk/units" /etc/systemd/system
 mount --bind "$disk/log" /var/log

@@ -5,10 +5,9 @@ import pytest
 from reconciler.model.allocation import Allocation, NomadNode
 from reconciler.model.jobs.desired import desired_services
 from reconciler.model.payload import decoder
-from reconciler.sandbox.jobs import service
 from tests.support.observer import Observer
-from tests.support.sandbox.jobs import group, job, task
-from tests.support.wait import eventually
+from tests.support.sandbox.jobs import group, job, service, task
+from tests.support.wait import eventually, retry_unless
 
 SLEEP = ["/bin/sleep", "600"]
 TAGS = [
@@ -68,14 +67,14 @@ def test_desired_services_equal_what_nomad_registers(box, new_cli):
         for stub in stubs:
             allocation = decoder(Allocation)(box.nomad.api.request("GET", f"/v1/allocation/{stub['ID']}"))
             found = desired_services(allocation, node)
-            assert not found.unresolved
+            retry_unless(not found.unresolved, found.unresolved)
             desired |= {
                 r.id: (r.service.name, list(r.service.tags), r.service.meta | {"external-source": "nomad"})
                 for r in found.registrations
                 if r.task not in {"init", "last"}
             }
         real = {k: (s["Service"], s["Tags"], s["Meta"]) for k, s in observer.agent().items() if "-task-" in k}
-        assert desired == real
+        retry_unless(desired == real, (desired, real))
         return real
 
     real = eventually(equal, "the desired services to equal the real ones", timeout=30)
@@ -84,7 +83,8 @@ def test_desired_services_equal_what_nomad_registers(box, new_cli):
 
     def all_declared():
         findings = [f for f in new_cli(box)("plan", "--json").findings.values() if f["allocation"]]
-        assert {(f["verdict"], f["detail"]) for f in findings} == {("keep", "allocation running")}
+        assert not [finding for finding in findings if finding["verdict"] == "remove"]
+        retry_unless({(f["verdict"], f["detail"]) for f in findings} == {("keep", "allocation running")}, findings)
         return len(findings) == 15
 
     eventually(all_declared, "lifecycle tasks that do not run to be neither missing nor stale")

@@ -10,6 +10,7 @@ from tests.support.certificates import make_tls
 from tests.support.observer import Observer
 from tests.support.proxy import Proxy, cut, delay, garble, hang_up, respond, rewrite
 from tests.support.sandbox.jobs import web_job
+from tests.support.wait import eventually
 
 AGENT, NODE = 'agent_prefix "" { policy = "read" }\n', 'node_prefix "" { policy = "read" }\n'
 
@@ -47,9 +48,26 @@ def test_a_consul_token_that_silently_sees_nothing_is_a_fault(bare_host, sweep, 
     refused(result, "cannot see", f"add to its policy: {missing}")
 
 
+def test_a_consul_token_that_silently_sees_only_some_services_is_a_fault(bare_host, sweep):
+    bare_host.ghost("hidden")
+    bare_host.host.consul.register("seen", "seen")
+    eventually(lambda: "seen" in bare_host.observer.catalog(), "the catalog to have it")
+    token = bare_host.box.consul.create_token(AGENT + NODE + 'service "seen" { policy = "read" }')
+    refused(sweep("sync", env={"CONSUL_HTTP_TOKEN": token.secret}), "cannot see every service")
+
+
 def test_a_nomad_token_that_silently_sees_nothing_is_a_fault(bare_host, sweep):
     token = bare_host.box.nomad.create_token('node { policy = "read" }')
     refused(sweep("sync", env={"NOMAD_TOKEN": token.secret}), "read-job")
+
+
+def test_what_a_stopping_nomad_client_answers_is_no_absence(bare_host, sweep):
+    """The real client does this for only a moment, so a proxy gives the answer that it was seen to give."""
+    ghost, blank = bare_host.ghost(), {"X-Nomad-Index": "0", "X-Nomad-KnownLeader": "false"}
+    with Proxy(bare_host.box.nomad.server) as proxy:
+        proxy.on("^GET /v1/allocation/", respond(404, "alloc not found", blank))
+        refused(sweep("sync", "--grace", "0", env={"NOMAD_ADDR": proxy.url}), "the Nomad agent is stopping")
+    assert ghost in bare_host.observer.anywhere()
 
 
 def test_a_bad_duration_or_setting_gives_one_line_and_exit_2(sweep, tmp_path):

@@ -1,22 +1,27 @@
 """What Nomad leaves behind. Each test ends before Nomad's own sweep could act, or has taken its token away."""
 
+import signal
+
 import pytest
 
-from reconciler.sandbox.jobs import service
+from tests.support.layouts import also_with_workload_identity
 from tests.support.observer import Observer
-from tests.support.sandbox.jobs import group, job, task, web_job
-from tests.support.wait import eventually
+from tests.support.sandbox.jobs import group, job, service, task, web_job
+from tests.support.wait import eventually, retry_unless
 
 
+@also_with_workload_identity
 def test_after_a_power_cut_the_old_services_go_and_the_new_ones_stay(new_sandbox, new_cli, nomad_version):
     box, web = new_sandbox(heartbeat="5s", nomad_version=nomad_version), web_job(count=3)
     old = box.entries(*box.run_job(web))
     daemon = new_cli(box).daemon("--interval", "1h")
     box.host.power_cut()
     box.nomad.wait_for(web, "lost", 3)
+    daemon.send(signal.SIGSTOP)  # Or it may remove them before the test has seen them.
     box.host.consul.start()
     observer = Observer(box.host.consul)
     eventually(lambda: old <= observer.everywhere(), "Consul to bring the saved services back")
+    daemon.send(signal.SIGCONT)
 
     box.host.nomad.start()
     box.nomad.wait_for(web, "complete", 3)
@@ -60,7 +65,8 @@ def stranded(new_module_sandbox):
 def _synced(cli, box, stale, live, reason):
     def gone():
         result = cli("sync", "--json")
-        assert (result.code, result.verdicts(live)) == (0, {("keep", "allocation_live")})
+        assert result.verdicts(live) == {("keep", "allocation_live")}
+        retry_unless(result.code == 0, result)
         return result.verdicts(stale) == {("remove", reason)}
 
     eventually(gone, f"sync to remove them as {reason}")

@@ -5,10 +5,9 @@ import subprocess
 
 import pytest
 
-from reconciler.sandbox.jobs import service
 from tests.support.observer import Observer
 from tests.support.proxy import Proxy, respond, rewrite
-from tests.support.sandbox.jobs import group, job, task, web_job
+from tests.support.sandbox.jobs import group, job, service, task, web_job
 from tests.support.wait import eventually
 
 SYNC = ("sync", "--json", "--grace", "0")

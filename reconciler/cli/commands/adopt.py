@@ -1,13 +1,17 @@
 import shlex
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
 
+from reconciler.cli.context import CommandContext, execute, settings_from
 from reconciler.cli.options import options
-
-if TYPE_CHECKING:
-    from reconciler.adopt.adoption import Adoption
+from reconciler.cli.output import printable, say, say_json, say_warnings
+from reconciler.jobs.adopt.adoption import Adopter, Adoption
+from reconciler.jobs.adopt.files import write_files
+from reconciler.jobs.adopt.nomad_job import read_job
+from reconciler.jobs.files.parse.values import SIGNALS
+from reconciler.model.errors import ConfigError, ReconcilerError
 
 _USUAL_FOLDER = Path("/etc/consul-reconciler/jobs")
 
@@ -24,27 +28,21 @@ _USUAL_FOLDER = Path("/etc/consul-reconciler/jobs")
 @click.option("--write", is_flag=True, help="Write the files to the jobs folder. It replaces none.")
 @options("jobs", "json", "deadline", "no_consul")
 def command(job_id: str, *, write: bool, as_json: bool, deadline: float | None, **flags: Any) -> None:
-    """Make a Nomad job's templates editable while it runs.
-
-    It prints a declared job and each template's text, and says what is left to do. It changes nothing in Nomad or
-    Consul. Exits 1 if no template can be adopted.
+    """It prints a declared job and each template's text, and says what is left to do. It changes nothing in Nomad or
+    Consul. Exits 1 if no template can be adopted. `apply` needs no such files.
 
     \b
     Example:
       consul-reconciler adopt web --write --jobs /etc/consul-reconciler/jobs
     """
-    from reconciler.adopt.adoption import Adopter
-    from reconciler.adopt.files import write_files
-    from reconciler.adopt.nomad_job import NomadJob, read_job
-    from reconciler.cli.context import CommandContext, execute, settings_from
-    from reconciler.cli.output import printable, say, say_json
-    from reconciler.declared.parse.values import SIGNALS
-    from reconciler.model.errors import ConfigError, ReconcilerError
 
-    async def read(context: CommandContext) -> NomadJob:
+    async def read(context: CommandContext) -> Adoption:
         if context.agents.nomad is None:
             raise ConfigError("adopt needs Nomad; unset no_nomad")
-        return await read_job(context.agents.nomad, job_id, chosen["namespace"])
+        job = await read_job(context.agents.nomad, job_id, chosen["namespace"])
+        adoption = Adopter(job, folder, source, signal).adopt()
+        await adoption.take_published_texts(context.agents, job.namespace)
+        return adoption
 
     chosen = {name: flags.pop(name) for name in ("namespace", "source", "signal")}
     settings = settings_from(flags)
@@ -56,9 +54,8 @@ def command(job_id: str, *, write: bool, as_json: bool, deadline: float | None, 
     if write and settings.jobs is None:
         raise ConfigError(f"--write needs the jobs folder; add --jobs {_USUAL_FOLDER}")
     folder = (settings.jobs or _USUAL_FOLDER).absolute()
-    adoption = Adopter(execute(settings, read, deadline), folder, source, signal).adopt()
-    for warning in adoption.warnings:
-        say(f"warning: {printable(warning)}", err=True)
+    adoption = execute(settings, read, deadline)
+    say_warnings(adoption.warnings)
     if not adoption.templates:
         raise ReconcilerError(f"the job {printable(job_id)} has no template that can be adopted")
     written = write_files(adoption) if write else []
@@ -75,24 +72,22 @@ def command(job_id: str, *, write: bool, as_json: bool, deadline: float | None, 
     shared += ["--config", str(flags["config"])] if flags["config"] else []
     # The namespace is always named, because the shell that it is pasted into may set another.
     own = [word for name, value in chosen.items() if value for word in (f"--{name}", value)]
-    again = ["consul-reconciler", "adopt", "--write", *own, *shared, *["--"] * job_id.startswith("-"), job_id]
+    job = ["--", job_id] if job_id.startswith("-") else [job_id]
+    again = ["consul-reconciler", "adopt", "--write", *own, *shared, *job]
     say("\nWhat is left to do:" if write else "What is left to do:")
     for number, (words, commands) in enumerate(_steps(adoption, None if write else again, shared), 1):
         say("\n".join([f"{number}. {words}", *(f"     {printable(shlex.join(argv))}" for argv in commands)]))
 
 
-def _steps(adoption: "Adoption", write: list[str] | None, flags: list[str]) -> list[tuple[str, list[list[str]]]]:
+def _steps(adoption: Adoption, write: list[str] | None, flags: list[str]) -> list[tuple[str, list[list[str]]]]:
     puts = [list(template.put) for template in adoption.templates if template.put]
     what = adoption.file.name + ("" if puts else f" and {adoption.file.stem}/")
     validate = (
         f"Set validate = [...] in {adoption.file.name}, to a command on the host that checks the file.\n"
-        "   Without it, a text that renders but that the task rejects reaches every client."
+        "   Without it, a task that ignores a bad file looks healthy, and the text reaches every client."
     )
     copy = f"Copy {what} to the daemon's jobs folder on each client that may run the job. To check one:"
-    edit = (
-        "Edit a template's file, and publish it to every client. Until then Nomad's own version stays.\n"
-        "   If a text was published there before, this replaces it:"
-    )
+    edit = "Edit a template's file, and publish it to every client:"
     return [
         *([("Write these files:", [write])] if write else []),
         *([("Read the warnings above, and do what they say.", [])] if adoption.warnings else []),
@@ -102,11 +97,8 @@ def _steps(adoption: "Adoption", write: list[str] | None, flags: list[str]) -> l
     ]
 
 
-def _as_json(adoption: "Adoption", written: list[Path]) -> dict[str, object]:
-    from reconciler.model.report import JSON_VERSION
-
+def _as_json(adoption: Adoption, written: list[Path]) -> dict[str, object]:
     return {
-        "version": JSON_VERSION,
         "file": str(adoption.file),
         "text": adoption.text,
         "templates": [

@@ -2,6 +2,7 @@ import time
 
 import click
 
+from reconciler.install.credentials import refresh_copies
 from reconciler.model.errors import ReconcilerError
 
 _INTERVAL = 1.0
@@ -10,16 +11,12 @@ _INTERVAL = 1.0
 @click.command("copy-credentials")
 @click.option("--follow", is_flag=True, help="Keep running, and look every second.")
 def command(follow: bool) -> None:
-    """Bring the units' copies of TLS and token files up to date.
-
-    Its own unit runs it. On a host that was set up with --no-units, run it as root after each rotation.
+    """Its own unit runs it. On a host that was set up with --no-units, run it as root after each rotation.
 
     \b
     Example:
       consul-reconciler copy-credentials --follow
     """
-    from reconciler.setup.copies import refresh_copies
-
     known: list[str] = []
     while True:
         copied, problems = refresh_copies()

@@ -4,9 +4,7 @@ import click
 @click.command()
 @click.option("--keep", is_flag=True, help="Then run the daemon, and keep everything up until Ctrl-C.")
 def command(keep: bool) -> None:
-    """Start a real Consul and Nomad, cut the power, and clean up.
-
-    Everything runs on loopback, needs no root, and is gone afterwards. The first run fetches both programs from
+    """Everything runs on loopback, needs no root, and is gone afterwards. The first run fetches both programs from
     conda-forge, which needs the `demo` extra; SANDBOX_CONSUL and SANDBOX_NOMAD name binaries to use instead.
 
     \b

@@ -3,16 +3,20 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import lru_cache
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
 
+from reconciler.cli.context import CommandContext, execute, settings_from
 from reconciler.cli.options import Duration, options
+from reconciler.cli.output import say, show
+from reconciler.host.boot import host_stopping
+from reconciler.lifecycle.drain import Drain, DrainRequest
+from reconciler.lifecycle.eligibility import Eligibility
 from reconciler.model.errors import ConfigError, ReconcilerError
-
-if TYPE_CHECKING:
-    from reconciler.cli.context import CommandContext
-    from reconciler.model.report import Report
+from reconciler.model.read import require
+from reconciler.model.report import Report
+from reconciler.sweep.observe.own_client import OwnClient
 
 log = logging.getLogger(__name__)
 
@@ -32,24 +36,14 @@ def command(
     deadline: float | None,
     **flags: Any,
 ) -> None:
-    """Drain this node through Nomad, and end when Consul is clean.
-
-    A drain that is already running is followed, not replaced. The node stays ineligible afterwards.
+    """A drain that is already running is followed, not replaced. The node stays ineligible afterwards.
 
     \b
     Example:
       consul-reconciler drain --ignore-system --drain-deadline 5m
     """
-    from reconciler.cli.context import execute, settings_from
-    from reconciler.cli.output import say, show
-    from reconciler.host.stopping import host_stopping
-    from reconciler.lifecycle.drain import Drain, DrainRequest
-    from reconciler.lifecycle.eligibility import Eligibility
-    from reconciler.model.read import require
-    from reconciler.model.report import Report
-    from reconciler.sweep.observe.own_client import OwnClient
 
-    async def drain(context: "CommandContext") -> "Report | None":
+    async def drain(context: CommandContext) -> Report | None:
         if if_host_stopping and not require(await host_stopping()):
             return None
         if (nomad := context.agents.nomad) is None:
@@ -77,7 +71,7 @@ def command(
 
 @contextmanager
 def _bar() -> Iterator[Callable[[int, int], None]]:
-    from rich.console import Console
+    from rich.console import Console  # Slow to import, and a shutdown has no terminal.
     from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn
 
     columns = ("Draining", BarColumn(), MofNCompleteColumn(), "allocations", TimeElapsedColumn())

@@ -1,14 +1,19 @@
 import time
+from dataclasses import asdict
 from datetime import UTC, datetime
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
 
+from reconciler.cli.context import settings_from
 from reconciler.cli.options import options
+from reconciler.cli.output import columns, printable, say, say_json
 from reconciler.model.duration import parse_duration
-
-if TYPE_CHECKING:
-    from reconciler.state.journal import Record
+from reconciler.model.errors import ConfigError
+from reconciler.model.finding import Reason
+from reconciler.model.read import require
+from reconciler.state.database import Database
+from reconciler.state.journal import LIMIT, Journal, Record
 
 
 def _parse_time(_: click.Context, __: click.Parameter, text: str | None) -> float | None:
@@ -25,13 +30,11 @@ def _parse_time(_: click.Context, __: click.Parameter, text: str | None) -> floa
         raise click.BadParameter("write how long ago, as in 90m or 48h, or a time, as in 2026-03-01T14:00Z") from None
 
 
-def format_time(record: "Record") -> str:
+def format_time(record: Record) -> str:
     return datetime.fromtimestamp(record.time, UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
 
 
-def record_json(record: "Record") -> dict[str, Any]:
-    from dataclasses import asdict
-
+def record_json(record: Record) -> dict[str, Any]:
     return asdict(record) | {"time": format_time(record)}
 
 
@@ -51,24 +54,13 @@ def command(
     as_json: bool,
     **flags: Any,
 ) -> None:
-    """Show what was removed and why, newest first.
-
-    It reads the journal in the state file, and needs no agent. With --json, each record has the whole registration
+    """It reads the journal in the state file, and needs no agent. With --json, each record has the whole registration
     and the checks.
 
     \b
     Example:
       consul-reconciler history --since 24h --service 'web-*'
     """
-    from reconciler.cli.context import settings_from
-    from reconciler.cli.output import columns, printable, say, say_json
-    from reconciler.model.errors import ConfigError
-    from reconciler.model.finding import Reason
-    from reconciler.model.read import require
-    from reconciler.model.report import JSON_VERSION
-    from reconciler.state.database import Database
-    from reconciler.state.journal import LIMIT, Journal
-
     if reason is not None and reason not in list(Reason):
         raise ConfigError(f"--reason: {reason!r} is not a reason; use one of {', '.join(sorted(Reason))}")
     if since is not None and until is not None and since > until:
@@ -79,7 +71,7 @@ def command(
     found = require(read)
     records, more = found[:limit], len(found) > limit
     if as_json:
-        say_json({"version": JSON_VERSION, "more": more, "records": list(map(record_json, records))})
+        say_json({"more": more, "records": list(map(record_json, records))})
         return
     if not records:
         path = database.path

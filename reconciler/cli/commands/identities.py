@@ -3,26 +3,23 @@ from typing import Any
 
 import click
 
+from reconciler.cli.context import CommandContext, execute, settings_from
 from reconciler.cli.options import options
+from reconciler.cli.output import columns, say, say_errors, say_json
+from reconciler.jobs.services.declared_jobs import read_host_node, read_jobs
+from reconciler.jobs.services.identities import Identities, TokenAction, TokenStep
+from reconciler.model.errors import ConfigError
 
 
 @click.command()
 @options("json", "dry_run", "deadline", "state_dir", "jobs", "no_nomad")
 def command(as_json: bool, deadline: float | None, **flags: Any) -> None:
-    """Issue and revoke the identity tokens of declared Connect services.
-
-    Run it when job files are deployed, with a token that has acl = "write". The daemon needs no such token.
+    """Run it when job files are deployed, with a token that has acl = "write". The daemon needs no such token.
 
     \b
     Example:
       CONSUL_HTTP_TOKEN_FILE=operator.token consul-reconciler identities --jobs /etc/consul-reconciler/jobs
     """
-    from reconciler.cli.context import CommandContext, execute, settings_from
-    from reconciler.cli.output import columns, printable, say, say_json
-    from reconciler.declared.identities import Identities, TokenAction, TokenStep
-    from reconciler.declared.jobs import read_host_node, read_jobs
-    from reconciler.model.errors import ConfigError
-    from reconciler.model.report import JSON_VERSION
 
     async def reconcile(context: CommandContext) -> tuple[list[str], list[TokenStep] | None]:
         consul = context.agents.consul
@@ -39,12 +36,11 @@ def command(as_json: bool, deadline: float | None, **flags: Any) -> None:
     errors, found = execute(settings, reconcile, deadline)
     steps = found or []
     failures = [f"{step.identity}: {step.error}" for step in steps if step.error]
-    for error in (*errors, *failures):
-        say(f"error: {printable(error)}", err=True)
+    say_errors([*errors, *failures])
     changes = sum(step.action not in {TokenAction.KEEP, TokenAction.HOLD} and not step.error for step in steps)
     if as_json:
         rows = [step._asdict() | {"file": step.file and str(step.file)} for step in steps]
-        say_json({"version": JSON_VERSION, "problems": [*errors, *failures], "identities": rows})
+        say_json({"problems": [*errors, *failures], "identities": rows})
     elif found is None:
         say("Consul's ACLs are off, so services need no tokens.")
     else:

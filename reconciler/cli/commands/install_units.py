@@ -6,8 +6,8 @@ from pathlib import Path
 
 import click
 
-from reconciler.lifecycle import units
-from reconciler.lifecycle.install_steps import InstallStep
+from reconciler.install import units
+from reconciler.install.steps import InstallStep
 from reconciler.model.errors import ConfigError, ReconcilerError
 
 _NEXT = f"""
@@ -15,7 +15,7 @@ Next:
   1. {{program}} setup, or name the agents and the token files in {units.CONFIG}
   2. runuser -u {units.USER} -- {{program}} doctor
   3. systemctl restart {units.HOOKS} {units.DAEMON}
-To drain this node at every shutdown as well: systemctl enable --now {units.DRAIN}"""
+To drain this node at every shutdown as well: {{program}} setup --drain"""
 
 
 @click.command("install-units")
@@ -27,10 +27,9 @@ To drain this node at every shutdown as well: systemctl enable --now {units.DRAI
 )
 @click.option("--dry-run", is_flag=True, help="Show what would be written, and change nothing.")
 @click.option("--remove", is_flag=True, help="Stop and remove the units. Your configuration and the journal stay.")
-def command(jobs: Path | None, dry_run: bool, remove: bool) -> None:
-    """Put the systemd units, their user and a configuration file in place.
-
-    The daemon and the boot and shutdown hooks are enabled, but not started. Run it again after an upgrade.
+@click.option("--unless-edited", is_flag=True, hidden=True)  # For the packages, which upgrade with nobody watching.
+def command(jobs: Path | None, dry_run: bool, remove: bool, unless_edited: bool) -> None:
+    """The daemon and the boot and shutdown hooks are enabled, but not started. Run it again after an upgrade.
 
     \b
     Example:
@@ -44,16 +43,21 @@ def command(jobs: Path | None, dry_run: bool, remove: bool) -> None:
         if remove:
             _remove(dry_run)
         else:
-            _install(jobs and jobs.absolute(), dry_run)
+            _install(jobs and jobs.absolute(), dry_run, unless_edited)
     except BrokenPipeError:
         raise
     except OSError as error:
         raise ReconcilerError(f"cannot read {error.filename}: {error.strerror}; run it as root") from error
 
 
-def _install(jobs: Path | None, dry_run: bool) -> None:
+def _install(jobs: Path | None, dry_run: bool, unless_edited: bool) -> None:
     program = units.own_program()
     steps = units.install_steps(program, jobs)
+    if unless_edited and any(step.saves_edit for step in steps):
+        # The edit may be what keeps the daemon from removing anything.
+        see = "see consul-reconciler install-units --dry-run"
+        click.echo(f"warning: the units were edited, so they were not updated; {see}", err=True)
+        return
     if cause := units.why_not_runnable(program):
         fault = f"{cause}; install the wheel in /opt/consul-reconciler, on a Python that every user can run"
         if not dry_run:

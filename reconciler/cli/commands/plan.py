@@ -9,9 +9,8 @@ from reconciler.cli.options import CLUSTER_OPTIONS, PASS_OPTIONS, options
 @click.command()
 @options("scope", "json", "deadline", *CLUSTER_OPTIONS, *PASS_OPTIONS)
 def command(as_json: bool, deadline: float | None, **flags: Any) -> None:
-    """Show what is stale, held or missing. Changes nothing.
-
-    Works with read-only tokens. Exits 0 if nothing is stale, 3 if something is, and 1 if it could not see everything.
+    """Works with read-only tokens. With a flag that would remove more, it only shows that too.
+    Exits 0 if nothing is stale, 3 if something is, and 1 if it could not see everything.
 
     \b
     Example:

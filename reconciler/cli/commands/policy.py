@@ -7,9 +7,7 @@ from reconciler.model.errors import ConfigError
 @click.command()
 @click.argument("name", required=False)
 def command(name: str | None) -> None:
-    """Print a shipped ACL policy, or with no NAME list them.
-
-    \b
+    """\b
     Example:
       consul-reconciler policy consul-node | consul acl policy create -name consul-reconciler-node -rules -
     """

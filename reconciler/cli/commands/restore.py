@@ -1,14 +1,16 @@
 import sys
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
 
+from reconciler.cli.commands.remove import describe
+from reconciler.cli.context import CommandContext, execute, settings_from
 from reconciler.cli.options import options
-
-if TYPE_CHECKING:
-    from reconciler.cli.context import CommandContext
-    from reconciler.model.report import Report
-    from reconciler.state.journal import Record
+from reconciler.cli.output import confirm, say_json
+from reconciler.entries.restore import find_records, prepare, restore
+from reconciler.model.report import Report
+from reconciler.state.database import Database
+from reconciler.state.journal import Journal, Record
 
 
 @click.command()
@@ -17,9 +19,7 @@ if TYPE_CHECKING:
 @click.option("--yes", "-y", is_flag=True, help="Do not ask. Needs the full ID.")
 @options("json", "dry_run", "deadline", "state_dir", "no_nomad")
 def command(text: str, node: str | None, yes: bool, as_json: bool, deadline: float | None, **flags: Any) -> None:
-    """Put a removed service back from the journal, with its sidecar.
-
-    It asks first, and never overwrites a service or creates a node. Checks return critical.
+    """It asks first, and never overwrites a service or creates a node. Checks return critical.
 
     \b
     Example:
@@ -28,19 +28,12 @@ def command(text: str, node: str | None, yes: bool, as_json: bool, deadline: flo
     if not text.strip():
         raise click.BadParameter("it is empty; `history` lists the IDs", param_hint="ID")
 
-    from reconciler.cli.commands.remove import confirm, describe
-    from reconciler.cli.context import execute, settings_from
-    from reconciler.cli.output import say_json
-    from reconciler.entries.restore import find_records
-    from reconciler.state.database import Database
-    from reconciler.state.journal import Journal
-
     settings = settings_from(flags)
     records = find_records(Journal(Database(settings.state_dir)), text, node, exact=yes)
     if not yes and not settings.dry_run:
         proposed = execute(settings, lambda context: _restore(context, records, acts=False), deadline)
         describe(proposed, "restore", "To", err=True)
-        confirm("Restore?", "nothing was restored")
+        confirm("Restore?", "nothing was restored; answer y, or pass --yes")
 
     # The answer may have taken minutes, so Consul is read again.
     report = execute(settings, lambda context: _restore(context, records, acts=not settings.dry_run), deadline)
@@ -51,11 +44,7 @@ def command(text: str, node: str | None, yes: bool, as_json: bool, deadline: flo
     sys.exit(3 if settings.dry_run else report.exit_code())
 
 
-async def _restore(context: "CommandContext", records: list["Record"], *, acts: bool) -> "Report":
-    from reconciler.entries.restore import prepare, restore
-    from reconciler.model.report import Report
-    from reconciler.state.journal import Journal
-
+async def _restore(context: CommandContext, records: list[Record], *, acts: bool) -> Report:
     restorations = await prepare(context.agents, records, context.settings.policy)
     findings = [restoration.finding for restoration in restorations]
     warnings = [warning for restoration in restorations for warning in restoration.warnings]

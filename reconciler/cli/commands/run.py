@@ -5,13 +5,13 @@ import click
 
 from reconciler.cli.options import CLUSTER_OPTIONS, PASS_OPTIONS, options
 
+_PARTS = ("restore_eligibility", "readiness_checks", "templates")
+
 
 @click.command()
-@options("scope", "listen", "interval", "dry_run", "restore_eligibility", *CLUSTER_OPTIONS, *PASS_OPTIONS)
+@options("scope", "listen", "interval", "dry_run", *_PARTS, *CLUSTER_OPTIONS, *PASS_OPTIONS)
 def command(**flags: Any) -> None:
-    """Keep Consul clean until stopped, and serve /health and /metrics.
-
-    A pass follows every change in Nomad or Consul. SIGHUP reloads the configuration.
+    """A pass follows every change in Nomad or Consul. SIGHUP reloads the configuration.
 
     \b
     Example:

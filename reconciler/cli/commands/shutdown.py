@@ -16,9 +16,7 @@ if TYPE_CHECKING:
 @click.option("--deadline", type=Duration(), default="20s", help="End by then, delay included, whatever hangs. [20s]")
 @options("json", "dry_run", "grace", "state_dir", "no_consul", "no_nomad")
 def command(as_json: bool, force: bool, delay: float, deadline: float, **flags: Any) -> None:
-    """Stop hook: remove this host's services if it is going down.
-
-    At any other time it is an ordinary pass, which removes nothing live. It does not fail if Nomad is down.
+    """At any other time it is an ordinary pass, which removes nothing live. It does not fail if Nomad is down.
 
     \b
     Example:

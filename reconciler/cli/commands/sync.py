@@ -9,9 +9,8 @@ from reconciler.cli.options import CLUSTER_OPTIONS, PASS_OPTIONS, options
 @click.command()
 @options("scope", "json", "dry_run", "force", "deadline", *CLUSTER_OPTIONS, *PASS_OPTIONS)
 def command(as_json: bool, force: bool, deadline: float | None, **flags: Any) -> None:
-    """Remove what is stale, once.
-
-    Exits 0 if nothing stale is left, 1 if it could not see or do everything, and 3 if a brake or --dry-run left some.
+    """Exits 0 if nothing stale is left, 1 if it could not see or do everything, and 3 if a brake or --dry-run left
+    some.
 
     \b
     Example:

@@ -1,37 +1,31 @@
 import sys
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
 
+from reconciler.cli.context import settings_from
 from reconciler.cli.options import options
-
-if TYPE_CHECKING:
-    from reconciler.model.jobs.declared_job import DeclaredJob
+from reconciler.cli.output import printable, say, say_errors, say_json, say_warnings
+from reconciler.jobs.files.folder import errors_since_last_good, read_paths
+from reconciler.jobs.files.host_node import host_node
+from reconciler.jobs.templates.syntax_check import syntax_errors
+from reconciler.model.errors import ConfigError
+from reconciler.model.jobs.declared_job import DeclaredJob
+from reconciler.state.database import Database
 
 
 @click.command()
 @click.argument("paths", nargs=-1, type=click.Path(path_type=Path, readable=False), metavar="[FILE|DIR]...")
 @options("json", "state_dir", "jobs")
 def command(paths: tuple[Path, ...], as_json: bool, **flags: Any) -> None:
-    """Check job files and their templates, and list what they declare.
-
-    It asks no agent and runs no command. With no argument it checks the jobs folder. Exits 2 on any error.
+    """It asks no agent and runs no command. With no argument it checks the jobs folder. Exits 2 on any error.
 
     \b
     Example:
       consul-reconciler validate edge.hcl
       consul-reconciler validate --jobs /etc/consul-reconciler/jobs
     """
-    from reconciler.cli.context import settings_from
-    from reconciler.cli.output import printable, say, say_json
-    from reconciler.declared.folder import errors_since_last_good, read_paths
-    from reconciler.declared.host_node import host_node
-    from reconciler.model.errors import ConfigError
-    from reconciler.model.report import JSON_VERSION
-    from reconciler.state.database import Database
-    from reconciler.templates.syntax_check import syntax_errors
-
     settings, node = settings_from(flags), host_node()
     paths = paths or ((settings.jobs,) if settings.jobs else ())
     if not paths:
@@ -42,20 +36,18 @@ def command(paths: tuple[Path, ...], as_json: bool, **flags: Any) -> None:
         state = Database(settings.state_dir).path.parent
         errors += [error for path in paths for error in errors_since_last_good(path, state, node)]
     if as_json:
-        say_json({"version": JSON_VERSION, "problems": errors, "jobs": [_described(job) for job in snapshot.jobs]})
+        say_json({"problems": errors, "jobs": [_described(job) for job in snapshot.jobs]})
     else:
         for line in (line for job in snapshot.jobs for line in _lines(job)):
             say(printable(line))
         if not errors:
             say("The job files are valid." if snapshot.jobs else "There are no job files, as `no-jobs` says.")
-    for warning in snapshot.warnings:
-        say(f"warning: {printable(warning)}", err=True)
-    for error in errors:
-        say(f"error: {printable(error)}", err=True)
+    say_warnings(snapshot.warnings)
+    say_errors(errors)
     sys.exit(2 if errors else 0)
 
 
-def _described(job: "DeclaredJob") -> dict[str, Any]:
+def _described(job: DeclaredJob) -> dict[str, Any]:
     services = [
         {"id": e.id, "service": e.service.name, "port": e.request["Port"], "tags": e.service.tags}
         | {"meta": e.service.meta, "checks": [check.check.name for check in e.checks]}
@@ -71,7 +63,7 @@ def _described(job: "DeclaredJob") -> dict[str, Any]:
     }
 
 
-def _lines(job: "DeclaredJob") -> list[str]:
+def _lines(job: DeclaredJob) -> list[str]:
     return [
         f"{job.origin.file}: job {job.name}",
         *(f"  service {entry.service.name}, as {entry.id}" for entry in job.entries),

@@ -43,7 +43,7 @@ def connection_failure(source: str, url: str, error: Exception) -> Unknown:
         return unknown(Fault.UNREACHABLE, f"cannot be reached: {cause}", check)
     if isinstance(error, aiohttp.ClientResponseError):
         return unknown(Fault.BAD_ANSWER, "did not answer in HTTP", f"if it speaks TLS use https://; else {check}")
-    fix = "it may be restarting" + ", or at its http_max_conns_per_client" * (source != "vault")
+    fix = "it may be restarting" if source == "vault" else "it may be restarting, or at its http_max_conns_per_client"
     if url.startswith("https://"):
         fix += f"; if it verifies clients, {present}"
     return unknown(Fault.UNREACHABLE, "closed the connection", fix)

@@ -9,6 +9,7 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from typing import NamedTuple
 from urllib.parse import quote, urlencode
 
 import aiohttp
@@ -34,6 +35,7 @@ _OUTAGES = ("no cluster leader", "no known consul servers", "no servers", "no pa
 _LEADER_TROUBLE = ("raft leader not found", "not ready to serve consistent reads", "leadership lost", "not the leader")
 # aiohttp sends a PUT again when its connection drops. Only these may be: another could make a second token or session.
 _REPEATABLE_PUTS = ("/v1/agent/", "/v1/kv/", "/v1/txn", "/v1/session/renew/", "/v1/session/destroy/")
+_NOMAD_STATE = ("/v1/allocation", "/v1/job", "/v1/node", "/v1/service", "/v1/var")
 
 LEADER_PATH = "/v1/status/leader"
 
@@ -67,8 +69,18 @@ class Response:
         text = self.text.lower()
         if any(words in text for words in _LEADER_TROUBLE):
             return True
-        refusal = any(word in text for word in ("unknown", "not found", "denied"))
+        refusal = any(word in text for word in ("unknown", "not found", "denied", "token expired", "is terminal"))
         return not refusal and any(words in text for words in _OUTAGES)
+
+
+class _Request(NamedTuple):
+    method: str
+    target: str  # The path with its query.
+    data: bytes | None
+    timeout: float
+    receive: Receive | None
+    limit: int
+    headers: Mapping[str, str]
 
 
 async def _send_once(request: aiohttp.ClientRequest, send: aiohttp.ClientHandlerType) -> aiohttp.ClientResponse:
@@ -79,6 +91,13 @@ async def _send_once(request: aiohttp.ClientRequest, send: aiohttp.ClientHandler
         raise
     except (aiohttp.ClientOSError, aiohttp.ServerDisconnectedError) as error:
         raise aiohttp.ClientConnectionError from error
+
+
+def _is_blank(answer: Response) -> bool:
+    """A Nomad client that is stopping drops its call to the servers, and answers with an empty list or "not found"."""
+    headers = answer.headers
+    from_no_server = headers.get("X-Nomad-Index") == "0" and headers.get("X-Nomad-KnownLeader") != "true"
+    return from_no_server and answer.status in {200, 204, 404}
 
 
 async def _stream(response: aiohttp.ClientResponse, receive: Receive) -> bytes:
@@ -132,6 +151,7 @@ class Transport:
         self.source = source
         self.credentials = credentials
         self.deadline = math.inf  # Of the whole command, on the monotonic clock.
+        self.down_at = -math.inf  # When no address last had an agent with a leader.
         self.headers: dict[str, str] = {}  # Sent with every request, unless empty.
         self.logs_paths = True  # False once a template has made a query that may hold a secret.
         self.endpoints = tuple(endpoints)
@@ -148,6 +168,10 @@ class Transport:
     @property
     def urls(self) -> list[str]:
         return [endpoint.url for endpoint in self.endpoints]
+
+    def failed_since(self, moment: float) -> list[str]:
+        """The configured addresses that have failed since then."""
+        return [route.endpoint.url for route in self._routes[: len(self.endpoints)] if route.failed_at >= moment]
 
     async def fall_back_on(self, endpoints: Sequence[Endpoint]) -> None:
         """Addresses to try after the configured ones, in place of those given before."""
@@ -166,17 +190,22 @@ class Transport:
         receive: Receive | None = None,
         *,
         limit: int = MAX_BODY,
+        headers: Mapping[str, str] | None = None,
     ) -> Response | Unknown:
-        """`path` is already percent-encoded, and is sent as it is. `receive` is given a 200's body as it arrives."""
+        """`path` is already percent-encoded, and is sent as it is. `receive` is given a 200's body as it arrives.
+
+        `headers` replace the usual ones, such as the token's. An empty one is left out.
+        """
         target = f"{path}?{urlencode(query, doseq=True, quote_via=quote)}" if query else path
         data = None if body is None else body if isinstance(body, bytes) else json.dumps(body).encode()
+        request = _Request(method, target, data, timeout, receive, limit, headers or {})
         token = self.credentials.token()
         if isinstance(token, Unknown):
             return token
         for _ in range(_TRIES_WHEN_LIMITED):
             await self._rate_limiter.wait_for_turn()
             async with self._connections:
-                answer = await self._any_route(method, target, data, token.value, timeout, receive, limit)
+                answer = await self._any_route(request, token.value)
             if isinstance(answer, Unknown):
                 break
             if answer.rate_limited:
@@ -193,41 +222,27 @@ class Transport:
         for route in self._routes:
             await route.close()
 
-    async def _any_route(
-        self,
-        method: str,
-        target: str,
-        data: bytes | None,
-        token: str,
-        timeout: float,
-        receive: Receive | None,
-        limit: int,
-    ) -> Response | Unknown:
+    async def _any_route(self, request: _Request, token: str) -> Response | Unknown:
         failures: list[Response | Unknown] = []
         # The leader's probe keeps the configured order, so that an address stays last for as long as it fails.
-        recently = math.inf if target.startswith(LEADER_PATH) else time.monotonic() - _DEMOTION_TIME
+        recently = math.inf if request.target.startswith(LEADER_PATH) else time.monotonic() - _DEMOTION_TIME
         for route in sorted(self._routes, key=lambda route: route.failed_at > recently):
-            answer, sent = await self._send(route, method, target, data, token, timeout, receive, limit)
+            answer, sent = await self._send(route, request, token)
             if isinstance(answer, Response) and not answer.outage:
                 return answer
             route.failed_at = time.monotonic()
             failures.append(answer)
-            if sent and method != "GET":
+            if sent and request.method != "GET":
                 return answer  # It may have been carried out.
         # Any other failure says more than an address that is simply down.
-        return min(failures, key=lambda failure: isinstance(failure, Unknown) and failure.fault is Fault.UNREACHABLE)
+        worst = min(failures, key=lambda failure: isinstance(failure, Unknown) and failure.fault is Fault.UNREACHABLE)
+        elsewhere = isinstance(worst, Response) and (worst.rate_limited or "no path to" in worst.text.lower())
+        if worst.fault is Fault.UNREACHABLE if isinstance(worst, Unknown) else not elsewhere:
+            self.down_at = time.monotonic()
+        return worst
 
-    async def _send(
-        self,
-        route: _Route,
-        method: str,
-        target: str,
-        data: bytes | None,
-        token: str,
-        timeout: float,
-        receive: Receive | None,
-        limit: int,
-    ) -> tuple[Response | Unknown, bool]:
+    async def _send(self, route: _Route, request: _Request, token: str) -> tuple[Response | Unknown, bool]:
+        method, target, data, timeout, receive, limit, own_headers = request
         # One agent that hangs must leave time for the work that does not need it.
         timeout = min(timeout, (self.deadline - time.monotonic()) / 2)
         if timeout < 0.01:
@@ -237,6 +252,7 @@ class Transport:
         if isinstance(tls, Unknown):
             return tls, False
         headers = {**self.headers, self._token_header: token, "Authorization": self.credentials.authorization}
+        headers |= own_headers
         headers["Accept-Encoding"] = "identity" if receive else ""  # Compression would hold events back.
         session = await route.session(tls.value if tls else None)
         try:
@@ -262,4 +278,6 @@ class Transport:
         answer = Response(response.status, response.headers, body)
         path = target if self.logs_paths else "[redacted]"
         log.debug("request", extra={"to": self.source, "method": method, "path": path, "status": answer.status})
+        if method != "POST" and target.startswith(_NOMAD_STATE) and _is_blank(answer):
+            return Unknown(Fault.UNREACHABLE, "the Nomad agent is stopping", "wait until it is back", self.source), True
         return answer, True

@@ -3,7 +3,7 @@
 import time
 
 from reconciler.clients.consul import Consul
-from reconciler.clients.nomad import READ_JOB, Nomad
+from reconciler.clients.nomad import Nomad
 from reconciler.daemon.follow.fleet import Fleet
 from reconciler.model.payload import FastPayload
 from reconciler.model.read import Found, Unknown
@@ -36,10 +36,8 @@ class Audit:
             return False
         if self._allocations.at(index.value):
             return True
-        query = {"namespace": "*", "task_states": "false", "stale": ""}
-        if isinstance(
-            stubs := await self._nomad.pages("/v1/allocations", list[_Stub], needs=READ_JOB, query=query), Found
-        ):
+        stubs = await self._nomad.allocations(list[_Stub], task_states="false", stale="")
+        if isinstance(stubs, Found):
             self._fleet.compare_allocations({stub.id: stub.modify_index for stub in stubs.value})
             self._allocations.at(stubs.index)  # A server that is behind has a lower one, and is asked again.
             self._allocations.keep(True)

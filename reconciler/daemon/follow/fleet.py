@@ -4,15 +4,16 @@ import math
 from collections.abc import Iterable, Mapping, Set
 from itertools import islice
 
-from reconciler.daemon.follow.back_off import BackOff
 from reconciler.model.allocation import Allocation, NomadNode
-from reconciler.model.finding import Kind, Outcome, Reason, Verdict
-from reconciler.model.focus import FleetCount, Focus
+from reconciler.model.back_off import BackOff
+from reconciler.model.finding import ON_NO_NODE, Kind, Outcome, Reason, Verdict
+from reconciler.model.mode import FleetCount, Focus
 from reconciler.model.observation import ConsulNode
 from reconciler.model.read import Absent, Found, Read
 from reconciler.model.report import Report
 from reconciler.plan.links import agent_may_have_moved, client_addresses
 
+FIRST_RETRY = 0.5  # Seconds after a pass that failed.
 _MOST_DUE = 50  # Nodes in one pass, so that an event does not wait long behind it.
 
 
@@ -68,18 +69,20 @@ class Fleet:
                 self.unsettled.add(node.name)
         # A comparison during the pass knew nothing of the allocations that the pass found.
         self._outdate([key for node in observation.nodes for key in node.allocations if self._listed_newer(key)])
-        of_nodes = [f for f in report.leftovers if f.kind is not Kind.NOMAD_SERVICE]
-        self.touched.update(f.node for f in of_nodes if f.kind is Kind.NODE and f.outcome is Outcome.REMOVED)
-        findings = (*report.findings, *of_nodes)
-        left = [f for f in findings if f.verdict is not Verdict.KEEP and f.outcome is not Outcome.REMOVED]
+        findings = [f for f in report.findings if f.verdict is not Verdict.KEEP and f.kind not in ON_NO_NODE]
+        self.touched.update(f.node for f in findings if f.kind is Kind.NODE and f.outcome is Outcome.REMOVED)
+        left = [finding for finding in findings if finding.outcome is not Outcome.REMOVED]
         self.unsettled.update(finding.node for finding in left)
 
         waits = {f.node: self._interval for f in left if f.verdict is Verdict.HOLD and f.reason is not Reason.PAUSED}
         failed = {finding.node for finding in left if finding.outcome is Outcome.FAILED}
         for name in self._retries.keys() - report.unjudged - failed:
             del self._retries[name]
-        waits |= {name: self._retries.setdefault(name, BackOff(self._interval)).next() for name in failed}
-        waits |= {name: min(end, waits.get(name, self._interval)) for name, end in report.grace_ends.items() if name}
+        for name in failed:
+            waits[name] = self._retries.setdefault(name, BackOff(FIRST_RETRY, self._interval)).next()
+        for (_, name), end in report.grace_ends.items():
+            if name:
+                waits[name] = min(end, waits.get(name, self._interval))
         self._due |= {name: now + wait for name, wait in waits.items()}
 
     def _listed_newer(self, allocation: str) -> bool:

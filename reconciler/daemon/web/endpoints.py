@@ -2,7 +2,7 @@
 
 import asyncio
 import json
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 from copy import copy
 from dataclasses import replace
@@ -11,10 +11,11 @@ from pathlib import Path
 from aiohttp import web
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
-from reconciler.clients.consul import Consul
+from reconciler.clients.agents import Agents
 from reconciler.config.redaction import redact
 from reconciler.config.settings import Settings
 from reconciler.daemon.status import DaemonStatus
+from reconciler.daemon.web.agent_probe import AgentProbe
 from reconciler.daemon.web.listener import listen
 from reconciler.daemon.web.metrics import Metrics
 from reconciler.daemon.web.pause_key import PauseKey
@@ -38,7 +39,10 @@ _MAX_WORDS = 16
 
 
 class _Handlers:
-    def __init__(self, settings: Settings, status: DaemonStatus, metrics: Metrics, pause: PauseKey) -> None:
+    def __init__(
+        self, settings: Settings, status: DaemonStatus, metrics: Metrics, pause: PauseKey, probes: Sequence[AgentProbe]
+    ) -> None:
+        self._probes = probes
         self._settings, self._status, self._metrics, self._pause = settings, status, metrics, pause
         self._one_at_a_time = asyncio.Lock()
         self.on_loopback = False
@@ -64,10 +68,12 @@ class _Handlers:
             raise web.HTTPBadRequest(text=f"limit is not a number of rows; use 0 to {_MAX_ROWS}\n")
         # In a thread, so that viewers cannot hold up a pass.
         async with self._one_at_a_time:
-            note = await self._pause.note(self._status.report)
+            note, *_ = await asyncio.gather(self._pause.note(self._status.report), *(p.refresh() for p in self._probes))
             status = _as_it_is_now(self._status)
+            status.part_problems["addresses"] = tuple(cause for probe in self._probes for cause in probe.passed_over)
+            silent = [probe.silence for probe in self._probes if probe.silence]
             text = await asyncio.to_thread(
-                lambda: json.dumps(overview(self._settings, status, note, words, int(limit)))
+                lambda: json.dumps(overview(self._settings, status, note, silent, words, int(limit)))
             )
         return _json(text)
 
@@ -104,13 +110,18 @@ def _json(text: str, status: int = 200) -> web.Response:
 
 @asynccontextmanager
 async def endpoints(
-    settings: Settings, status: DaemonStatus, metrics: Metrics, consul: Consul | None, wake: asyncio.Event
+    settings: Settings, status: DaemonStatus, metrics: Metrics, agents: Agents, wake: asyncio.Event
 ) -> AsyncIterator[None]:
     metrics.configure(settings)
-    pause = PauseKey(consul, wake, settings.rate_limit)
-    handlers, app = _Handlers(settings, status, metrics, pause), web.Application()
+    pause = PauseKey(agents.consul, wake, settings.rate_limit)
+    probes = [AgentProbe(api, settings.rate_limit) for api in (agents.consul, agents.nomad) if api]
+    handlers, app = _Handlers(settings, status, metrics, pause, probes), web.Application()
     routes = {"/health": handlers.health, "/metrics": handlers.scrape, "/v1/status": handlers.status}
     app.add_routes(web.get(path, handler) for path, handler in (routes | dict.fromkeys(_FILES, handlers.page)).items())
-    async with listen(app, settings.listen) as hosts:
-        handlers.on_loopback = all(map(is_loopback, hosts))
-        yield
+    try:
+        async with listen(app, settings.listen) as hosts:
+            handlers.on_loopback = all(map(is_loopback, hosts))
+            yield
+    finally:
+        for probe in probes:
+            probe.close()

@@ -15,23 +15,15 @@ from reconciler.daemon.status import DaemonStatus
 from reconciler.model.finding import Kind, Outcome, Reason, Verdict
 from reconciler.model.read import Fault
 from reconciler.model.report import Report
+from reconciler.plan.planner import SUBJECTS
 
 Labels = TypeVar("Labels", bound=tuple[str, ...])
 
 _PREFIX = "consul_reconciler_"
 _BUCKETS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60)
-_REMOVAL_REASONS = (
-    Reason.ALLOCATION_FINISHED,
-    Reason.HOST_REBOOTED,
-    Reason.TASK_DEAD,
-    Reason.SERVICE_UNDECLARED,
-    Reason.CATALOG_GHOST,
-    Reason.ALLOCATION_FORGOTTEN,
-    Reason.ALLOCATION_QUIET,
-    Reason.HOST_DEAD,
-    Reason.AGENT_SUPERSEDED,
-    Reason.TASK_STOPPED,
-)
+_OF_ENTRIES = {proof.reason for rules in SUBJECTS if rules.kind is Kind.SERVICE for proof in rules.proofs}
+_REMOVAL_REASONS = sorted(_OF_ENTRIES - {Reason.HOST_STOPPING})  # That one is the shutdown hook's.
+_LEFTOVERS = [kind for kind in Kind if kind not in {Kind.SERVICE, Kind.TOKEN}]
 
 
 class Metrics(Collector):
@@ -61,7 +53,7 @@ class Metrics(Collector):
         self._leftover_removals = self._counter(
             "leftover_removals",
             "Removals of checks, nodes and records of Nomad's registry that were tried.",
-            kind=(Kind.CHECK, Kind.NOMAD_SERVICE, Kind.NODE),
+            kind=_LEFTOVERS,
             outcome=(Outcome.REMOVED, Outcome.FAILED),
         )
         self._duration = Histogram(
@@ -80,33 +72,31 @@ class Metrics(Collector):
 
     def count(self, report: Report) -> None:
         self._duration.observe(report.duration)
-        for token in report.tokens or ():
-            if token.outcome:
-                self._revocations.labels(token.outcome).inc()
-        for leftover in report.leftovers:
-            if leftover.outcome in {Outcome.REMOVED, Outcome.FAILED}:
-                self._leftover_removals.labels(leftover.kind, leftover.outcome).inc()
         returned = set()
-        for finding in report.findings:
-            if not finding.outcome:
-                continue
+        for finding in (finding for finding in report.findings if finding.outcome):
+            if finding.kind is Kind.TOKEN:
+                self._revocations.labels(finding.outcome).inc()
+            elif finding.kind in _LEFTOVERS:
+                if finding.outcome is not Outcome.RETURNED:
+                    self._leftover_removals.labels(finding.kind, finding.outcome).inc()
+            elif finding.verdict is Verdict.REGISTER:
+                self._registrations.labels(finding.reason, finding.outcome).inc()
+            elif finding.outcome is not Outcome.RETURNED or (finding.node, finding.id) not in self._returned:
+                self._removals.labels(finding.reason, finding.outcome).inc()
             if finding.outcome is Outcome.RETURNED:  # Every pass reports it, and none tries again.
                 returned.add((finding.node, finding.id))
-                if (finding.node, finding.id) in self._returned:
-                    continue
-            counter = self._registrations if finding.verdict is Verdict.REGISTER else self._removals
-            counter.labels(finding.reason, finding.outcome).inc()
         self._returned = returned | {key for key in self._returned if not report.complete or key[0] in report.unjudged}
 
     def collect(self) -> Iterator[Metric]:
         status, report = self._status, self._status.report
         yield _gauge("info", "The version and mode of this daemon.", list(self._info), {tuple(self._info.values()): 1})
         yield _gauge("entries", "Findings of the last pass.", ["verdict", "reason"], report.counts if report else {})
-        left = (f for f in (report.leftovers if report else ()) if f.outcome is not Outcome.REMOVED)
+        findings = report.findings if report else ()
+        left = (f for f in findings if f.kind in _LEFTOVERS and f.outcome is not Outcome.REMOVED)
         leftovers = collections.Counter((f.kind, f.verdict, f.reason) for f in left)
         yield _gauge("leftovers", "Checks, nodes and Nomad's own records.", ["kind", "verdict", "reason"], leftovers)
 
-        stale = [report.passing(f) for f in report.notable if f.stale] if report else []
+        stale = [report.passing(f) for f in report.notable if f.entry and f.stale] if report else []
         held = [report.passing(f) for f in report.held] if report else []
         for name, meaning, passing in (
             ("stale_entries", "Known to be stale, and still in Consul.", stale),
@@ -122,8 +112,12 @@ class Metrics(Collector):
         templates = {("ok",): failing.count(False), ("failing",): failing.count(True)}
         yield _gauge("templates", "Templates of declared jobs.", ["state"], templates)
 
-        leaked = sum(t.stale or t.reason is Reason.NOT_ENABLED for t in report.tokens or ()) if report else 0
+        leaked = sum(f.kind is Kind.TOKEN and f.leaked for f in findings)
+        down = len(status.diagnosis.without_traffic) if report and report.observation else 0
+        unfollowed = len(status.part_problems.get("unfollowed", ()))
         for name, meaning, value in (
+            ("unfollowed_allocations", "Allocations of edited jobs whose client has no daemon.", unfollowed),
+            ("services_without_traffic", "Services that should run, of which no instance takes traffic.", down),
             ("leaked_tokens", "Identity tokens of allocations that have ended.", leaked),
             ("oldest_hold_seconds", "The age of the oldest hold on an entry that takes traffic.", status.oldest_hold),
             ("last_success_timestamp_seconds", "When the last complete pass ended.", status.last_success),

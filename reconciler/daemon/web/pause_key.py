@@ -22,25 +22,21 @@ class PauseKey:
         # Under a low rate limit, the passes keep nine tenths of it.
         self._period = max(1.0, 10 / rate_limit if rate_limit else 0)
         self._read_at = -math.inf
-        self._note: str | None = None
         self._woken_for: bool | None = None
 
     async def note(self, report: Report | None) -> str | None:
-        """The key's text, or None if removals are not paused. Wakes a pass if the report says otherwise."""
-        paused = bool(report and report.paused)
-        if time.monotonic() < self._read_at + self._period:
-            return self._note
-        read = await self._read()
-        self._read_at = time.monotonic()
-        if isinstance(read, Unknown):
-            self._note = (self._note or "") if paused else None
-            return self._note
-        self._note = read.value if isinstance(read, Found) else None
-        exists = self._note is not None
+        """The key's text as last read, or None if there was no key. Wakes a pass if the report says otherwise."""
+        if time.monotonic() >= self._read_at + self._period:
+            read = await self._read()
+            self._read_at = time.monotonic()
+            if not isinstance(read, Unknown):
+                self._wake_if_new(isinstance(read, Found), bool(report and report.paused))
+        return self._consul.last_note if self._consul else None
+
+    def _wake_if_new(self, exists: bool, paused: bool) -> None:
         if exists != paused and exists != self._woken_for:  # Once, or a pass that fails would be repeated for ever.
             self._wake.set()
         self._woken_for = exists
-        return self._note
 
     async def _read(self) -> Read[str]:
         if consul := self._consul:

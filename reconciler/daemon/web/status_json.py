@@ -1,7 +1,7 @@
 """The document at /v1/status. It is filtered and cut here, so that a browser never gets a whole catalog."""
 
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import asdict
 from itertools import chain
@@ -9,24 +9,35 @@ from typing import Any, TypeVar
 
 from reconciler import __version__
 from reconciler.config.settings import Settings
-from reconciler.daemon.status import DaemonStatus, TemplateState
+from reconciler.daemon.status import DaemonStatus
 from reconciler.model.entry import DECLARED_PREFIX
-from reconciler.model.finding import NOT_AS_DECLARED, Finding, Kind, Outcome, Reason, Verdict
+from reconciler.model.finding import NOT_AS_DECLARED, STILL_OFFERED, Finding, Kind, Outcome, Reason, Verdict
 from reconciler.model.observation import PAUSE_KEY
 from reconciler.model.policy import Scope
 from reconciler.model.read import Unknown
-from reconciler.model.report import JSON_VERSION, Report
+from reconciler.model.report import JSON_VERSION, Report, TemplateState
 from reconciler.state.activity import HOUR, read_activity
 from reconciler.state.database import Database
 
 T = TypeVar("T")
 Json = dict[str, Any]
 _HOURS = 24
+_DONE = {Outcome.REMOVED, Outcome.REGISTERED}
 _STATE = "state:"  # A word that starts so selects findings by their state alone.
 
 
-def overview(settings: Settings, status: DaemonStatus, pause: str | None, terms: Sequence[str], limit: int) -> Json:
-    """Each list has at most `limit` rows, each of which matches all the terms. `pause` is the pause key's text."""
+def overview(
+    settings: Settings,
+    status: DaemonStatus,
+    pause: str | None,
+    silent: Sequence[Unknown],
+    terms: Sequence[str],
+    limit: int,
+) -> Json:
+    """Each list has at most `limit` rows, each of which matches all the terms.
+
+    `pause` is the pause key's text. `silent` has the agents that do not answer now, which a pass may not have noticed.
+    """
     now, report = time.time(), status.report or Report(settings.scope)
     observation, terms = report.observation, [term.casefold() for term in terms]
     words = [term for term in terms if not term.startswith(_STATE)]
@@ -45,12 +56,16 @@ def overview(settings: Settings, status: DaemonStatus, pause: str | None, terms:
         return {"total": len(matching), "rows": [row(item) for item in matching[:limit]]}
 
     def matching_findings(findings: Iterable[Finding]) -> Json:
-        return matching_rows((f for f in findings if not states or _state(f) in states), _finding_text, finding_row)
+        wanted = (f for f in findings if not states or _state(f) in states or ("held" in states and f.brake))
+        return matching_rows(wanted, _finding_text, finding_row)
 
-    own = report.findings if settings.jobs else ()
+    own = report.entries if settings.jobs else ()
     declared = (f for f in own if f.id.startswith(DECLARED_PREFIX) and f.outcome is not Outcome.REMOVED)
+    services = _worst_first(report, bool(terms), lambda f: f.kind is Kind.SERVICE)
+    leftovers = _worst_first(report, bool(words), lambda f: f.kind is not Kind.SERVICE)
     templates = sorted(status.templates, key=lambda state: (not state.error, state.destination))
-    consul_read = observation and not settings.no_consul and all(p.source != "consul" for p in report.problems)
+    failed = {problem.source for problem in (*report.problems, *silent)}
+    consul_read = observation and not settings.no_consul and "consul" not in failed
     return {
         "version": JSON_VERSION,
         "release": __version__,
@@ -60,21 +75,27 @@ def overview(settings: Settings, status: DaemonStatus, pause: str | None, terms:
         "no_consul": settings.no_consul,
         "datacenter": (observation and observation.datacenter) or None,
         "node": nodes[0].name if nodes and settings.scope is Scope.NODE else None,
-        "health": status.health(),
+        "health": _health(status, silent),
         "leader": status.leader or None,
         "pause": None if pause is None else {"key": PAUSE_KEY, "note": pause},
         "other_namespaces": bool(report.namespace_limit),
         "counts": _counts(report) if consul_read and not status.standby else None,
-        "findings": matching_findings(_worst_first(report, include_kept=bool(terms))),
-        "leftovers": matching_findings(_leftovers(report, include_kept=bool(words))) | _leftover_counts(report),
+        "findings": matching_findings(services),
+        "leftovers": matching_findings(leftovers) | _leftover_counts(report),
         "removals": _removals(Database(settings.state_dir), now, words, limit),
         "declared": matching_findings(declared),
         "templates": matching_rows(templates, _template_text, asdict),
     }
 
 
+def _health(status: DaemonStatus, silent: Sequence[Unknown]) -> Json:
+    health, known = status.health(), {problem.source for problem in status.problems}
+    news = [str(problem) for problem in silent if problem.source not in known]
+    return health | {"status": "failing", "causes": [*news, *health["causes"]]} if news else health
+
+
 def _state(finding: Finding) -> str:
-    if finding.stale or finding.reason is Reason.NOT_ENABLED:
+    if finding.leaked:
         return "stale"
     if finding.outcome is Outcome.REMOVED:
         return "removed"
@@ -86,39 +107,38 @@ def _state(finding: Finding) -> str:
 
 
 def _counts(report: Report) -> Json:
-    states = Counter(map(_state, report.notable))
-    counts = {state: states[state] for state in ("stale", "missing", "mismatched", "held")}
+    by_state = defaultdict[str, list[Finding]](list)
+    for finding in (finding for finding in report.notable if finding.kind is Kind.SERVICE):
+        by_state[_state(finding)].append(finding)
+    counts = {state: len(by_state[state]) for state in ("stale", "missing", "mismatched", "held")}
     return {
         **counts,
-        "stale_passing": sum(finding.stale and report.passing(finding) for finding in report.notable),
-        "kept": len(report.findings) - states["removed"] - sum(counts.values()),
+        "stale_passing": sum(f.stale and report.passing(f) for f in by_state["stale"]),
+        "held_back": sum(bool(f.brake) for f in by_state["stale"]),
+        "no_traffic": sum(f.reason not in STILL_OFFERED for f in by_state["mismatched"]),
+        "unresolved": sum(f.reason is Reason.DNS_UNRESOLVED for f in by_state["mismatched"]),
+        "kept": len(report.entries) - len(by_state["removed"]) - sum(counts.values()),
     }
 
 
-def _worst_first(report: Report, *, include_kept: bool) -> Iterable[Finding]:
+def _worst_first(report: Report, include_kept: bool, wanted: Callable[[Finding], bool]) -> Iterable[Finding]:
     # The pause key and the breaker turn `remove` into `hold`, and traffic matters more than which it is.
     notable = sorted(
-        (f for f in report.notable if f.outcome not in {Outcome.REMOVED, Outcome.REGISTERED}),
+        (f for f in filter(wanted, report.notable) if f.outcome not in _DONE),
         key=lambda f: not (f.stale and report.passing(f)),
     )
     if not include_kept:
         return notable
-    shown = set(map(id, notable))
-    return chain(notable, (f for f in report.findings if id(f) not in shown and f.outcome is not Outcome.REMOVED))
-
-
-def _leftovers(report: Report, *, include_kept: bool) -> list[Finding]:
-    """Tokens too. The stale come first."""
-    tokens = (token for token in report.tokens or () if include_kept or token.verdict is not Verdict.KEEP)
-    found = chain(report.leftovers if include_kept else report.notable_leftovers, tokens)
-    return sorted((f for f in found if f.outcome is not Outcome.REMOVED), key=lambda f: _state(f) != "stale")
+    shown, every = set(map(id, notable)), filter(wanted, report.findings)
+    return chain(notable, (f for f in every if id(f) not in shown and f.outcome is not Outcome.REMOVED))
 
 
 def _leftover_counts(report: Report) -> Json:
-    found = _leftovers(report, include_kept=False)
+    found = [finding for finding in report.notable if finding.kind is not Kind.SERVICE]
     return {
         "stale": Counter(f.kind for f in found if _state(f) == "stale"),
         "held": sum(_state(f) == "held" for f in found),
+        "mismatched": sum(_state(f) == "mismatched" for f in found),
     }
 
 

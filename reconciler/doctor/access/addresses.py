@@ -4,17 +4,13 @@ import asyncio
 from dataclasses import replace
 
 from reconciler.clients.api import Api
-from reconciler.clients.diagnosis import separate_client
-from reconciler.clients.http.transport import Response
+from reconciler.clients.diagnosis import OWN_PATH, separate_client
+from reconciler.clients.http.transport import LEADER_PATH, Response
 from reconciler.config.credentials import Credentials
 from reconciler.config.settings import ConsulSettings, Endpoint, NomadSettings
 from reconciler.doctor.access.tls import check_client_certificate, check_tls
 from reconciler.doctor.check import CheckResult, Severity, failed, fault, ok
 from reconciler.model.read import Fault, Found, Unknown
-
-_LEADER = "/v1/status/leader"
-# Both agents serve _LEADER, so these paths tell them apart. None of them needs an ACL rule.
-_OWN_PATH = {"consul": "/v1/catalog/datacenters", "nomad": "/v1/regions"}
 
 
 async def check_reach(api: Api, settings: ConsulSettings | NomadSettings) -> tuple[list[CheckResult], bool]:
@@ -25,7 +21,7 @@ async def check_reach(api: Api, settings: ConsulSettings | NomadSettings) -> tup
         # First without the token, so that a bad one cannot hide that the agent is healthy.
         for credentials in (tokenless, api.transport.credentials):
             async with separate_client(api, [endpoint], credentials) as one:
-                answer = await one.send("GET", _LEADER)
+                answer = await one.send("GET", LEADER_PATH)
                 if isinstance(answer, Unknown) or answer.status not in {401, 403}:
                     return await _diagnose(one, endpoint, answer, skip_verify=settings.tls_skip_verify)
                 refusal = f"{endpoint.url} refuses every request ({answer.status} {answer.text})"
@@ -43,14 +39,15 @@ async def check_reach(api: Api, settings: ConsulSettings | NomadSettings) -> tup
 async def _diagnose(
     api: Api, endpoint: Endpoint, answer: Response | Unknown, *, skip_verify: bool
 ) -> list[CheckResult]:
-    source, read = api.source, api.decode(answer, _LEADER, str, "")
+    source, read = api.source, api.decode(answer, LEADER_PATH, str, "")
     outage = answer.text if isinstance(answer, Response) and answer.status == 500 and answer.outage else ""
     if isinstance(read, Unknown) and not outage:
         return [failed(f"{source} tls" if read.fault is Fault.TLS else source, read)]
     leader = read.value if isinstance(read, Found) else ""
-    other = await api.send("GET", _OWN_PATH[source]) if leader else None
+    # Both agents name a leader, so that alone does not tell them apart.
+    other = await api.send("GET", OWN_PATH[source]) if leader else None
     if isinstance(other, Response) and other.status == 404:
-        return [failed(source, api.bad_answer(_OWN_PATH[source], "404"))]
+        return [failed(source, api.bad_answer(OWN_PATH[source], "404"))]
 
     checks = [ok(source, f"answers at {endpoint.url}"), *await check_tls(api, endpoint, skip_verify=skip_verify)]
     if leader:

@@ -22,7 +22,7 @@ from reconciler.model.finding import Reason
 from reconciler.model.observation import PAUSE_KEY
 from reconciler.model.plural import few_of
 from reconciler.model.policy import Scope
-from reconciler.model.read import Found, FoundOrUnknown, Unknown
+from reconciler.model.read import Unknown
 from reconciler.model.report import Report
 
 _Right = tuple[str, str, str]  # Resource, name and access.
@@ -74,15 +74,16 @@ async def check_consul_rights(
     needs = list(_needs(settings, node or _ANY))
     # Without Nomad, only the declared names are ever written.
     owners = {Owner.DECLARED} if settings.no_nomad else set(Owner) - {Owner.OTHER}
-    ours = (finding for finding in report.findings if owner_of(finding.id)[0] in owners)
+    ours = (finding for finding in report.entries if owner_of(finding.id)[0] in owners)
     present = sorted({finding.service for finding in ours if finding.reason is not Reason.EXCLUDED})
     future = [] if settings.no_nomad else _covered_names(settings)
     writes = [("service", service, "write") for service in (*present, *future)]
     needed = [right for need in needs for right in need.rights]
-    read = await _granted(consul, [*needed, *writes, _MANAGE])
+    asked = [*needed, *writes, _MANAGE]
+    read = await consul.allowed(asked)
     if isinstance(read, Unknown):
         return [skipped(_NAME, f"Consul did not list the token's rights: {read.cause}")]
-    granted = read.value
+    granted = set(compress(asked, read.value))
 
     held = [need.what for need in needs if granted.issuperset(need.rights)]
     lacking = [need for need in needs if need.what not in held]
@@ -97,11 +98,6 @@ async def check_consul_rights(
         fix = f"only `identities` and revoking tokens need that; give it the shipped policy consul-{policy}.hcl instead"
         checks.append(warning(_NAME, "it may write ACLs, and so grant itself anything", fix))
     return [ok(_NAME, f"it can {', '.join(held)}"), *checks] if held else checks
-
-
-async def _granted(consul: Consul, rights: Sequence[_Right]) -> FoundOrUnknown[set[_Right]]:
-    read = await consul.allowed(rights)
-    return read if isinstance(read, Unknown) else Found(set(compress(rights, read.value)))
 
 
 def _cannot_remove(refused: Sequence[str], settings: Settings, *, writes_some: bool) -> CheckResult:

@@ -20,14 +20,14 @@ async def check_nomad_rights(nomad: Nomad, token: OwnToken, *, drains: bool, swe
     `sweeps` says that records are to be removed from Nomad's own registry.
     """
     if isinstance(token, NomadToken) and token.type == "management":
-        shipped = f"nomad-{'drain' if drains else 'read'}.hcl" + " with nomad-registry.hcl" * sweeps
+        shipped = "nomad-drain.hcl" if drains else "nomad-read.hcl"
+        if sweeps:
+            shipped += " with nomad-registry.hcl"
         fix = f"no command needs one; give it the shipped policy {shipped} instead"
         return [warning(_NAME, "it is a management token", fix)]
     checks, held = [], []
-    for what, read, needed in (
-        ("read nodes", await nomad.nodes('ID == ""'), NODE_READ),
-        ("read allocations", await nomad.reads_some_namespace(), READ_JOB),
-    ):
+    nodes, allocations = await nomad.nodes('ID == ""'), await nomad.reads_some_namespace()
+    for what, read, needed in (("read nodes", nodes, NODE_READ), ("read allocations", allocations, READ_JOB)):
         if isinstance(read, Found):
             held.append(what)
         elif read.fault is Fault.DENIED:
@@ -35,12 +35,14 @@ async def check_nomad_rights(nomad: Nomad, token: OwnToken, *, drains: bool, swe
 
     policies = await nomad_rules(nomad, token) if isinstance(token, NomadToken) else None
     if isinstance(policies, Found):
-        checks += _namespaces(policies.value) if "read allocations" in held else ()
+        if isinstance(allocations, Found):
+            checks += _namespaces(policies.value)
         node = {rules.node.policy for rules in policies.value if rules.node}
         if "write" in node and "deny" not in node:
             held.append("drain any node and restore its eligibility")
         elif drains:
-            checks.append(fault(_NAME, "it cannot drain this node or restore its eligibility", add_rules(NODE_WRITE)))
+            fix = f"run `consul-reconciler setup` if that made the token, or {add_rules(NODE_WRITE)}"
+            checks.append(fault(_NAME, "it cannot drain this node or restore its eligibility", fix))
         if sweeps and _deletes_records(policies.value):
             held.append("remove records from Nomad's registry")
         elif sweeps:

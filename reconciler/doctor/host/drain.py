@@ -1,14 +1,15 @@
-"""Finds set-ups in which Nomad's `drain_on_shutdown` will not drain the node properly."""
+"""Finds set-ups in which `drain_on_shutdown` will not drain the node properly, or a drained node stays empty."""
 
 import signal
 from collections.abc import Iterator
 
 from reconciler.clients.diagnosis import NOMAD_AGENT_READ, DrainOnShutdown, NomadAgentConfig, nomad_agent
 from reconciler.clients.nomad import Nomad
+from reconciler.config.settings import Settings
 from reconciler.doctor.access.versions import before, parse_version, release_of
 from reconciler.doctor.check import CheckResult, fault, ok, skipped, warning
 from reconciler.doctor.host.systemd import Unit, Units, edit_unit
-from reconciler.lifecycle.units import DRAIN
+from reconciler.install.units import DAEMON, DRAIN
 from reconciler.model.allocation import NomadNode
 from reconciler.model.duration import format_duration, parse_duration
 from reconciler.model.read import Fault, Unknown
@@ -22,8 +23,8 @@ _NOMAD_MARGIN = 5.0  # What the agent waits beyond the deadline.
 async def check_drain(nomad: Nomad, client: NomadNode, units: Units | None, *, restores: bool) -> list[CheckResult]:
     agent = await nomad_agent(nomad)
     if isinstance(agent, Unknown):
-        needs = f"reading Nomad's configuration takes a token with {NOMAD_AGENT_READ}"
-        return [skipped(_NAME, needs if agent.fault is Fault.DENIED else agent.cause)]
+        lacks = f"the Nomad token lacks {NOMAD_AGENT_READ}; to check it, run doctor with a NOMAD_TOKEN that has that"
+        return [skipped(_NAME, lacks if agent.fault is Fault.DENIED else agent.cause)]
     config = agent.value.config
     if agent.value.node_id != client.id or config.client is None:
         return [skipped(_NAME, f"the Nomad agent that was asked is not this host's client, {client.http_addr}")]
@@ -34,6 +35,18 @@ async def check_drain(nomad: Nomad, client: NomadNode, units: Units | None, *, r
     if units and unit:
         checks += _order(units, unit)
     return checks or [ok(_NAME, "it will drain this node when Nomad stops")]
+
+
+def check_return(units: Units | None, settings: Settings) -> Iterator[CheckResult]:
+    """Whether anything undoes the drain unit's drain. The token's right to do so is checked with its other rights."""
+    if units is None or not units.drains:
+        return
+    name, effect = "drain", "so no job comes back to this node after a reboot"
+    if settings.restore_eligibility is False:
+        fix = "delete that setting, or run `nomad node eligibility -self -enable` after each boot"
+        yield warning(name, f"restore_eligibility is false, {effect}", fix)
+    elif DAEMON not in units.by_name or not units.by_name[DAEMON].enabled:
+        yield fault(name, f"{DAEMON} is not enabled, {effect}", f"systemctl enable --now {DAEMON}")
 
 
 def _signal(config: NomadAgentConfig, unit: Unit | None) -> Iterator[CheckResult]:

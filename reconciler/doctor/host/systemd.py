@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from reconciler.host import child_processes
-from reconciler.lifecycle.units import DAEMON, DRAIN, HOOKS
+from reconciler.install.units import DAEMON, DRAIN, HOOKS, ORDER_OF
 from reconciler.model.read import Absent, Fault, Found, Read, Unknown
 
 _PROPERTIES = "Id,LoadState,ActiveState,WantedBy,After,ExecStart,KillSignal,TimeoutStopUSec,User,ProtectProc"
@@ -65,7 +65,7 @@ async def read_units() -> Read[Units]:
     if not Path("/run/systemd/system").is_dir():
         return Absent()
     # A pattern matches only the units that are in memory.
-    names = ["*.service", "*.target", HOOKS, DAEMON, DRAIN, "consul.service", "nomad.service"]
+    names = ["*.service", "*.target", HOOKS, DAEMON, DRAIN, *ORDER_OF.values(), "consul.service", "nomad.service"]
     done = await child_processes.run(["systemctl", "show", f"--property={_PROPERTIES}", *names], 10, limit=16 << 20)
     if isinstance(done, Unknown):
         return done

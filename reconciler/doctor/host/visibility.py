@@ -11,7 +11,7 @@ from reconciler.clients.nomad_client import ask_client
 from reconciler.doctor.check import CheckResult, ok, warning
 from reconciler.doctor.host.systemd import Units
 from reconciler.host.process_table import HIDEPID_FIX, hidden_from, read_process_table
-from reconciler.lifecycle.units import DAEMON, HOOKS
+from reconciler.install.units import DAEMON, HOOKS
 from reconciler.model.address import is_loopback, parse_address
 from reconciler.model.plural import few_of
 from reconciler.model.read import Unknown
@@ -39,9 +39,9 @@ def _processes(units: Units | None) -> Iterator[CheckResult]:
         yield warning(_NAME, f"{table.cause}, {_EFFECT}", table.fix or "run doctor again")
         return
     # This run may be root's, and see processes that the units cannot.
-    own = [unit for name in (DAEMON, HOOKS) if units and (unit := units.by_name.get(name))]
+    own = [units.by_name[name] for name in (DAEMON, HOOKS) if units and name in units.by_name]
     if restricted := [unit.name for unit in own if unit.hides_processes]:
-        fix = "run `consul-reconciler install-units` again, drop ProtectProc= from any drop-in, and restart the daemon"
+        fix = "drop ProtectProc= from the unit and its drop-ins, and restart the daemon"
         yield warning(_NAME, f"ProtectProc= hides the tasks' processes from {few_of(restricted)}, {_EFFECT}", fix)
     for name in {unit.user for unit in own}:
         with suppress(KeyError):
@@ -55,11 +55,18 @@ async def check_clients_answer(nomad: Nomad, nodes: Sequence[Evidence]) -> list[
     ready = [(e, client) for e in nodes if e.link for client in e.link.ready]
     reachable = {client.id: client for e, client in ready if e.host.runs(client)}
     checks = []
-    on_loopback = (c for e, c in ready if not e.local and (a := parse_address(c.http_addr)) and is_loopback(a.host))
-    if unreachable := [client.name for client in on_loopback if client.id not in reachable]:
+    remote = [client for e, client in ready if not e.local and client.id not in reachable]
+    if unreachable := [client.name for client in remote if _on_loopback(client.http_addr)]:
         detail = f"{few_of(unreachable)} advertise HTTP on loopback and cannot be asked from here, {effect}"
         checks.append(warning(name, detail, "run node scope on those hosts"))
     answers = await for_each(list(reachable)[:CONNECTIONS], lambda key: ask_client(nomad, reachable[key], ()))
     if failure := next((answer for answer in answers.values() if isinstance(answer, Unknown)), None):
         checks.append(warning(name, f"{failure.cause}, {effect}", failure.fix))
-    return checks or [ok(name, f"{len(answers)} tried, and each answers at its own address")] * bool(answers)
+    if answers and not checks:
+        checks.append(ok(name, f"{len(answers)} tried, and each answers at its own address"))
+    return checks
+
+
+def _on_loopback(text: str) -> bool:
+    address = parse_address(text)
+    return address is not None and is_loopback(address.host)

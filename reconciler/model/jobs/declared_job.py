@@ -39,6 +39,8 @@ class DeclaredJob:
     entries: tuple[DeclaredEntry, ...]
     no_effect: tuple[tuple[Origin, str], ...]
     warnings: tuple[str, ...] = ()  # Each with file, line and fix.
+    turned_off: tuple[DeclaredEntry, ...] = ()  # Of groups with count = 0. They are not declared.
+    has_errors: bool = False  # It is a last good version that would not be accepted now.
 
 
 @dataclass(frozen=True, slots=True)
@@ -51,7 +53,7 @@ class Snapshot:
     folder_warnings: tuple[str, ...] = ()
     foreign: frozenset[str] = frozenset()  # The declared entries in Consul that this folder did not register.
     waits: bool = False  # Something is missing from a folder that has only just changed.
-    foreign_jobs: tuple[DeclaredJob, ...] = ()  # Left out of `jobs` because of `foreign`.
+    foreign_jobs: tuple[DeclaredJob, ...] = ()  # Left out because of `foreign` or count = 0. Their scripts still run.
 
     @property
     def tasks(self) -> tuple[DeclaredTask, ...]:

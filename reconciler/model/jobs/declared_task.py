@@ -4,9 +4,17 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple, TypeAlias
 
+from reconciler.model.jobs.environment import interpolate
 from reconciler.model.jobs.job import RestartPolicy
 
 ChangeMode: TypeAlias = Literal["noop", "signal", "restart", "script"]
+_TASK_FOLDERS = {"NOMAD_TASK_DIR": "local", "NOMAD_SECRETS_DIR": "secrets", "NOMAD_ALLOC_DIR": "../alloc"}
+
+
+def in_task_folder(destination: str) -> str:
+    """Rewrites a destination that begins with one of Nomad's variables for the task's folders as a relative one."""
+    first, slash, rest = destination.partition("/")
+    return interpolate(first, _TASK_FOLDERS) + slash + rest
 
 
 class Origin(NamedTuple):
@@ -14,7 +22,7 @@ class Origin(NamedTuple):
     line: int
 
     def __str__(self) -> str:
-        return f"{self.file}:{self.line}"
+        return f"{self.file}:{self.line}" if self.line else self.file
 
 
 @dataclass(frozen=True, slots=True)
@@ -73,13 +81,13 @@ class Template:
     """
 
     destination: str
-    source: str | None = None  # Exactly one of these four is set.
+    source: str | None = None  # One of these four is set, unless the text is that of a job given to `apply`.
     data: str | None = None
     source_key: str | None = None
     source_variable: SourceVariable | None = None
     # The first line of `data`, else the line of the block. A template that only moves in its file is the same one.
     origin: Origin = field(default=Origin("", 0), compare=False)
-    perms: int = 0o644
+    perms: int | None = None
     uid: int | None = None
     gid: int | None = None
     left_delimiter: str = "{{"
@@ -91,6 +99,7 @@ class Template:
     change_signal: str = ""  # As in `SIGHUP`.
     change_script: ChangeScript | None = None
     validate: tuple[str, ...] = ()
+    given: frozenset[str] = frozenset()  # The settings that the job file names. Nomad's block has the others.
 
     @property
     def in_task_folder(self) -> bool:
@@ -108,6 +117,8 @@ class DeclaredTask:
     node_variables: Mapping[str, str] = field(default_factory=dict)  # `node.unique.name`, `attr.*` and the like.
     templates: tuple[Template, ...] = ()
     restart: RestartPolicy = field(default_factory=RestartPolicy)
+    user: str = ""  # Whom its scripts run as, if the job file says.
+    applied: bool = False  # It stands for a task of a job given to `apply`, and has no job file here.
 
     @property
     def key(self) -> str:

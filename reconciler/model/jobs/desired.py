@@ -6,16 +6,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from functools import cached_property
-from typing import Any, TypeVar
 
 from reconciler.model.allocation import Allocation, NomadNode
 from reconciler.model.entry import ALLOCATION_PREFIX
-from reconciler.model.jobs.environment import interpolate, variables
+from reconciler.model.jobs.environment import interpolate, interpolated, variables
 from reconciler.model.jobs.job import Service, Task
-from reconciler.model.payload import Payload
 
-P = TypeVar("P", bound=Payload)
-_LITERAL_FIELDS = {"body", "task_name"}
 _VARIABLE = re.compile(r"\$\{[^{}]*\}")
 
 
@@ -56,28 +52,31 @@ def may_be(written: str, text: str) -> bool:
     return fnmatchcase(text, "*".join(map(glob.escape, _VARIABLE.split(written))))
 
 
-def desired_services(allocation: Allocation, node: NomadNode, prefix: str = ALLOCATION_PREFIX) -> Desired:
+def desired_services(
+    allocation: Allocation, node: NomadNode, prefix: str = ALLOCATION_PREFIX, *, provider: str = "consul"
+) -> Desired:
     group = allocation.group
     if group is None:
         return Desired((), (allocation.task_group,))
     canary = allocation.deployment_status is not None and allocation.deployment_status.canary
     registrations, unresolved = [], []
     for task in (None, *group.tasks):
-        declared = [service for service in (task or group).services if _in_this_consul(service)]
+        declared = [service for service in (task or group).services if _is_for(provider, service)]
         known = _known(allocation, node, task) if declared else {}
+        bare: dict[str, str] | None = None
         workload = task.name if task else f"group-{group.name}"
         consul = (task and task.consul) or group.consul
         namespace = consul.namespace if consul else ""
         for raw in declared:
             written = _as_canary(raw) if canary else raw
-            service = interpolated(written, known)
+            service: Service = interpolated(written, known)
             if "${" in service.name or "${" in service.port_label:
                 unresolved.append(service.name)
                 continue
             start, end = f"{prefix}{allocation.id}-{workload}-", f"{raw.name}-{raw.port_label}"
             if "${" in end:
-                bare = node.model_copy(update={"meta": {}, "attributes": {}})
-                end = interpolate(end, _known(allocation, bare, task))
+                bare = bare or _known(allocation, node.model_copy(update={"meta": {}, "attributes": {}}), task)
+                end = interpolate(end, bare)
             entry_id, name = f"{start}{service.name}-{service.port_label}", task.name if task else None
             registrations.append(Registration(entry_id, name, service, namespace, written, start + end))
     return Desired(tuple(registrations), tuple(unresolved))
@@ -100,24 +99,5 @@ def registration_of(entry_id: str, allocation: Allocation, nodes: Mapping[str, N
     return next(iter(desired_services(allocation, node).declaring(entry_id)), None) if node else None
 
 
-def interpolated(payload: P, known: Mapping[str, str]) -> P:
-    changes = {
-        name: new
-        for name, old in vars(payload).items()
-        if old and name not in _LITERAL_FIELDS and (new := _interpolated(old, known)) != old
-    }
-    return payload.model_copy(update=changes) if changes else payload
-
-
-def _interpolated(value: Any, known: Mapping[str, str]) -> Any:
-    if isinstance(value, str):
-        return interpolate(value, known)
-    if isinstance(value, tuple):
-        return tuple(_interpolated(item, known) for item in value)
-    if isinstance(value, dict):
-        return {interpolate(key, known): _interpolated(item, known) for key, item in value.items()}
-    return interpolated(value, known) if isinstance(value, Payload) else value
-
-
-def _in_this_consul(service: Service) -> bool:
-    return service.provider in {"", "consul"} and service.cluster in {"", "default"}
+def _is_for(provider: str, service: Service) -> bool:
+    return (service.provider or "consul") == provider and service.cluster in {"", "default"}

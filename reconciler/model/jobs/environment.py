@@ -2,21 +2,42 @@
 
 import re
 from collections.abc import Iterator, Mapping
+from typing import Any
 
 from reconciler.model.address import Address
 from reconciler.model.allocation import Allocation, NomadNode
 from reconciler.model.jobs.job import Task
+from reconciler.model.payload import Payload
 
 _REFERENCE = re.compile(r"\$\{([a-zA-Z0-9_\-.]+)\}")
 _NOT_IN_A_NAME = re.compile(r"[^a-zA-Z0-9_.]")
 # Nomad makes only these names fit for a shell. Any other keeps its dashes.
 _CLEANED = ("NOMAD_ADDR_", "NOMAD_IP_", "NOMAD_PORT_", "NOMAD_HOST_PORT_", "NOMAD_META_")
+_LITERAL_FIELDS = {"body", "task_name"}
 _INDEX = re.compile(r"\[([0-9]+)\]\Z")
 
 
 def interpolate(text: str, variables: Mapping[str, str]) -> str:
     """Replaces each `${name}` once, without recursion. Unknown names stay as they are."""
     return _REFERENCE.sub(lambda match: variables.get(match[1], match[0]), text) if "${" in text else text
+
+
+def interpolated(value: Any, known: Mapping[str, str]) -> Any:
+    """Interpolates every string in a value, such as a service."""
+    if isinstance(value, str):
+        return interpolate(value, known)
+    if isinstance(value, tuple):
+        return tuple(interpolated(item, known) for item in value)
+    if isinstance(value, dict):
+        return {interpolate(key, known): interpolated(item, known) for key, item in value.items()}
+    if not isinstance(value, Payload):
+        return value
+    changes = {
+        name: new
+        for name, old in vars(value).items()
+        if old and name not in _LITERAL_FIELDS and (new := interpolated(old, known)) != old
+    }
+    return value.model_copy(update=changes) if changes else value
 
 
 def references(text: str) -> list[str]:

@@ -7,6 +7,8 @@ from pydantic import Field
 from reconciler.model.entry import SIDECAR_SUFFIX
 from reconciler.model.payload import Map, Payload, Slice
 
+MAX_META_PAIRS, MAX_META_VALUE = 64, 512  # Consul's limits for a service's Meta. A value's is in bytes.
+
 
 class CheckRestart(Payload):
     limit: int = 0
@@ -38,6 +40,7 @@ class Check(Payload):
     failures_before_warning: int = 0
     failures_before_critical: int = 0
     check_restart: CheckRestart | None = None
+    on_update: str = ""
 
 
 class MeshGateway(Payload):
@@ -134,8 +137,14 @@ class ConsulBlock(Payload):
     namespace: str = ""
 
 
+class Lifecycle(Payload):
+    hook: str = ""
+    sidecar: bool = False
+
+
 class Task(Payload):
     name: str
+    lifecycle: Lifecycle | None = None  # None for a main task.
     driver: str = ""
     config: TaskConfig | None = None
     env: Map[str] = Field(default_factory=dict)

@@ -6,38 +6,10 @@ import msgspec
 from pydantic import Field
 
 from reconciler.model.allocation import AllocatedResources, Allocation, NetworkStatus, Port, TaskState
-from reconciler.model.jobs.job import Job, RestartPolicy, Task, TaskGroup, TaskTemplate
-from reconciler.model.payload import Map, Payload, Slice
+from reconciler.model.jobs.nomad_job import NomadGroup, NomadJob, NomadTask
+from reconciler.model.payload import FastPayload, Map, Payload, Slice
 
 _NEVER = "0001-"  # Go's zero time.
-
-
-class NomadBlock(TaskTemplate):
-    """A `template` block of the Nomad job itself."""
-
-    dest_path: str = ""
-    source_path: str = ""
-    embedded_tmpl: str = ""
-    left_delim: str = ""
-    right_delim: str = ""
-    once: bool = False
-
-
-class _RestartPolicy(RestartPolicy):
-    render_templates: bool = False
-
-
-class PlacedTask(Task):
-    templates: Slice[NomadBlock] = ()
-    restart_policy: _RestartPolicy | None = None
-
-
-class _TaskGroup(TaskGroup):
-    tasks: Slice[PlacedTask] = ()
-
-
-class _Job(Job):
-    task_groups: Slice[_TaskGroup] = ()
 
 
 class _Cpu(Payload):
@@ -71,20 +43,46 @@ class _NetworkStatus(NetworkStatus):
     interface_name: str = ""
 
 
+class TaskEvent(FastPayload):
+    type: str
+    time: int = 0  # Nanoseconds, on the client's clock.
+    display_message: str = ""
+    restart_reason: str = ""  # Empty for a restart that was asked for.
+
+
 class _TaskState(TaskState):
     started_at: str | None = None
+    events: list[TaskEvent] | None = None
 
 
 class PlacedAllocation(Allocation, kw_only=True):
     reported: dict[str, _TaskState] | None = msgspec.field(name="TaskStates", default=None)  # type: ignore[assignment]
     allocated_resources: _AllocatedResources | None = None
     network_status: _NetworkStatus | None = None
-    job: _Job | None = None
+    job: NomadJob | None = None
+    create_time: int = 0
 
     @property
-    def tasks(self) -> dict[str, PlacedTask]:
-        groups = self.job.task_groups if self.job else ()
-        return {task.name: task for group in groups if group.name == self.task_group for task in group.tasks}
+    def group(self) -> NomadGroup | None:
+        return next((g for g in self.job.task_groups if g.name == self.task_group), None) if self.job else None
+
+    @property
+    def tasks(self) -> dict[str, NomadTask]:
+        return {task.name: task for task in self.group.tasks} if self.group else {}
+
+    @property
+    def submitted_job(self) -> str:
+        """For a dispatched or periodic job, its parent."""
+        return (self.job and self.job.parent_id) or self.job_id
+
+    @property
+    def leaving(self) -> bool:
+        return self.desired_status != "run" or self.ended
+
+    def events_of(self, task: str) -> list[TaskEvent]:
+        """The last ten."""
+        state = (self.reported or {}).get(task)
+        return (state and state.events) or []
 
     @property
     def task_resources(self) -> dict[str, TaskResources]:

@@ -8,7 +8,8 @@ from itertools import groupby
 from reconciler.model.address import Address
 from reconciler.model.allocation import NomadNode
 from reconciler.model.jobs.environment import interpolate, references, variables
-from reconciler.model.jobs.placed_allocation import PlacedAllocation, PlacedTask
+from reconciler.model.jobs.nomad_job import NomadTask
+from reconciler.model.jobs.placed_allocation import PlacedAllocation
 
 # The API shows every one of these, so a name that is missing is not set.
 _ALL_SHOWN = (
@@ -37,7 +38,7 @@ def without_process_environment(values: Mapping[str, str]) -> TaskVariables:
 
 
 def of_nomad_task(
-    allocation: PlacedAllocation, node: NomadNode, task: PlacedTask, folder: str, declared: Mapping[str, str]
+    allocation: PlacedAllocation, node: NomadNode, task: NomadTask, folder: str, declared: Mapping[str, str]
 ) -> TaskVariables:
     """`folder` is the allocation's on the host, if known. `declared` is the declared task's `env` block."""
     version = tuple(map(int, re.findall(r"[0-9]+", node.attributes.get("nomad.version", ""))))
@@ -59,7 +60,7 @@ def of_nomad_task(
     )
 
 
-def _others(allocation: PlacedAllocation, task: PlacedTask) -> Iterator[tuple[str, str]]:
+def _others(allocation: PlacedAllocation, task: NomadTask) -> Iterator[tuple[str, str]]:
     if not allocation.has_started(task.name):
         yield "NOMAD_ALLOC_(IP|ADDR|INTERFACE)_.*", "Nomad has not reported the allocation's network yet"
     yield _ALL_SHOWN, ""
@@ -74,7 +75,7 @@ def _others(allocation: PlacedAllocation, task: PlacedTask) -> Iterator[tuple[st
         yield ".*", f"the plugin of one of the task's devices may set it; {_SET_IT}"
 
 
-def _folders(task: PlacedTask, folder: str) -> dict[str, str]:
+def _folders(task: NomadTask, folder: str) -> dict[str, str]:
     if task.driver in _IMAGE_DRIVERS | _CHROOT_DRIVERS:
         own = shared = ""
     elif task.driver == "raw_exec" and folder:
@@ -88,7 +89,7 @@ def _folders(task: PlacedTask, folder: str) -> dict[str, str]:
     }
 
 
-def _limits(allocation: PlacedAllocation, task: PlacedTask, version: tuple[int, ...]) -> Iterator[tuple[str, str]]:
+def _limits(allocation: PlacedAllocation, task: NomadTask, version: tuple[int, ...]) -> Iterator[tuple[str, str]]:
     if resources := allocation.task_resources.get(task.name):
         yield "NOMAD_CPU_LIMIT", str(resources.cpu.shares or "")
         yield "NOMAD_MEMORY_LIMIT", str(resources.memory.memory_mb or "")
@@ -99,7 +100,7 @@ def _limits(allocation: PlacedAllocation, task: PlacedTask, version: tuple[int, 
         yield "NOMAD_CPU_CORES", ",".join(f"{run[0]}-{run[-1]}" if run[1:] else str(run[0]) for run in runs) or none
 
 
-def _addresses(allocation: PlacedAllocation, task: PlacedTask, version: tuple[int, ...]) -> Iterator[tuple[str, str]]:
+def _addresses(allocation: PlacedAllocation, task: NomadTask, version: tuple[int, ...]) -> Iterator[tuple[str, str]]:
     """The ports of tasks' own `network` blocks, and the address in a bridge or CNI network."""
     for owner, resources in allocation.task_resources.items():
         for network in resources.networks:

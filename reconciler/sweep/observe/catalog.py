@@ -44,10 +44,9 @@ class Catalog:
         report_hidden_services(consul, self._policy, problems, reads_all, filtered=filtered)
         # Left out, as from the catalog's list. A node that ACLs hide reads the same, and must keep its link.
         left = {name for name in names or () if reads[name] == Found(ConsulNode(name)) and reads_nodes == Found([True])}
+        noted = {name: problems.note(reads[name]) for name in listed if name not in left}
         nodes = [
-            node.value if isinstance(node := problems.note(reads[name]), Found) else ConsulNode(name, whole=False)
-            for name in listed
-            if name not in left
+            read.value if isinstance(read, Found) else ConsulNode(name, whole=False) for name, read in noted.items()
         ]
         if isinstance(checks, Unknown):
             problems.note(checks)

@@ -9,10 +9,9 @@ from reconciler.clients.nomad import Nomad, Region
 from reconciler.config.settings import Settings
 from reconciler.host.ports import dial, with_udp
 from reconciler.model.allocation import NomadNode
-from reconciler.model.focus import Focus
 from reconciler.model.memory import Memory
-from reconciler.model.mode import Mode
-from reconciler.model.observation import NOT_ASKED, ConsulNode, HostView, IdentityTokens, NomadView, Observation
+from reconciler.model.mode import Focus, Mode
+from reconciler.model.observation import NOT_ASKED, ConsulNode, HostView, NomadView, Observation
 from reconciler.model.read import Found, FoundOrUnknown, Unknown
 from reconciler.model.registry import Registry
 from reconciler.plan.links import client_addresses, server_addresses
@@ -26,7 +25,7 @@ from reconciler.sweep.observe.remote_ports import addresses_to_dial, may_serve_u
 from reconciler.sweep.observe.shared_reads import ReadProblems, read_pause
 from reconciler.sweep.observe.tokens import TokenReader
 from reconciler.sweep.observe.witnesses import (
-    ask_clients,
+    ClientAsker,
     with_checks_beside_marks,
     with_departed_hosts,
     with_hosts_of_tokens,
@@ -43,6 +42,7 @@ class ClusterObserver:
         self._catalog, self._clients = Catalog(consul, self._policy), RegionNodes(nomad)
         self._tokens = TokenReader(consul, database, settings)
         self._registry = RegistryReader(nomad, self._clients, settings)
+        self._asker = ClientAsker()
         self._region: FoundOrUnknown[Region] = NOT_ASKED
 
     async def memory_name(self, agent: ConsulAgent) -> str | None:
@@ -72,6 +72,7 @@ class ClusterObserver:
             clock=time.time(),
             others=focus.others if focus else None,
             hosts=agent.stats.serf_lan.members,
+            agent=agent.settings,
         )
         observation = await self._with_witnesses(agent, observation, mode, problems, progress)
         if not mode.standby and (focus is None or focus.registry):
@@ -82,10 +83,8 @@ class ClusterObserver:
         if tokens is None:
             return observation
         remembers = mode.remembers and isinstance(self._region, Found)
-        cluster = self._tokens.own_cluster(self._document_key(agent), tokens.identities, observation, remembers)
-        await self._tokens.check_rights(tokens, view, problems)
-        listed = IdentityTokens(tuple(tokens.identities), cluster, problems.all_entries_seen, tuple(tokens.logins))
-        return await with_hosts_of_tokens(self._consul, replace(observation, tokens=listed), listed)
+        tokens = await self._tokens.completed(tokens, self._document_key(agent), view, problems, remembers=remembers)
+        return await with_hosts_of_tokens(self._consul, replace(observation, tokens=tokens), tokens)
 
     async def _with_witnesses(
         self, agent: ConsulAgent, observation: Observation, mode: Mode, problems: ReadProblems, progress: Progress
@@ -96,10 +95,10 @@ class ClusterObserver:
         observation = await with_departed_hosts(self._consul, observation, evidence, problems)
         observation = await with_members_for_pruning(self._consul, agent, observation, evidence, problems)
         progress.begin("Asking Nomad's clients")
-        clients = await ask_clients(self._nomad, evidence)
+        observation = await self._asker.with_answers(self._nomad, observation, evidence, may_wait=bool(mode.focus))
         observation = await with_checks_beside_marks(self._consul, observation, evidence)
-        if clients or any(node.dead_since is not None for node in observation.nodes):
-            evidence = gather_evidence(observation := replace(observation, clients=clients), policy)
+        if observation.clients or any(node.dead_since is not None for node in observation.nodes):
+            evidence = gather_evidence(observation, policy)
         progress.begin("Trying the hosts' ports")
         dialled = await with_udp(await dial(addresses_to_dial(evidence, mode)), may_serve_udp(evidence))
         return replace(observation, host=HostView(dialled=dialled))

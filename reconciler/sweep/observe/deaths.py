@@ -53,10 +53,8 @@ class Deaths:
         if self._died.is_set():
             read.close()
         else:
-            reading, dying = (
-                asyncio.create_task(read, name="read"),
-                asyncio.create_task(self._died.wait(), name="death"),
-            )
+            reading = asyncio.create_task(read, name="read")
+            dying = asyncio.create_task(self._died.wait(), name="death")
             try:
                 await asyncio.wait((reading, dying), return_when=asyncio.FIRST_COMPLETED)
                 if reading.done():

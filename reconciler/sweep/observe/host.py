@@ -50,6 +50,10 @@ class HostObserver:
         if isinstance(host.ports, Unknown) or not self._must_scan(evidence, live):
             return evidence
         table = await asyncio.to_thread(read_process_table, self._unrelated)
+        client = observation.memory.client_commands
+        if isinstance(table, Found) and client and client.isdisjoint(a.command for a in table.value.agents.values()):
+            # If it has only just died, its port would still count as open, and another agent would pass for it.
+            host = replace(host, ports=open_ports())
         evidence = await self._with_dials(self._evidence(observation, replace(host, processes=table)))
         if isinstance(table, Found):
             self._running = _running(evidence)

@@ -5,16 +5,17 @@ import math
 import time
 from collections.abc import Iterable
 from dataclasses import replace
+from functools import partial
 from typing import Protocol
 
 from reconciler.clients.consul import Consul, ConsulAgent, rule
 from reconciler.clients.http.rate_limits import for_each
 from reconciler.clients.nomad import Nomad
+from reconciler.model.allocation import Allocation
 from reconciler.model.entry import SERVER_PREFIX, ConsulService, Entry, HealthCheck, Layer, addressable
 from reconciler.model.finding import Finding, Reason
-from reconciler.model.focus import Focus
 from reconciler.model.memory import Memory
-from reconciler.model.mode import Mode
+from reconciler.model.mode import Focus, Mode
 from reconciler.model.observation import (
     NOT_ASKED,
     NOT_WAITED_FOR,
@@ -25,14 +26,13 @@ from reconciler.model.observation import (
     Difference,
     NomadView,
     Observation,
+    ThisHost,
 )
 from reconciler.model.policy import Policy
 from reconciler.model.read import Absent, Fault, Found, Read, Unknown
-from reconciler.model.this_host import ThisHost
-from reconciler.plan.allocations import expected
-from reconciler.plan.differences import find_differences
+from reconciler.plan.differences import expected, find_differences
 from reconciler.plan.evidence import Evidence
-from reconciler.plan.leftovers.checks import only_in_catalog
+from reconciler.plan.kinds.checks import only_in_catalog
 from reconciler.plan.planner import gather_evidence
 from reconciler.sweep.observe.host import HostObserver
 from reconciler.sweep.observe.nomad_tables import with_nodes_of_ended
@@ -47,7 +47,7 @@ from reconciler.sweep.observe.shared_reads import (
     with_health,
 )
 from reconciler.sweep.observe.this_host import OwnAgent, nodes_of_this_machine, vote_time
-from reconciler.sweep.observe.witnesses import ask_clients, with_renamed_nodes
+from reconciler.sweep.observe.witnesses import ClientAsker, with_renamed_nodes
 from reconciler.sweep.progress import Progress
 
 _CHECKS_GAP = 10.0  # While all is well, a daemon compares the checks no more often, however much changes.
@@ -69,6 +69,7 @@ class NodeObserver:
         self._servers = ServerAddresses(consul, nomad) if nomad else None
         self._own_agent = OwnAgent(consul)
         self._host = HostObserver(policy)
+        self._asker = ClientAsker()
         self.deaths = self._host.deaths
         self._differences: dict[Difference, float] = {}
         self._checks_at = -math.inf
@@ -95,12 +96,12 @@ class NodeObserver:
         policy, seen, self._differences = self._policy, self._differences, {}
         all_checks = not mode.host_stopping and (mode.focus is None or time.monotonic() >= self._checks_at)
         (node, this_host), pause = await asyncio.gather(
-            self._consul_node(agent, policy, problems, all_checks), read_pause(self._consul, problems)
+            self._consul_node(agent, problems, all_checks), read_pause(self._consul, problems)
         )
         if all_checks:
             self._checks_at = time.monotonic() + (0 if only_in_catalog(node) else _CHECKS_GAP)
         observation = Observation(time.monotonic(), agent.config.datacenter, (node,), memory, pause, clock=time.time())
-        observation = replace(observation, hosts=agent.stats.serf_lan.members)
+        observation = replace(observation, hosts=agent.stats.serf_lan.members, agent=agent.settings)
         if mode.host_stopping or this_host.clash:
             return replace(observation, this_host=this_host)
         view = await self.deaths.unless_one_comes(self._nomad_view(observation, mode.focus, problems))
@@ -126,7 +127,7 @@ class NodeObserver:
             wanted |= observation.declared.services.keys() - {e.id for e in node.entries if Layer.AGENT in e.layers}
         later = await self._ask_agent(wanted - node.on_agent.keys(), problems)
         node = replace(node, on_agent={**node.on_agent, **{key: _without_value(read) for key, read in later.items()}})
-        evidence = await self._with_witnesses(agent, replace(observation, nodes=(node,)), problems)
+        evidence = await self._with_witnesses(agent, replace(observation, nodes=(node,)), mode, problems)
         self._differences = {
             difference: seen.get(difference, observation.now)
             for difference in find_differences(evidence)
@@ -135,9 +136,9 @@ class NodeObserver:
         return replace(evidence.observation, differences=self._differences)
 
     async def _consul_node(
-        self, agent: ConsulAgent, policy: Policy, problems: ReadProblems, all_checks: bool
+        self, agent: ConsulAgent, problems: ReadProblems, all_checks: bool
     ) -> tuple[ConsulNode, ThisHost]:
-        consul, name = self._consul, agent.config.node_name
+        consul, policy, name = self._consul, self._policy, agent.config.node_name
         listed, held, checks, reads_all = await asyncio.gather(
             consul.catalog_node(name),
             consul.agent_services(),
@@ -159,15 +160,16 @@ class NodeObserver:
         on_agent |= {key: read.value for key, read in by_id.items() if isinstance(read, Found)}
         entries = []
         for key, service in (on_agent | in_catalog).items():
-            layers = (Layer.AGENT,) * (key in on_agent) + (Layer.CATALOG,) * (key in in_catalog)
+            layers = tuple(layer for layer, has in ((Layer.AGENT, on_agent), (Layer.CATALOG, in_catalog)) if key in has)
             entries.append(Entry.of(name, agent.member.addr, service, layers))
         whole = isinstance(catalog, Found) and isinstance(held, Found)
         node = ConsulNode(name, tuple(entries), whole, {key: _without_value(r) for key, r in by_id.items()})
         if isinstance(checks := problems.note(checks), Unknown):
             return replace(node, failing=None), this_host
         lists = await self._check_lists(checks.value, problems) if all_checks and whole else None
+        node = with_health(node, checks.value)
         # The agent answers, so its host is alive whatever `serfHealth` says.
-        return replace(with_health(node, checks.value), dead_since=None, checks=lists), this_host
+        return replace(node, dead_since=None, lost_by_servers=node.dead_since is not None, checks=lists), this_host
 
     async def _check_lists(self, checks: list[HealthCheck], problems: ReadProblems) -> CheckLists:
         in_catalog = tuple(check for check in checks if check.check_id != "serfHealth")  # The servers keep that one.
@@ -200,18 +202,19 @@ class NodeObserver:
         known = memory.in_region(region.value).nomad_nodes
         wanted = node.allocations.union(focus.allocations if focus else ())
         cached = focus.cached(wanted) if focus else {}
+        list_on = partial(nomad.node_allocations, shape=list[Allocation])
         # Read in parallel: on a host that has just booted, every round trip is slow.
         index, nodes, lists, by_id = await asyncio.gather(
             nomad.allocations_index(),
             self._nomad_nodes.read(node, known),
-            for_each(() if focus else known, nomad.node_allocations),
+            for_each(() if focus else known, list_on),
             for_each(wanted - cached.keys() if focus else (), nomad.allocation),
         )
         if isinstance(index, Unknown):
             return NomadView(problems.note(index), index)
         allocations = cached | by_id
         if not focus and isinstance(nodes, Found):
-            lists |= await for_each(nodes.value.keys() - lists.keys(), nomad.node_allocations)
+            lists |= await for_each(nodes.value.keys() - lists.keys(), list_on)
             for read in (problems.note(lists[key]) for key in sorted(nodes.value)):
                 allocations |= {a.id: Found(a) for a in read.value} if isinstance(read, Found) else {}
         # Lists only save requests: they are filtered, so an allocation that they lack is looked up by ID.
@@ -225,7 +228,9 @@ class NodeObserver:
         moved = len({entry.address.host for entry in node.entries if entry.id.startswith(SERVER_PREFIX)}) > 1
         return NomadView(index, nodes, allocations, await nomad.servers() if moved else NOT_ASKED)
 
-    async def _with_witnesses(self, agent: ConsulAgent, observation: Observation, problems: ReadProblems) -> Evidence:
+    async def _with_witnesses(
+        self, agent: ConsulAgent, observation: Observation, mode: Mode, problems: ReadProblems
+    ) -> Evidence:
         """The processes are read last, so that as little as possible can start between that and a removal."""
         evidence = await self._host.with_sockets(observation, agent.member.addr)
         if self._nomad and self._servers:
@@ -237,8 +242,9 @@ class NodeObserver:
             elif evidence.link and not evidence.link.ready and any(map(evidence.host.runs, evidence.link.clients)):
                 cause = "this host's Nomad client runs, but its servers have not heard from it"
                 problems.warnings.append(f"{cause}; if that lasts, check its network, or restart it")
-            clients = await ask_clients(self._nomad, [evidence])
-            evidence = replace(evidence, observation=replace(evidence.observation, memory=memory, clients=clients))
+            observation, may_wait = replace(evidence.observation, memory=memory), mode.focus is not None
+            observation = await self._asker.with_answers(self._nomad, observation, [evidence], may_wait=may_wait)
+            [evidence] = gather_evidence(observation, self._policy)
         return await self._host.with_processes(evidence)
 
 

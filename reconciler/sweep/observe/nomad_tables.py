@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Mapping, Set
 
 from reconciler.clients.http.rate_limits import for_each
-from reconciler.clients.nomad import READ_JOB, Nomad
+from reconciler.clients.nomad import Nomad
 from reconciler.model.allocation import ENDED, Allocation, NomadNode
 from reconciler.model.read import Found, FoundOrUnknown, Read, Unknown
 from reconciler.sweep.observe.index_cache import IndexCache
@@ -40,7 +40,8 @@ async def with_nodes_of_ended(
 ) -> FoundOrUnknown[Mapping[str, NomadNode]]:
     """Reads again the nodes of allocations that ended by themselves: an earlier read may be from before a purge."""
     found = (read.value for read in allocations.values() if isinstance(read, Found))
-    if isinstance(nodes, Unknown) or not (wanted := {one.node_id for one in found if one.ended_by_itself}):
+    wanted = {one.node_id for one in found if one.ended_by_itself}
+    if isinstance(nodes, Unknown) or not wanted:
         return nodes
     reads = await for_each(wanted, nomad.node)
     fresh = {key: read.value for key, read in reads.items() if isinstance(read, Found)}
@@ -51,19 +52,15 @@ async def with_nodes_of_ended(
 async def list_allocations(nomad: Nomad, wanted: Set[str]) -> FoundOrUnknown[Allocations]:
     """Lists only save requests: they are filtered, so an allocation that they lack must be looked up by ID."""
     # Task states are two thirds of a stub, and matter only once the allocation has ended.
-    stubs = await _pages(nomad, task_states="false")
+    stubs = await nomad.allocations(list[Allocation], task_states="false")
     if isinstance(stubs, Unknown):
         return stubs
     listed = [stub for stub in stubs.value if stub.id in wanted]
     # Without its tasks, an ended allocation would look finished.
     reads: Allocations = {stub.id: Found(stub) for stub in listed if not stub.ended}
     if len(listed) - len(reads) >= _MIN_ENDED_TO_LIST:
-        with_tasks = await _pages(nomad, task_states="true", filter=_HAS_ENDED)
+        with_tasks = await nomad.allocations(list[Allocation], task_states="true", filter=_HAS_ENDED)
         if isinstance(with_tasks, Unknown):
             return with_tasks
         reads |= {stub.id: Found(stub) for stub in with_tasks.value if stub.id in wanted}
     return Found(reads)
-
-
-async def _pages(nomad: Nomad, **query: str) -> FoundOrUnknown[list[Allocation]]:
-    return await nomad.pages("/v1/allocations", list[Allocation], needs=READ_JOB, query={**query, "namespace": "*"})

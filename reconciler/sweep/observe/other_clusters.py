@@ -3,13 +3,12 @@
 from dataclasses import replace
 from enum import Enum, auto
 
-from reconciler.clients.http.rate_limits import for_each
 from reconciler.clients.nomad import Nomad
-from reconciler.clients.nomad_client import ask_client, is_another_clusters
+from reconciler.clients.nomad_client import ask_client, for_each_client, is_another_clusters
 from reconciler.host.ports import dial
-from reconciler.model.address import is_loopback, parse_address
+from reconciler.model.address import Dial, is_loopback, parse_address
 from reconciler.model.allocation import AllocationState, NomadNode
-from reconciler.model.observation import ConsulNode, Dial, Observation
+from reconciler.model.observation import ConsulNode, Observation
 from reconciler.model.read import Found, Unknown
 from reconciler.plan.links import find_links
 from reconciler.sweep.observe.shared_reads import ReadProblems
@@ -30,13 +29,8 @@ async def with_other_clusters(nomad: Nomad, observation: Observation, problems: 
     dialled = await dial({address for _, c in former if (address := parse_address(c.http_addr))}, _DIAL_TIMEOUT)
     accepting = {address for address, result in dialled.items() if result is Dial.ACCEPTED}
     answering = [(node, client) for node, client in former if parse_address(client.http_addr) in accepting]
-    listeners: list[tuple[str, _Listener | Unknown]] = []
-
-    async def ask(number: int) -> None:  # Returns nothing, so that clients which hang do not end the round.
-        node, client = answering[number]
-        listeners.append((node.name, await _who_listens(nomad, observation, node, client)))
-
-    await for_each(range(len(answering)), ask)
+    answers = await for_each_client(range(len(answering)), lambda at: _who_listens(nomad, observation, *answering[at]))
+    listeners = [(answering[at][0].name, who) for at, who in answers.items()]
     names = frozenset(node.name for node, _ in answering)
     if failure := next((who for _, who in listeners if isinstance(who, Unknown)), None):
         # Which nodes are this region's is then not known. That holds their entries, and keeps the links.

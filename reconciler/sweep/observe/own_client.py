@@ -8,15 +8,15 @@ from urllib.parse import urlsplit
 from reconciler.clients.api import quoted
 from reconciler.clients.consul import Consul
 from reconciler.clients.http.rate_limits import for_each
-from reconciler.clients.nomad import NODE_READ, Nomad
+from reconciler.clients.nomad import Nomad
 from reconciler.host.ports import own_addresses
 from reconciler.host.sockets import listeners
 from reconciler.model.address import parse_address
 from reconciler.model.allocation import NomadNode
+from reconciler.model.back_off import BackOff
 from reconciler.model.entry import Entry, Layer
 from reconciler.model.memory import Memory
 from reconciler.model.observation import ConsulNode, NomadView, Observation
-from reconciler.model.payload import Payload
 from reconciler.model.read import Fault, Found, FoundOrUnknown, Unknown
 from reconciler.plan.links import client_addresses, find_links
 from reconciler.sweep.observe.own_nodes import nodes_on
@@ -25,17 +25,11 @@ from reconciler.sweep.observe.shared_reads import NomadNodeReader
 from reconciler.sweep.observe.this_host import nodes_of_this_machine
 from reconciler.sweep.observe.witnesses import with_renamed_nodes
 
-_FIRST_GAP, _LONGEST_GAP = 2.0, 60.0
 _NO_CLIENT = Unknown(
     Fault.LOCAL,
     "no ready Nomad client runs on this host",
     "run it on a Nomad client's host, in the host's network, with that host's Consul agent and this region's address",
 )
-
-
-class _NodeAddress(Payload):
-    id: str
-    address: str
 
 
 def client_sockets(node: NomadNode) -> frozenset[str]:
@@ -49,7 +43,7 @@ class OwnClient:
     def __init__(self, consul: Consul | None, nomad: Nomad) -> None:
         self._consul, self._nomad = consul, nomad
         self._failure, self._signs = _NO_CLIENT, frozenset[str]()
-        self._search_at, self._gap = 0.0, _FIRST_GAP
+        self._search_at, self._retry = 0.0, BackOff(2.0, 60.0)
 
     async def running(self) -> FoundOrUnknown[NomadNode]:
         node = await self.ready()
@@ -58,17 +52,18 @@ class OwnClient:
     async def ready(self) -> FoundOrUnknown[NomadNode]:
         """Its client may have just stopped."""
         agent = await self._agents_entries()
-        if (signs := self._signs_of_a_client(agent[1] if agent else None)) != self._signs:
-            self._signs, self._search_at, self._gap = signs, 0.0, _FIRST_GAP
+        signs = self._signs_of_a_client(agent[1] if agent else None)
+        if signs != self._signs:
+            self._signs, self._search_at = signs, 0.0
+            self._retry.reset()
         if time.monotonic() < self._search_at:
             return self._failure
         nodes = await self._linked(*agent) if agent else await self._without_consul()
         found = nodes if isinstance(nodes, Unknown) else _only_one(nodes.value)
         if isinstance(found, Found):
-            self._gap = _FIRST_GAP
+            self._retry.reset()
         elif found.fault in {Fault.LOCAL, Fault.BAD_ANSWER}:
-            self._failure, self._search_at = found, time.monotonic() + self._gap
-            self._gap = min(2 * self._gap, _LONGEST_GAP)
+            self._failure, self._search_at = found, time.monotonic() + self._retry.next()
         return found
 
     async def _agents_entries(self) -> tuple[str, ConsulNode] | None:
@@ -114,7 +109,7 @@ class OwnClient:
         return Found([node for node in nodes.value if node.http_addr.endswith(ports)] or nodes.value)
 
     async def _at_own_address(self) -> FoundOrUnknown[list[NomadNode]]:
-        stubs = await self._nomad.pages("/v1/nodes", list[_NodeAddress], needs=NODE_READ, query={})
+        stubs = await self._nomad.nodes()
         if isinstance(stubs, Unknown):
             return stubs
         own = own_addresses(stub.address for stub in stubs.value)

@@ -6,7 +6,7 @@ import time
 
 from yarl import URL
 
-from reconciler.clients.consul import SERVICE_READ, Consul
+from reconciler.clients.consul import Consul, ServiceInstance
 from reconciler.clients.nomad import Nomad
 from reconciler.config.settings import Endpoint
 from reconciler.model.address import Address, is_loopback, parse_address
@@ -14,20 +14,12 @@ from reconciler.model.allocation import NomadNode
 from reconciler.model.entry import SERVER_PREFIX
 from reconciler.model.memory import Memory
 from reconciler.model.observation import ConsulNode, NomadView, Observation
-from reconciler.model.payload import Payload
 from reconciler.model.read import Found, FoundOrUnknown, Unknown
 from reconciler.plan.links import Link, find_links
 from reconciler.sweep.observe.own_nodes import nodes_on
 from reconciler.sweep.observe.shared_reads import NomadNodeReader
 
 _REFRESH_INTERVAL = 600.0
-
-
-class _Instance(Payload):
-    address: str
-    service_id: str
-    service_address: str = ""
-    service_port: int = 0
 
 
 async def pin_region(nomad: Nomad, node: ConsulNode, datacenter: str, remembered: str = "") -> FoundOrUnknown[str]:
@@ -85,8 +77,7 @@ class ServerAddresses:
         if time.monotonic() - self._learnt_at < _REFRESH_INTERVAL and known:
             return known
         servers = await self._nomad.servers()
-        query = {"tag": "http"}
-        listed = await self._consul.get("/v1/catalog/service/nomad", list[_Instance], needs=SERVICE_READ, query=query)
+        listed = await self._consul.instances("nomad", tag="http")
         if isinstance(servers, Unknown) or isinstance(listed, Unknown):
             return known
         self._learnt_at = time.monotonic()
@@ -99,5 +90,5 @@ class ServerAddresses:
         return known if set(urls) == set(known) else tuple(random.sample(urls, len(urls)))
 
 
-def _is_server(instance: _Instance) -> bool:
+def _is_server(instance: ServiceInstance) -> bool:
     return instance.service_id.startswith(SERVER_PREFIX) and 0 < instance.service_port < 65536

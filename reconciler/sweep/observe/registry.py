@@ -5,31 +5,23 @@ from collections import defaultdict
 from collections.abc import Set
 from dataclasses import replace
 
-from reconciler.clients.http.rate_limits import for_each
 from reconciler.clients.nomad import Nomad, Region
-from reconciler.clients.nomad_client import ask_client
+from reconciler.clients.nomad_client import ask_client, for_each_client
 from reconciler.config.settings import Settings
 from reconciler.host.ports import dial, with_udp
-from reconciler.model.address import Address
+from reconciler.model.address import Dial
 from reconciler.model.memory import Memory
 from reconciler.model.mode import Mode
-from reconciler.model.observation import NOT_ASKED, Dial, NomadView, Observation
+from reconciler.model.observation import NOT_ASKED, NomadView, Observation
 from reconciler.model.read import Absent, Found, FoundOrUnknown, Unknown
-from reconciler.model.registry import PortState, Registry, ServiceRecord
-from reconciler.plan.leftovers.registry import by_allocation, may_run, told_to_stop
+from reconciler.model.registry import Registry, ServiceRecord
+from reconciler.plan.kinds.nomad_records import by_allocation, may_run, told_to_stop
 from reconciler.sweep.observe.index_cache import IndexCache
 from reconciler.sweep.observe.nomad_tables import Allocations, RegionNodes, list_allocations
 from reconciler.sweep.observe.shared_reads import ReadProblems
 from reconciler.sweep.progress import Progress
 
 _MIN_TO_LIST = 20  # Fewer allocations are looked up by ID.
-_AS_PORT = {
-    Dial.ACCEPTED: PortState.OPEN,
-    Dial.REFUSED: PortState.CLOSED,
-    Dial.NO_TCP: PortState.NO_TCP,
-    Dial.FAILED: PortState.SILENT,
-    Dial.UNTRIED: PortState.UNTRIED,
-}
 
 
 class RegistryReader:
@@ -86,24 +78,18 @@ class RegistryReader:
         """Tries the ports of what Nomad has given up or stops, and asks the clients about what it does not know."""
         doubted = [one for one in by_allocation(registry) if one.given_up or one.stopping]
         endpoints = {endpoint for one in doubted for endpoint in one.endpoints}
-        ports = await _try_ports(endpoints, {one.client for one in doubted if one.client})
+        clients = {one.client for one in doubted if one.client}
+        ports = await with_udp(await dial(endpoints | clients), sorted(endpoints))
         questions = defaultdict[str, list[str]](list)
         for one in doubted:
-            if one.node and one.client and ports[one.client] is PortState.OPEN and isinstance(one.read, Absent):
+            if one.node and one.client and ports[one.client] is Dial.ACCEPTED and isinstance(one.read, Absent):
                 questions[one.node.id].append(one.allocation)
         client_has: dict[str, FoundOrUnknown[bool]] = {}
-
-        async def ask(key: str) -> None:  # Returns nothing, so that clients which hang do not end the round.
-            said = await ask_client(self._nomad, registry.known_nodes[key], questions[key])
+        nomad, nodes = self._nomad, registry.known_nodes
+        answers = await for_each_client(questions, lambda key: ask_client(nomad, nodes[key], questions[key]))
+        for key, said in answers.items():
             client_has.update(said.value if isinstance(said, Found) else dict.fromkeys(questions[key], said))
-
-        await for_each(questions, ask)
         return replace(registry, ports=ports, client_has=client_has)
-
-
-async def _try_ports(endpoints: Set[Address], clients: Set[Address]) -> dict[Address, PortState]:
-    dialled = await with_udp(await dial({*endpoints, *clients}), sorted(endpoints))
-    return {address: _AS_PORT[result] for address, result in dialled.items()}
 
 
 class RegistryObserver:
@@ -127,6 +113,5 @@ class RegistryObserver:
         # A token that may read no namespace gets an empty list of services, and no error.
         if registry.whole and not registry.records:
             registry = Registry(whole=isinstance(problems.note(await self._nomad.reads_some_namespace()), Found))
-        return Observation(
-            time.monotonic(), "", (), memory, nomad=NomadView(index), clock=time.time(), registry=registry
-        )
+        nomad = NomadView(index)
+        return Observation(time.monotonic(), "", (), memory, nomad=nomad, clock=time.time(), registry=registry)

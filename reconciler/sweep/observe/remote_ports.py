@@ -6,9 +6,9 @@ from reconciler.host.ports import DIALS_AT_ONCE
 from reconciler.model.address import Address, is_loopback, parse_address
 from reconciler.model.mode import Mode
 from reconciler.model.read import Found
-from reconciler.plan import nomad_agents
 from reconciler.plan.brakes import breaker_cause, count_fleet
 from reconciler.plan.evidence import Evidence
+from reconciler.plan.kinds import agent_entries
 
 
 def addresses_to_dial(nodes: Sequence[Evidence], mode: Mode) -> set[Address]:
@@ -41,7 +41,7 @@ def _dead(nodes: Sequence[Evidence]) -> list[Evidence]:
 
 def _of_living_host(evidence: Evidence) -> set[Address]:
     node, link = evidence.node, evidence.link
-    addresses = {entry.address for entry in node.agent_entries if nomad_agents.successor(entry, evidence)}
+    addresses = {entry.address for entry in node.agent_entries if agent_entries.successor(entry, evidence)}
     not_on_client = (allocation for allocation in evidence.in_doubt if evidence.client_has(allocation) == Found(False))
     addresses.update(address for allocation in not_on_client for address in evidence.host.addresses(allocation))
     if not addresses:

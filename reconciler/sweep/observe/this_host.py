@@ -14,6 +14,7 @@ from reconciler.host.ports import on_own_bridges, own_addresses
 from reconciler.host.sockets import open_ports, users_listening_at
 from reconciler.model.address import WILDCARDS, Address, is_loopback, parse_address
 from reconciler.model.allocation import NomadNode
+from reconciler.model.observation import ThisHost
 from reconciler.model.read import Fault, Found, FoundOrUnknown, Unknown
 
 _QUERY_TIMEOUT = 3.2  # Serf's, for each digit of the number of members.
@@ -31,7 +32,7 @@ class OwnAgent:
     def node(self, agent: ConsulAgent, listed: CatalogNode | None) -> FoundOrUnknown[str]:
         """`listed` is the catalog's node of that name, if it could be read."""
         here = agent_runs_here(self._consul, agent)
-        clash = here if isinstance(here, Unknown) and here.fault is Fault.CLASH else _clash_in_catalog(agent, listed)
+        clash = ThisHost(here).clash or _clash_in_catalog(agent, listed)
         if clash:
             self._clash, self._clash_ends = clash, math.inf
         elif self._clash:

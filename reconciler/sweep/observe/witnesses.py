@@ -1,40 +1,57 @@
 """Asks the second witnesses (the hosts' Nomad clients and Consul's gossip), and only about what is in doubt."""
 
+import math
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 from reconciler.clients.consul import SERVICE_READ, Consul, ConsulAgent
 from reconciler.clients.http.rate_limits import for_each
 from reconciler.clients.nomad import Nomad
-from reconciler.clients.nomad_client import ask_client
-from reconciler.model.allocation import AllocationState
-from reconciler.model.observation import IdentityTokens, Observation
-from reconciler.model.read import Fault, Found, FoundOrUnknown, Unknown
-from reconciler.plan import nomad_agents
+from reconciler.clients.nomad_client import ask_client, for_each_client
+from reconciler.model.allocation import AllocationState, NomadNode
+from reconciler.model.observation import Observation, WorkloadTokens
+from reconciler.model.read import Fault, Found, Unknown
 from reconciler.plan.evidence import Evidence
-from reconciler.plan.leftovers.dead_nodes import down_in_nomad
+from reconciler.plan.kinds import agent_entries
+from reconciler.plan.kinds.nodes import down_in_nomad
 from reconciler.plan.links import may_be_renamed
 from reconciler.sweep.observe.shared_reads import ReadProblems
 
-ClientAnswers = dict[str, FoundOrUnknown[Mapping[str, FoundOrUnknown[bool]]]]
+_PURGE_TIME = 2.0
 
 
-async def ask_clients(nomad: Nomad, nodes: Sequence[Evidence]) -> ClientAnswers:
-    clients, unknown_to_servers = {}, defaultdict[str, list[str]](list)
-    for evidence in nodes:
-        for allocation in sorted(evidence.in_doubt):
-            for client in evidence.clients_to_ask(allocation):
-                clients[client.id] = client
-                if evidence.observation.nomad.state_of(allocation) is AllocationState.NOT_FOUND:
+class ClientAsker:
+    """A client logs errors when asked about an allocation that it lacks, as it does at once after a job's purge.
+
+    It then removes the entries itself. So a pass that follows a change leaves the question to one a moment later.
+    """
+
+    def __init__(self) -> None:
+        self._unknown_since: dict[str, dict[str, float]] = {}  # By Consul node and allocation.
+
+    async def with_answers(
+        self, nomad: Nomad, observation: Observation, nodes: Sequence[Evidence], *, may_wait: bool
+    ) -> Observation:
+        clients: dict[str, NomadNode] = {}
+        unknown_to_servers, waits = defaultdict[str, list[str]](list), dict[str, float]()
+        for evidence in nodes:
+            name = evidence.node.name
+            before = self._unknown_since.pop(name, {})
+            for allocation in sorted(evidence.in_doubt):
+                to_ask = evidence.clients_to_ask(allocation)
+                clients |= {client.id: client for client in to_ask}
+                if not to_ask or observation.nomad.state_of(allocation) is not AllocationState.NOT_FOUND:
+                    continue
+                since = before.get(allocation, observation.now) if may_wait else -math.inf
+                self._unknown_since.setdefault(name, {})[allocation] = since
+                if (left := since + _PURGE_TIME - observation.now) > 0:
+                    waits[name] = min(left, waits.get(name, left))
+                    continue
+                for client in to_ask:
                     unknown_to_servers[client.id].append(allocation)
-    answers: ClientAnswers = {}
-
-    async def ask(key: str) -> None:  # Returns nothing, so that clients which are down do not end the round.
-        answers[key] = await ask_client(nomad, clients[key], unknown_to_servers[key])
-
-    await for_each(clients, ask)
-    return answers
+        answers = await for_each_client(clients, lambda key: ask_client(nomad, clients[key], unknown_to_servers[key]))
+        return replace(observation, clients=answers, ask_clients_in=waits)
 
 
 async def with_renamed_nodes(consul: Consul, observation: Observation) -> Observation:
@@ -95,11 +112,10 @@ async def with_members_for_pruning(
     return replace(observation, for_pruning=problems.note(await consul.members()))
 
 
-async def with_hosts_of_tokens(consul: Consul, observation: Observation, tokens: IdentityTokens) -> Observation:
+async def with_hosts_of_tokens(consul: Consul, observation: Observation, tokens: WorkloadTokens) -> Observation:
     nomad = observation.nomad
-    if all(nomad.is_up(t.node_id) for t in tokens.logins) and nomad.uncertain.isdisjoint(
-        t.allocation for t in tokens.listed
-    ):
+    certain = nomad.uncertain.isdisjoint(token.allocation for token in tokens.identities)
+    if certain and all(nomad.is_up(token.node_id) for token in tokens.logins):
         return observation
     return replace(observation, members=await consul.living_members())
 
@@ -113,4 +129,4 @@ def _may_have_left(evidence: Evidence) -> bool:
         return True
     nomad, node = evidence.observation.nomad, evidence.node
     doubtful = nomad.uncertain and nomad.uncertain.intersection(entry.allocation for entry in node.entries)
-    return any(map(evidence.given_up, doubtful)) or any(nomad_agents.given_up(e, evidence) for e in node.agent_entries)
+    return any(map(evidence.given_up, doubtful)) or any(agent_entries.given_up(e, evidence) for e in node.agent_entries)

@@ -11,7 +11,7 @@ from unittest.mock import patch
 
 from reconciler.clients.http.transport import LEADER_PATH, Response, Transport
 from reconciler.host.waiting import happens
-from reconciler.model.observation import Dial
+from reconciler.model.address import Dial
 from reconciler.model.processes import NomadAgent, ProcessTable
 from reconciler.model.read import Fault, Found, Unknown
 from tests.daemon.follow.world import CLIENT_PORT
@@ -38,11 +38,11 @@ class StandIn:
 
     @contextmanager
     def installed(self):
-        async def dial(addresses, timeout=0, udp=False):
+        async def dial(addresses, timeout=0, udp=False, unnoticed=False):
             ports = {host.address: self._ports(host) for host in self._world.hosts}
             return {a: Dial.ACCEPTED if a.port in ports[a.host] else Dial.REFUSED for a in addresses}
 
-        async def request(transport, *arguments, limit=None):
+        async def request(transport, *arguments, limit=None, headers=None):
             return await self._request(transport, *arguments)
 
         async def in_this_thread(function, *arguments):
@@ -52,11 +52,11 @@ class StandIn:
             tasks = {key: {"": frozenset({f"{port}:1"})} for key, port in self._home.tasks.items()}
             return Found(ProcessTable(tasks, frozenset(tasks), agents={"1:1": NomadAgent("nomad")}))
 
-        observe = "reconciler.sweep.observe"
+        observe, probes = "reconciler.sweep.observe", "reconciler.sweep.traffic.probes"
         replaced = {
             "asyncio.to_thread": in_this_thread,
             "reconciler.host.ports.dial": dial,
-            "reconciler.sweep.apply.client_guard.dial": dial,
+            "reconciler.sweep.apply.entries.dial": dial,
             f"{observe}.cluster.dial": dial,
             f"{observe}.host.dial": dial,
             f"{observe}.other_clusters.dial": dial,
@@ -65,9 +65,18 @@ class StandIn:
             f"{observe}.host.open_ports": lambda: Found(self._ports(self._home) | {GOSSIP_PORT}),
             f"{observe}.host.read_process_table": process_table,
             f"{observe}.host.has_ended": lambda process: False,
+            "reconciler.daemon.follow.task_processes.has_ended": lambda process: (
+                int(process.partition(":")[0]) not in self._home.tasks.values()
+            ),
             f"{observe}.deaths.Deaths.watch": lambda *_: None,  # This host's client never dies.
             f"{observe}.this_host.own_addresses": lambda hosts: Found(frozenset({self._home.address})),
             f"{observe}.this_host.on_own_bridges": lambda hosts: Found(frozenset()),
+            f"{probes}.dial": dial,
+            f"{probes}.own_addresses": lambda hosts: Found(frozenset({self._home.address})),
+            f"{probes}.on_own_bridges": lambda hosts: Found(frozenset()),
+            f"{probes}.namespace_of": lambda pid=None: None,
+            f"{probes}.read_process_table": lambda: process_table(None),
+            f"{probes}.has_ended": lambda process: False,
             f"{observe}.own_nodes.listeners": lambda port: self._ports(self._home) & {port},
         }
         with ExitStack() as stack:
@@ -144,6 +153,8 @@ class StandIn:
                 return 200, "server", 1
             case ["status", "peers"]:
                 return 200, ["server"], 1
+            case ["namespaces"]:
+                return 200, [{"Name": "default"}], 1
             case ["services"]:
                 return 200, [], 1
             case ["regions"]:

@@ -122,7 +122,7 @@ class Run:
         await asyncio.sleep(AUDIT[self._scope] + GRACE + MARK[self._scope] + INTERVAL + 1)
         async with connect(self._settings) as agents:
             full = await Sweep(self._settings, agents, Database(self._folder)).run(Mode(read_only=True), None)
-        ours, theirs = _verdicts(self.status.report), _verdicts(full)
+        ours, theirs = _verdicts(self.status.latest.report), _verdicts(full)
         if ours != theirs:
             self.broken.append(f"only the daemon says {ours - theirs}, and only a full pass says {theirs - ours}")
 

@@ -93,6 +93,8 @@ class World:
         new = self.nomad.allocations[allocation["ID"]] = allocation | changes | {"ModifyIndex": index}
         new["TaskStates"] = {"t": {"State": "dead" if ended(new) else "running"}}
         self._publish("Allocation", "AllocationUpdated", new["ID"], {"Allocation": new})
+        if changes.get("ClientStatus", "lost") != "lost" and (node := self.nomad.nodes.get(new["NodeID"])):
+            self._publish("Node", "AllocationUpdated", node["ID"], {"Node": node})  # Its client has reported.
         return new
 
     def _write_node(self, host, status):

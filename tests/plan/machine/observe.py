@@ -3,23 +3,22 @@
 from dataclasses import replace
 from functools import cache
 
-from reconciler.model.address import Address
+from reconciler.model.address import Address, Dial
 from reconciler.model.entry import HealthCheck, Layer
 from reconciler.model.observation import (
     CheckLists,
     ConsulNode,
-    Dial,
     HostView,
-    IdentityTokens,
     LoginToken,
     Members,
     NomadView,
     Observation,
+    ThisHost,
+    WorkloadTokens,
 )
 from reconciler.model.processes import NomadAgent, ProcessTable
 from reconciler.model.read import Absent, Found
-from reconciler.model.this_host import ThisHost
-from reconciler.plan.leftovers.checks import as_difference, only_in_catalog
+from reconciler.plan.kinds.checks import as_difference, only_in_catalog
 from tests.plan.machine.fleet import CLIENT_ENTRY
 from tests.plan.world import DENIED, DOWN, HIDDEN, SCAN_FAILED, allocation, allocation_id, client, entry, entry_id
 
@@ -71,7 +70,7 @@ def _with_members_and_tokens(seen, fleet, faults):
         answering=frozenset(h.name for h in fleet.hosts if client_answers(h, faults) and not _has_ready_node(fleet, h)),
         members=DOWN if "members" in faults else Found(living),
         for_pruning=DOWN if faults & {"members", "consul-token"} else Found(members),
-        tokens=IdentityTokens((), "", not faults - {"client", "scan", "ports", "dials"}, logins),
+        tokens=WorkloadTokens((), "", not faults - {"client", "scan", "ports", "dials"}, logins),
     )
 
 

@@ -256,11 +256,11 @@ class Run:
 
 
 def _removals(planned):
-    return {(finding.node, finding.id): finding for finding in planned.findings if finding.verdict == "remove"}
+    return {(f.node, f.id): f for f in planned.findings if f.verdict == "remove" and f.kind == "service"}
 
 
 def _other_removals(planned):
-    return {(f.kind, f.id) for f in (*planned.leftovers, *(planned.tokens or ())) if f.verdict == "remove"}
+    return {(f.kind, f.id) for f in planned.findings if f.verdict == "remove" and f.kind != "service"}
 
 
 def _first(predicates, *truth):

@@ -2,6 +2,8 @@
 
 import signal
 import subprocess
+from collections.abc import Mapping
+from copy import deepcopy
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,6 +13,16 @@ from reconciler.sandbox.agent import LOOPBACK, Json
 from tests.support.sandbox.api import Api, Tls
 from tests.support.sandbox.machine import Machine
 from tests.support.sandbox.network import Network
+
+
+def merged(base: Mapping[str, Any], *overrides: Mapping[str, Any] | None) -> Json:
+    """A copy of `base` with each override applied. Nested mappings are merged too."""
+    result = deepcopy(dict(base))
+    for override in overrides:
+        for key, value in (override or {}).items():
+            both = isinstance(value, Mapping) and isinstance(result.get(key), Mapping)
+            result[key] = merged(result[key], value) if both else deepcopy(value)
+    return result
 
 
 @dataclass(frozen=True)

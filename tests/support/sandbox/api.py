@@ -6,6 +6,7 @@ import ssl
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 from urllib.parse import urlsplit
 
 from reconciler.sandbox import api
@@ -30,6 +31,9 @@ class Tls:
 @dataclass(frozen=True)
 class Api(api.Api):
     tls: Tls | None = None
+
+    def post(self, path: str, body: object) -> Any:
+        return self._json("POST", path, body, {})
 
     def connection(self) -> http.client.HTTPConnection:
         url = urlsplit(self.url)

@@ -1,21 +1,25 @@
 """The tests' sandbox: a Consul datacenter, Nomad regions and hosts, in the layout that a test asks for."""
 
 import contextlib
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Self
 
 from reconciler.sandbox import binaries, cluster
-from reconciler.sandbox.agent import Json, merged
+from reconciler.sandbox.agent import Json
 from reconciler.sandbox.binaries import NOMAD_VERSION
+from reconciler.sandbox.consul import NOMAD_POLICY
 from reconciler.sandbox.wait import SandboxError
-from tests.support.sandbox import docker
-from tests.support.sandbox.agent import AgentProcess, SharedResources
+from tests.support.sandbox import debian_consul, docker
+from tests.support.sandbox.agent import AgentProcess, SharedResources, merged
 from tests.support.sandbox.api import Tls
 from tests.support.sandbox.consul import ConsulCluster, ConsulProcess
 from tests.support.sandbox.host import Host, present
 from tests.support.sandbox.machine import Machine, lacking
 from tests.support.sandbox.network import Network
 from tests.support.sandbox.nomad import NomadCluster, NomadProcess
+from tests.support.sandbox.workload_identity import AGENT_POLICY, WorkloadIdentity
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,6 +34,8 @@ class Layout:
     consul_acls: bool = True
     nomad_acls: bool = True
     nomad_version: str = NOMAD_VERSION
+    # Services, and tasks with a `consul` block, log in to Consul. This takes Debian's Consul, which is newer.
+    workload_identity: bool = False
     # Nomad marks a silent client as down after this time plus about 4 seconds. A short time also hits busy clients.
     heartbeat: str = "60s"
     # The first host's Nomad agent is the server too.
@@ -50,6 +56,13 @@ class Layout:
             raise SandboxError("a combined agent needs a sandbox with one server and no containers")
         if self.containers and self.consul_socket:
             raise SandboxError("a sandbox with containers has no Consul socket")
+        if self.workload_identity and not (self.consul and self.consul_acls):
+            raise SandboxError("workload identity needs a Consul with ACLs")
+        if self.workload_identity and self.tls and self.tls.mutual:
+            raise SandboxError("Consul shows no certificate when it fetches Nomad's keys; use TLS that is not mutual")
+
+    def consul_binary(self) -> Path:
+        return debian_consul.binary() if self.workload_identity else binaries.fetch("consul", binaries.CONSUL_VERSION)
 
     def server_names(self, first: str) -> list[str]:
         return [first, *(f"server{number}" for number in range(2, self.servers + 1))]
@@ -63,6 +76,7 @@ class Sandbox(cluster.Sandbox):
         self.network: Network | None = None
         self.regions: list[NomadCluster] = []
         self._consul: ConsulCluster | None = None
+        self._identities: dict[NomadCluster, WorkloadIdentity] = {}
         super().__init__()
 
     def _configure(self) -> None:
@@ -72,7 +86,11 @@ class Sandbox(cluster.Sandbox):
         self.shared = SharedResources(self.folder, self.ports, layout.tls, self.network)
         if layout.consul:
             self._consul = ConsulCluster(
-                self.shared, acls=layout.consul_acls, unix_socket=layout.consul_socket, config=layout.consul_config
+                self.shared,
+                layout.consul_binary(),
+                acls=layout.consul_acls,
+                unix_socket=layout.consul_socket,
+                config=layout.consul_config,
             )
             self._clusters.append(self._consul)
             apart = layout.separate_consul_server or layout.containers or layout.servers > 1 or not layout.hosts
@@ -87,7 +105,7 @@ class Sandbox(cluster.Sandbox):
             raise SandboxError(f"a sandbox with containers needs {' and '.join(missing)}")
         # Download everything first, because the sandbox's network has no way out.
         docker.programs()
-        binaries.fetch("consul", binaries.CONSUL_VERSION)
+        self.layout.consul_binary()
         binaries.fetch("nomad", self.layout.nomad_version)
         self.network = Network()
 
@@ -96,16 +114,25 @@ class Sandbox(cluster.Sandbox):
         region = NomadCluster(self.shared, name, version=layout.nomad_version, acls=layout.nomad_acls)
         self.regions.append(region)
         self._clusters.append(region)
+        if layout.workload_identity:
+            self._identities[region] = WorkloadIdentity(self.consul, region)
         for index, server in enumerate(layout.server_names("host1" if combined else "server")):
             region.add_server(
                 server,
                 self._consul.servers[index] if self._consul else None,
-                merged({}, layout.server_config, layout.client_config if combined else None),
+                merged(self.identity_config(region), layout.server_config, layout.client_config if combined else None),
                 heartbeat=layout.heartbeat,
                 relay=layout.relay and not layout.containers,
                 client=combined,
             )
         return region
+
+    def identity_config(self, region: NomadCluster) -> Json:
+        """What each of the region's agents needs for workload identity, if the sandbox has it."""
+        return self._identities[region].agent_config if region in self._identities else {}
+
+    def identity(self, region: NomadCluster | None = None) -> WorkloadIdentity:
+        return present(self._identities.get(region or self.nomad), "workload identity")
 
     @property
     def consul(self) -> ConsulCluster:
@@ -135,7 +162,7 @@ class Sandbox(cluster.Sandbox):
             region = region or self.nomad
         if region and nomad:
             is_server = region.server.config["name"] == name
-            config = merged({}, self.layout.client_config, client_config)
+            config = merged(self.identity_config(region), self.layout.client_config, client_config)
             client = region.server if is_server else region.add_client(name, consul, config, machine)
         self.hosts.append(host := Host(name, consul, client, region, machine))
         if start:
@@ -148,15 +175,35 @@ class Sandbox(cluster.Sandbox):
         self._start([*region.servers])
         return region
 
+    def start(self) -> Self:
+        self._start(self.agents)
+        return self
+
     def _start(self, agents: list[AgentProcess]) -> None:
         for agent in agents:
             if agent.machine:
                 agent.machine.boot(wait=False)
-        super()._start(agents)
+        consuls = [agent for agent in agents if isinstance(agent, ConsulProcess)]
+        nomads = [agent for agent in agents if isinstance(agent, NomadProcess)]
+        servers = [agent for agent in nomads if "server" in agent.config]
+        _start_together([agent for agent in consuls if agent in self.consul.servers])
+        for consul in consuls:
+            consul.start(wait=False)
+        self.give_nomad_tokens()
+        _start_together([*servers, *consuls])
+        for region, identity in self._identities.items():
+            if region.server in servers:
+                identity.set_up()
+        _start_together([agent for agent in nomads if agent not in servers])
 
     def give_nomad_tokens(self) -> None:
-        if self._consul and self._consul.management_token:
-            super().give_nomad_tokens()
+        """Give each Nomad agent that lacks one a Consul token of its own. Consul's server must be up."""
+        if not (self._consul and self._consul.management_token):
+            return
+        rules = AGENT_POLICY if self.layout.workload_identity else NOMAD_POLICY
+        for agent in self.agents:
+            if isinstance(agent, NomadProcess) and not agent.consul_token:
+                agent.use_consul_token(self.consul.create_token(rules))
 
     def environment(self, host: Host | None = None) -> dict[str, str]:
         """The official variables that lead to a host's agents, with tokens that may do what a sweep needs."""
@@ -193,6 +240,13 @@ class Sandbox(cluster.Sandbox):
             for host in self.hosts:
                 if host.machine:
                     stack.callback(host.machine.power_cut)
+
+
+def _start_together(agents: Sequence[AgentProcess]) -> None:
+    for agent in agents:
+        agent.start(wait=False)
+    for agent in agents:
+        agent.wait_ready()
 
 
 def _lasting_services(group: Json) -> int:

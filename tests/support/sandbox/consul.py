@@ -1,11 +1,12 @@
 """Adds several servers, TLS, Unix sockets, ghosts and snapshots to the Consul datacenter."""
 
 import json
+from pathlib import Path
 
 from reconciler.sandbox import consul
-from reconciler.sandbox.agent import AclToken, Json, merged
+from reconciler.sandbox.agent import AclToken, Json
 from reconciler.sandbox.wait import until
-from tests.support.sandbox.agent import AgentProcess, SharedResources
+from tests.support.sandbox.agent import AgentProcess, SharedResources, merged
 from tests.support.sandbox.machine import Machine
 from tests.support.sandbox.servers import Servers
 
@@ -33,8 +34,10 @@ class ConsulProcess(AgentProcess, consul.ConsulProcess):
 
 
 class ConsulCluster(Servers, consul.ConsulCluster):
-    def __init__(self, shared: SharedResources, *, acls: bool, unix_socket: bool, config: Json | None) -> None:
-        super().__init__(shared)
+    def __init__(
+        self, shared: SharedResources, binary: Path, *, acls: bool, unix_socket: bool, config: Json | None
+    ) -> None:
+        super().__init__(shared, binary)
         self._unix_socket = unix_socket
         self._config = config
         self._undeletable: dict[ConsulProcess, set[str]] = {}

@@ -1,4 +1,4 @@
-"""Adds a machine, and access to the task processes, to a host."""
+"""A host of the tests' sandbox: its agents, its machine and its task processes."""
 
 import contextlib
 import re
@@ -6,7 +6,7 @@ import signal
 from pathlib import Path
 from typing import TypeVar
 
-from reconciler.sandbox import cluster, processes
+from reconciler.sandbox import processes
 from reconciler.sandbox.wait import SandboxError, until
 from tests.support.sandbox.agent import AgentProcess
 from tests.support.sandbox.consul import ConsulProcess
@@ -22,7 +22,7 @@ def present(part: T | None, name: str) -> T:
     return part
 
 
-class Host(cluster.Host):
+class Host:
     """It may lack either agent. With containers, the agents run on a `machine` of their own."""
 
     def __init__(
@@ -33,13 +33,14 @@ class Host(cluster.Host):
         region: NomadCluster | None,
         machine: Machine | None = None,
     ) -> None:
-        super().__init__(name, consul, nomad)
+        self.name = name
+        self._consul, self._nomad = consul, nomad
         self.machine = machine
         self._region = region
 
     @property
     def agents(self) -> list[AgentProcess]:
-        return [agent for agent in super().agents if agent]
+        return [agent for agent in (self._consul, self._nomad) if agent]
 
     @property
     def consul(self) -> ConsulProcess:
@@ -90,12 +91,15 @@ class Host(cluster.Host):
         if self.machine:
             self.machine.boot()
 
-    def _kill_processes(self) -> None:
+    def power_cut(self) -> None:
         if self.machine:
             self.machine.power_cut()
         else:
-            super()._kill_processes()
+            processes.cut_power(*(agent.folder for agent in self.agents))
+        for agent in self.agents:
+            agent.kill()
 
     def start(self) -> None:
         self.boot()
-        super().start()
+        for agent in self.agents:
+            agent.start()

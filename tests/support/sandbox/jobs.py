@@ -4,10 +4,14 @@ import sys
 from collections.abc import Sequence
 from uuid import uuid4
 
-from reconciler.sandbox import jobs
 from reconciler.sandbox.agent import Json
-from reconciler.sandbox.jobs import service
 from tests.support.sandbox import docker
+from tests.support.sandbox.agent import merged
+
+SECOND = 1_000_000_000
+
+# From 1.7 Nomad asks for Consul 1.8, unless both the group and the task have a constraint of their own.
+ANY_CONSUL = {"LTarget": "${attr.consul.version}", "Operand": "semver", "RTarget": ">= 1.7.0"}
 
 SHAPES = ("raw_exec", "exec", "docker_ports", "bridge", "alloc_address", "no_port")
 
@@ -40,6 +44,12 @@ while True:
 """
 
 
+def service(name: str, port: str | None = "http", *, check: str | None = None, **fields: object) -> Json:
+    """`check` is "tcp" or "http". Here and below, `fields` are the API's own and override everything."""
+    checks = [{"Type": check, "Path": "/" if check == "http" else "", "Interval": SECOND, "Timeout": SECOND}]
+    return merged({"Name": name, "PortLabel": port or "", "Checks": checks if check else []}, fields)
+
+
 def task(
     name: str = "server",
     *,
@@ -51,20 +61,53 @@ def task(
 ) -> Json:
     """A task that listens on the ports with these labels, or that runs `command` instead."""
     labels = [*(f"tcp:{label}" for label in tcp), *(f"udp:{label}" for label in udp)]
-    return jobs.task(
-        name, command or [sys.executable, "-I", "-S", "-c", _LISTENER, *labels], services=services, **fields
-    )
+    program, *arguments = command or [sys.executable, "-I", "-S", "-c", _LISTENER, *labels]
+    base = {
+        "Name": name,
+        "Driver": "raw_exec",
+        "Config": {"command": program, "args": arguments},
+        "Services": list(services),
+        "Constraints": _constraints(services),
+        "Resources": {"CPU": 10, "MemoryMB": 128},
+        "KillSignal": "SIGTERM",
+        # Saves a logmon process for each task.
+        "LogConfig": {"Disabled": True, "MaxFiles": 1, "MaxFileSizeMB": 1},
+    }
+    return merged(base, fields)
 
 
-def group(name: str = "app", *, tasks: Sequence[Json] | None = None, **options: object) -> Json:
+def group(
+    name: str = "app",
+    *,
+    tasks: Sequence[Json] | None = None,
+    services: Sequence[Json] = (),
+    ports: Sequence[str] = ("http",),
+    count: int = 1,
+    **fields: object,
+) -> Json:
     """Without `tasks`, the group has one task that listens on the port `http`."""
-    return jobs.group(name, tasks=[task()] if tasks is None else tasks, **options)
+    tasks = [task()] if tasks is None else tasks
+    base = {
+        "Name": name,
+        "Count": count,
+        "Networks": [{"DynamicPorts": [{"Label": label} for label in ports]}] if ports else [],
+        "Services": list(services),
+        "Tasks": list(tasks),
+        "Constraints": _constraints([*services, *(s for member in tasks for s in member["Services"])]),
+        "EphemeralDisk": {"SizeMB": 10},
+    }
+    return merged(base, fields)
 
 
 def job(name: str, *groups: Json, host: str | None = None, **fields: object) -> Json:
     """`host` pins the job to the Nomad client of that name."""
     pin = [{"LTarget": "${node.unique.name}", "Operand": "=", "RTarget": host}] if host else []
-    return jobs.job(name, *groups, **{"Constraints": pin, **fields})
+    base = {"ID": name, "Name": name, "Type": "service", "Datacenters": ["*"], "TaskGroups": list(groups)}
+    return merged(base, {"Constraints": pin}, fields)
+
+
+def _constraints(services: Sequence[Json]) -> list[Json]:
+    return [ANY_CONSUL] if any(s.get("Provider", "consul") == "consul" for s in services) else []
 
 
 def web_job(name: str | None = None, *, count: int = 1, host: str | None = None, **fields: object) -> Json:

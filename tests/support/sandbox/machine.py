@@ -70,12 +70,22 @@ class Machine:
             if not self.running:
                 self._start_init()
                 self._network.attach(self.address, self.pid)
-                argv = ["dockerd", f"--data-root={self.folder}/docker", f"--host=unix://{docker.SOCKET}"]
-                with self.log_file.open("ab") as log:
-                    self.popen(argv, stdin=subprocess.DEVNULL, stdout=log, stderr=log, start_new_session=True)
+                self._start_docker()
         if wait:
             until(lambda: self.docker.request("GET", "/_ping"), f"{self.name}'s Docker", tolerate=(ApiError,))
             docker.import_images(self.docker)
+
+    def _start_docker(self) -> None:
+        argv = ["dockerd", f"--data-root={self.folder}/docker", f"--host=unix://{docker.SOCKET}"]
+        with self.log_file.open("ab") as log:
+            self._dockerd = self.popen(argv, stdin=subprocess.DEVNULL, stdout=log, stderr=log, start_new_session=True)
+
+    def restart_docker(self) -> None:
+        """As `systemctl restart docker`: its containers stop."""
+        self._dockerd.terminate()
+        self._dockerd.wait(60)
+        self._start_docker()
+        self.boot()
 
     def _start_init(self) -> None:
         self.boot_file.unlink(missing_ok=True)

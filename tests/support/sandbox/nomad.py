@@ -1,10 +1,10 @@
 """Adds several servers, TLS, containers, snapshots and cut-off clients to the Nomad region."""
 
 from reconciler.sandbox import nomad, processes
-from reconciler.sandbox.agent import LOOPBACK, Json, merged
+from reconciler.sandbox.agent import LOOPBACK, AclToken, Json
 from reconciler.sandbox.wait import SandboxError
 from tests.support.sandbox import docker
-from tests.support.sandbox.agent import AgentProcess, SharedResources
+from tests.support.sandbox.agent import AgentProcess, SharedResources, merged
 from tests.support.sandbox.consul import ConsulProcess
 from tests.support.sandbox.machine import Machine
 from tests.support.sandbox.relay import Relay
@@ -32,10 +32,22 @@ _CONTAINERS = {
 
 
 class NomadProcess(AgentProcess, nomad.NomadProcess):
+    consul_token: AclToken | None = None
+
+    def use_consul_token(self, token: AclToken) -> None:
+        """The agent uses the token from its next start."""
+        self.consul_token = token
+        self.config["consul"]["token"] = token.secret
+        self.write_config()
+
     def forget(self) -> None:
         """Kill the client alone and delete its state. It returns with a new node ID, while its tasks run on."""
         self.kill()
         processes.remove_folder(self.data_dir / "client")
+
+    def _bootstrap_acls(self) -> None:
+        if self.api.token:
+            super()._bootstrap_acls()
 
     def _node_is_ready(self) -> bool:
         if self.machine and not (self.node()["Drivers"] or {}).get("docker", {}).get("Healthy"):
@@ -46,14 +58,17 @@ class NomadProcess(AgentProcess, nomad.NomadProcess):
 class NomadCluster(Servers, nomad.NomadCluster):
     def __init__(self, shared: SharedResources, name: str, *, version: str, acls: bool) -> None:
         super().__init__(shared, version)
-        self._name = name
+        self.name = name
         self._relays: list[Relay] = []
         if not acls:
             self.management_token = None
 
+    def _join_config(self) -> Json:
+        return {"client": {"servers": [self._raft_address(server) for server in self.servers]}}
+
     def _raft_address(self, server: NomadProcess) -> str:
         advertised = server.config["advertise"]["rpc"]
-        return advertised if ":" in advertised else super()._raft_address(server)
+        return advertised if ":" in advertised else f"{advertised}:{server.config['ports']['rpc']}"
 
     def add_server(
         self, name: str, consul: ConsulProcess | None, config: Json | None, *, heartbeat: str, relay: bool, client: bool
@@ -85,7 +100,7 @@ class NomadCluster(Servers, nomad.NomadCluster):
         return self._add_process(name, merged(self._common_config(name, consul, machine), client, config), machine)
 
     def _add_process(self, name: str, config: Json, machine: Machine | None) -> NomadProcess:
-        folder = self.shared.folder / f"{self._name}-{name}"
+        folder = self.shared.folder / f"{self.name}-{name}"
         self.agents.append(NomadProcess(self.shared, self.binary, folder, config, self.management_token, machine))
         return self.agents[-1]
 

@@ -33,7 +33,8 @@ class Relay(socketserver.ThreadingTCPServer):
             allowed: frozenset[AgentProcess] = frozenset()
             while True:
                 readable = select.select(list(other), [], [], 0.2)[0]
-                if (cut_off := self.cut_off) != allowed:
+                cut_off = self.cut_off
+                if cut_off != allowed:
                     if any(_owns(agent, request.getpeername()[1], self.port) for agent in cut_off):
                         return
                     allowed = cut_off

@@ -17,10 +17,9 @@ from uuid import uuid4
 import msgspec
 
 from reconciler.sandbox.agent import Json
-from reconciler.sandbox.jobs import service
 from reconciler.sandbox.wait import SandboxError, until
 from tests.support.sandbox.cluster import Sandbox
-from tests.support.sandbox.jobs import group, job, task
+from tests.support.sandbox.jobs import group, job, service, task
 
 _PER_DATACENTER = 100  # Nomad's datacenters, so that placing a job looks at few nodes.
 _CALLERS = 48  # The server holds each update for 50 ms, and allows one address 100 connections.

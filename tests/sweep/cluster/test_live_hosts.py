@@ -2,7 +2,6 @@
 
 import pytest
 
-from reconciler.sandbox.jobs import service
 from tests.support.cluster_scope import (
     CLUSTER,
     QUICK,
@@ -14,7 +13,7 @@ from tests.support.cluster_scope import (
     wake_anti_entropy,
 )
 from tests.support.observer import Observer
-from tests.support.sandbox.jobs import group, job, task, web_job
+from tests.support.sandbox.jobs import group, job, service, task, web_job
 from tests.support.wait import eventually
 
 

@@ -6,7 +6,6 @@ import pytest
 
 from reconciler.model.entry import MARK_KEY
 from reconciler.sandbox.consul import NOMAD_POLICY
-from reconciler.sandbox.jobs import service
 from tests.scenarios.faults import SLEEP, disarm_nomad, portless_job
 from tests.scenarios.watching import SERVING, UNCONFIRMED, Watcher, in_scope, removals
 from tests.support.catalog import pause, resume
@@ -22,7 +21,7 @@ from tests.support.cluster_scope import (
     wake_anti_entropy,
 )
 from tests.support.proxy import Proxy
-from tests.support.sandbox.jobs import group, job, task, web_job
+from tests.support.sandbox.jobs import group, job, service, task, web_job
 from tests.support.wait import eventually
 
 FORGOTTEN = {"allocation_forgotten"}

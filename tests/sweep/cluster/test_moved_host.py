@@ -5,7 +5,7 @@ import shutil
 import pytest
 
 from tests.support.certificates import make_tls
-from tests.support.cluster_scope import CLUSTER, as_logins, entry_id, fleet_env, login, put_in_catalog, wait_dead
+from tests.support.cluster_scope import CLUSTER, entry_id, fleet_env, put_in_catalog, wait_dead
 from tests.support.proxy import Proxy, respond
 from tests.support.sandbox.jobs import web_job
 from tests.support.wait import eventually
@@ -15,7 +15,9 @@ EVERYTHING = ("sync", *CLUSTER, "--json", "--grace", "0", "--prune-nodes", "1s",
 
 def take_over(box, old, region, consul, **config):
     """Configures a client of that region on the old one's ports."""
-    client = region.add_client(consul.name, consul, {"ports": old.config["ports"], **config})
+    client = region.add_client(
+        consul.name, consul, {"ports": old.config["ports"], **box.identity_config(region), **config}
+    )
     box.give_nomad_tokens()
     return client
 
@@ -25,51 +27,49 @@ def wait_down(box, node_id):
 
 
 def test_the_first_cluster_leaves_alone_what_the_second_runs_there(new_sandbox, new_cli):
-    box = new_sandbox(heartbeat="2s", separate_consul_server=True)
+    box = new_sandbox(heartbeat="2s", separate_consul_server=True, workload_identity=True)
     host, old, second, node_id = box.host, box.host.nomad, box.add_region(), box.host.nomad.node_id
     own = eventually(lambda: set(box.consul.catalog(host.name)), "the client's entry")
-    token = login(box, node_id=node_id)
-    with Proxy(box.consul.server) as proxy:
-        proxy.on("^GET /v1/acl/tokens", as_logins())
-        env = fleet_env(box, "consul-prune-nodes", "consul-revoke-tokens") | {"CONSUL_HTTP_ADDR": proxy.url}
-        first_install, asleep, watching, never_saw_it = (new_cli(box, env=env) for _ in range(4))
-        on_host = new_cli(box, env={"NOMAD_ADDR": box.nomad.server.url})
-        for cli in (asleep, watching, never_saw_it):
-            assert cli(*EVERYTHING).code == 0
-        old.power_cut()
-        new = take_over(box, old, second, host.consul)
-        (new.data_dir / "client").mkdir(parents=True)
-        shutil.copy(old.data_dir / "client" / "client-id", new.data_dir / "client")
-        new.start()
-        theirs = box.entries(*box.run_job(web_job(), region=second))
-        wait_down(box, node_id)
+    token = box.identity().login(node_id=node_id).accessor
+    env = fleet_env(box, "consul-prune-nodes", "consul-revoke-tokens")
+    first_install, asleep, watching, never_saw_it = (new_cli(box, env=env) for _ in range(4))
+    on_host = new_cli(box, env={"NOMAD_ADDR": box.nomad.server.url})
+    for cli in (asleep, watching, never_saw_it):
+        assert cli(*EVERYTHING).code == 0
+    old.power_cut()
+    new = take_over(box, old, second, host.consul)
+    (new.data_dir / "client").mkdir(parents=True)
+    shutil.copy(old.data_dir / "client" / "client-id", new.data_dir / "client")
+    new.start()
+    theirs = box.entries(*box.run_job(web_job(), region=second))
+    wait_down(box, node_id)
+    assert set(box.consul.catalog(host.name)) == own | theirs
+
+    def leaves_it_alone(cli):
+        result = cli(*EVERYTHING)
         assert set(box.consul.catalog(host.name)) == own | theirs
+        assert result.verdicts(theirs) == {("keep", "other_cluster")} and not result.json["leftovers"]
+        [held] = [found for found in result.json["tokens"] if found["id"] == token]
+        assert held["verdict"] == "hold" and "may be another cluster's" in held["detail"]
 
-        def leaves_it_alone(cli):
-            result = cli(*EVERYTHING)
-            assert set(box.consul.catalog(host.name)) == own | theirs
-            assert result.verdicts(theirs) == {("keep", "other_cluster")} and not result.json["leftovers"]
-            [held] = [found for found in result.json["tokens"] if found["id"] == token]
-            assert held["verdict"] == "hold" and "may be another cluster's" in held["detail"]
+    with Proxy(box.nomad.server) as servers:
+        servers.on("^GET /v1/status/peers", respond(500, "no answer"))
+        unread = never_saw_it(*EVERYTHING, env={"NOMAD_ADDR": servers.url})
+    # It keeps its link, as the last line shows.
+    assert unread.code == 1 and unread.verdicts(theirs) == {("hold", "nomad_unavailable")}
 
-        with Proxy(box.nomad.server) as servers:
-            servers.on("^GET /v1/status/peers", respond(500, "no answer"))
-            unread = never_saw_it(*EVERYTHING, env={"NOMAD_ADDR": servers.url})
-        # It keeps its link, as the last line shows.
-        assert unread.code == 1 and unread.verdicts(theirs) == {("hold", "nomad_unavailable")}
+    assert on_host("sync", "--json", "--grace", "0").verdicts(theirs) == {("hold", "node_unlinked")}
+    leaves_it_alone(watching)
+    host.consul.kill()
+    wait_dead(box, host)
+    leaves_it_alone(first_install)
+    box.nomad.purge_node(node_id)
+    leaves_it_alone(asleep)
+    new.power_cut()
+    leaves_it_alone(watching)
 
-        assert on_host("sync", "--json", "--grace", "0").verdicts(theirs) == {("hold", "node_unlinked")}
-        leaves_it_alone(watching)
-        host.consul.kill()
-        wait_dead(box, host)
-        leaves_it_alone(first_install)
-        box.nomad.purge_node(node_id)
-        leaves_it_alone(asleep)
-        new.power_cut()
-        leaves_it_alone(watching)
-
-        # To this one it is its own host, dead and purged.
-        assert never_saw_it(*EVERYTHING).verdicts(theirs) == {("remove", "host_dead")}
+    # To this one it is its own host, dead and purged.
+    assert never_saw_it(*EVERYTHING).verdicts(theirs) == {("remove", "host_dead")}
 
 
 @pytest.mark.full

@@ -2,7 +2,6 @@
 
 import pytest
 
-from reconciler.sandbox.jobs import service
 from tests.doctor.diagnosis import diagnose
 from tests.support.cluster_scope import (
     CLUSTER,
@@ -16,7 +15,7 @@ from tests.support.cluster_scope import (
 )
 from tests.support.policies import policy
 from tests.support.proxy import Proxy, respond, rewrite
-from tests.support.sandbox.jobs import group, job, task
+from tests.support.sandbox.jobs import group, job, service, task
 from tests.support.wait import eventually
 
 SWEEP = (*CLUSTER, "--sweep-nomad-registry")

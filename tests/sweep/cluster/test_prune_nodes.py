@@ -11,11 +11,9 @@ from tests.support.cluster_scope import (
     CLUSTER,
     HEARTBEAT,
     QUICK,
-    as_logins,
     config,
     entry_id,
     fleet_env,
-    login,
     put_in_catalog,
     wait_dead,
 )
@@ -31,7 +29,7 @@ DENY = 'service "vault" { policy = "deny" }'
 @pytest.fixture(scope="module")
 def world(new_module_sandbox):
     """host1 lives. host2 and host3 have died, and so has a host that never ran Nomad."""
-    box = new_module_sandbox(hosts=3, heartbeat=HEARTBEAT)
+    box = new_module_sandbox(hosts=3, heartbeat=HEARTBEAT, workload_identity=True)
     bare = box.add_host("bare", nomad=False)
     living = box.add_host("living", nomad=False)
     jobs = [web_job(host=host.name) for host in box.hosts[:2]]
@@ -67,27 +65,28 @@ def until_tried(cli, name, *flags, **how):
     return eventually(tried, f"{name} to be due")
 
 
+def login(box, **meta):
+    return box.identity().login(**meta).accessor
+
+
 def verdicts(result):
     return {token["id"]: (token["outcome"] or token["verdict"], token["reason"]) for token in result.json["tokens"]}
 
 
 @pytest.mark.full
 def test_the_login_token_of_a_living_host_stays_with_no_entries_and_with_its_client_down(new_sandbox, new_cli):
-    box = new_sandbox(heartbeat=HEARTBEAT)
+    box = new_sandbox(heartbeat=HEARTBEAT, workload_identity=True)
     cli, node_id = new_cli(box, env=fleet_env(box, "consul-revoke-tokens")), box.host.nomad.node_id
     token, sync = login(box, node_id=node_id), ("sync", *CLUSTER, "--json", "--grace", "0", "--revoke-tokens")
-    with Proxy(box.consul.server) as proxy:
-        proxy.on("^GET /v1/acl/tokens", as_logins())
-        cli.env["CONSUL_HTTP_ADDR"] = proxy.url
-        assert verdicts(cli(*sync)) == {token: ("keep", "allocation_live")}
-        box.host.nomad.kill()
-        eventually(lambda: box.nomad.api.get(f"/v1/node/{node_id}")["Status"] == "down", "the node to be down")
-        assert verdicts(held := cli(*sync)) == {token: ("hold", "unconfirmed")} and "host1 is alive" in held.stdout
+    assert verdicts(cli(*sync)) == {token: ("keep", "allocation_live")}
+    box.host.nomad.kill()
+    eventually(lambda: box.nomad.api.get(f"/v1/node/{node_id}")["Status"] == "down", "the node to be down")
+    assert verdicts(held := cli(*sync)) == {token: ("hold", "unconfirmed")} and "host1 is alive" in held.stdout
 
 
 @pytest.mark.full
 def test_the_tokens_of_a_task_that_outlives_its_wiped_client_stay_until_the_host_is_dead(new_sandbox, new_cli):
-    box = new_sandbox(heartbeat="2s", separate_consul_server=True)
+    box = new_sandbox(heartbeat="2s", separate_consul_server=True, workload_identity=True)
     cli, node_id = new_cli(box, env=fleet_env(box, "consul-revoke-tokens")), box.host.nomad.node_id
     [allocation] = box.nomad.run(job("orphan", group()))
     identity = {"Description": f"_nomad_si [own] [{allocation['ID']}] [t]", "ServiceIdentities": [{"ServiceName": "a"}]}
@@ -97,18 +96,15 @@ def test_the_tokens_of_a_task_that_outlives_its_wiped_client_stay_until_the_host
     box.host.nomad.forget()
     box.host.nomad.start()
     box.nomad.wait_for({"ID": "orphan"}, "lost")
-    with Proxy(box.consul.server) as proxy:
-        proxy.on("^GET /v1/acl/tokens", as_logins(but=imitated))
-        cli.env["CONSUL_HTTP_ADDR"] = proxy.url
-        assert verdicts(cli(*sync)) == dict.fromkeys(tokens, ("hold", "unconfirmed"))
-        box.nomad.stop_job({"ID": "orphan"}, purge=True)
-        assert verdicts(cli(*sync)) == dict.fromkeys(tokens, ("hold", "unconfirmed"))
-        assert allocation["ID"] in box.host.tasks()
+    assert verdicts(cli(*sync)) == dict.fromkeys(tokens, ("hold", "unconfirmed"))
+    box.nomad.stop_job({"ID": "orphan"}, purge=True)
+    assert verdicts(cli(*sync)) == dict.fromkeys(tokens, ("hold", "unconfirmed"))
+    assert allocation["ID"] in box.host.tasks()
 
-        box.host.power_cut()
-        wait_dead(box, box.host)
-        eventually(lambda: {n["Status"] for n in box.nomad.api.get("/v1/nodes")} == {"down"}, "the node to be down")
-        assert {key: outcome for key, (outcome, _) in verdicts(cli(*sync)).items()} == dict.fromkeys(tokens, "removed")
+    box.host.power_cut()
+    wait_dead(box, box.host)
+    eventually(lambda: {n["Status"] for n in box.nomad.api.get("/v1/nodes")} == {"down"}, "the node to be down")
+    assert {key: outcome for key, (outcome, _) in verdicts(cli(*sync)).items()} == dict.fromkeys(tokens, "removed")
 
 
 @pytest.mark.full
@@ -132,27 +128,32 @@ def test_login_tokens_that_name_a_dead_node_are_reported_and_revoked_only_when_a
         return {token["AccessorID"] for token in box.consul.api.get("/v1/acl/tokens")}
 
     live, dead, unknown = (login(box, node_id=key) for key in (world.ids["host1"], world.ids["host2"], str(uuid4())))
-    by_hand, _nameless = login(box, node_id=world.ids["host2"]), login(box)
-    before, others = listed(), {live: ("keep", "allocation_live"), unknown: ("hold", "unconfirmed")}
-    with Proxy(box.consul.server) as proxy:
-        proxy.on("^GET /v1/acl/tokens", as_logins(but=by_hand))
-        cli.env["CONSUL_HTTP_ADDR"] = proxy.url
-        in_grace = cli("sync", *CLUSTER, "--json", "--revoke-tokens")
-        assert verdicts(in_grace)[dead] == ("hold", "unconfirmed") and "still has entries" in in_grace.stdout
+    login(box)  # It names no node, nor do those of Nomad's own services before 2.0.5.
+    logins = {key: token["Description"] for key, token in box.identity().tokens().items()}
+    box.consul.api.put("/v1/acl/token", {"Description": logins[dead]})  # No login made this one.
 
-        assert cli("sync", *CLUSTER, "--grace", "0").code == 0  # The entries go first.
-        reported = cli("sync", *CLUSTER, "--json", "--grace", "0")
-        assert (reported.code, verdicts(reported)) == (0, others | {dead: ("hold", "not_enabled")})
-        shown = cli("plan", *CLUSTER, "--grace", "0").stdout
-        assert dead in shown and "--revoke-tokens" in shown and "Nothing is stale" not in shown
-        assert "host2 is dead" in cli("explain", dead, *CLUSTER, "--grace", "0").stdout
-        assert listed() == before
+    def naming(host, verdict):
+        return {key: verdict for key, description in logins.items() if world.ids[host] in description}
 
-        # Nomad forgets a node a day after it went down.
-        box.nomad.api.put(f"/v1/node/{world.ids['host2']}/purge")
-        revoked = cli("sync", *CLUSTER, "--json", "--grace", "0", "--revoke-tokens")
-    assert (revoked.code, verdicts(revoked)) == (0, others | {dead: ("removed", "host_dead")})
-    assert listed() == before - {dead} and dead in cli("history").stdout
+    before, others = listed(), naming("host1", ("keep", "allocation_live")) | {unknown: ("hold", "unconfirmed")}
+    assert live in others and sum("nomad_service_" in description for description in logins.values()) >= 4
+    in_grace = cli("sync", *CLUSTER, "--json", "--revoke-tokens")
+    assert verdicts(in_grace)[dead] == ("hold", "unconfirmed") and "still has entries" in in_grace.stdout
+
+    assert cli("sync", *CLUSTER, "--grace", "0").code == 0  # The entries go first.
+    reported = cli("sync", *CLUSTER, "--json", "--grace", "0")
+    assert (reported.code, verdicts(reported)) == (0, others | naming("host2", ("hold", "not_enabled")))
+    shown = cli("plan", *CLUSTER, "--grace", "0").stdout
+    assert dead in shown and "--revoke-tokens" in shown and "Nothing is stale" not in shown
+    assert "its host is dead" in cli("explain", dead, *CLUSTER, "--grace", "0").stdout
+    assert listed() == before
+
+    # Nomad forgets a node a day after it went down.
+    box.nomad.api.put(f"/v1/node/{world.ids['host2']}/purge")
+    revoked = cli("sync", *CLUSTER, "--json", "--grace", "0", "--revoke-tokens")
+    gone = naming("host2", ("removed", "host_dead"))
+    assert (revoked.code, verdicts(revoked)) == (0, others | gone)
+    assert listed() == before - gone.keys() and dead in cli("history").stdout
 
 
 def test_a_dead_hosts_entry_stays_while_its_udp_port_is_open_or_its_clients_port_answers(world, new_cli):
@@ -275,3 +276,21 @@ def test_an_agent_that_has_forgotten_the_member_says_that_the_others_may_keep_it
     pruned = nodes(until_tried(cli, "host2"))["host2"]
     assert pruned["outcome"] == "removed" and "run `consul force-leave -prune host2` there" in pruned["detail"]
     assert "host2" in members(box) - in_catalog(box)
+
+
+def test_a_pruned_node_is_gone_although_another_nodes_id_begins_like_its_name(new_sandbox, new_cli):
+    box = new_sandbox(heartbeat=HEARTBEAT)
+    host = box.add_host("db1")
+    other = {"ID": f"db1{str(uuid4())[3:]}", "Node": "other", "Address": "127.0.0.2", "Service": {"Service": "billing"}}
+    box.consul.api.put("/v1/catalog/register", other)
+    cli = new_cli(box, env=fleet_env(box, "consul-prune-nodes"))
+    eventually(lambda: box.consul.catalog("db1"), "its client's entry")
+    assert cli("sync", *CLUSTER).code == 0  # It learns the link.
+    host.power_cut()
+    wait_dead(box, host)
+
+    def outcome():
+        return nodes(cli("sync", *PRUNE, "--json")).get("db1", {}).get("outcome")
+
+    assert eventually(outcome, "an attempt to prune it") == "removed"
+    assert "db1" not in in_catalog(box) and "billing" in box.consul.catalog("other")

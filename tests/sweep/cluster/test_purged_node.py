@@ -1,10 +1,9 @@
 """A node is purged under its running client, which registers it again."""
 
-from reconciler.sandbox.jobs import service
 from tests.support.cluster_scope import CLUSTER, QUICK, config, entry_id, fleet_env, passes
 from tests.support.observer import Observer
 from tests.support.proxy import Proxy
-from tests.support.sandbox.jobs import group, job, task
+from tests.support.sandbox.jobs import group, job, service, task
 from tests.support.wait import eventually
 
 ONCE = {"RestartPolicy": {"Attempts": 0, "Mode": "fail"}, "ReschedulePolicy": {"Attempts": 0, "Unlimited": False}}

@@ -5,10 +5,9 @@ import shutil
 import pytest
 
 from reconciler.sandbox.api import ApiError
-from reconciler.sandbox.jobs import service
 from tests.support.cluster_scope import CLUSTER, QUICK, config, finished_allocation, fleet_env, more_passes
 from tests.support.sandbox.api import Api
-from tests.support.sandbox.jobs import group, job, web_job
+from tests.support.sandbox.jobs import group, job, service, web_job
 from tests.support.wait import eventually
 
 

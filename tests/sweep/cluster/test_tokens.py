@@ -6,7 +6,6 @@ from uuid import uuid4
 import pytest
 
 from reconciler.sandbox.consul import NOMAD_POLICY
-from reconciler.sandbox.jobs import service
 from tests.support.cluster_scope import (
     CLUSTER,
     LOCK,
@@ -22,7 +21,7 @@ from tests.support.cluster_scope import (
 from tests.support.observer import Observer
 from tests.support.policies import policy
 from tests.support.proxy import Proxy, delay, respond, rewrite
-from tests.support.sandbox.jobs import group, job
+from tests.support.sandbox.jobs import group, job, service
 from tests.support.wait import eventually
 
 REVOKE = ("sync", *CLUSTER, "--json", "--revoke-tokens")
@@ -92,10 +91,10 @@ def test_leaked_tokens_are_reported_and_revoked_only_when_asked(world, fleet):
     box, stopped, purged = world.box, world.stopped.accessor, world.purged.accessor
     before = listed(box).keys()
     reported = fleet("sync", *CLUSTER, "--json")
-    assert reported.code == 3 and "--revoke-tokens" in reported.stderr
+    assert reported.code == 0 and any("--revoke-tokens removes it" in t["detail"] for t in reported.json["tokens"])
     assert verdicts(reported) == {
         world.live.accessor: ("keep", "allocation_live", None),
-        stopped: ("remove", "allocation_finished", None),
+        stopped: ("hold", "not_enabled", None),
         purged: ("hold", "unconfirmed", None),
     }
     assert stopped in fleet("plan", *CLUSTER).stdout
@@ -111,11 +110,10 @@ def test_leaked_tokens_are_reported_and_revoked_only_when_asked(world, fleet):
 
 def test_tokens_that_are_not_this_clusters_or_not_as_nomad_makes_them_stay(world, fleet, imitate):
     foreign = imitate(cluster=uuid4())
-    login = imitate(Description='token created via login: {"requested_by":"nomad_service_web"}')
     added_to = imitate(world.stopped.allocation, Policies=[{"Name": "cannot-revoke"}])
     found = verdicts(fleet("plan", *CLUSTER, "--json", "--grace", "0"))
     assert found[foreign] == ("keep", "other_cluster", None)
-    assert not found.keys() & {login, added_to}
+    assert added_to not in found
 
 
 def test_a_forgotten_allocations_token_stays_while_it_has_an_entry(world, fleet, imitate):
@@ -124,7 +122,7 @@ def test_a_forgotten_allocations_token_stays_while_it_has_an_entry(world, fleet,
     put_in_catalog(world.box, "elsewhere", entry_id(allocation))
     assert verdicts(fleet("plan", *CLUSTER, "--json", "--grace", "0"))[token] == ("hold", "unconfirmed", None)
     world.box.consul.api.put("/v1/catalog/deregister", {"Node": "elsewhere"})
-    assert verdicts(fleet("plan", *CLUSTER, "--json", "--grace", "0"))[token][0] == "remove"
+    assert verdicts(fleet("plan", *CLUSTER, "--json", "--grace", "0"))[token][1] == "not_enabled"
 
     with Proxy(world.box.consul.server) as proxy:
         proxy.on("^GET /v1/catalog/node-services/host2", respond(500, "No cluster leader"))
@@ -168,7 +166,7 @@ def test_a_cluster_that_no_known_allocation_names_needs_its_id_set(world, fleet,
     token = imitate()
     with Proxy(world.box.consul.server) as proxy:
         proxy.on("^GET /v1/acl/tokens", respond(200, [listed(world.box)[token]]))
-        plan = ("plan", *CLUSTER, "--json", "--grace", "0")
+        plan = ("plan", *CLUSTER, "--json", "--grace", "0", "--revoke-tokens")
         [unknown] = fleet(*plan, env={"CONSUL_HTTP_ADDR": proxy.url}).json["tokens"]
         named = config(fleet, f'cluster = {{ nomad_cluster_id = "{world.cluster}" }}')
         [known] = fleet(*plan, *named, env={"CONSUL_HTTP_ADDR": proxy.url}).json["tokens"]

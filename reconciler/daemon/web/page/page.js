@@ -1,6 +1,7 @@
 // Draws /v1/status. Names and IDs are other people's text: they only ever become text nodes.
 
-const REFRESH_MS = 2000;
+const REFRESH_MS = 1500;
+const HIDDEN_MS = 5000; // A hidden tab still shows its title.
 const SILENCE_MS = 5000;
 const TIMEOUT_MS = 15000;
 const TYPING_MS = 150;
@@ -9,6 +10,10 @@ const MOST_ROWS = 800; // More makes every refresh slow; the filter and the JSON
 const FIRST_REMOVALS = 5;
 const TONES = { stale: "bad", missing: "bad", mismatched: "warn", held: "warn", kept: "good" };
 const KINDS = { token: "Consul token", check: "Consul check", nomad_service: "Nomad service", node: "Consul node" };
+// A cure is in backticks. Other people's text is in double quotes, and nothing between those is offered as a command.
+const COMMAND = /"[^]*"|`((?:'[^'\p{C}]*'|"'"|[^`'"\p{C}])+)`/gu;
+const PROGRAMS = /^(consul|consul-reconciler|nomad|systemctl|journalctl|iptables|ip6tables|nft|docker) /;
+const OWN_COMMANDS = /^(remove|restore|explain|sync) |^doctor$/;
 
 const part = (id) => document.getElementById(id);
 const filter = part("filter");
@@ -44,6 +49,34 @@ const moment = (unix) => `${date(unix, { month: "short", day: "numeric", hour: "
 const badge = (text, tone = "") => el(`span.badge.${tone}`, text);
 const button = (tag, onclick, ...children) => Object.assign(el(tag, ...children), { onclick });
 
+function command(text) {
+  const code = el("kbd", text);
+  const copy = button("button.copy", async () => {
+    getSelection().selectAllChildren(code);
+    // Beyond loopback, a page without TLS has no clipboard API.
+    const copied = await navigator.clipboard?.writeText(text).then(() => true, () => false) || document.execCommand("copy");
+    copy.textContent = copied ? "Copied" : "Selected";
+  }, "Copy");
+  copy.onblur = () => { copy.textContent = "Copy"; };
+  copy.title = `Copy ${text}`;
+  return el("span.command", code, copy);
+}
+
+const shellWord = (text) => (/^[\w@%+=:,./-]+$/.test(text) ? text : `'${text.replaceAll("'", "'\\''")}'`);
+
+function withCommands(text, id) {
+  const parts = [];
+  let from = 0;
+  for (const { 0: whole, 1: quoted, index } of text.matchAll(COMMAND)) {
+    const own = quoted && OWN_COMMANDS.test(quoted);
+    if (!own && !PROGRAMS.test(quoted ?? "")) continue;
+    const line = id ? quoted.replace(/ ID$/, () => ` ${shellWord(id)}`) : quoted;
+    parts.push(text.slice(from, index), command(own ? `consul-reconciler ${line}` : line));
+    from = index + whole.length;
+  }
+  return [...parts, text.slice(from)];
+}
+
 function ago(seconds) {
   const [size, unit] = seconds < 120 ? [1, "s"] : seconds < 7200 ? [60, "min"] : [3600, "h"];
   return `${Math.max(0, Math.floor(seconds / size))} ${unit} ago`;
@@ -59,8 +92,11 @@ function headline({ health, counts, leftovers, leader, pause, other_namespaces, 
   if (leftovers.stale.nomad_service) {
     return ["bad", `${count(leftovers.stale.nomad_service, "stale service is", "stale services are")} still in Nomad's registry`];
   }
+  if (counts?.no_traffic) return ["warn", `${count(counts.no_traffic, "service instance gets", "service instances get")} no traffic`];
+  if (leftovers.mismatched) return ["warn", `${count(leftovers.mismatched, "instance", "instances")} in Nomad's registry cannot serve`];
   if (counts?.stale) return ["warn", `${count(counts.stale, "stale entry is", "stale entries are")} still in Consul`];
-  if (counts?.mismatched) return ["warn", count(counts.mismatched, "service is not as its job says", "services are not as their jobs say")];
+  if (counts?.unresolved) return ["warn", `${count(counts.unresolved, "service instance gets", "service instances get")} no traffic through DNS`];
+  if (counts?.mismatched) return ["warn", count(counts.mismatched, "service differs from its job", "services differ from their jobs")];
   if (counts?.held) return ["warn", `${count(counts.held, "entry is", "entries are")} held for lack of proof`];
   if (pause) return ["warn", "Removals are paused"];
   const [kind, stale] = Object.entries(leftovers.stale)[0] ?? [];
@@ -74,7 +110,7 @@ function headline({ health, counts, leftovers, leader, pause, other_namespaces, 
 
 const pauseNotice = (pause) => pause ? [
   el("p", el("b", "Removals are paused"), ...(pause.note ? [": ", el("q", pause.note)] : ["."])),
-  el("p", "To resume: ", el("code", `consul kv delete ${pause.key}`)),
+  el("p", "To resume: ", command(`consul kv delete ${pause.key}`)),
 ] : [];
 
 function summarise(tone, text, age, causes) {
@@ -95,16 +131,17 @@ function tiles({ counts, failing, words }) {
   const notes = {
     stale: counts?.stale ? `${number(counts.stale_passing)} taking traffic` : "proved gone, still in Consul",
     missing: "should be in Consul",
-    mismatched: "not as their jobs say",
-    held: "in doubt, so left alone",
+    mismatched: counts?.mismatched ? `${number(counts.no_traffic)} getting no traffic` : "no traffic, or unlike the job",
+    held: counts?.held_back ? `${number(counts.held_back)} stale, and held back` : "in doubt, so left alone",
     kept: "live, or someone else's",
   };
   return Object.entries(notes).map(([state, note]) => {
     const word = `state:${state}`;
-    const known = counts && (counts[state] || !failing); // A pass that could not read everything proves no zero.
+    const total = counts && counts[state] + (state === "held" ? counts.held_back : 0);
+    const known = counts && (total || !failing); // A pass that could not read everything proves no zero.
     const toggle = () => search(filter.value.trim() === word ? "" : word);
-    const children = [el("b", known ? number(counts[state]) : "–"), state, el("small", known ? note : "not known")];
-    const tile = button(`button.card.${counts?.[state] ? TONES[state] : ""}`, toggle, ...children);
+    const children = [el("b", known ? number(total) : "–"), state, el("small", known ? note : "not known")];
+    const tile = button(`button.card.${total ? TONES[state] : ""}`, toggle, ...children);
     tile.setAttribute("aria-pressed", words === word);
     return tile;
   });
@@ -128,7 +165,7 @@ function listing(title, { total, rows }, headings, cells, empty) {
 const entryCells = (row) => [
   [el("b", row.service), el("small", el("code", row.id))],
   [row.node, seesAgent && row.node_read && row.layers.length === 1 && el("small", `${row.layers[0]} only`)],
-  [el("code", row.reason), el("small", row.detail)],
+  [el("code", row.reason), el("small", ...withCommands(row.detail, row.id))],
 ];
 
 function stateCell(row, text, tone) {
@@ -167,7 +204,7 @@ function removals({ problem, hours, rows, most, filtered }) {
   if (problem) return [el("h2", "Removals"), el("p.note", problem)];
   const total = hours.reduce((sum, hour) => sum + hour.removed, 0);
   const cells = (row) => [
-    [moment(row.time), row.outcome !== "removed" && el("div", badge(row.outcome ?? "not verified", "warn"))],
+    [moment(row.time), row.outcome !== "removed" && el("div", badge(row.outcome ?? "not verified", "warn")), row.kind !== "service" && el("small", KINDS[row.kind])],
     ...entryCells(row),
   ];
   return [
@@ -226,7 +263,8 @@ function showOutdated(text, ...causes) {
   document.body.classList.add("outdated");
 }
 
-const query = () => `${new URLSearchParams({ filter: filter.value.trim(), limit })}`;
+const query = (words = filter.value.trim()) => `${new URLSearchParams({ filter: words, limit })}`;
+const ask = (words) => fetch(`v1/status?${query(words)}`, { signal: AbortSignal.timeout(TIMEOUT_MS), referrerPolicy: "no-referrer" });
 
 // One request at a time, and typing never ends it: otherwise a daemon's silence would go unnoticed while someone types.
 async function refresh() {
@@ -237,15 +275,18 @@ async function refresh() {
   const noAnswer = () => showOutdated("The daemon does not answer");
   const silence = setTimeout(noAnswer, SILENCE_MS);
   try {
-    const response = await fetch(`v1/status?${asked}`, { signal: AbortSignal.timeout(TIMEOUT_MS) });
-    if (response.ok) show(await response.json(), words);
+    let response = await ask(words);
+    const tooLong = words !== "" && [400, 414].includes(response.status);
+    part("too-long").hidden = !tooLong;
+    if (tooLong) response = await ask("");
+    if (response.ok) show(await response.json(), tooLong ? "" : words);
     else showOutdated("The daemon refused the request", (await response.text()).slice(0, 300));
   } catch {
     noAnswer();
   }
   clearTimeout(silence);
   asking = false;
-  if (!document.hidden) timer = setTimeout(refresh, asked === query() ? REFRESH_MS : TYPING_MS);
+  timer = setTimeout(refresh, document.hidden ? HIDDEN_MS : asked === query() ? REFRESH_MS : TYPING_MS);
 }
 
 function search(text) {
@@ -259,6 +300,7 @@ function search(text) {
 filter.value = new URLSearchParams(location.search).get("filter") ?? "";
 filter.addEventListener("input", () => search(filter.value));
 document.addEventListener("visibilitychange", () => document.hidden || refresh());
+document.addEventListener("freeze", () => showOutdated("Not updated: the browser has put this tab to sleep"));
 document.addEventListener("keydown", (event) => {
   if (event.key !== "/" || event.target === filter) return;
   event.preventDefault();

@@ -1,0 +1,1 @@
+"""What templates read from Consul and Nomad."""

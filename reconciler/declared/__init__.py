@@ -1,1 +1,0 @@
-"""Reads the job files of a host outside Nomad, registers their services and issues their identity tokens."""

@@ -1,0 +1,1 @@
+"""Reads the folder of job files, and keeps the last good version of each."""

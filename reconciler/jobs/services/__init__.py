@@ -1,0 +1,1 @@
+"""Registers the services of declared jobs, and issues their identity tokens."""

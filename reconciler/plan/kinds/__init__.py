@@ -1,0 +1,1 @@
+"""One file for each kind of thing that can be removed: its facts, its proofs, and why it stays."""

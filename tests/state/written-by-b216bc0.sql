@@ -1,0 +1,15 @@
+-- The state file after `sync` and `remove` of b216bc0, on real agents. Never edit it.
+BEGIN TRANSACTION;
+CREATE TABLE documents (name TEXT PRIMARY KEY, content TEXT NOT NULL);
+INSERT INTO "documents" VALUES('memory/node/dc1/bare','{"boot":"585bad74-f5be-4e0a-8b36-11cb473360e4","timers":{},"had_sockets":[],"survivors":[],"removals":{"bare/_nomad-task-a4f208f0-5f2a-2086-9bf6-c8c183db9ffb-server-web-http":[13667.834758499],"bare/_nomad-task-a4f208f0-5f2a-2086-9bf6-c8c183db9ffb-server-ghost-http":[13667.834758499]},"cleaned":{},"newest_live":[],"newest_live_at":0.0,"newest_entry":0,"client_boot":"","client_address":"","recorded":[],"links":{},"highest_index":14,"vanished":[]}');
+CREATE TABLE journal (
+            number INTEGER PRIMARY KEY, time REAL NOT NULL, node TEXT NOT NULL, id TEXT NOT NULL,
+            service TEXT NOT NULL, allocation TEXT, reason TEXT NOT NULL, detail TEXT NOT NULL,
+            outcome TEXT, registration TEXT NOT NULL);
+INSERT INTO "journal" VALUES(1,1.79872370673887252805e+09,'bare','_nomad-task-a4f208f0-5f2a-2086-9bf6-c8c183db9ffb-server-web-http','web','a4f208f0-5f2a-2086-9bf6-c8c183db9ffb','allocation_finished','allocation complete since 2026-12-31 13:28:25 UTC','removed','{"ID": "_nomad-task-a4f208f0-5f2a-2086-9bf6-c8c183db9ffb-server-web-http", "Service": "web", "Kind": "", "Address": "", "Port": 8080, "Proxy": {"MeshGateway": {}, "Expose": {}}, "CreateIndex": 31, "ModifyIndex": 31, "Tags": ["v1"], "Meta": null, "Weights": {"Passing": 1, "Warning": 1}, "EnableTagOverride": false, "Connect": {}}');
+INSERT INTO "journal" VALUES(2,1.79872370673906564709e+09,'bare','_nomad-task-a4f208f0-5f2a-2086-9bf6-c8c183db9ffb-server-ghost-http','ghost','a4f208f0-5f2a-2086-9bf6-c8c183db9ffb','allocation_finished','allocation complete since 2026-12-31 13:28:25 UTC','removed','{"ID": "_nomad-task-a4f208f0-5f2a-2086-9bf6-c8c183db9ffb-server-ghost-http", "Service": "ghost", "Kind": "", "Address": "", "Port": 0, "Proxy": {"MeshGateway": {}, "Expose": {}}, "CreateIndex": 34, "ModifyIndex": 34, "Tags": [], "Meta": null, "Weights": {"Passing": 1, "Warning": 1}, "EnableTagOverride": false, "Connect": {}}');
+INSERT INTO "journal" VALUES(3,1.79872370785389876363e+09,'bare','billing-1','billing',NULL,'operator','by an operator (not_ours: not registered by Nomad)','removed','{"ID": "billing-1", "Service": "billing", "Kind": "", "Address": "", "Port": 9000, "Proxy": {"MeshGateway": {}, "Expose": {}}, "CreateIndex": 38, "ModifyIndex": 38, "Tags": [], "Meta": {"team": "a"}, "Weights": {"Passing": 1, "Warning": 1}, "EnableTagOverride": false, "Connect": {}}');
+INSERT INTO "journal" VALUES(4,1.79872370888563299176e+09,'external','db-1','db',NULL,'operator','by an operator (not_ours: not registered by Nomad)','removed','{"ID": "db-1", "Service": "db", "Kind": "", "Address": "", "Port": 5432, "Proxy": {"MeshGateway": {}, "Expose": {}}, "CreateIndex": 42, "ModifyIndex": 42, "Tags": [], "Meta": null, "Weights": {"Passing": 1, "Warning": 1}, "EnableTagOverride": false, "Connect": {}}');
+CREATE INDEX journal_by_entry ON journal (id, node);
+COMMIT;
+PRAGMA user_version = 1;

@@ -1,0 +1,1 @@
+"""A Debian host that really boots, with systemd as PID 1."""
