@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from reconciler.clients.templates.query import Kind
 from reconciler.jobs.templates.language.query import MAX_LENGTH, FunctionError, parse
 
-UNPARSED = {Kind.FILE, Kind.DATACENTERS, Kind.REACHABLE_DATACENTERS, Kind.CA_ROOTS}
+UNPARSED = {Kind.SOURCE, Kind.FILE, Kind.DATACENTERS, Kind.REACHABLE_DATACENTERS, Kind.CA_ROOTS}
 KINDS = st.sampled_from([kind for kind in Kind if kind not in UNPARSED])
 PIECES = [*"@?~|,./=&*:%# \n\x00\udc80\u00e9", "..", "//", "a", "web", "ns", "peer", "any", "passing", "dc1"]
 PATHS = st.lists(st.sampled_from(["", ".", "..", "a", "%2e%2e", "b@dc1"]), max_size=5).map("/".join)
