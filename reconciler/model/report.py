@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import chain
 from typing import Any
 
 from reconciler.model.entry import Layer
@@ -17,6 +18,7 @@ from reconciler.model.read import Fault, Found, Unknown
 
 JSON_VERSION = 1
 MAX_PROBLEMS = 20  # A broken proxy gives one for each node of a fleet.
+_DONE = {Outcome.REMOVED, Outcome.REGISTERED}
 
 
 @dataclass(frozen=True, slots=True)
@@ -96,6 +98,23 @@ class Report:
         return tuple(
             sorted(found, key=lambda f: (not f.leaked, order.index(f.verdict), not self.passing(f), f.node, f.id))
         )
+
+    @cached_property
+    def stale_and_passing(self) -> tuple[Finding, ...]:
+        """The dead entries that may still take traffic."""
+        return tuple(f for f in self.notable if f.stale and self.passing(f))
+
+    @cached_property
+    def by_urgency(self) -> tuple[Finding, ...]:
+        """The notable findings that are not dealt with. Traffic matters more than whether a brake holds one."""
+        still_open = (f for f in self.notable if f.outcome not in _DONE)
+        return tuple({id(f): f for f in chain(self.stale_and_passing, still_open)}.values())
+
+    @cached_property
+    def kept(self) -> tuple[Finding, ...]:
+        """The findings that `by_urgency` leaves out, but for what was removed."""
+        urgent = set(map(id, self.by_urgency))
+        return tuple(f for f in self.findings if id(f) not in urgent and f.outcome is not Outcome.REMOVED)
 
     @cached_property
     def held(self) -> tuple[Finding, ...]:

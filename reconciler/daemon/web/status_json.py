@@ -22,7 +22,6 @@ from reconciler.state.database import Database
 T = TypeVar("T")
 Json = dict[str, Any]
 _HOURS = 24
-_DONE = {Outcome.REMOVED, Outcome.REGISTERED}
 _STATE = "state:"  # A word that starts so selects findings by their state alone.
 
 
@@ -61,8 +60,8 @@ def overview(
 
     own = report.entries if settings.jobs else ()
     declared = (f for f in own if f.id.startswith(DECLARED_PREFIX) and f.outcome is not Outcome.REMOVED)
-    services = _worst_first(report, bool(terms), lambda f: f.kind is Kind.SERVICE)
-    leftovers = _worst_first(report, bool(words), lambda f: f.kind is not Kind.SERVICE)
+    services = (f for f in chain(report.by_urgency, report.kept if terms else ()) if f.kind is Kind.SERVICE)
+    leftovers = (f for f in chain(report.by_urgency, report.kept if words else ()) if f.kind is not Kind.SERVICE)
     templates = sorted(status.templates, key=lambda state: (not state.error, state.destination))
     failed = {problem.source for problem in (*report.problems, *silent)}
     consul_read = observation and not settings.no_consul and "consul" not in failed
@@ -113,24 +112,12 @@ def _counts(report: Report) -> Json:
     counts = {state: len(by_state[state]) for state in ("stale", "missing", "mismatched", "held")}
     return {
         **counts,
-        "stale_passing": sum(f.stale and report.passing(f) for f in by_state["stale"]),
+        "stale_passing": len(report.stale_and_passing),
         "held_back": sum(bool(f.brake) for f in by_state["stale"]),
         "no_traffic": sum(f.reason not in STILL_OFFERED for f in by_state["mismatched"]),
         "unresolved": sum(f.reason is Reason.DNS_UNRESOLVED for f in by_state["mismatched"]),
         "kept": len(report.entries) - len(by_state["removed"]) - sum(counts.values()),
     }
-
-
-def _worst_first(report: Report, include_kept: bool, wanted: Callable[[Finding], bool]) -> Iterable[Finding]:
-    # The pause key and the breaker turn `remove` into `hold`, and traffic matters more than which it is.
-    notable = sorted(
-        (f for f in filter(wanted, report.notable) if f.outcome not in _DONE),
-        key=lambda f: not (f.stale and report.passing(f)),
-    )
-    if not include_kept:
-        return notable
-    shown, every = set(map(id, notable)), filter(wanted, report.findings)
-    return chain(notable, (f for f in every if id(f) not in shown and f.outcome is not Outcome.REMOVED))
 
 
 def _leftover_counts(report: Report) -> Json:
