@@ -50,6 +50,10 @@ class _Proxy(FastPayload):
     destination_service_name: str = ""
 
 
+class _Tagged(FastPayload):
+    tags: list[str] | None = None
+
+
 class ConsulService(FastPayload):
     """A registration as Consul returns it. Only what a verdict needs is decoded until `whole` is asked for."""
 
@@ -78,6 +82,11 @@ class ConsulService(FastPayload):
         if isinstance(meta := fields.get("Meta"), dict):
             meta.pop(MARK_KEY, None)
         return fields
+
+    @property
+    def tags(self) -> list[str]:
+        tagged: _Tagged = decoder(_Tagged)(self.json)
+        return tagged.tags or []
 
     @property
     def mark(self) -> Mark | None:

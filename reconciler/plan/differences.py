@@ -119,7 +119,7 @@ def _unlike(entry: Entry, registration: Registration, allocation: Allocation) ->
     if port and entry.address.port != port:
         yield f"its port is {entry.address.port} instead of {port}"
     # A variable in a tag may have had any value when the task started.
-    tags, wanted = entry.registration.whole.get("Tags") or [], registration.written.tags
+    tags, wanted = entry.registration.tags, registration.written.tags
     same = tuple(tags) == registration.service.tags or _same_tags(wanted, tags)
     if not registration.written.enable_tag_override and not same:
         yield f"its tags are [{', '.join(tags)}] instead of [{', '.join(wanted)}]"

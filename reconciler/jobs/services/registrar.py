@@ -144,7 +144,7 @@ class Registrar:
         """Builds the request. It keeps overridden tags, and the port that Consul chose for a sidecar."""
         request = deepcopy(entry.request)
         if (held := self._services.get(entry.id)) and request["EnableTagOverride"]:
-            request["Tags"] = held.whole.get("Tags") or []
+            request["Tags"] = held.tags
         if (held := self._services.get(entry.id + SIDECAR_SUFFIX)) and held.id in entry.names:
             request["Connect"]["SidecarService"].setdefault("Port", held.port)  # Its proxy listens there.
         return request

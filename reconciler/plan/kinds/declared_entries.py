@@ -121,7 +121,7 @@ def _has_successor(entry: Entry, declared: Declared, evidence: Evidence) -> bool
 
 
 def _tags(entry: Entry) -> set[str]:
-    return set(entry.registration.whole.get("Tags") or ())
+    return set(entry.registration.tags)
 
 
 def _parent_id(entry: Entry) -> str:

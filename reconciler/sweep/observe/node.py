@@ -73,6 +73,7 @@ class NodeObserver:
         self.deaths = self._host.deaths
         self._differences: dict[Difference, float] = {}
         self._checks_at = -math.inf
+        self._view = NomadView()
 
     async def memory_name(self, agent: ConsulAgent) -> str:
         return f"memory/node/{agent.config.datacenter}/{agent.config.node_name}"
@@ -110,6 +111,7 @@ class NodeObserver:
             observation = replace(observation, nomad=NomadView(NOT_WAITED_FOR, NOT_WAITED_FOR), this_host=this_host)
             evidence = await self._host.with_sockets(observation, agent.member.addr)
             return (await self._host.with_processes(evidence)).observation
+        view = self._view = self._view if view == self._view else view  # An equal one has its services worked out.
         memory = replace(memory.in_region(self._nomad.pinned if self._nomad else ""), agent_address=agent.member.addr)
         here = problems.note(nodes_of_this_machine(view.known_nodes.values(), memory.client_address))
         this_host = replace(this_host, nomad_nodes=here.value) if isinstance(here, Found) else ThisHost(here)
