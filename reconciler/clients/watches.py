@@ -32,6 +32,11 @@ class Topic:
     bytes_per_second: float = math.inf  # A large answer makes the gap longer.
 
 
+def _gives_way(topic: Topic, topics: Iterable[Topic]) -> bool:
+    """Whether quicker topics need the whole budget. One with a long gap loses the least by being polled."""
+    return sum(other.api.source == topic.api.source and other.gap < topic.gap for other in topics) >= BLOCKING
+
+
 class Watches:
     """Wakes a topic's followers when it is first reached, when its index moves, and when it fails or recovers."""
 
@@ -40,6 +45,7 @@ class Watches:
         self._topics: dict[Wake, frozenset[Topic]] = {}
         self._running: dict[Topic, asyncio.Task[None]] = {}
         self._blocking: Counter[str] = Counter()
+        self._giving_way: set[Topic] = set()
         self._closed = False
 
     def follow(self, wake: Wake, topics: Iterable[Topic]) -> None:
@@ -48,7 +54,9 @@ class Watches:
         if not self._topics[wake]:
             del self._topics[wake]
         wanted = {topic for followed in self._topics.values() for topic in followed}
-        for topic in self._running.keys() - wanted:
+        before, self._giving_way = self._giving_way, {topic for topic in wanted if _gives_way(topic, wanted)}
+        displaced = self._giving_way - before  # Each starts again, or its query would stay parked.
+        for topic in (self._running.keys() - wanted) | (self._running.keys() & displaced):
             self._running.pop(topic).cancel()
         for topic in wanted - self._running.keys():
             self._start(topic)
@@ -76,7 +84,7 @@ class Watches:
         index, seen = 0, None  # The index is 0 while it fails.
         retry, quick_returns = BackOff(2 * _REDIAL, 10.0, jitter=True), 0
         while True:
-            blocks = bool(index) and self._blocking[api.source] < BLOCKING
+            blocks = bool(index) and self._blocking[api.source] < BLOCKING and topic not in self._giving_way
             polls, started = bool(index) and not blocks, time.monotonic()
             answer = await self._block(topic, index) if blocks else await api.send("GET", topic.path, dict(topic.query))
             good = answer if isinstance(answer, Response) and answer.status in {200, 404} else None

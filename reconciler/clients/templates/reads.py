@@ -5,6 +5,7 @@ An answer is the agent's JSON, None for what does not exist, or Unknown.
 
 import os
 from collections.abc import Collection, Mapping
+from dataclasses import replace
 from functools import partial
 from typing import Any, TypeAlias
 from urllib.parse import quote
@@ -23,6 +24,8 @@ from reconciler.model.read import Absent, Found, Unknown
 
 Answers: TypeAlias = dict[Query, Any]
 _Json: TypeAlias = dict[str, Any]
+
+_NODES_GAP = 2.0
 
 _ENDPOINTS: dict[Kind, tuple[str, Any]] = {
     Kind.KEY: ("/v1/kv/", list[_Json]),
@@ -80,13 +83,17 @@ def topics(api: Api, table: Table, queries: Collection[Query]) -> list[Topic]:
     own = [Topic(api, _ENDPOINTS[query.kind][0] + quote(query.name), where) for query in of_peers]
     kinds = {query.kind for query in queries if query not in of_peers}
     wanted = {
-        ("/v1/catalog/services", ()): {Kind.SERVICE, Kind.CONNECT, Kind.SERVICES, Kind.NODE},
-        (CHECKS, _NO_ROWS): {Kind.SERVICE, Kind.CONNECT},
-        ("/v1/catalog/nodes", (("filter", NO_NODE),)): {Kind.SERVICE, Kind.CONNECT, Kind.NODE, Kind.NODES},
-        ("/v1/services", ()): _TABLES["registry"],
-        ("/v1/vars", ()): _TABLES["variables"],
+        Topic(api, "/v1/catalog/services", where): {Kind.SERVICE, Kind.CONNECT, Kind.SERVICES, Kind.NODE},
+        Topic(api, CHECKS, (*_NO_ROWS, *where)): {Kind.SERVICE, Kind.CONNECT},
+        Topic(api, "/v1/services", where): _TABLES["registry"],
+        Topic(api, "/v1/vars", where): _TABLES["variables"],
     }
-    return own + [Topic(api, path, (*extra, *where)) for (path, extra), users in wanted.items() if kinds & users]
+    nodes = Topic(api, "/v1/catalog/nodes", (("filter", NO_NODE), *where))
+    if kinds & {Kind.NODE, Kind.NODES}:
+        own.append(nodes)
+    elif kinds & {Kind.SERVICE, Kind.CONNECT}:  # An instance's node seldom changes by itself.
+        own.append(replace(nodes, gap=_NODES_GAP))
+    return own + [topic for topic, users in wanted.items() if kinds & users]
 
 
 async def read_all(api: Api, queries: Collection[Query], trusted: Mapping[Query, Any]) -> Answers:
