@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 from reconciler import __version__
+from reconciler.sandbox.consul import NOMAD_POLICY
 from tests.packaging.debian_host import DebianHost
 from tests.support.certificates import make_tls
 from tests.support.cli import ROOT
@@ -213,8 +214,10 @@ def test_package_setup_and_start_give_a_daemon_that_cleans_up_after_a_power_cut(
         machine.add_unit(f"{DAEMON}.d/port.conf", listen)
         machine.systemctl("start", HOOKS, DAEMON)
         stale = box.entries(*box.run_job(web := web_job()))
-        for unit in (HOOKS, "nomad.service"):  # Otherwise the boot hook would be first, or Nomad itself might be.
-            machine.path(f"{UNITS}/multi-user.target.wants/{unit}").unlink()
+        # Otherwise the boot hook would be first, or Nomad itself might be.
+        machine.path(f"{UNITS}/multi-user.target.wants/{HOOKS}").unlink()
+        nomad, writes = box.host.nomad, box.host.nomad.consul_token
+        nomad.use_consul_token(box.consul.create_token(NOMAD_POLICY.replace('"write"', '"read"')))
 
         machine.cut_power()
         box.nomad.wait_for(web, "lost")
@@ -223,7 +226,8 @@ def test_package_setup_and_start_give_a_daemon_that_cleans_up_after_a_power_cut(
         eventually(lambda: not stale & Observer(box.host.consul).anywhere(), "the stale entries to go")
         eventually(lambda: all(entry in machine.log(DAEMON) for entry in stale), "the daemon to log the removals")
         assert all(entry in machine.run(COMMAND, "history", "--json").stdout for entry in stale)
-        machine.systemctl("start", "nomad.service")
+        nomad.use_consul_token(writes)
+        machine.systemctl("restart", "nomad.service")
         live = eventually(lambda: box.entries(*box.nomad.allocations(web, "running")), "the job to return")
         eventually(lambda: live <= Observer(box.host.consul).everywhere(), "its new entries")
 
