@@ -88,7 +88,7 @@ def test_a_template_without_an_allocation_here_is_not_counted_as_rendered(cli, j
 
 
 @pytest.mark.full
-def test_a_template_that_waits_and_one_that_nomad_would_overwrite_are_warnings(cluster, cli, run_job, jobs):
+def test_a_template_that_waits_is_named_and_one_that_nomad_would_overwrite_is_a_warning(cluster, cli, run_job, jobs):
     blocks = [
         {"DestPath": "local/fixed", "EmbeddedTmpl": "x", "Once": True},
         {"DestPath": "local/follows", "EmbeddedTmpl": "{{ nomadServices }}", "ChangeMode": "noop"},
@@ -96,10 +96,13 @@ def test_a_template_that_waits_and_one_that_nomad_would_overwrite_are_warnings(c
     run_job(job(name := unique("web"), group(tasks=[task(Templates=blocks)])))
     waits = f'template {{\ndestination = "local/fixed"\nsource_key = "{name}"\n}}'
     driver = f'driver = "nomad"\nconfig {{\njob = "{name}"\ntask = "server"\n}}'
-    declare(jobs, waits, template("local/follows", "y"), driver=driver)
+    declare(jobs, waits, driver=driver)
+    found = diagnose(cli, "--jobs", jobs, **tokens(cluster)).expect("ok", "templates", "0 of 1", "wait for their text")
+    found.expect("skipped", "templates", f"{name} does not exist yet", "the job's own text stays")
 
-    found = diagnose(cli, "--jobs", jobs, **tokens(cluster)).expect("ok", "templates", "1 of 2", "wait for their text")
-    found.expect("warning", "templates", f"{name} does not exist yet", "publish", "local/follows", "once = true")
+    declare(jobs, waits, template("local/follows", "y"), driver=driver)
+    found = diagnose(cli, "--jobs", jobs, **tokens(cluster))
+    found.expect("warning", "templates", "local/follows", "the edit is refused", "once = true")
     assert not found.faults
 
 
