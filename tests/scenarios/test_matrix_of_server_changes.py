@@ -20,6 +20,7 @@ def test_purged_jobs_entries_stay_until_their_tasks_die(new_sandbox, new_cli):
     for job in docker.jobs.values():
         box.nomad.stop_job(job, purge=True)
     eventually(lambda: box.nomad.api.get("/v1/allocations") == [], "the servers to forget them")
+    docker.watcher.wait_for(docker.entries_of(SHAPES), SERVING)  # While the tasks run, only the audit sees a purge.
     assert docker.while_running() == {shape: {SERVING} for shape in SHAPES}
     assert docker.kill_in_two_halves() == {shape: {"allocation_forgotten"} for shape in SHAPES}
 
