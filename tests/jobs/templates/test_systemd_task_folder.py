@@ -43,12 +43,12 @@ def test_the_manuals_steps_let_the_unit_write_each_of_a_tasks_folders(new_sandbo
         box.consul.api.put("/v1/kv/text", b"1")
         blocks = [hup(path, source_key="text", validate=["test", "-s"]) for path in FILES]
         declare(machine.path(f"{ETC}/jobs"), "a", "nomad", {"job": "app", "task": "t"}, *blocks)
-        eventually(lambda: "run as root, as `install-units --jobs` sets up" in machine.log(DAEMON), "the refusal")
+        eventually(lambda: "Nomad's folder is root's, so run as root" in machine.log(DAEMON), "the refusal")
         each_reads(first, "---")
 
         machine.write(CONFIG, machine.path(CONFIG).read_text().replace(f'jobs = "{ETC}/jobs"', ""))
         [steps] = examples("nomad-templates.md", "Write into the task's folder")
-        machine.run("sh", "-ec", steps)
+        machine.run("sh", "-ec", f"yes | {{\n{steps}}}")
         each_reads(first, "111")
         both = box.run_job(app(2))  # Its secrets/ is mounted after the daemon has started.
         each_reads(both, "111")
