@@ -1,20 +1,19 @@
 """The part of Consul's API that a pass uses."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple, cast
 from urllib.parse import quote
 
 from msgspec import Raw
-from pydantic import Field, field_validator
 
 from reconciler.clients.api import Api, acls_are_off, quoted, segment
+from reconciler.clients.consul_self import ConsulAgent
 from reconciler.clients.http.transport import Response
 from reconciler.clients.watches import Topic
 from reconciler.config.redaction import redact
-from reconciler.model.agent_settings import AgentSettings
 from reconciler.model.entry import NODE_MAINTENANCE, SERVICE_MAINTENANCE, ConsulService, HealthCheck, addressable
 from reconciler.model.observation import Members
-from reconciler.model.payload import FastPayload, Payload, Slice
+from reconciler.model.payload import FastPayload, Payload
 from reconciler.model.read import Absent, Fault, Found, FoundOrUnknown, Read, Unknown
 from reconciler.plan.result import Removal
 
@@ -52,56 +51,6 @@ def node_services_path(node: str) -> str:
 
 class _Key(FastPayload):
     value: bytes | None = None
-
-
-class AgentConfig(Payload):
-    node_name: str
-    datacenter: str
-    node_id: str = ""
-    version: str = ""
-    partition: str = ""
-
-    @property
-    def enterprise(self) -> bool:
-        return "ent" in self.version.partition("+")[2]
-
-
-class Member(Payload):
-    addr: str
-    port: int
-
-
-class _Gossip(Payload):
-    members: int = Field(0, alias="members")
-
-
-class _Stats(Payload):
-    serf_lan: _Gossip = Field(default_factory=_Gossip, alias="serf_lan")
-
-
-class Listeners(Payload):
-    """Where the agent has bound its sockets, as tcp://host:port or unix://path."""
-
-    gossip: str | None = Field(None, alias="SerfBindAddrLAN")
-    http: Slice[str] = Field((), alias="HTTPAddrs")
-    https: Slice[str] = Field((), alias="HTTPSAddrs")
-
-
-class ConsulAgent(Payload):
-    config: AgentConfig
-    member: Member
-    stats: _Stats = Field(default_factory=_Stats)
-    listeners: Listeners = Field(default_factory=Listeners, alias="DebugConfig")
-    settings: AgentSettings = Field(default_factory=AgentSettings, alias="DebugConfig")
-
-    @field_validator("listeners", "settings", mode="wrap")
-    @classmethod
-    def _if_readable(cls, value: object, read: Callable[[object], Payload]) -> Payload:
-        """Consul promises no format for DebugConfig, and only a host behind NAT and the reports need it."""
-        try:
-            return read(value)
-        except ValueError:
-            return read({})
 
 
 class CatalogNode(FastPayload):

@@ -8,7 +8,8 @@ from typing import Annotated, TypeVar
 from pydantic import Field
 
 from reconciler.clients.api import Api, acls_are_off, segment
-from reconciler.clients.consul import AGENT_READ, Consul, ConsulAgent
+from reconciler.clients.consul import AGENT_READ, Consul
+from reconciler.clients.consul_self import ConsulAgent
 from reconciler.clients.http.transport import Response, Transport
 from reconciler.clients.nomad import Nomad
 from reconciler.config.credentials import Credentials

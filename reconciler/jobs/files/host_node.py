@@ -3,7 +3,7 @@
 import platform
 import uuid
 
-from reconciler.clients.consul import ConsulAgent
+from reconciler.clients.consul_self import ConsulAgent
 from reconciler.model.allocation import NomadNode
 
 ADDRESS = "unique.network.ip-address"

@@ -4,7 +4,8 @@ import asyncio
 import time
 from dataclasses import replace
 
-from reconciler.clients.consul import Consul, ConsulAgent
+from reconciler.clients.consul import Consul
+from reconciler.clients.consul_self import ConsulAgent
 from reconciler.config.settings import Settings
 from reconciler.host.boot import host_stopping
 from reconciler.jobs.files.folder import JobFolder, Stamps

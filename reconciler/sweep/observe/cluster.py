@@ -4,7 +4,8 @@ import time
 from collections.abc import Mapping, Set
 from dataclasses import replace
 
-from reconciler.clients.consul import Consul, ConsulAgent
+from reconciler.clients.consul import Consul
+from reconciler.clients.consul_self import ConsulAgent
 from reconciler.clients.nomad import Nomad, Region
 from reconciler.config.settings import Settings
 from reconciler.host.ports import dial, with_udp

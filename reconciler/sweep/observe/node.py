@@ -8,7 +8,8 @@ from dataclasses import replace
 from functools import partial
 from typing import Protocol
 
-from reconciler.clients.consul import Consul, ConsulAgent, rule
+from reconciler.clients.consul import Consul, rule
+from reconciler.clients.consul_self import ConsulAgent
 from reconciler.clients.http.rate_limits import for_each
 from reconciler.clients.nomad import Nomad
 from reconciler.model.allocation import Allocation

@@ -2,7 +2,8 @@
 
 from dataclasses import replace
 
-from reconciler.clients.consul import Consul, ConsulAgent, node_services_path
+from reconciler.clients.consul import Consul, node_services_path
+from reconciler.clients.consul_self import ConsulAgent
 from reconciler.model.entry import Owner, owner_of
 from reconciler.model.finding import Finding, Reason, Verdict
 from reconciler.model.jobs.desired import registration_of

@@ -8,7 +8,8 @@ from collections.abc import Collection
 
 from yarl import URL
 
-from reconciler.clients.consul import CatalogNode, Consul, ConsulAgent
+from reconciler.clients.consul import CatalogNode, Consul
+from reconciler.clients.consul_self import ConsulAgent
 from reconciler.config.settings import Endpoint
 from reconciler.host.ports import on_own_bridges, own_addresses
 from reconciler.host.sockets import open_ports, users_listening_at

@@ -5,7 +5,8 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 
-from reconciler.clients.consul import SERVICE_READ, Consul, ConsulAgent
+from reconciler.clients.consul import SERVICE_READ, Consul
+from reconciler.clients.consul_self import ConsulAgent
 from reconciler.clients.http.rate_limits import for_each
 from reconciler.clients.nomad import Nomad
 from reconciler.clients.nomad_client import ask_client, for_each_client
