@@ -1,6 +1,7 @@
 """Readiness checks on real agents. The daemon has the shipped node policy, unless a test says otherwise."""
 
 import json
+import re
 import select
 import signal
 import socket
@@ -52,6 +53,13 @@ class Held:
         consul = Observer(self.box.host.consul).client
         return {name for name in self.all if consul.health.service(f"{self.name}-{name}", passing=True)[1]}
 
+    def answers_datagrams(self, name):
+        with socket.socket(type=socket.SOCK_DGRAM) as client:
+            client.settimeout(1)
+            client.connect(("127.0.0.1", self.entries()[name]["Port"]))
+            client.send(b"?")
+            return client.recv(512)
+
     def checked(self):
         """The services with a readiness check, on the agent or in the catalog."""
         api = self.box.host.consul.api
@@ -100,7 +108,6 @@ def after_passes(daemon, count=3):
 
 def test_only_a_closed_port_of_a_task_that_has_not_started_is_hidden(cluster, cli, hold):
     (config := cli.folder / "config.toml").write_text('readiness_checks = true\nexclude.services = ["*-excluded"]')
-    daemon = cli.daemon("--config", config, "--interval", "1h")
     helper = task("helper", tcp=["open"], udp=["datagrams"], Lifecycle={"Hook": "prestart", "Sidecar": True})
     tidy = task("tidy", command=["/bin/true"], Lifecycle={"Hook": "poststop"})
     held = hold(
@@ -111,13 +118,26 @@ def test_only_a_closed_port_of_a_task_that_has_not_started_is_hidden(cluster, cl
         service("own", "tcp", check="tcp"),
         tasks=[helper, tidy],
     )
+    eventually(lambda: held.answers_datagrams("datagrams"), "the helper to open its last port")
+    daemon = cli.daemon("--config", config, "--interval", "1h")
     held.wait_until_hidden(*PORTS)
     assert held.offered() == {"open", "datagrams", "portless", "excluded"}
 
     held.start()
     held.wait_until_hidden()
     eventually(lambda: held.offered() == held.all)
+    assert set(re.findall(rf"check added .* service={held.name}-(\w+)", daemon.log)) == set(PORTS)
     assert health(daemon)["status"] == "ok"
+
+
+def test_between_passes_a_new_service_is_hidden_and_a_port_that_opens_is_offered(cli, hold):
+    cli.daemon(ON, "--interval", "1h")
+    held = hold()
+    held.wait_until_hidden(*PORTS)
+    with socket.socket(type=socket.SOCK_DGRAM) as server:  # The agent's TCP check could not pass for it.
+        server.bind(("127.0.0.1", held.entries()["never"]["Port"]))
+        held.wait_until_hidden("tcp", "udp")
+        assert held.offered() == {"never"}
 
 
 def test_a_killed_daemon_hides_no_tcp_port_and_the_next_clears_up_with_the_setting_off(cli, hold):
