@@ -3,7 +3,7 @@
 import asyncio
 import math
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
@@ -32,11 +32,6 @@ class Topic:
     bytes_per_second: float = math.inf  # A large answer makes the gap longer.
 
 
-def _gives_way(topic: Topic, topics: Iterable[Topic]) -> bool:
-    """Whether quicker topics need the whole budget. One with a long gap loses the least by being polled."""
-    return sum(other.api.source == topic.api.source and other.gap < topic.gap for other in topics) >= BLOCKING
-
-
 class Watches:
     """Wakes a topic's followers when it is first reached, when its index moves, and when it fails or recovers."""
 
@@ -44,6 +39,7 @@ class Watches:
         self._tasks = tasks
         self._topics: dict[Wake, frozenset[Topic]] = {}
         self._running: dict[Topic, asyncio.Task[None]] = {}
+        self._budget: defaultdict[str, int] = defaultdict(lambda: BLOCKING)
         self._blocking: Counter[str] = Counter()
         self._giving_way: set[Topic] = set()
         self._closed = False
@@ -54,12 +50,17 @@ class Watches:
         if not self._topics[wake]:
             del self._topics[wake]
         wanted = {topic for followed in self._topics.values() for topic in followed}
-        before, self._giving_way = self._giving_way, {topic for topic in wanted if _gives_way(topic, wanted)}
+        before, self._giving_way = self._giving_way, {topic for topic in wanted if self._gives_way(topic, wanted)}
         displaced = self._giving_way - before  # Each starts again, or its query would stay parked.
         for topic in (self._running.keys() - wanted) | (self._running.keys() & displaced):
             self._running.pop(topic).cancel()
         for topic in wanted - self._running.keys():
             self._start(topic)
+
+    def _gives_way(self, topic: Topic, topics: Iterable[Topic]) -> bool:
+        """Whether quicker topics need the whole budget. One with a long gap loses the least by being polled."""
+        source = topic.api.source
+        return sum(other.api.source == source and other.gap < topic.gap for other in topics) >= self._budget[source]
 
     def _start(self, topic: Topic) -> None:
         self._running[topic] = self._tasks.create_task(self._watch(topic), name=f"watch {topic.path}")
@@ -72,7 +73,7 @@ class Watches:
 
     def reserve(self, api: Api) -> None:
         """Takes one blocking query out of the budget, for the event stream."""
-        self._blocking[api.source] += 1
+        self._budget[api.source] -= 1
 
     def close(self) -> None:
         self._closed = True
@@ -84,7 +85,8 @@ class Watches:
         index, seen = 0, None  # The index is 0 while it fails.
         retry, quick_returns = BackOff(2 * _REDIAL, 10.0, jitter=True), 0
         while True:
-            blocks = bool(index) and self._blocking[api.source] < BLOCKING and topic not in self._giving_way
+            has_room = self._blocking[api.source] < self._budget[api.source]
+            blocks = bool(index) and has_room and topic not in self._giving_way
             polls, started = bool(index) and not blocks, time.monotonic()
             answer = await self._block(topic, index) if blocks else await api.send("GET", topic.path, dict(topic.query))
             good = answer if isinstance(answer, Response) and answer.status in {200, 404} else None
