@@ -58,7 +58,7 @@ def _docker_late(host: BootedHost) -> float:
     def catalog_answers() -> bool:
         return any(sample.listed is not None for sample in host.record().of_boot(host.boot_id).samples)
 
-    with host.slow_docker():
+    with host.slow("docker"):
         host.cut_power()
         host.boot()
         host.eventually(catalog_answers, "Consul's election")

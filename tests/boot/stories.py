@@ -32,7 +32,7 @@ def assert_stopped_in_order(host, boot, *steps):
 def reboot_with_slow_docker(host, *, containers=()):
     """`containers` are scopes that must outlast the shutdown hook."""
     entries, boot = host.wait_until_serving(), host.boot_id
-    with host.slow_docker():
+    with host.slow("docker"):
         host.shut_down()
         host.boot()
         wait_for_nomad_alone(host)
@@ -45,7 +45,7 @@ def reboot_with_slow_docker(host, *, containers=()):
 
 def cut_power_with_slow_docker(host):
     entries = host.wait_until_serving()
-    with host.slow_docker():
+    with host.slow("docker"):
         host.cut_power()
         host.boot()
         wait_for_nomad_alone(host)

@@ -21,7 +21,6 @@ _ANY_CNI = [
     {"LTarget": f"${{attr.plugins.cni.version.{plugin}}}", "Operand": "!=", "RTarget": "none"}
     for plugin in ("bridge", "firewall", "host-local", "loopback", "portmap")
 ]
-_HOLD_DOCKER = "/etc/hold-docker"
 _LINKS = {
     "etc/systemd/system/sysinit.target.wants/test-hardware.service": "../test-hardware.service",
     **{f"etc/alternatives/{name}": f"/usr/sbin/{name}-legacy" for name in ("iptables", "ip6tables")},
@@ -69,14 +68,14 @@ class BootedHost:
         self.machine.cut_power()
 
     @contextmanager
-    def slow_docker(self):
-        """At a boot inside this block, Docker's unit is starting until the block ends."""
-        self.write(_HOLD_DOCKER, "")
+    def slow(self, program):
+        """At a boot inside this block, the unit of "docker" or "consul" is starting until the block ends."""
+        self.write(hold := f"/etc/hold-{program}", "")
         try:
             yield
         finally:
             if self.machine.running:
-                self.run("rm", _HOLD_DOCKER)
+                self.run("rm", hold)
 
     def run(self, *argv, stdin=b"", check=True):
         """The output of a command in the operator's root shell."""
