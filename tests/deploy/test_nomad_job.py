@@ -59,7 +59,7 @@ def test_two_replicas_clean_up_hand_over_and_leave_nothing_behind(new_sandbox, n
 
     eventually(lambda: sorted(replicas().values()) == [False, True], "a leader and a standby")
     eventually(lambda: not box.consul.catalog("rack1"), "the leader to remove the entry")
-    assert len({allocation["NodeID"] for allocation in box.nomad.allocations(JOB, "running")}) == 2
+    assert len({allocation["NodeID"] for allocation in box.nomad.wait_for(JOB, "running", 2)}) == 2
     assert not any(token in json.dumps(box.nomad.api.get("/v1/job/consul-reconciler")) for token in tokens.values())
 
     leader, standby = sorted(roles := replicas(), key=roles.get)

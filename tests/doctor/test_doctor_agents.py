@@ -89,6 +89,11 @@ def test_the_wrong_nomad_cluster_and_two_clients_on_one_agent_are_faults(new_san
     box = new_sandbox()
     cli, other = new_cli(box), box.add_region()
     wrong = {"NOMAD_ADDR": other.server.url, "NOMAD_TOKEN": other.reconciler_token}
+    # With no entry of Nomad's on the node, the wrong cluster is only a warning.
+    eventually(
+        lambda: any(entry.startswith("_nomad-client-") for entry in box.consul.catalog(box.host.name)),
+        "the Nomad client to register itself",
+    )
     diagnose(cli, **wrong).expect("fault", "link", "no client of this Nomad region", "NOMAD_ADDR")
     diagnose(cli, **wrong, CONSUL_RECONCILER_OWN_ALL_NODES="true").expect("ok", "link", "own_all_nodes is set")
     diagnose(cli, "--scope", "cluster", **wrong).expect("fault", "link", "0 of 1")

@@ -58,6 +58,7 @@ def test_restarts_remove_nothing_and_a_power_off_with_a_rotated_token_leaves_not
     for unit in (HOOKS, DAEMON, DRAIN, "consul.service"):
         machine.systemctl("restart", unit)
     machine.systemctl("reload", DAEMON)
+    eventually(lambda: "configuration reloaded" in machine.log(DAEMON), "the daemon to act on the signal")
     box.host.consul.wait_ready()
     assert live <= box.host.consul.services().keys()
     machine.systemctl("start", "nomad.service")
@@ -65,7 +66,7 @@ def test_restarts_remove_nothing_and_a_power_off_with_a_rotated_token_leaves_not
     assert box.host.nomad.node()["LastDrain"] is None
     assert journal(machine) == set()
     assert "not going down" in machine.log(HOOKS) and "not going down" in machine.log(DRAIN)
-    assert "configuration reloaded" in machine.log(DAEMON) and machine.show(DAEMON, "NRestarts") == "0"
+    assert machine.show(DAEMON, "NRestarts") == "0"
 
     machine.systemctl("stop", DRAIN)
     write_secret(machine, "consul.token", box.consul.create_token(RECONCILER_POLICY).secret)

@@ -2,7 +2,7 @@ from contextlib import closing
 
 import pytest
 
-from tests.jobs.apply.edited_job import EditedJob, client_tokens
+from tests.jobs.apply.edited_job import EditedJob, client_tokens, follow_edits
 from tests.support.cli import Cli
 
 
@@ -15,7 +15,7 @@ def box(new_session_sandbox):
 @pytest.fixture(scope="module")
 def daemon(box):
     with closing(Cli(box, env=client_tokens(box))) as cli:
-        yield cli.daemon("--no-consul", "--templates", "--interval", "1s")
+        yield follow_edits(cli, "--interval", "1s")
 
 
 @pytest.fixture

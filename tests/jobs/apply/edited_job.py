@@ -85,6 +85,13 @@ def client_tokens(box):
     )
 
 
+def follow_edits(cli, *flags):
+    """Starts a daemon. `apply` knows of it by its record in Nomad, which /health does not wait for."""
+    daemon = cli.daemon("--no-consul", "--templates", *flags)
+    eventually(lambda: cli.sandbox.nomad.api.get("/v1/vars", prefix="consul-reconciler/clients/"), "its record")
+    return daemon
+
+
 class Operator:
     """On a machine that is no client, with the shipped policy for `apply`."""
 

@@ -26,14 +26,18 @@ def test_an_edit_is_shown_applied_rolled_back_and_handed_back_with_no_new_alloca
 
     applied = app.operator.apply(app.file, stdin="y\n")
     assert applied.code == 0 and all(f"{each[:8]} on host1: has the edit" in applied.stdout for each in app.ids)
+    app.has_read("two")
     assert app.reads() == [["one", "two"]] * 2
     again = app.applies(None, "--dry-run", "--json").json
     assert (again["outcome"], again["changes"]) == ("unchanged", [])
 
     assert "-two\n+one" in app.applies("one").stdout
+    app.has_read("one")
     assert app.applies("three", "--yes", "--json").json["outcome"] == "applied"
+    app.has_read("three")
     app.applies(None, "--remove", "--yes")
     app.settle()
+    app.has_read("one")
     assert app.reads() == [["one", "two", "one", "three", "one"]] * 2
     assert app.ids == before and app.records() == []
     assert app.box.nomad.api.get(f"/v1/job/{app.name}")["Version"] == 0
@@ -168,6 +172,7 @@ def test_a_template_reads_only_the_variables_that_nomad_gives_its_task(app, daem
     [[nomads]] = app.reads()
     assert nomads == f"nomad/jobs/{app.name}=mine "
     app.applies(f"edited {listing}")
+    app.has_read(f"edited {nomads}")
     assert app.reads() == [[nomads, f"edited {nomads}"]]
 
     refused = app.apply('{{ with nomadVar "nomad/jobs/another" }}{{ .password }}{{ end }}')

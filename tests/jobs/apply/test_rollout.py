@@ -5,7 +5,7 @@ import json
 
 import pytest
 
-from tests.jobs.apply.edited_job import READER, RESTART, SIGNAL, client_tokens
+from tests.jobs.apply.edited_job import READER, RESTART, SIGNAL, client_tokens, follow_edits
 from tests.jobs.templates.declaring import declare, put_variable, reports, template, tokens
 from tests.support.wait import consistently, eventually
 
@@ -24,17 +24,19 @@ def were_one_at_a_time(app, kind="Restart Signaled"):
 @pytest.fixture
 def start(box, new_cli):
     cli = new_cli(box, env=client_tokens(box))
-    return lambda: cli.daemon("--no-consul", "--templates")
+    return lambda: follow_edits(cli)
 
 
 def test_a_text_that_ends_the_task_reaches_one_allocation_which_gets_the_last_good_one_back(app, start):
     start()
     app.run("one", count=3, block=RESTART)
     app.applies("two")
+    app.has_read("two")
     assert app.reads() == [["one", "two"]] * 3 and were_one_at_a_time(app)
 
     failed = app.apply("bad")
     assert failed.code == 1 and "the edit was taken back" in failed.stderr and "the task t exited" in failed.stderr
+    app.has_read("two")
     assert sum("bad" in reads for reads in app.reads()) == 1 and app.reads().count(["one", "two"]) == 2
     assert [(reads[-1], state["State"]) for reads, state in zip(app.reads(), app.states(), strict=True)] == [
         ("two", "running")
@@ -115,11 +117,12 @@ def test_a_daemon_that_is_killed_in_mid_rollout_goes_on_and_a_restart_tells_no_t
 def test_a_restart_of_nomads_client_neither_restarts_nor_signals_an_edited_task(new_sandbox, new_app, new_cli, mode):
     """The task reads its file all the time, as a web server does. A combined agent is slow to reach its templates."""
     box = new_sandbox(consul=False, combined=mode == "combined")
-    daemon = new_cli(box, env=client_tokens(box)).daemon("--no-consul", "--templates")
+    daemon = follow_edits(new_cli(box, env=client_tokens(box)))
     app = new_app(box)
     data, reader = app.set_data("0"), READER.replace("do sleep", "do cat local/app.conf; sleep")
     app.run(f"one {data}", command=json.dumps(reader), block=SIGNAL if mode == "signal" else RESTART)
     app.applies(f"two {data}")
+    app.has_read("two 0")
 
     box.host.nomad.stop()
     box.host.nomad.start()

@@ -46,6 +46,9 @@ def test_exit_codes_timeouts_and_output_reach_consul_and_a_hung_script_delays_no
             "timed out after 500ms" in declared_host.checks()["late"]["Output"] and len(declared_host.times("runs")) > 5
         )
     )
+    # Each check is critical before its first run too.
+    eventually(lambda: declared_host.checks()["absent"]["Output"], "the absent script to be tried")
+    eventually((declared_host.folder / "hung").read_text, "the hung script to start")
     outputs = {name: check["Output"] for name, check in declared_host.checks().items()}
     assert outputs["warn"] == "slow\n" and "/no/such" in outputs["absent"] and outputs["hung"] == ""
     assert outputs["loud"].endswith("end\n") and len(outputs["loud"].encode()) <= 4096

@@ -52,9 +52,10 @@ class DeclaredHost:
         return "\n".join([f'task "{name}" {{', 'driver = "command"', f"config {{\n{config}\n}}", *body, "}"])
 
     def set(self, name, code):
-        """Returns when."""
+        """Returns a time before which nothing can have seen it."""
+        before = time.time()
         write(self.folder / name, f"{code}\n")
-        return time.time()
+        return before
 
     def exits_with(self, name):
         """A script whose exit code `set` changes."""

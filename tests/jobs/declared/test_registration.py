@@ -211,6 +211,7 @@ def test_the_daemon_follows_the_folder_and_the_tasks_and_a_broken_file_outlasts_
 
     write(a, a.read_text()[:-10])
     eventually(lambda: f"{a}:" in daemon.health()[1], "the mistake to show")
+    eventually(lambda: daemon.metric("job_file_errors"), "the metric, which a pass does not set")
     assert json.loads(daemon.health()[1])["status"] == "degraded" and daemon.metric("job_file_errors") == 1
     assert daemon.stop() == 0
 

@@ -62,11 +62,14 @@ def test_a_failing_group_check_restarts_the_group_after_the_limit_and_the_hooks_
 def test_a_script_runs_in_its_tasks_namespaces_as_its_user(declared_host, machine):
     private = "TemporaryFileSystem=/srv:mode=1777\nPrivateNetwork=yes\nWorkingDirectory=/srv"
     start_unit(machine, "one", f"{private}\nUser=nobody\nSupplementaryGroups=daemon", "echo mine > x; exec sleep 600")
+    # systemd calls the unit started once it has forked, before the process has its namespaces and its user.
+    process = f"/proc/{machine.show('one.service', 'MainPID')}"
+    eventually(lambda: machine.path(f"{process}/comm").read_text() == "sleep\n", "the task to write its file")
     look = script("look", "cat /srv/x ./x; id -un; id -Gn; readlink /proc/self/ns/net; grep CapEff /proc/self/status")
     hang = script("hang", "sleep 601 & sleep 601", timeout="1s", interval="1h")
     machine.write(f"{JOBS}/a.hcl", job("a", unit_task("one", service("web", look, hang))))
 
-    network = machine.run("readlink", f"/proc/{machine.show('one.service', 'MainPID')}/ns/net").stdout
+    network = machine.run("readlink", f"{process}/ns/net").stdout
     wanted = f"mine\nmine\nnobody\nnogroup daemon\n{network}CapEff:\t{0:016}\n"
     declared_host.wait_for_statuses(look="passing", hang="critical")
     eventually(lambda: declared_host.checks()["hang"]["Output"])

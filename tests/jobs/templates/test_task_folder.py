@@ -251,6 +251,7 @@ def test_after_a_restart_that_renders_nomads_version_the_last_good_file_is_put_b
     app.edit("mine")
     daemon = app.daemon()
     app.has_read("mine")
+    eventually(lambda: "healthy after a template change" in daemon.log, "the text to become the last good one")
     app.edit("{{ if }}")
     reports(daemon, "[text]:1:")
     app.box.nomad.api.put(f"/v1/client/allocation/{app.ids[0]}/restart", {"TaskName": "t"})

@@ -151,6 +151,7 @@ def test_a_lease_is_renewed_and_replaced_before_its_end(leased, is_valid, vault,
         return gone
 
     eventually(first_is_revoked)
+    eventually(lambda: lease not in leases(vault, name), "Vault to drop the lease of the token that it has deleted")
     assert is_valid(text_of(out)) and len(leases(vault, name)) == 1
     assert eventually(lambda: task.told[1:]) == ["SIGHUP"]
 
