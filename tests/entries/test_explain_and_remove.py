@@ -12,6 +12,7 @@ from tests.support.ghosts import make_nomad_ghost
 from tests.support.observer import Observer
 from tests.support.policies import policy
 from tests.support.sandbox.jobs import web_job
+from tests.support.wait import eventually
 
 PAUSE = "/v1/kv/consul-reconciler/paused"
 
@@ -37,6 +38,8 @@ def observer(box):
 def live(box):
     """The allocation, and its task's entry."""
     [allocation] = box.run_job(web_job("web"))
+    eventually(lambda: box.consul.api.get("/v1/health/checks/web"), "the catalog to have its check")
+    eventually(lambda: box.consul.api.get("/v1/health/service/web", passing=True), "the task to listen")
     return allocation["ID"], f"_nomad-task-{allocation['ID']}-server-web-http"
 
 

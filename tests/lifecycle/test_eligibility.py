@@ -59,7 +59,8 @@ def test_a_node_is_restored_once_its_client_is_back_and_only_once(box, node):
     box.run_job(lingers)
     daemon = node.watch(says="following this node")
     node.client.stop(timeout=60)
-    assert node.read()["Status"] == "ready" and "until its client is back" in daemon.log
+    assert node.read()["Status"] == "ready"
+    eventually(lambda: "until its client is back" in daemon.log, "the daemon to see the drain")
     consistently(lambda: not node.eligible, seconds=1)
 
     node.client.start()

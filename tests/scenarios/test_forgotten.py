@@ -19,6 +19,7 @@ def test_tasks_that_fail_their_checks_are_held_by_stateless_cluster_scope_after_
     box = new_sandbox(nomad_acls=False)
     sick = task(services=[service("sick", check="tcp")], command=SLEEP)
     entries = box.entries(*box.run_job(job("sick", group(tasks=[sick], count=4), Type="batch")))
+    eventually(lambda: len(box.consul.api.get("/v1/health/checks/sick")) == 4, "the catalog to have the checks")
     assert [check["Status"] for check in box.consul.api.get("/v1/health/checks/sick")] == ["critical"] * 4
 
     box.nomad.rebuild()

@@ -42,7 +42,7 @@ def shop(version):
         service("tagged", Tags=[f"v{version}"]),
         service("moved"),
         service("overridden", Tags=["ours"], EnableTagOverride=True),
-        service("api-${meta.colour}", Tags=["${meta.colour}"]),
+        service("api-${meta.colour}", None, Tags=["${meta.colour}"]),  # In time, a closed port would be reported.
         service("checked", check="tcp"),  # Nothing listens, so it is critical.
         *[service("dropped")] * (version == 1),
     ]

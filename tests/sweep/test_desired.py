@@ -30,7 +30,7 @@ def shop(version, *more_tags):
         task(
             "web server",
             services=[described("${JOB}-${TASKGROUP}-${COLOUR}"), service("ui", "admin-ui", CanaryMeta={"new": "yes"})],
-            command=SLEEP,
+            tcp=("http", "admin-ui"),  # Or `plan` reports the closed ports once the task has had its time to start.
             Env={"COLOUR": "blue-${meta.rack}", "VERSION": version},
             Meta={"tier": "task"},
         ),

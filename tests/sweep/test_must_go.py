@@ -29,7 +29,7 @@ def test_after_a_power_cut_the_old_services_go_and_the_new_ones_stay(new_sandbox
     new = box.nomad.wait_for(web, "running", 3)
     eventually(lambda: len(box.entries(*new)) == 6, "the new entries")
     eventually(lambda: daemon.metric("entries", reason="allocation_live") == 6, "the daemon to keep them")
-    assert daemon.metric("removals_total", reason="allocation_finished", outcome="removed") >= 1
+    eventually(lambda: daemon.metric("removals_total", reason="allocation_finished", outcome="removed"), "the count")
     assert not any(allocation["ID"] in line for allocation in new for line in _removals(daemon))
 
 

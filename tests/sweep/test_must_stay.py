@@ -150,6 +150,7 @@ def test_another_nomad_clusters_entries_are_untouched(new_sandbox, new_cli):
 def test_a_critical_check_and_a_pending_allocation_keep_their_entries(cluster, cli, run_job, observer):
     sick = job("sick", group(tasks=[task(services=[service("sick", check="tcp")], command=["/bin/sleep", "600"])]))
     entries = cluster.entries(*run_job(sick))
+    eventually(lambda: observer.client.health.checks("sick")[1], "the catalog to have the check")
     assert [check["Status"] for check in observer.client.health.checks("sick")[1]] == ["critical"]
 
     # Its template waits for a variable that nobody writes, so no task ever starts.

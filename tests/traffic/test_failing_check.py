@@ -7,7 +7,7 @@ from tests.doctor.diagnosis import diagnose, unique
 from tests.support.policies import policy
 from tests.support.sandbox.jobs import group, job, service, task
 from tests.support.wait import eventually
-from tests.traffic.reports import NO_DEPLOYMENT, check, shown
+from tests.traffic.reports import NO_DEPLOYMENT, check, shown, takes_traffic
 
 SECRET = "password=hunter2"
 
@@ -19,6 +19,7 @@ def test_a_failing_check_is_named_everywhere_and_its_output_only_by_commands(clu
     [allocation] = run_job(job(name, group(tasks=[task(services=[web])], Update=NO_DEPLOYMENT)))
     [entry], api = cluster.entries(allocation), cluster.consul.api
     eventually(lambda: api.get(f"/v1/health/service/{name}", passing=True), "the check to pass")
+    takes_traffic(cli, name)  # The script passes before the task listens.
     # Only a change can wake it.
     daemon = cli.daemon("--interval", "1h", env={"CONSUL_RECONCILER_LOG_LEVEL": "debug"})
     assert cli("explain", name).stdout.endswith("1 of 1 instance takes traffic.\n")

@@ -129,6 +129,8 @@ def test_a_task_that_accepts_connections_is_held_although_both_agents_of_its_hos
     box, job = new_sandbox(separate_consul_server=True, heartbeat="3s"), web_job()
     [allocation] = box.run_job(job)
     host, entries, cli = box.host, box.entries(allocation), new_cli(box, env=fleet_env(box))
+    checks = f"/v1/health/checks/{job['ID']}"
+    eventually(lambda: [check["Status"] for check in box.consul.api.get(checks)] == ["passing"], "the task to listen")
     host.nomad.kill()
     host.consul.kill()
     wait_dead(box, host)

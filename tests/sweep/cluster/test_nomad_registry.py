@@ -1,5 +1,7 @@
 """Nomad's own registry on real agents."""
 
+import socket
+
 import pytest
 
 from tests.doctor.diagnosis import diagnose
@@ -40,6 +42,14 @@ def run(box, spec):
     name = spec["TaskGroups"][0]["Tasks"][0]["Services"][-1]["Name"]
     eventually(lambda: records(box, name, spec.get("Namespace", "default")), "its record")
     return allocation
+
+
+def answers(record, kind):
+    with socket.socket(type=kind) as caller:
+        caller.settimeout(2)
+        caller.connect((record["Address"], record["Port"]))
+        caller.send(b"?")
+        return caller.recv(512)
 
 
 def said(result, name):
@@ -237,6 +247,8 @@ def test_a_record_goes_from_a_host_that_answers_only_once_its_port_is_closed(own
     jobs = [job(name, group(tasks=[one])) for name, one in tasks.items()]
     for spec in jobs:
         run(box, spec)
+    eventually(lambda: answers(records(box, "tcp")[0], socket.SOCK_STREAM), "the TCP port to open")
+    eventually(lambda: answers(records(box, "udp")[0], socket.SOCK_DGRAM), "the UDP port to open")
     cli = new_cli(box, env=may_delete(box) | {"NOMAD_ADDR": box.nomad.server.url})
     box.host.nomad.kill()
     for spec in jobs:

@@ -55,6 +55,8 @@ def test_what_was_lost_on_a_live_host_and_then_collected_is_held_beside_a_ready_
     [allocation] = box.run_job(quiet)
     [entry], client = box.entries(allocation), box.host.nomad
     cli = new_cli(box, env=fleet_env(box))
+    server = Api(f"http://127.0.0.1:{box.consul.catalog(box.host.name)[entry]['Port']}")
+    eventually(lambda: server.request("GET", "/"), "the task to listen")
     client.kill()
     box.nomad.wait_for(quiet, "lost")
     assert cli("sync", *CLUSTER, "--json", "--grace", "0").verdicts([entry]) == {("hold", "unconfirmed")}
@@ -66,5 +68,5 @@ def test_what_was_lost_on_a_live_host_and_then_collected_is_held_beside_a_ready_
     client.start()
 
     assert cli("sync", *CLUSTER, "--json", "--grace", "0").verdicts([entry]) == {("hold", "still_serving")}
-    port = box.consul.catalog(box.host.name)[entry]["Port"]
-    assert Api(f"http://127.0.0.1:{port}").request("GET", "/").decode() == allocation["ID"]
+    assert entry in box.consul.catalog(box.host.name)
+    assert server.request("GET", "/").decode() == allocation["ID"]
