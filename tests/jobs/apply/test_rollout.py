@@ -29,7 +29,7 @@ def start(box, new_cli):
 
 def test_a_text_that_ends_the_task_reaches_one_allocation_which_gets_the_last_good_one_back(app, start):
     start()
-    app.run("one", count=3, block=RESTART)
+    app.run("one", count=3, block=RESTART, healthy="3s")  # Time for a slow task to start and fail.
     app.applies("two")
     app.has_read("two")
     assert app.reads() == [["one", "two"]] * 3 and were_one_at_a_time(app)
