@@ -42,6 +42,7 @@ def test_connections_near_and_at_the_limit_get_a_cure_that_works(new_sandbox, ne
         assert not diagnose(cli, "--no-nomad").expect("ok", "connections").faults
 
 
+@pytest.mark.full
 def test_a_revoked_token_of_nomads_is_named_behind_ghosts_and_missing_services(new_sandbox, new_cli, nomad_version):
     box = new_sandbox(nomad_version=nomad_version)
     cli, client = new_cli(box), box.host.nomad
@@ -85,6 +86,7 @@ def test_someone_elses_ghost_and_an_entry_that_the_agent_cannot_sync_are_found(n
     found.expect("fault", "registrations", "holds search and has not put it in the catalog")
 
 
+@pytest.mark.full
 def test_the_wrong_nomad_cluster_and_two_clients_on_one_agent_are_faults(new_sandbox, new_cli):
     box = new_sandbox()
     cli, other = new_cli(box), box.add_region()

@@ -49,6 +49,7 @@ def test_a_host_with_declared_jobs_needs_write_on_their_names_only(cluster, cli,
     found.expect("fault", "consul rights", "and 6 more", 'service_prefix "" { policy = "write" }')
 
 
+@pytest.mark.full
 def test_the_rules_that_templates_lack_are_named_and_are_enough(cluster, cli, jobs, tmp_path):
     key, variable, out = f"{unique('app')}/port", f"{unique('app')}/login", tmp_path / "out"
     out.mkdir()

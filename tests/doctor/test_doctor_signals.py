@@ -80,6 +80,7 @@ def test_a_workload_identity_is_tried_on_a_task_that_cannot_exist(cluster, cli, 
     eventually(lambda: allowed().expect("ok", "signals"), "the client to learn of the policy")
 
 
+@pytest.mark.full
 def test_a_missing_command_is_a_fault_and_a_template_that_signals_nothing_needs_no_right(cli, tmp_path):
     jobs, ran = tmp_path / "jobs", tmp_path / "ran"
     declare(jobs, "a", "command", {"running": ["true"], "signal": ["no-such-program"]}, hup(tmp_path / "a", data="x"))

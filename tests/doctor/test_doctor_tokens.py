@@ -51,6 +51,7 @@ def test_cluster_scope_asks_for_the_lock_too(cluster, cli):
     assert not found.faults and not found.said("warning", "consul rights"), found
 
 
+@pytest.mark.full
 def test_revoking_tokens_needs_acl_write_and_only_in_cluster_scope(cluster, cli):
     revoking = ("--scope", "cluster", "--revoke-tokens")
     short = cluster.consul.create_token(policy("consul-cluster")).secret
@@ -74,6 +75,7 @@ def test_cluster_scope_names_a_configured_lock_key_and_needs_every_node(cluster,
     found.expect("fault", "consul rights", "cannot read every node", 'node_prefix "" { policy = "read" }')
 
 
+@pytest.mark.full
 def test_a_workload_identity_is_judged_by_its_jobs_policies_until_its_allocation_ends(cluster, cli, run_job):
     [allocation] = run_job(own := job(unique("reconciler"), group(tasks=[task(Identity={"File": True})])))
     # A link, since the socket's own path is too long to connect to.
@@ -139,6 +141,7 @@ def test_a_token_file_that_is_missing_or_open_to_all_is_reported(cluster, cli, t
     found.expect("fault", "consul token", "holds more than a token").expect("fault", "nomad token", "half-written")
 
 
+@pytest.mark.full
 def test_tokens_near_expiry_and_management_tokens_are_warnings(cluster, cli, tmp_path):
     consul = cluster.consul.create_token(policy("consul-node"), ExpirationTTL="10m").secret
     nomad = cluster.nomad.create_token(policy("nomad-read"), ExpirationTTL="2h").secret
@@ -177,6 +180,7 @@ def test_a_closer_nomad_rule_that_hides_a_namespace_is_named(cluster, cli, run_j
     diagnose(cli, NOMAD_TOKEN=denied).expect("warning", "nomad rights", f"the namespace {space}", "drop the `deny`")
 
 
+@pytest.mark.full
 def test_restoring_eligibility_needs_node_write_which_may_come_from_a_role(cluster, cli):
     diagnose(cli, "--restore-eligibility").expect("fault", "nomad rights", 'node { policy = "write" }')
     drains = cluster.nomad.create_token(policy("nomad-drain")).policy

@@ -2,6 +2,8 @@
 
 import json
 
+import pytest
+
 from tests.doctor.diagnosis import Diagnosis
 from tests.support.policies import policy
 from tests.support.systemd import DAEMON, DRAIN, HOOKS, HOOKS_ORDER, Machine, needs_systemd
@@ -16,6 +18,7 @@ def diagnose(machine, **env):
     return Diagnosis(done.returncode, json.loads(done.stdout))
 
 
+@pytest.mark.full
 def test_units_that_are_missing_unarmed_or_out_of_order_are_found(new_sandbox, tmp_path):
     drain = {"client": {"drain_on_shutdown": {"deadline": "1m"}}, "leave_on_terminate": True}
     box = new_sandbox(start=False, client_config=drain)

@@ -65,6 +65,7 @@ def test_explain_gives_each_witness_the_rule_and_what_would_change_it(cli, live)
     assert not cli.state_dir.exists()
 
 
+@pytest.mark.full
 def test_explain_lists_the_candidates_for_a_part_that_is_not_unique(cli, live):
     result = cli("explain", live[0][:8])
     assert result.code == 2 and "matches 2 entries" in result.stderr and live[1] in result.stderr

@@ -28,6 +28,7 @@ def leftovers(folder):
     return [*groups, *processes.marked(folder), *filter(Path.exists, [folder])]
 
 
+@pytest.mark.full
 def test_every_shape_serves_outlives_its_client_and_dies_in_a_power_cut(new_sandbox, new_cli, nomad_version):
     outside = Path("/proc/thread-self/ns/net").readlink()
     box = new_sandbox(containers=True, nomad_version=nomad_version)

@@ -97,6 +97,7 @@ def test_ctrl_c_leaves_nothing_behind(demo):
     assert "Traceback" not in demo.output
 
 
+@pytest.mark.full
 def test_keep_serves_the_page_and_prints_variables_that_work(demo):
     demo.start("--keep")
     demo.wait_for("Ctrl-C stops everything")

@@ -1,6 +1,9 @@
+import pytest
+
 from tests.support.sandbox.jobs import web_job
 
 
+@pytest.mark.full
 def test_three_servers_of_each_kind_go_on_without_their_leader(new_sandbox):
     box = new_sandbox(servers=3)
 

@@ -119,6 +119,7 @@ def test_the_daemon_logs_a_job_that_nomad_lacks_and_stays_well(without_consul, n
 
 
 @pytest.mark.parametrize("fault", ["no node", "no allocations"])
+@pytest.mark.full
 def test_templates_do_not_scan_nomads_nodes_at_every_retry(box, new_cli, tmp_path, fault):
     jobs = declare(tmp_path / "jobs", "a", "nomad", {"job": "any", "task": "t"}, hup(tmp_path / "out", data="x"))
     with Proxy(box.nomad.server) as proxy:
