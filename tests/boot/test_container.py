@@ -106,19 +106,6 @@ def test_an_ordinary_boot_after_a_power_cut_logs_no_error_and_one_summary(host):
     assert errors_logged(host) == [] and restarts(host) == {"0"}
 
 
-def test_a_consul_that_outlasts_the_hook_s_deadline_does_not_hold_nomad_back(host):
-    host.wait_until_serving()
-    with host.slow("consul"):
-        host.cut_power()
-        host.boot()
-        host.eventually(lambda: host.show(NOMAD) == host.show(DAEMON) == "active", "Nomad and the daemon to start")
-        assert (host.show(CONSUL), host.show(HOOKS)) == ("activating", "active")
-        said = [line["MESSAGE"] for line in host.journal("--priority=err", f"_SYSTEMD_UNIT={HOOKS}")]
-        assert any("Consul" in line for line in said), "the hook did not end by itself and say why"
-    host.wait_until_serving()
-    assert restarts(host) == {"0"}
-
-
 def test_a_restart_of_an_agent_or_of_our_units_removes_nothing(host):
     entries, before = host.wait_until_serving(), removals(host)
     for unit, ready in ((CONSUL, "consul catalog nodes"), (NOMAD, "nomad node status -self"), (HOOKS, "true")):
@@ -141,6 +128,20 @@ def test_a_starved_daemon_is_not_restarted(host):
     assert restarts(host) == {"0"}
     host.run("rm", drop_in)
     host.run("systemctl", "daemon-reload")
+
+
+def test_a_consul_that_outlasts_the_hook_s_deadline_does_not_hold_nomad_back(host):
+    """It leaves an error in this boot's journal, so a test that reboots comes next."""
+    host.wait_until_serving()
+    with host.slow("consul"):
+        host.cut_power()
+        host.boot()
+        host.eventually(lambda: host.show(NOMAD) == host.show(DAEMON) == "active", "Nomad and the daemon to start")
+        assert (host.show(CONSUL), host.show(HOOKS)) == ("activating", "active")
+        said = [line["MESSAGE"] for line in host.journal("--priority=err", f"_SYSTEMD_UNIT={HOOKS}")]
+        assert any("Consul" in line for line in said), "the hook did not end by itself and say why"
+    host.wait_until_serving()
+    assert restarts(host) == {"0"}
 
 
 def test_with_the_drain_the_tasks_stop_before_nomad_and_the_jobs_return(host):
