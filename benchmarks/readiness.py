@@ -6,6 +6,9 @@ second. A figure is the total for the service that fared worst in one boot.
 
 A plain boot is the median of three. It favours Nomad alone: this host's Consul is the only server, and the tasks often
 start before it has elected itself. In the other boot, Docker starts 10 seconds after that election.
+
+At some boots, Nomad's server checks its client's identity before it has a leader, and refuses it. The `exec` task then
+starts 15 to 30 seconds late, with or without the package. So the figures without readiness checks vary widely.
 """
 
 import tempfile
