@@ -17,6 +17,7 @@ from reconciler.model.report import Report
 
 READINESS_CHECK = "_reconciler-ready-"  # The start of the ID of a check that the daemon adds.
 ONLY_ON_ITS_HOST = Unknown(Fault.LOCAL, "only node scope on its host can see this")
+TASK_WAS_DOWN = Unknown(Fault.LOCAL, "its port is not tried while its task is not running")
 Key = tuple[Kind, str, str]  # With the node and the ID.
 
 

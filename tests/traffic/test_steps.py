@@ -17,7 +17,7 @@ from reconciler.model.payload import decoder
 from reconciler.model.policy import Scope
 from reconciler.model.read import Found
 from reconciler.model.report import Report
-from reconciler.model.traffic import CheckState, Diagnosis, Instance, key_of
+from reconciler.model.traffic import TASK_WAS_DOWN, CheckState, Diagnosis, Instance, key_of
 from reconciler.plan.traffic.way import follow
 from tests.plan.world import World
 
@@ -99,6 +99,12 @@ QUIET = {
     ),
     "a warning": instance(check("warning", "slow")),
     "a task that has recovered": instance(events=[*crash(40), *crash(30), event("Started", 25)]),
+    "a task that has started again after one crash": replace(
+        instance(events=[*crash(9), *YOUNG]), network=TASK_WAS_DOWN
+    ),
+    "a task that has recovered, since its port was due": replace(
+        instance(check("passing"), events=[*crash(20), *crash(9), *YOUNG], declares=1), network=TASK_WAS_DOWN
+    ),
     "an address that is not the host's to try": instance(dial=Dial.UNTRIED),
 }
 NAMED = {
@@ -123,6 +129,9 @@ NAMED = {
         CreateTime=(NOW - 60) * SECOND,
     ),
     "check_missing: its job declares check": instance(declares=1),
+    "check_missing: its job declares": instance(
+        events=[*crash(900), *crash(601), event("Started", 600)], declares=1, dial=Dial.UNTRIED
+    ),
     "check_missing: its job": instance(check("passing", key=READY), declares=1),
     "check_failing: nothing has ever reported to": instance(check("critical", kind="ttl", changed=False)),
     "nothing reports to it any more": instance(check("critical", "TTL expired (last output: ok)", "ttl")),
@@ -135,6 +144,12 @@ NAMED = {
         check("critical", "refused", key=READY), state="pending", events=crash(2)
     ),
     "task_restarting: task server keeps": instance(FAILS, events=[*crash(20), *crash(9), *YOUNG]),
+    "task_restarting: task server keeps restarting": replace(
+        instance(events=[*crash(20), *crash(9), *YOUNG]), network=TASK_WAS_DOWN
+    ),
+    "task_restarting: task server keeps restarting, last": instance(
+        events=[*crash(20), *crash(9), *YOUNG], declares=1, dial=Dial.UNTRIED
+    ),
 }
 
 

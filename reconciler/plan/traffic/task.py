@@ -12,7 +12,7 @@ from reconciler.model.jobs.nomad_job import Update
 from reconciler.model.jobs.placed_allocation import TaskEvent
 from reconciler.model.network import Network
 from reconciler.model.read import Found
-from reconciler.model.traffic import Instance, Result, State
+from reconciler.model.traffic import TASK_WAS_DOWN, Instance, Result, State
 from reconciler.plan.traffic.results import alloc_command, changing, moment, not_checked, ok, one_line
 
 START_TIME = 20.0  # What a task gets to start and to listen, before that counts as a fault.
@@ -33,7 +33,8 @@ def task_step(instance: Instance) -> Result:
         return not_checked("its Nomad client is not ready, so what Nomad says of its tasks is old")
     names, states = tasks_behind(instance), allocation.task_states
     down = [name for name in names if name not in states or states[name].state != "running"]
-    if isinstance(allocation, DetailedAllocation) and (down or _looks_ill(instance)) and not _serves(instance):
+    unwell = down or _looks_ill(instance) or _between_runs(instance)
+    if isinstance(allocation, DetailedAllocation) and unwell and not _serves(instance):
         looping = next((name for name in names if _loops(allocation.events_of(name), instance.clock)), None)
         if looping:
             return _unless_offered(instance, _restarts(instance, allocation, looping)._replace(certain=True), down)
@@ -108,6 +109,16 @@ def _looks_ill(instance: Instance) -> bool:
     network = instance.network.value if isinstance(instance.network, Found) else Network()
     closed = bool(network.tasks) and network.dial in {Dial.REFUSED, Dial.FAILED} and not instance.answers
     return not instance.listed or "critical" in _statuses(instance) or closed
+
+
+def _between_runs(instance: Instance) -> bool:
+    """Reads are moments apart: a task that now runs was down when its port was due, or has lost its checks since."""
+    statuses = _statuses(instance)
+    if "passing" in statuses or instance.clock - started_at(instance) >= START_TIME:
+        return False
+    has_checks = instance.declared is not None and bool(instance.declared.service.checks)
+    dropped = has_checks and isinstance(instance.agent_checks, Found) and not statuses
+    return dropped or instance.network is TASK_WAS_DOWN
 
 
 def _failures(events: Sequence[TaskEvent]) -> list[float]:

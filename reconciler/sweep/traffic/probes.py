@@ -17,7 +17,7 @@ from reconciler.model.network import NOT_READ, Network
 from reconciler.model.observation import SETTLE_TIME, ConsulNode, Observation
 from reconciler.model.processes import ProcessTable, pid_of, start_of
 from reconciler.model.read import Fault, Found, FoundOrUnknown, Unknown
-from reconciler.model.traffic import Instance, State
+from reconciler.model.traffic import TASK_WAS_DOWN, Instance, State
 from reconciler.plan.traffic.network import network_step, takes_requests_itself
 from reconciler.plan.traffic.task import tasks_behind
 from reconciler.plan.traffic.way import is_offered
@@ -25,7 +25,6 @@ from reconciler.plan.traffic.way import is_offered
 _DIAL_TIMEOUT = 0.5
 _NAMES_PER_AUDIT = 3  # Each question goes to Consul's servers, and a token that DNS lacks fails them all.
 _ELSEWHERE = Unknown(Fault.LOCAL, "its Nomad client is not known to run on this host")
-_NO_TASK = Unknown(Fault.LOCAL, "its port is not tried while its task is not running")
 _NO_DNS = Unknown(Fault.LOCAL, "the agent serves no DNS")
 
 _Target = tuple[str, int, Address, tuple[str, ...]]  # An allocation, its index, an address and the tasks behind it.
@@ -45,8 +44,11 @@ class PortProbes:
         now, before, self._answered = time.monotonic(), self._answered, {}
         due: dict[_Target, list[Instance]] = {}
         for instance in instances:
-            if (target := _target(instance)) is None:
-                instance.network = _NO_TASK
+            if not ((address := instance.address) and address.port and takes_requests_itself(instance)):
+                instance.network = NOT_READ
+                continue
+            if (target := _target(instance, address)) is None:
+                instance.network = TASK_WAS_DOWN
                 continue
             if isinstance(unseen := observation.host.ports, Unknown):
                 instance.network = unseen
@@ -105,11 +107,8 @@ class PortProbes:
         return [process for process in firsts if not has_ended(process)]
 
 
-def _target(instance: Instance) -> _Target | None:
-    address, allocation = instance.address, instance.allocation
-    if not (address and address.port and takes_requests_itself(instance)):
-        return None
-    if allocation is None:
+def _target(instance: Instance, address: Address) -> _Target | None:
+    if (allocation := instance.allocation) is None:
         return "", 0, address, ()
     running = [key for key, state in allocation.task_states.items() if state.state == "running"]
     names = tuple(name for name in tasks_behind(instance) if name in running)
