@@ -113,6 +113,10 @@ class Applying:
             nodes = few_of(row.node for row in rows)
             raise ReconcilerError(f"nothing was changed, because no daemon follows edits on {nodes}; {_SET_UP}")
         self._ask("Hand the job back to Nomad?" if self.remove else "Apply this?")
+        if proposal.replaces_a_text and await running.active_deployment():
+            self._say("Waiting for the job's deployment to end.")
+            await running.wait_for_deployment()
+        await running.require_same_job()
         await running.publish(proposal.edit)
         self.published = True
         self.document["outcome"] = "incomplete"

@@ -58,6 +58,16 @@ class ListedAllocation(Allocation, kw_only=True):
     job_version: int = 0
 
 
+class Deployment(Payload):
+    id: str
+    status: str
+    job_version: int
+
+    @property
+    def has_ended(self) -> bool:
+        return self.status in {"successful", "failed", "cancelled"}
+
+
 class NomadCheck(Payload):
     status: str
     check: str
@@ -107,6 +117,11 @@ async def job_allocations(
     path, query = f"/v1/job/{segment(job_id)}/allocations", {"namespace": namespace}
     read = await nomad.get(path, list[ListedAllocation], needs=_read_job(namespace), query=query)
     return Found([each for each in read.value if ended or each.meant_to_run]) if isinstance(read, Found) else read
+
+
+async def job_deployments(nomad: Nomad, job_id: str, namespace: str) -> FoundOrUnknown[list[Deployment]]:
+    path, query = f"/v1/job/{segment(job_id)}/deployments", {"namespace": namespace}
+    return await nomad.get(path, list[Deployment], needs=_read_job(namespace), query=query)
 
 
 async def plan_job(nomad: Nomad, job: Mapping[str, Any], shape: type[T]) -> FoundOrUnknown[T]:

@@ -45,6 +45,7 @@ class Proposal:
     mistakes: list[str] = field(default_factory=list)  # In the file's texts.
     obstacles: list[str] = field(default_factory=list)  # Changes that only `nomad job run` can make.
     warnings: list[str] = field(default_factory=list)
+    replaces_a_text: bool = False  # False if every block gets the job's own.
 
 
 class Proposer:
@@ -99,6 +100,7 @@ class Proposer:
             elif must_be_followed(block):
                 proposal.warnings.append(f"{name} is left to Nomad, which renders it once: {obstacle or mistake}")
             return
+        proposal.replaces_a_text |= wanted.text != block.text
         last_good = offers.get(edit.last_good_id)
         if {wanted.text, running, last_good or block.text} != {block.text}:
             job = self._job

@@ -9,7 +9,13 @@ from typing import Self
 from reconciler.clients.agents import Agents
 from reconciler.clients.api import quoted
 from reconciler.clients.nomad import Nomad
-from reconciler.clients.nomad_tasks import ListedAllocation, find_job, job_allocations, placed_allocation
+from reconciler.clients.nomad_tasks import (
+    ListedAllocation,
+    find_job,
+    job_allocations,
+    job_deployments,
+    placed_allocation,
+)
 from reconciler.clients.nomad_variables import LIMIT, write_variable
 from reconciler.jobs.templates.rollout import store
 from reconciler.jobs.templates.rollout.unfollowed import allocations_and_clients, follows
@@ -21,6 +27,7 @@ from reconciler.model.read import Fault, Found, Unknown, require
 NO_DAEMON = "no daemon"
 _POLL = 0.2
 _OUTAGE = 60.0
+_DEPLOYMENT_WAIT = 60.0
 
 
 @dataclass(frozen=True)
@@ -79,6 +86,28 @@ class RunningJob:
                 what = f"the allocation {older[:8]} still has the templates of version {its_job.version}"
                 raise ReconcilerError(f"{what}; let the job's deployment end first")
         return job
+
+    async def active_deployment(self) -> str:
+        """Its ID, or the empty string."""
+        deployments = require(await job_deployments(self.nomad, self.id, self.namespace))
+        version = self.job.version if self.job else 0
+        return next((each.id for each in deployments if each.job_version >= version and not each.has_ended), "")
+
+    async def wait_for_deployment(self) -> None:
+        """Nomad may never replace an allocation that an edit fails during a deployment."""
+        deadline = time.monotonic() + _DEPLOYMENT_WAIT
+        while deployment := await self.active_deployment():
+            if time.monotonic() > deadline:
+                fix = f"run this again when it has: see `nomad deployment status {deployment[:8]}`"
+                raise ReconcilerError(f"nothing was changed, because the job's deployment has not ended; {fix}")
+            await asyncio.sleep(_POLL)
+
+    async def require_same_job(self) -> None:
+        """The question and the wait take time, and the daemons ignore an edit of a text that the job no longer has."""
+        if isinstance(latest := await find_job(self.nomad, self.id, self.namespace, NomadJob), Unknown):
+            raise ReconcilerError(f"nothing was changed: {latest}")
+        if not (self.job and isinstance(latest, Found) and latest.value.job_modify_index == self.job.job_modify_index):
+            raise ReconcilerError("nothing was changed, because the job has changed meanwhile; run this again")
 
     def require_room(self, edit: Edit) -> None:
         size = len(store.encoded(edit))

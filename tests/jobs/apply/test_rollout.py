@@ -68,6 +68,41 @@ def test_a_text_that_fails_the_allocation_does_not_reach_its_replacement(app, st
 
 
 @pytest.mark.full
+def test_an_edit_waits_for_the_deployment_that_it_could_fail(app, start):
+    start()
+    app.run("one", count=2, block=RESTART, attempts=0, healthy="15s")
+    result = app.apply("bad")
+    assert "the edit was taken back" in result.stderr
+    assert app.box.nomad.api.get(f"/v1/job/{app.name}/deployment")["Status"] == "successful"
+    app.settle()
+    assert app.reads() == [["one"]] * 2
+
+
+@pytest.mark.full
+def test_an_edit_is_refused_if_the_deployment_goes_on(app, start):
+    start()
+    app.run("one", healthy="5m", deadline="6m")
+    result = app.apply("two")
+    assert result.code == 1
+    assert "Waiting for the job's deployment" in result.stdout
+    assert "nothing was changed, because the job's deployment has not ended" in result.stderr
+    assert (app.reads(), app.records()) == ([["one"]], [])
+
+
+@pytest.mark.full
+def test_an_edit_is_refused_if_the_job_changes_during_the_wait(app, start, tmp_path):
+    start()
+    app.run("one", healthy="5m", deadline="6m")
+    app.write("two")
+    with (tmp_path / "log").open("w") as log, app.operator.start_applying(app.file, log) as applying:
+        eventually(lambda: "Waiting for the job's deployment" in (tmp_path / "log").read_text())
+        app.run("three", healthy="100ms")
+        assert applying.wait(120) == 1
+    assert "the job has changed meanwhile" in (tmp_path / "log").read_text()
+    assert (app.reads(), app.records()) == ([["three"]], [])
+
+
+@pytest.mark.full
 def test_a_text_that_fails_a_check_is_taken_back_also_from_those_that_were_healthy_with_it(app, start):
     """The task serves its `local` folder, and the second allocation's check wants a file that "two" deletes."""
     start()
